@@ -1,0 +1,1 @@
+"""The epilogue language: small immutable programs over a product's accumulator."""

@@ -1,0 +1,126 @@
+"""Fits an epilogue to the tensors of one call. The ATen evaluation and the kernels both run the result."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fusepass.epilogue.dtypes import FLOATS, Type, infer, promote, type_of
+from fusepass.epilogue.expr import ACC, Expr, call, const, fold, rebuilt, side
+from fusepass.epilogue.primitives import CAST_TO, CASTS, COMPARISONS, LOGIC
+from fusepass.epilogue.program import Epilogue, Output, SideKind
+from fusepass.epilogue.text import EpilogueError
+
+
+@dataclass(frozen=True)
+class Bound:
+    """An epilogue with its dtypes settled.
+
+    Every value in it is fp32 or bool, with side inputs upcast as they are read. `to_f16` and `to_bf16`
+    round and widen again. `to_f32` stands wherever a bool meets arithmetic, and nowhere else.
+    """
+
+    epilogue: Epilogue
+    dtype: torch.dtype  # of the product's operands
+    side_dtypes: tuple[torch.dtype, ...]
+    output_dtypes: tuple[torch.dtype, ...]
+
+
+def bind(epilogue: Epilogue, a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor]) -> Bound:
+    """Checks the arguments of a fused product, and settles its dtypes."""
+    if a.dim() < 1 or b.dim() != 2 or _differ(a.shape[-1], b.shape[0]):
+        raise EpilogueError(f"cannot multiply {list(a.shape)} by {list(b.shape)}: pass [..., K] and [K, N]")
+    if a.dtype != b.dtype or a.dtype not in (*FLOATS, torch.float64):
+        raise EpilogueError(f"a and b must have the same floating-point dtype, not {a.dtype} and {b.dtype}")
+    if len(sides) != len(epilogue.sides):
+        raise EpilogueError(f"the epilogue reads {len(epilogue.sides)} side inputs, but got {len(sides)}")
+    for tensor in (a, b, *sides):
+        if tensor.device != a.device:
+            raise EpilogueError(f"all tensors must be on one device, not {a.device} and {tensor.device}")
+        if tensor.layout != torch.strided:
+            raise EpilogueError(f"a fused product takes dense tensors, not {tensor.layout}")
+    for index, (kind, tensor) in enumerate(zip(epilogue.sides, sides, strict=True)):
+        _check_side(index, kind, tensor, math.prod(a.shape[:-1]), b.shape[1])
+    return bind_types(epilogue, a.dtype, tuple(map(type_of, sides)))
+
+
+def side_shape(kind: SideKind, rows: int, columns: int) -> tuple[int, int]:
+    """A side input's shape once its leading dimensions are flattened."""
+    return (rows if kind in ("column", "tile") else 1, columns if kind in ("row", "tile") else 1)
+
+
+def _differ(x: int, y: int) -> bool:
+    # A plain comparison would put a guard on sizes that are still symbolic.
+    return statically_known_true(x != y)
+
+
+def _check_side(index: int, kind: SideKind, tensor: torch.Tensor, rows: int, columns: int) -> None:
+    if tensor.dtype not in (*FLOATS, torch.float64, torch.bool):
+        raise EpilogueError(f"side input {index} must be floating-point or bool, not {tensor.dtype}")
+    *leading, last = tensor.shape or (1,)
+    wanted = side_shape(kind, rows, columns)
+    if _differ(math.prod(leading), wanted[0]) or _differ(last, wanted[1]):
+        raise EpilogueError(
+            f"side input {index} is a {kind}, so it must flatten to {list(wanted)}; it is {list(tensor.shape)}"
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def bind_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, ...]) -> Bound:
+    known = {ACC: Type(dtype)} | {side(index): each for index, each in enumerate(side_types)}
+    types = infer(epilogue.values, known)
+    settled = fold(epilogue.values, lambda expr, args: _settle(expr, args, types))
+    outputs, dtypes = [], []
+    for kind, value in epilogue.outputs:
+        result, result_dtype = settled[value], types[value].dtype
+        if kind == "colsum" and result_dtype == torch.bool:
+            raise EpilogueError("colsum needs floating-point values, not bool")
+        if kind == "store" and result.op == CAST_TO.get(result_dtype) and result.op != "to_f32":
+            result = result.args[0]  # storing rounds it anyway
+        outputs.append(Output(kind, result))
+        dtypes.append(result_dtype)
+    side_dtypes = tuple(each.dtype for each in side_types)
+    return Bound(Epilogue(epilogue.sides, tuple(outputs)), dtype, side_dtypes, tuple(dtypes))
+
+
+def _settle(expr: Expr, args: list[Expr], types: dict[Expr, Type]) -> Expr:
+    conditions = len(args) if expr.op in LOGIC else 1 if expr.op == "where" else 0
+    is_bool = [types[arg].dtype == torch.bool for arg in expr.args]
+    if not all(is_bool[:conditions]):
+        raise EpilogueError(f"{expr.op} needs a bool condition")
+    args[conditions:] = [
+        call("to_f32", arg) if flag else arg
+        for arg, flag in zip(args[conditions:], is_bool[conditions:], strict=True)
+    ]
+    if expr.op in CASTS:
+        return _rounded(args[0], CASTS[expr.op], types)
+    if expr.op in COMPARISONS:
+        # A comparison jumps, so it must see the values that eager compares, not more precise ones.
+        dtype = promote(types[arg] for arg in expr.args).dtype
+        args = [_rounded(arg, dtype, types) for arg in args]
+    return rebuilt(expr, args)
+
+
+def _rounded(value: Expr, dtype: torch.dtype, types: dict[Expr, Type]) -> Expr:
+    if dtype.itemsize > 2 or value.op == CAST_TO[dtype]:
+        return value
+    if value.op == "const":
+        return const(round_to(value.value, dtype))
+    if value.op == "input" and value is not ACC and types[value].dtype == dtype:
+        return value
+    return call(CAST_TO[dtype], value)
+
+
+def round_to(number: float, dtype: torch.dtype) -> float:
+    """The nearest value of a dtype. Plain arithmetic, because a tensor made while tracing has no value."""
+    info = torch.finfo(dtype)
+    if number == 0 or not math.isfinite(number):
+        return number
+    spacing = math.ldexp(info.eps, math.frexp(max(abs(number), info.smallest_normal))[1] - 1)
+    nearest = abs(round(number / spacing) * spacing)
+    return math.copysign(math.inf if nearest > info.max else nearest, number)

@@ -1,0 +1,130 @@
+"""Pointwise expressions. Equal expressions are one object, so sharing and comparing them is free."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+
+
+class Expr:
+    """A named input, a constant, or a primitive applied to other expressions."""
+
+    __slots__ = ("__weakref__", "args", "op", "value")
+
+    op: str  # "input", "const" or the name of a primitive
+    args: tuple[Expr, ...]
+    value: Any  # an input's name or a constant's number
+
+    def __new__(cls, op: str, args: tuple[Expr, ...] = (), value: Any = None) -> Expr:
+        # As keys, floats would confuse 0.0 with -0.0 and never find NaN again.
+        key = (op, args, repr(value) if op == "const" else value)
+        self = _interned.get(key)
+        if self is None:
+            self = super().__new__(cls)
+            self.op, self.args, self.value = op, args, value
+            self = _interned.setdefault(key, self)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.op, self.args, self.value)
+
+    def __repr__(self) -> str:
+        return f"{self.op}({', '.join(map(repr, self.args))})" if self.args else str(self.value)
+
+    def __add__(self, other: Operand) -> Expr:
+        return call("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return call("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return call("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return call("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return call("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return call("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return call("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return call("div", other, self)
+
+    def __neg__(self) -> Expr:
+        return call("neg", self)
+
+
+Operand = Expr | float
+
+
+def leaf(name: Hashable) -> Expr:
+    return Expr("input", value=name)
+
+
+def const(number: float) -> Expr:
+    return Expr("const", value=float(number))
+
+
+def call(op: str, *args: Operand) -> Expr:
+    return Expr(op, tuple(arg if isinstance(arg, Expr) else const(arg) for arg in args))
+
+
+def side(index: int) -> Expr:
+    """The side input at this position of the op's `side` list."""
+    return leaf(f"s{index}")
+
+
+ACC = leaf("acc")
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Every expression under the roots, once, arguments before their users."""
+    order: dict[Expr, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        expr, expanded = stack.pop()
+        if expanded:
+            order[expr] = None
+        elif expr not in order:
+            stack.append((expr, True))
+            stack.extend((arg, False) for arg in reversed(expr.args))
+    return list(order)
+
+
+def inputs(roots: Iterable[Expr]) -> list[Expr]:
+    return [expr for expr in walk(roots) if expr.op == "input"]
+
+
+def fold(roots: Iterable[Expr], visit: Callable[[Expr, list[T]], T]) -> dict[Expr, T]:
+    """Calls `visit` on each expression with the results for its arguments."""
+    results: dict[Expr, T] = {}
+    for expr in walk(roots):
+        results[expr] = visit(expr, [results[arg] for arg in expr.args])
+    return results
+
+
+def rebuilt(expr: Expr, args: Iterable[Expr]) -> Expr:
+    return Expr(expr.op, tuple(args), expr.value)
+
+
+def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    return fold([root], lambda expr, args: replacements.get(expr) or rebuilt(expr, args))[root]
+
+
+def downstream(roots: Iterable[Expr], sources: Iterable[Expr]) -> set[Expr]:
+    """The expressions under the roots that depend on a source, the sources included."""
+    reached = set(sources)
+    for expr in walk(roots):
+        if not reached.isdisjoint(expr.args):
+            reached.add(expr)
+    return reached

@@ -1,0 +1,151 @@
+"""The steps an epilogue may take. This table is the parser's allow-list.
+
+Names and meanings are part of the stored format: add entries, but never change one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from fusepass.epilogue.expr import Expr, call, fold, rebuilt
+
+Derivative = Callable[..., Sequence[Expr | None]]
+
+
+@dataclass(frozen=True)
+class Primitive:
+    arity: int
+    # Runs the step on tensors. Without it the formula is evaluated.
+    aten: Callable[..., torch.Tensor] | None
+    # (gradient of the result, result, *arguments) -> each argument's gradient, None where it has none.
+    # Without it the formula is differentiated.
+    derivative: Derivative | None
+    # The same step in simpler ones. Basic steps have none.
+    formula: Callable[..., Expr] | None = None
+
+
+CASTS = {"to_f16": torch.float16, "to_bf16": torch.bfloat16, "to_f32": torch.float32}
+CAST_TO = {dtype: name for name, dtype in CASTS.items()}
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+LOGIC = ("not", "and", "or")
+
+erf, exp, tanh, where = (partial(call, name) for name in ("erf", "exp", "tanh", "where"))
+
+
+def _flat(grad: Expr, result: Expr, *args: Expr) -> list[None]:
+    return [None] * len(args)
+
+
+def _extreme(loses: str) -> Derivative:
+    """The derivative of minimum or maximum. As in PyTorch, a tie splits the gradient."""
+
+    def share(g: Expr, a: Expr, b: Expr) -> Expr:
+        return where(call(loses, a, b), 0, where(call("eq", a, b), g * 0.5, g))
+
+    return lambda g, y, a, b: (share(g, a, b), share(g, b, a))
+
+
+def _abs_derivative(g: Expr, y: Expr, x: Expr) -> list[Expr]:
+    return [where(call("gt", x, 0), g, where(call("lt", x, 0), -g, 0))]
+
+
+def _rounding(dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
+    return lambda x: x.to(dtype).to(x.dtype if x.is_floating_point() else dtype)
+
+
+PRIMITIVES: dict[str, Primitive] = {
+    "add": Primitive(2, torch.add, lambda g, y, a, b: (g, g)),
+    "sub": Primitive(2, torch.sub, lambda g, y, a, b: (g, -g)),
+    "mul": Primitive(2, torch.mul, lambda g, y, a, b: (g * b, g * a)),
+    "div": Primitive(2, torch.div, lambda g, y, a, b: (g / b, -g * (y / b))),
+    "neg": Primitive(1, torch.neg, lambda g, y, x: [-g]),
+    "abs": Primitive(1, torch.abs, _abs_derivative),
+    "minimum": Primitive(2, torch.minimum, _extreme("gt")),
+    "maximum": Primitive(2, torch.maximum, _extreme("lt")),
+    "exp": Primitive(1, torch.exp, lambda g, y, x: [g * y]),
+    "log": Primitive(1, torch.log, lambda g, y, x: [g / x]),
+    "log1p": Primitive(1, torch.log1p, lambda g, y, x: [g / (x + 1)]),
+    "sqrt": Primitive(1, torch.sqrt, lambda g, y, x: [g / (y * 2)]),
+    "erf": Primitive(1, torch.erf, lambda g, y, x: [g * (exp(-(x * x)) * (2 / math.sqrt(math.pi)))]),
+    "tanh": Primitive(1, torch.tanh, lambda g, y, x: [g * (1 - y * y)]),
+    "sigmoid": Primitive(1, torch.sigmoid, lambda g, y, x: [g * (y * (1 - y))]),
+    "where": Primitive(3, torch.where, lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g))),
+    "not": Primitive(1, torch.logical_not, _flat),
+    "and": Primitive(2, torch.logical_and, _flat),
+    "or": Primitive(2, torch.logical_or, _flat),
+    **{name: Primitive(2, getattr(torch, name), _flat) for name in COMPARISONS},
+    **{name: Primitive(1, _rounding(dtype), lambda g, y, x: [g]) for name, dtype in CASTS.items()},
+    # The addend of addmm or linear. Unlike `add` it keeps the product's dtype, under autocast too.
+    "bias": Primitive(2, torch.add, lambda g, y, a, b: (g, g), lambda a, b: a + b),
+}
+
+# Each activation NAME has a second step, NAME_grad(g, s), for its gradient. In a smooth one, s is a
+# third step, NAME_slope(x), which a forward kernel can store so that the backward one only multiplies.
+ACTIVATIONS = ["relu"]
+
+# The gate of relu_grad may be ReLU's input or its result: they are above zero in the same places.
+PRIMITIVES["relu"] = Primitive(
+    1, torch.relu, lambda g, y, x: [call("relu_grad", g, y)], lambda x: call("maximum", x, 0)
+)
+PRIMITIVES["relu_grad"] = Primitive(2, None, None, lambda g, gate: where(call("le", gate, 0), 0, g))
+
+
+def _smooth(
+    name: str, aten: Callable[..., torch.Tensor], formula: Callable[..., Expr], slope: Callable[..., Expr]
+) -> None:
+    def derivative(g: Expr, y: Expr, x: Expr) -> list[Expr]:
+        return [call(f"{name}_grad", g, call(f"{name}_slope", x))]
+
+    ACTIVATIONS.append(name)
+    PRIMITIVES[name] = Primitive(1, aten, derivative, formula)
+    PRIMITIVES[f"{name}_slope"] = Primitive(1, None, None, slope)
+    PRIMITIVES[f"{name}_grad"] = Primitive(2, None, None, lambda g, s: g * s)
+
+
+def _normal_cdf(x: Expr) -> Expr:
+    return 0.5 * (1 + erf(x * math.sqrt(0.5)))
+
+
+def _gelu_slope(x: Expr) -> Expr:
+    return _normal_cdf(x) + x * (exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)))
+
+
+_BETA, _KAPPA = math.sqrt(2 / math.pi), 0.044715
+
+
+def _cubic_tanh(x: Expr) -> Expr:
+    return tanh(_BETA * (x + _KAPPA * (x * x * x)))
+
+
+def _gelu_tanh_slope(x: Expr) -> Expr:
+    t = _cubic_tanh(x)
+    return 0.5 * (1 + t) + 0.5 * x * (1 - t * t) * (_BETA * (1 + 3 * _KAPPA * (x * x)))
+
+
+_smooth("gelu", F.gelu, lambda x: x * _normal_cdf(x), _gelu_slope)
+_smooth(
+    "gelu_tanh",
+    partial(F.gelu, approximate="tanh"),
+    lambda x: 0.5 * x * (1 + _cubic_tanh(x)),
+    _gelu_tanh_slope,
+)
+
+
+def expand(roots: Iterable[Expr], keep: Callable[[str], bool] = lambda op: False) -> list[Expr]:
+    """The roots with each step that has a formula written out, except the steps that `keep` accepts."""
+
+    def visit(expr: Expr, args: list[Expr]) -> Expr:
+        formula = PRIMITIVES[expr.op].formula if expr.args else None
+        if formula is None or keep(expr.op):
+            return rebuilt(expr, args)
+        return expand([formula(*args)], keep)[0]
+
+    roots = list(roots)
+    expanded = fold(roots, visit)
+    return [expanded[root] for root in roots]

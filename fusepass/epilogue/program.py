@@ -1,0 +1,44 @@
+"""An epilogue: what to compute from a product's accumulator, and what to write."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from fusepass.epilogue.expr import Expr, side, walk
+
+# For a product of M rows and N columns: a row has N values, a column M, a tile M * N, a scalar one.
+SideKind = Literal["row", "column", "tile", "scalar"]
+# A store writes an M x N tile; a colsum writes the N sums over its rows.
+OutputKind = Literal["store", "colsum"]
+
+MAX_STEPS = 128
+MAX_SIDES = 8
+MAX_OUTPUTS = 6
+
+
+class Output(NamedTuple):
+    kind: OutputKind
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Holds no dtypes: like an ATen op, it takes them from its arguments (see `bind`)."""
+
+    sides: tuple[SideKind, ...]
+    outputs: tuple[Output, ...]
+    # Off in graphs whose dtypes a compiler has already settled.
+    autocast: bool = True
+
+    @property
+    def values(self) -> list[Expr]:
+        return [output.value for output in self.outputs]
+
+    @property
+    def steps(self) -> list[Expr]:
+        return [expr for expr in walk(self.values) if expr.args]
+
+    @property
+    def side_kinds(self) -> dict[Expr, SideKind]:
+        return {side(index): kind for index, kind in enumerate(self.sides)}

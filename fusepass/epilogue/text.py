@@ -1,0 +1,125 @@
+"""The text form of an epilogue, which is the fused op's string argument and is stored in `.pt2` files.
+
+    v1; s0: row; t0 = bias(acc, s0); t1 = gelu(t0); store t1
+
+Calls do not nest, so parsing is one pass over a text of bounded size. docs/format.md has the grammar.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import cast
+
+from fusepass.epilogue.expr import ACC, Expr, const, side
+from fusepass.epilogue.primitives import PRIMITIVES
+from fusepass.epilogue.program import (
+    MAX_OUTPUTS,
+    MAX_SIDES,
+    MAX_STEPS,
+    Epilogue,
+    Output,
+    OutputKind,
+    SideKind,
+)
+
+VERSION = 1
+MAX_LENGTH = 16384
+
+_VERSION = re.compile(r"v([0-9]{1,6})")
+_SIDE = re.compile(r"(\w+): (row|column|tile|scalar)", re.ASCII)
+_STEP = re.compile(r"(\w+) = (\w+)\(([^()]*)\)", re.ASCII)
+_OUTPUT = re.compile(r"(store|colsum) (\w+)", re.ASCII)
+_NUMBER = re.compile(r"nan|-?(inf|[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?)")
+
+
+class EpilogueError(ValueError):
+    """An epilogue that cannot be read, or that does not fit the tensors it is given."""
+
+
+def to_text(epilogue: Epilogue) -> str:
+    names = {step: f"t{index}" for index, step in enumerate(epilogue.steps)}
+
+    def name(expr: Expr) -> str:
+        return names.get(expr) or str(expr.value)
+
+    statements = [f"v{VERSION}"] if epilogue.autocast else [f"v{VERSION}", "no_autocast"]
+    statements += [f"{name(value)}: {kind}" for value, kind in epilogue.side_kinds.items()]
+    statements += [f"{name(step)} = {step.op}({', '.join(map(name, step.args))})" for step in names]
+    statements += [f"{kind} {name(value)}" for kind, value in epilogue.outputs]
+    return "; ".join(statements)
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(text: str) -> Epilogue:
+    if len(text) > MAX_LENGTH:
+        raise EpilogueError(f"the epilogue text has {len(text)} characters; the limit is {MAX_LENGTH}")
+    header, *statements = (part.strip() for part in text.split(";"))
+    _check_version(header)
+    reader = _Reader()
+    for statement in statements:
+        try:
+            reader.read(statement)
+        except EpilogueError as error:
+            raise EpilogueError(f"bad epilogue statement {statement[:60]!r}: {error}") from None
+    if not reader.outputs:
+        raise EpilogueError("the epilogue has no output: it needs a `store` or a `colsum`")
+    return Epilogue(tuple(reader.sides), tuple(reader.outputs), reader.autocast)
+
+
+def _check_version(header: str) -> None:
+    found = _VERSION.fullmatch(header)
+    if not found or int(found[1]) == 0:
+        raise EpilogueError(f"epilogue text starts with a version such as 'v1', not {header[:60]!r}")
+    if int(found[1]) > VERSION:
+        raise EpilogueError(
+            f"this epilogue has format {header}, and this fusepass reads up to v{VERSION}: upgrade fusepass"
+        )
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.sides: list[SideKind] = []
+        self.outputs: list[Output] = []
+        self.autocast = True
+        self.steps = 0
+        self.names = {"acc": ACC}
+
+    def read(self, statement: str) -> None:
+        if statement == "no_autocast":
+            self.autocast = False
+        elif found := _SIDE.fullmatch(statement):
+            self._define(found[1], "s", len(self.sides), MAX_SIDES, side(len(self.sides)))
+            self.sides.append(cast(SideKind, found[2]))
+        elif found := _STEP.fullmatch(statement):
+            self._define(found[1], "t", self.steps, MAX_STEPS, self._step(found[2], found[3].split(",")))
+            self.steps += 1
+        elif found := _OUTPUT.fullmatch(statement):
+            if len(self.outputs) == MAX_OUTPUTS:
+                raise EpilogueError(f"the limit is {MAX_OUTPUTS} outputs")
+            self.outputs.append(Output(cast(OutputKind, found[1]), self._lookup(found[2])))
+        else:
+            raise EpilogueError("expected `s0: row`, `t0 = step(a, b)` with no nested call, or `store t0`")
+
+    def _define(self, name: str, prefix: str, index: int, limit: int, value: Expr) -> None:
+        if index == limit:
+            raise EpilogueError(f"the limit is {limit} {'side inputs' if prefix == 's' else 'steps'}")
+        if name != f"{prefix}{index}":
+            raise EpilogueError(f"the next name is {prefix}{index}")
+        self.names[name] = value
+
+    def _step(self, op: str, words: list[str]) -> Expr:
+        if op not in PRIMITIVES:
+            raise EpilogueError("unknown step; if a newer fusepass wrote it, upgrade fusepass")
+        if len(words) != PRIMITIVES[op].arity:
+            raise EpilogueError(f"{op} takes {PRIMITIVES[op].arity} arguments, not {len(words)}")
+        words = [word.strip() for word in words]
+        args = tuple(const(float(word)) if _NUMBER.fullmatch(word) else self._lookup(word) for word in words)
+        if all(arg.op == "const" for arg in args):
+            raise EpilogueError("a step needs an argument that is not a number")
+        return Expr(op, args)
+
+    def _lookup(self, name: str) -> Expr:
+        if name not in self.names:
+            raise EpilogueError(f"{name[:20]!r} is not defined")
+        return self.names[name]
