@@ -1,0 +1,16 @@
+"""The private torch names that launching needs. Their public forms cost microseconds on every call."""
+
+import torch
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def allows_tf32() -> bool:
+    # `allow_tf32` and `get_float32_matmul_precision` raise once the user has set `fp32_precision`.
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"

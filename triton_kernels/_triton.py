@@ -1,0 +1,159 @@
+"""Every private or version-dependent Triton name: compiling, launching and interpreting a `Launch`.
+
+Triton's own launch specialises each argument and encodes each tensor map anew, which for the Hopper kernel
+takes longer than eager's two ops together. `ready` does all that once and leaves only addresses to fill in.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy
+import torch
+import triton
+import triton.language as tl
+from triton.backends.nvidia import driver as nvidia
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from fusepass.triton_kernels.arguments import Launch, Pointer, Strided, TensorMap
+from fusepass.triton_kernels.steps import INTERPRETED
+
+# Triton 3.9 renamed both copies, and left the old names as stubs that raise.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+# A plan serves every layer of its shape, and the caching allocator hands each the same addresses again.
+_MAPS_KEPT = 256
+_GLUON_DTYPES = {torch.float16: gl.float16, torch.bfloat16: gl.bfloat16, torch.uint8: gl.uint8}
+
+_loaded: dict[tuple[str, int], tuple[Any, int]] = {}
+_interpreter_lock = threading.Lock()  # it patches triton.language while it runs
+
+
+def loop_bound(count: int) -> Any:
+    """With numpy 2.4, Triton 3.6's interpreter cannot loop up to a run-time value."""
+    return tl.constexpr(count) if INTERPRETED else count
+
+
+def jit_arguments(launch: Launch, tensors: Sequence[torch.Tensor] | None = None) -> dict[str, Any]:
+    """The keyword arguments that Triton's JIT takes. Without tensors, they serve only to compile."""
+
+    def filled(value: Any) -> Any:
+        if isinstance(value, Pointer):
+            return value if tensors is None else tensors[value.tensor]
+        if isinstance(value, TensorMap):
+            base = Pointer(value.tensor, value.dtype) if tensors is None else tensors[value.tensor]
+            return _descriptor(
+                launch.kernel, value, base if base.dtype == value.dtype else base.view(value.dtype)
+            )
+        if isinstance(value, Strided):
+            return value._replace(pointer=filled(value.pointer))
+        return tuple(map(filled, value)) if isinstance(value, tuple) else value
+
+    arguments = {name: filled(value) for name, value in launch.arguments.items()}
+    return {**arguments, **launch.options, "enable_fp_fusion": False}  # see forms.py
+
+
+def _descriptor(kernel: Any, tensor_map: TensorMap, base: Any) -> Any:
+    matrix, block = tensor_map.matrix, list(tensor_map.block)
+    described = (base, [matrix.rows, matrix.columns], [matrix.row_stride, 1], block)
+    if INTERPRETED or not kernel.is_gluon():
+        return TensorDescriptor(*described)
+    layout = gl.NVMMASharedLayout.get_default_for(block, _GLUON_DTYPES[tensor_map.dtype])
+    return GluonDescriptor(*described, layout)
+
+
+def interpret(launch: Launch, tensors: Sequence[torch.Tensor]) -> None:
+    # Lanes past a tile's edge may overflow or divide by zero, and a card does not warn of that.
+    with _interpreter_lock, numpy.errstate(all="ignore"):
+        launch.kernel[(launch.programs,)](**jit_arguments(launch, tensors))
+
+
+def compiled(launch: Launch) -> Any:
+    """Compiles for the current card, or finds the result in Triton's caches. Nothing is loaded or run."""
+    return launch.kernel.run(grid=None, warmup=True, **jit_arguments(launch))
+
+
+def shared_bytes(launch: Launch) -> int:
+    return compiled(launch).metadata.shared
+
+
+def ready(launch: Launch) -> Callable[[int, Sequence[int]], None]:
+    """Loads the kernel on the current card. The result launches it, given a stream and tensors' addresses."""
+    kernel = compiled(launch)
+    maps = iter(kernel.metadata.tensordesc_meta or ())
+    # The grid, stream, function and its metadata, then profiling's metadata and two hooks.
+    template: list[Any] = [launch.programs, 1, 1, None, None, kernel.packed_metadata, None, None, None]
+    types, pointers, tensor_maps = [], [], []
+    for name, signature in kernel.src.signature.items():
+        for kind, value in _parameters(signature, launch.arguments[name]):
+            if isinstance(value, TensorMap):
+                tensor_maps.append((len(template), value.tensor, _encoder(value, next(maps))))
+                types += ["nvTmaDesc", "i32", "i32", "i64", "i64"]
+                template += [None, value.matrix.rows, value.matrix.columns, value.matrix.row_stride, 1]
+                continue
+            if isinstance(value, Pointer):
+                pointers.append((len(template), value.tensor))
+            types.append(kind)
+            template.append(value)
+    launcher, template[4] = _load(kernel, types)
+
+    def run(stream: int, addresses: Sequence[int]) -> None:
+        arguments = template.copy()  # another thread may be in here too
+        arguments[3] = stream
+        for at, tensor in pointers:
+            arguments[at] = addresses[tensor]
+        for at, tensor, encode in tensor_maps:
+            arguments[at] = encode(addresses[tensor])
+        launcher(*arguments)
+
+    return run
+
+
+def _parameters(signature: Any, value: Any) -> Iterator[tuple[str, Any]]:
+    """The type and value of each part of an argument that was not compiled in."""
+    if isinstance(signature, tuple):
+        for part in zip(signature, value, strict=True):
+            yield from _parameters(*part)
+    elif signature != "constexpr":
+        yield signature, value
+
+
+def _load(kernel: Any, types: list[str]) -> tuple[Any, int]:
+    """A launcher that takes the kernel's parameters flat, with tensor maps encoded, and the CUDA function."""
+    driver = triton.runtime.driver.active
+    device = driver.get_current_device()
+    if (kernel.hash, device) not in _loaded:
+        flat = SimpleNamespace(signature=dict(enumerate(types)), constants={})
+        launcher = driver.launcher_cls(flat, kernel.metadata._replace(tensordesc_meta=None))
+        # The module is never unloaded: a CUDA graph may outlive every plan that uses it.
+        _, function, *_ = driver.utils.load_binary(kernel.name, kernel.kernel, kernel.metadata.shared, device)
+        _loaded[kernel.hash, device] = launcher, function
+    return _loaded[kernel.hash, device]
+
+
+# Triton 3.8 added a third parameter, which the NVIDIA backend ignores.
+_UNUSED = (None,) * (len(inspect.signature(nvidia.make_tensordesc_arg).parameters) - 2)
+
+
+def _encoder(tensor_map: TensorMap, metadata: dict[str, Any]) -> Callable[[int], Any]:
+    matrix = tensor_map.matrix
+    shape, strides = (matrix.rows, matrix.columns), (matrix.row_stride, 1)
+
+    @functools.lru_cache(maxsize=_MAPS_KEPT)  # a map is only numbers, so it cannot go stale
+    def encode(address: int) -> Any:
+        base = SimpleNamespace(data_ptr=lambda: address)
+        described = SimpleNamespace(
+            base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False
+        )
+        return nvidia.make_tensordesc_arg(described, metadata, *_UNUSED)[0]
+
+    return encode

@@ -1,0 +1,43 @@
+"""What runs the kernels for a device: an NVIDIA card, Triton's interpreter, or nothing."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import NamedTuple
+
+import torch
+
+
+class Card(NamedTuple):
+    name: str
+    capability: int  # 90 for sm_90
+    processors: int
+    shared_bytes: int  # the most that one program may use
+
+
+INTERPRETER = Card("Triton's interpreter", 0, 2, 0)
+HOPPER = 90
+OLDEST = 80  # earlier cards have neither bf16 nor TF32 tensor cores
+
+
+def interpreting() -> bool:
+    """Reads the variable as Triton does, without the cost of importing it."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def card_of(device: torch.device) -> Card | None:
+    if device.type in ("cpu", "cuda") and interpreting():
+        return INTERPRETER
+    # A graph of fake CUDA tensors can be compiled on a machine with no card.
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
+        return None
+    card = _cuda_card(torch.cuda.current_device() if device.index is None else device.index)
+    return card if card.capability >= OLDEST else None
+
+
+@functools.cache
+def _cuda_card(index: int) -> Card:
+    found = torch.cuda.get_device_properties(index)
+    capability = 10 * found.major + found.minor
+    return Card(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)

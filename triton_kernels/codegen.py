@@ -1,0 +1,98 @@
+"""Prints an epilogue as a Triton function, `(acc, sides) -> outputs`, which every kernel calls on its tiles.
+
+Only templates from this file, numbers and generated names reach the source, never an epilogue's text.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+import math
+import struct
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from fusepass.epilogue.bind import Bound, round_to
+from fusepass.epilogue.expr import ACC, downstream, side, walk
+from fusepass.triton_kernels import steps
+from fusepass.triton_kernels.forms import is_fast, lower
+
+TEMPLATES = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "tl.div_rn({}, {})",
+    "neg": "{} * -1.0",  # Triton's minus is 0 - x, which has the wrong sign at zero
+    "abs": "tl.abs({})",
+    "minimum": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
+    "exp": "steps.exp({})",
+    "log": "tl.log({})",
+    "log1p": "steps.log1p({})",
+    "sqrt": "tl.sqrt_rn({})",
+    "erf": "tl.erf({})",
+    "tanh": "steps.tanh({})",
+    "where": "tl.where({}, {}, {})",
+    "not": "{} == 0",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "gt": "{} > {}",
+    "ge": "{} >= {}",
+    "eq": "{} == {}",
+    "ne": "{} != {}",
+    "to_f16": "steps.widen(steps.narrow({}, tl.float16))",
+    "to_bf16": "steps.widen(steps.narrow({}, tl.bfloat16))",
+    "to_f32": "{}.to(tl.float32)",
+    "fma": "tl.fma({}, {}, {})",
+    "fast_min": "tl.minimum({}, {})",
+    "fast_div": "{} / {}",
+    "fast_exp": "tl.exp({})",
+    "fast_tanh": "steps.fast_tanh({})",
+}
+
+
+def source(bound: Bound) -> str:
+    roots = lower(bound.epilogue.values, is_fast(bound))
+    names = {ACC: "acc"} | {side(index): f"sides[{index}]" for index in range(len(bound.epilogue.sides))}
+    lines: list[str] = []
+    for expr in walk(roots):
+        if expr.op == "const":
+            names[expr] = _number(expr.value)
+        elif expr.args:
+            names[expr] = f"t{len(lines)}"
+            lines.append(f"{names[expr]} = {TEMPLATES[expr.op].format(*(names[arg] for arg in expr.args))}")
+    whole = downstream(roots, [ACC])
+    results = [names[root] if root in whole else f"tl.broadcast({names[root]}, acc)[0]" for root in roots]
+    lines.append(f"return ({', '.join(results)},)")
+    return "def epilogue(acc, sides):\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _number(value: float) -> str:
+    value = round_to(value, torch.float32)
+    if repr(value) == "0.0" or torch.finfo(torch.float32).smallest_normal <= abs(value) < math.inf:
+        return repr(value)
+    # Triton would make a subnormal fp64 and drop the sign of a zero. Infinity and NaN have no literal.
+    (bits,) = struct.unpack("<i", struct.pack("<f", value))
+    return f"tl.cast({bits}, tl.float32, bitcast=True)"
+
+
+@functools.lru_cache(maxsize=1024)
+def epilogue_function(bound: Bound) -> Any:
+    return _defined(source(bound))
+
+
+@functools.cache  # Triton keeps every function that it has compiled in any case
+def _defined(text: str) -> Any:
+    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    filename = f"<fusepass epilogue {digest}>"
+    # Triton reads source through `inspect`. An entry with no timestamp is never dropped as stale.
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    namespace: dict[str, Any] = {"__name__": f"fusepass_epilogue_{digest}", "tl": tl, "steps": steps}
+    exec(compile(text, filename, "exec"), namespace)
+    return triton.jit(namespace["epilogue"])

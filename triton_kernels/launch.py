@@ -1,0 +1,112 @@
+"""Runs a fused product on real tensors. The first call with a signature makes a plan; the rest reuse it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+
+from fusepass.epilogue.bind import bind, bind_types
+from fusepass.epilogue.dtypes import type_of
+from fusepass.epilogue.evaluate import evaluate, evaluate_product
+from fusepass.epilogue.program import Epilogue
+from fusepass.epilogue.text import EpilogueError, parse
+from fusepass.triton_kernels import _torch, cards, choice
+from fusepass.triton_kernels.problem import ALIGNMENT, Problem, describe
+
+MAX_PLANS = 1024
+
+Plan = Callable[..., tuple[torch.Tensor, ...]]
+
+# Each is told of every product that runs on a kernel, from any thread.
+observers: list[Callable[[Problem], None]] = []
+
+_plans: dict[Hashable, tuple[Plan, Problem | None]] = {}
+_plans_lock = threading.Lock()
+
+
+def gemm(
+    a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor], text: str
+) -> tuple[torch.Tensor, ...]:
+    """The epilogue's outputs for a [..., K] times b [K, N]: fresh and contiguous, on any device."""
+    key = _signature(text, (a, b, *sides))
+    plan, problem = _plans.get(key) or _remember(key, *_plan_gemm(a, b, sides, text))
+    if observers and problem:
+        for observe in tuple(observers):
+            observe(problem)
+    return plan(a, b, *sides)
+
+
+def pointwise(x: torch.Tensor, sides: Sequence[torch.Tensor], epilogue: Epilogue) -> tuple[torch.Tensor, ...]:
+    """Like `gemm`, with the accumulator read from x [..., N]."""
+    key = _signature(epilogue, (x, *sides))
+    plan, _ = _plans.get(key) or _remember(key, _plan_pointwise(x, sides, epilogue), None)
+    return plan(x, *sides)
+
+
+def forget_plans() -> None:
+    """Makes later calls choose their route again."""
+    with _plans_lock:
+        _plans.clear()
+
+
+def _signature(epilogue: Hashable, tensors: tuple[torch.Tensor, ...]) -> Hashable:
+    first = tensors[0]
+    key = [
+        epilogue,
+        first.dtype is torch.float32 and _torch.allows_tf32(),
+        first.is_cpu and cards.interpreting(),
+    ]
+    for tensor in tensors:
+        if tensor.layout is not torch.strided:
+            raise EpilogueError(f"a fused product takes dense tensors, not {tensor.layout}")
+        key += (
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+            tensor.device,
+            tensor.data_ptr() % ALIGNMENT == 0,
+        )
+    return tuple(key)
+
+
+def _remember(key: Hashable, plan: Plan, problem: Problem | None) -> tuple[Plan, Problem | None]:
+    with _plans_lock:
+        if len(_plans) >= MAX_PLANS:
+            del _plans[next(iter(_plans))]
+        _plans[key] = plan, problem
+    return plan, problem
+
+
+def _card_for(problem: Problem) -> cards.Card | None:
+    """None where ATen does the work: the kernels compute in fp32, and an empty product has no tiles."""
+    if any(matrix.dtype == torch.float64 or 0 in (matrix.rows, matrix.columns) for matrix in problem.inputs):
+        return None
+    return cards.card_of(problem.device)
+
+
+def _plan_gemm(
+    a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor], text: str
+) -> tuple[Plan, Problem | None]:
+    bound = bind(parse(text), a, b, sides)
+    problem = describe(bound, (a, b), sides)
+    card = _card_for(problem)
+    if card is None:
+        return (lambda a, b, *sides: evaluate_product(bound, a, b, sides)), None
+    from fusepass.triton_kernels import plans  # imports Triton
+
+    return plans.product_plan(problem, choice.route(problem, card), card), problem
+
+
+def _plan_pointwise(x: torch.Tensor, sides: Sequence[torch.Tensor], epilogue: Epilogue) -> Plan:
+    if len(sides) != len(epilogue.sides):
+        raise EpilogueError(f"the epilogue reads {len(epilogue.sides)} side inputs, but got {len(sides)}")
+    bound = bind_types(epilogue, x.dtype, tuple(map(type_of, sides)))
+    problem = describe(bound, (x,), sides)
+    card = _card_for(problem)
+    if card is None:
+        return lambda x, *sides: evaluate(bound, x, sides)
+    from fusepass.triton_kernels import plans  # imports Triton
+
+    return plans.pointwise_plan(problem, card)

@@ -1,0 +1,166 @@
+"""Turns a problem and a route into a function of the call's tensors. A plan holds no tensor."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from fusepass.epilogue.expr import ACC, Expr, substitute, walk
+from fusepass.epilogue.program import Output
+from fusepass.triton_kernels import _torch, _triton, pointwise, sums
+from fusepass.triton_kernels.arguments import Launch, Pointer
+from fusepass.triton_kernels.cards import INTERPRETER, Card
+from fusepass.triton_kernels.problem import Matrix, Problem
+from fusepass.triton_kernels.routes import CUBLAS, Route
+
+Plan = Callable[..., tuple[torch.Tensor, ...]]  # takes the operands, then the sides
+Runner = Callable[[Sequence[torch.Tensor]], None]
+
+_compiling = threading.RLock()
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
+def product_plan(problem: Problem, route: Route, card: Card) -> Plan:
+    if route == CUBLAS:
+        return _cublas_plan(problem, card)
+    with _preparing(problem.device, card):
+        return _kernel_plan(problem, card, fitted(problem, route, card), route.rows)
+
+
+def pointwise_plan(problem: Problem, card: Card) -> Plan:
+    with _preparing(problem.device, card):
+        return _kernel_plan(problem, card, *pointwise.launch(problem, card))
+
+
+def fitted(problem: Problem, route: Route, card: Card) -> Launch:
+    """The route's launch, with its pipeline cut down until the compiled kernel fits in shared memory."""
+    kernel = importlib.import_module(f"{__package__}.{route.kernel}")
+    while route.stages > 1:
+        launch = kernel.launch(problem, route, card)
+        if card is INTERPRETER or _triton.shared_bytes(launch) <= card.shared_bytes:
+            return launch
+        route = route.smaller()
+    raise RuntimeError(
+        f"{route} does not fit in the {card.shared_bytes} bytes of shared memory of {card.name}"
+    )
+
+
+@contextlib.contextmanager
+def _preparing(device: torch.device, card: Card) -> Iterator[None]:
+    """Triton compiles for the current card and loads on it, and its caches have no lock."""
+    with _compiling, contextlib.nullcontext() if card is INTERPRETER else _made_current(device.index):
+        yield
+
+
+@contextlib.contextmanager
+def _made_current(index: int) -> Iterator[None]:
+    with torch.cuda.device(index):
+        # A new thread, such as autograd's, counts card 0 as current before it has any CUDA context, and
+        # encoding a tensor map needs one. Unlike the guard, `set_device` always binds it.
+        torch.cuda.set_device(index)
+        _thread.has_context = True
+        yield
+
+
+def _kernel_plan(problem: Problem, card: Card, launch: Launch, tile_rows: int) -> Plan:
+    bound, device, copied = problem.bound, problem.device, problem.copied
+    first, partial_shape = len(problem.inputs), (-(-problem.rows // tile_rows), problem.columns)
+    fresh = [
+        (problem.shape, dtype) if output.kind == "store" else (partial_shape, torch.float32)
+        for output, dtype in zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)
+    ]
+    launches, results = [launch], list(range(first, first + len(fresh)))
+    for index, (output, dtype) in enumerate(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)):
+        if output.kind == "colsum":
+            partials, total = Pointer(first + index, torch.float32), Pointer(first + len(fresh), dtype)
+            launches.append(sums.launch(partials, total, *partial_shape))
+            fresh.append(((problem.columns,), dtype))
+            results[index] = total.tensor
+    run = _interpreted(launches) if card is INTERPRETER else _on_card(launches, device.index)
+
+    def plan(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        tensors = list(inputs)
+        for index in copied:
+            tensors[index] = tensors[index].contiguous()
+        for shape, dtype in fresh:
+            tensors.append(torch.empty(shape, dtype=dtype, device=device))
+        run(tensors)
+        return tuple([tensors[index] for index in results])
+
+    return plan
+
+
+def _interpreted(launches: list[Launch]) -> Runner:
+    def run(tensors: Sequence[torch.Tensor]) -> None:
+        # The interpreter copies each argument onto itself, which autograd would count as a mutation.
+        untracked = [tensor.data for tensor in tensors]
+        for launch in launches:
+            _triton.interpret(launch, untracked)
+
+    return run
+
+
+def _on_card(launches: list[Launch], index: int) -> Runner:
+    kernels = [_triton.ready(launch) for launch in launches]
+
+    def run_here(tensors: Sequence[torch.Tensor]) -> None:
+        stream, addresses = _torch.current_stream(index), [tensor.data_ptr() for tensor in tensors]
+        for kernel in kernels:
+            kernel(stream, addresses)
+
+    def run(tensors: Sequence[torch.Tensor]) -> None:
+        if _thread.has_context and _torch.current_device() == index:
+            run_here(tensors)
+        else:
+            with _made_current(index):
+                run_here(tensors)
+
+    return run
+
+
+def _cublas_plan(problem: Problem, card: Card) -> Plan:
+    rows, columns, depth, bound = problem.rows, problem.columns, problem.depth, problem.bound
+    bias, bias_index = _leading_bias(problem), None
+    if bias is not None:
+        bias_index = list(bound.epilogue.side_kinds).index(bias.args[1])
+        outputs = tuple(
+            Output(kind, substitute(value, {bias: ACC})) for kind, value in bound.epilogue.outputs
+        )
+        bound = dataclasses.replace(bound, epilogue=dataclasses.replace(bound.epilogue, outputs=outputs))
+    product = Matrix.dense(bound.dtype, rows, columns)
+    copied = tuple(index - 1 for index in problem.copied if index >= 2)
+    finish = pointwise_plan(
+        dataclasses.replace(problem, bound=bound, operands=(product,), copied=copied), card
+    )
+
+    def plan(a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        a = a if a.dim() == 2 else a.reshape(rows, depth)
+        if bias_index is None:
+            return finish(torch.mm(a, b), *sides)
+        addend = sides[bias_index]  # cuBLASLt takes only a 1-D bias into its own epilogue
+        return finish(torch.addmm(addend if addend.dim() == 1 else addend.reshape(columns), a, b), *sides)
+
+    return plan
+
+
+def _leading_bias(problem: Problem) -> Expr | None:
+    """The `bias(acc, row)` that all else is computed from, if `addmm` can take it, as it does in eager."""
+    epilogue = problem.bound.epilogue
+    readers = [expr for expr in walk(epilogue.values) if ACC in expr.args]
+    if len(readers) != 1 or readers[0].op != "bias" or ACC in epilogue.values:
+        return None
+    for (row, kind), dtype in zip(epilogue.side_kinds.items(), problem.bound.side_dtypes, strict=True):
+        if readers[0].args == (ACC, row) and kind == "row" and dtype == problem.bound.dtype:
+            return readers[0]
+    return None

@@ -1,0 +1,47 @@
+"""Runs an epilogue on a product that is already in memory."""
+
+import triton
+import triton.language as tl
+
+from fusepass.triton_kernels import steps, tiles
+from fusepass.triton_kernels.arguments import Launch, Strided, epilogue_arguments, strided
+from fusepass.triton_kernels.cards import INTERPRETER, Card
+from fusepass.triton_kernels.problem import Problem
+
+BLOCK_N = 128
+
+
+@triton.jit(do_not_specialize=["M"])
+def fusepass_pointwise(
+    x: Strided,
+    sides: tl.tuple,
+    outputs: tl.tuple,
+    M: tl.tensor,
+    N: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    WIRING: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    tile = tiles.offset(tl.program_id(0), WIRING)
+    per_row = (N - 1) // BLOCK_N + 1
+    i = tile // per_row
+    m = i * BLOCK_M + tl.arange(0, BLOCK_M)
+    n = tile % per_row * BLOCK_N + tl.arange(0, BLOCK_N)
+    acc = steps.widen(tiles.read(x, m, n, M, N, "tile"))
+    tiles.finish(acc, sides, outputs, i, m, n, M, N, EPILOGUE, WIRING)
+
+
+def launch(problem: Problem, card: Card) -> tuple[Launch, int]:
+    """The launch, and the height of its tiles."""
+    # Tall tiles leave few partial sums to finish, and the interpreter pays by the program.
+    tall = card is INTERPRETER or any(output.kind == "colsum" for output in problem.bound.epilogue.outputs)
+    height, warps = (64, 8) if tall else (16, 4)
+    arguments = {
+        "x": strided(0, problem.operands[0]),
+        **epilogue_arguments(problem),
+        "BLOCK_M": height,
+        "BLOCK_N": BLOCK_N,
+    }
+    programs = -(-problem.rows // height) * -(-problem.columns // BLOCK_N)
+    return Launch(fusepass_pointwise, programs, arguments, {"num_warps": warps}), height

@@ -1,0 +1,62 @@
+"""The ways to run a fused product: a kernel with its tile, or cuBLAS followed by a pointwise kernel."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import torch
+
+from fusepass.triton_kernels.cards import HOPPER, INTERPRETER, Card
+from fusepass.triton_kernels.problem import Problem
+
+
+class Route(NamedTuple):
+    kernel: Literal["portable", "hopper", "wide", "cublas"]
+    rows: int = 0
+    columns: int = 0
+    depth: int = 0
+    warps: int = 0
+    stages: int = 0
+
+    def __str__(self) -> str:
+        if self.kernel == "cublas":
+            return "cuBLAS + pointwise"
+        return f"{self.kernel} {self.rows}x{self.columns}x{self.depth}, {self.stages} stages"
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return -(-rows // self.rows) * -(-columns // self.columns)
+
+    def smaller(self) -> Route:
+        """The same tile in less shared memory."""
+        if self.stages > 3 or self.depth <= 32 or self.kernel != "portable":
+            return self._replace(stages=self.stages - 1)
+        return self._replace(depth=self.depth // 2)
+
+
+CUBLAS = Route("cublas")
+
+DECODE = Route("portable", 16, 32, 256, 4, 4)
+MEDIUM = Route("portable", 64, 64, 64, 4, 4)
+LARGE = Route("portable", 128, 128, 64, 4, 3)
+TURNS = Route("hopper", 128, 128, 64, 4, 5)
+SHORT_TURNS = TURNS._replace(stages=4)
+WIDE = Route("wide", 128, 256, 64, 8, 4)
+
+DECODE_FP32 = Route("portable", 16, 32, 64, 4, 3)
+MEDIUM_FP32 = Route("portable", 64, 64, 32, 4, 3)
+LARGE_FP32 = Route("portable", 128, 128, 64, 8, 3)
+
+ALL = (CUBLAS, DECODE, MEDIUM, LARGE, TURNS, SHORT_TURNS, WIDE, DECODE_FP32, MEDIUM_FP32, LARGE_FP32)
+
+
+def candidates(problem: Problem, card: Card) -> list[Route]:
+    """Every route that gives the right result for this problem on this card."""
+    if problem.bound.dtype == torch.float32:
+        return [CUBLAS, DECODE_FP32, MEDIUM_FP32, LARGE_FP32]
+    routes = [CUBLAS, DECODE, MEDIUM, LARGE]
+    if all(matrix.suits_tma for matrix in problem.stored_operands):
+        if card.capability == HOPPER:
+            routes += [TURNS, SHORT_TURNS, WIDE]
+        elif card is INTERPRETER:
+            routes += [WIDE]  # Gluon has no interpreter
+    return routes

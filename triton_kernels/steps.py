@@ -1,0 +1,82 @@
+"""Steps that take more than one Triton call, or that the interpreter lacks or gets wrong.
+
+The interpreter has no inline assembly and no libdevice. It holds bf16 as raw bits, which it multiplies as
+integers, and it truncates when it casts to bf16.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from fusepass.triton_kernels.cards import interpreting
+
+INTERPRETED = tl.constexpr(interpreting())
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """A stored value as an epilogue computes with it: fp32 or bool."""
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif x.dtype == tl.uint8:  # TMA moves bools as bytes
+        x = x != 0
+    elif x.dtype != tl.int1:
+        x = x.to(tl.float32)
+    return x
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Rounds to nearest, ties to even."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
+        x = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(DTYPE)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:
+        a, b = widen(a), widen(b)
+    elif PRECISION == "tf32":
+        a, b = _nearest_tf32(a), _nearest_tf32(b)
+    return tl.dot(a, b, acc, input_precision=PRECISION)
+
+
+@triton.jit
+def _nearest_tf32(x: tl.tensor) -> tl.tensor:
+    # Tensor cores truncate, which nearly triples the error. cuBLAS rounds too.
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp(x) if INTERPRETED else libdevice.exp(x)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        x = tl.where(tl.abs(x) < 1e-8, x, tl.log(1 + x.to(tl.float64)).to(tl.float32))
+    else:
+        x = libdevice.log1p(x)
+    return x
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        x = tl.where(tl.abs(x) < 1e-4, x, (1 - 2 / (tl.exp(2 * x.to(tl.float64)) + 1)).to(tl.float32))
+    else:
+        x = libdevice.tanh(x)
+    return x
+
+
+@triton.jit
+def fast_tanh(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        x = tanh(x)
+    else:
+        x = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    return x

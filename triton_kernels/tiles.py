@@ -1,0 +1,93 @@
+"""What every kernel does with a tile: find it, read its side inputs, and write its outputs by pointer.
+
+Gluon kernels call these too, so nothing here creates a tensor that would need a layout. `m` and `n` are
+the tile's row and column numbers, and may run past M and N.
+"""
+
+import triton
+import triton.language as tl
+
+from fusepass.triton_kernels import steps
+from fusepass.triton_kernels.arguments import Strided
+
+BAND = tl.constexpr(8)
+
+
+@triton.jit
+def position(
+    tile: tl.tensor, M: tl.tensor, N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """A tile's row and column among the tiles. Walking a band of rows at a time keeps the operands in L2."""
+    per_band = BAND * ((N - 1) // BLOCK_N + 1)
+    first = tile // per_band * BAND
+    height = min((M - 1) // BLOCK_M + 1 - first, BAND)
+    return first + tile % per_band % height, tile % per_band // height
+
+
+@triton.jit
+def offset(index: tl.tensor, WIRING: tl.constexpr) -> tl.tensor:
+    """An index in a type that can be multiplied by a stride."""
+    return tl.cast(index, tl.int64) if WIRING.int64 else index
+
+
+@triton.jit
+def read(
+    side: Strided, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    """A side input's part of the tile, as stored, in a shape that broadcasts. Past the edge it is junk."""
+    if KIND == "scalar":
+        x = tl.load(side.pointer)
+    elif KIND == "row":
+        x = tl.load(side.pointer + n * side.column_stride, n < N)[None, :]
+    elif KIND == "column":
+        x = tl.load(side.pointer + m * side.row_stride, m < M)[:, None]
+    else:
+        at = m[:, None] * side.row_stride + n[None, :] * side.column_stride
+        x = tl.load(side.pointer + at, (m[:, None] < M) & (n[None, :] < N))
+    return x
+
+
+@triton.jit
+def write(
+    output: tl.tensor,
+    x: tl.tensor,
+    i: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    KIND: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> None:
+    """Stores the tile, or its column sums as row `i` of the partial sums."""
+    if KIND == "store":
+        inside = (m[:, None] < M) & (n[None, :] < N)
+        tl.store(output + (m[:, None] * N + n[None, :]), steps.narrow(x, output.dtype.element_ty), inside)
+    else:
+        if RAGGED:
+            x = tl.where(m[:, None] < M, x, 0.0)
+        tl.store(output + i * N + n, tl.sum(x, 0), n < N)
+
+
+@triton.jit
+def finish(
+    acc: tl.tensor,
+    sides: tl.tuple,
+    outputs: tl.tuple,
+    i: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    EPILOGUE: tl.constexpr,
+    WIRING: tl.constexpr,
+) -> tl.tuple:
+    """Runs the epilogue and writes the outputs that go by pointer. Returns all of them, for TMA's sake."""
+    values = ()
+    for s in tl.static_range(len(sides)):
+        values += (steps.widen(read(sides[s], m, n, M, N, WIRING.sides[s])),)
+    results = EPILOGUE(acc, values)
+    for o in tl.static_range(len(outputs)):
+        if WIRING.slots[o] < 0:
+            write(outputs[o], results[o], i, m, n, M, N, WIRING.outputs[o], WIRING.ragged)
+    return results
