@@ -66,7 +66,7 @@ def _check_side(index: int, kind: SideKind, tensor: torch.Tensor, rows: int, col
     wanted = side_shape(kind, rows, columns)
     if _differ(math.prod(leading), wanted[0]) or _differ(last, wanted[1]):
         raise EpilogueError(
-            f"side input {index} is a {kind}, so it must flatten to {list(wanted)}; it is {list(tensor.shape)}"
+            f"side input {index} is a {kind}, and must flatten to {list(wanted)}, not {list(tensor.shape)}"
         )
 
 
@@ -119,7 +119,7 @@ def _rounded(value: Expr, dtype: torch.dtype, types: dict[Expr, Type]) -> Expr:
 def round_to(number: float, dtype: torch.dtype) -> float:
     """The nearest value of a dtype. Plain arithmetic, because a tensor made while tracing has no value."""
     info = torch.finfo(dtype)
-    if number == 0 or not math.isfinite(number):
+    if number == 0 or not math.isfinite(number) or dtype == torch.float64:
         return number
     spacing = math.ldexp(info.eps, math.frexp(max(abs(number), info.smallest_normal))[1] - 1)
     nearest = abs(round(number / spacing) * spacing)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fusepass.epilogue.bind import Bound, side_shape
+from fusepass.epilogue.bind import Bound, round_to, side_shape
 from fusepass.epilogue.expr import ACC, Expr, side, walk
 from fusepass.epilogue.primitives import PRIMITIVES, expand
 
@@ -47,7 +47,7 @@ def _run(roots: list[Expr], values: dict[Expr, torch.Tensor]) -> dict[Expr, torc
     last_reader = {arg: expr for expr in order for arg in expr.args if arg not in roots}
     for expr in order:
         if expr.op == "const":
-            values[expr] = like.new_full((), expr.value, dtype=torch.float64).to(like.dtype)
+            values[expr] = like.new_full((), round_to(expr.value, like.dtype))
         elif expr.args:
             aten = PRIMITIVES[expr.op].aten
             assert aten is not None

@@ -1,0 +1,86 @@
+"""Private names of Dynamo, AOTAutograd and Inductor. Importing them takes seconds, so only compiling does."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo import register_backend
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import counters
+from torch._functorch import config as aot_config
+from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
+from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch.fx import Graph, GraphModule
+
+__all__ = [
+    "CustomGraphPass",
+    "CustomPartitionerFn",
+    "compile_fx",
+    "min_cut_rematerialization_partition",
+    "register_backend",
+]
+
+
+def settings(mode: str | None, options: dict[str, Any]) -> Any:
+    """Inductor's own reading of `mode` and `options`, with its checks. It has `config` and `reset()`."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def setting(patches: dict[str, Any], name: str) -> Any:
+    return patches[name] if name in patches else getattr(config, name)
+
+
+def replayed_counter() -> Counter[str]:
+    """What a pass adds to this is stored with the compiled graph, and added again on a cache hit."""
+    return counters["inductor"]
+
+
+def is_backward(graph: Graph) -> bool:
+    return any(node.meta.get("partitioner_tag") == "is_backward" for node in graph.nodes)
+
+
+def trace_only(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    finish: Callable[[GraphModule, bool], Callable[..., Any]],
+    patches: dict[str, Any],
+) -> Any:
+    """Runs Inductor up to its code generation, then `finish(graph, is_backward)` on both graphs at once."""
+
+    def inner_compile(graph: GraphModule, inputs: Sequence[Any], is_backward: bool = False, **_: Any) -> Any:
+        view_to_reshape(graph)
+        return make_boxed_func(finish(graph, is_backward))
+
+    # Eager's random numbers, and no padding that depends on timings of this card.
+    patches = {"fallback_random": True, "shape_padding": False, "freezing": False} | patches
+    with aot_config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True):
+        return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=patches)
+
+
+@contextlib.contextmanager
+def compiled_once(model: Callable[..., Any], backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """`torch.compile` for a tool. It neither hits Dynamo's recompile limit nor uses up the user's."""
+    codes: list[types.CodeType] = []
+
+    def noting_backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
+        codes.append(InstructionTranslator.current_tx().f_code)
+        return backend(module, inputs)
+
+    if isinstance(model, torch._dynamo.OptimizedModule):
+        model = model._orig_mod
+    try:
+        with torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
+            yield torch.compile(model, backend=noting_backend, dynamic=False)
+    finally:
+        for code in codes:
+            torch._dynamo.reset_code(code)

@@ -1,0 +1,91 @@
+"""Private PyTorch names that running and rewriting need. Those of the compiler are in `_inductor`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["OpOverload", "TorchDispatchMode", "pytree"]
+
+OpOverloadPacket = torch._ops.OpOverloadPacket
+HigherOrderOperator = torch._ops.HigherOrderOperator
+FakeTensor = torch._subclasses.FakeTensor
+FakeTensorMode = torch._subclasses.FakeTensorMode
+KeySet = torch._C.DispatchKeySet
+
+# Outputs made under this guard carry no view history, so callers may write to them in place.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+
+_AFTER_AUTOGRAD = torch._C._after_autograd_keyset
+_DEVICES_ONLY = {KeySet(key).raw_repr() for key in (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)}
+
+
+def redispatch(op: OpOverload, keys: KeySet, kernel: Callable[..., Any], *args: Any) -> Any:
+    """Continues a call after autograd. If only `kernel` is left, this saves a second trip through C++."""
+    keys = keys & _AFTER_AUTOGRAD
+    with below_autograd():
+        return kernel(*args) if keys.raw_repr() in _DEVICES_ONLY else op.redispatch(keys, *args)
+
+
+def is_transformed(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether torch.func or forward-mode differentiation is at work on these tensors."""
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    )
+
+
+def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether a kernel may read these tensors directly: they have memory, and nothing is tracing them."""
+    return not torch._C._len_torch_dispatch_stack() and all(
+        type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
+        for tensor in tensors
+    )
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    with _disable_current_modes(), torch._C._DisableAutocast(), torch.inference_mode(False):
+        yield
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def size_key(size: int | torch.SymInt) -> Any:
+    """A value that is equal for sizes that are always equal. Comparing keys adds no guard."""
+    if isinstance(size, int):
+        return size
+    expr = size.node.expr
+    return int(expr) if expr.is_number else expr
+
+
+def size_hint(size: Any) -> int | None:
+    """The size in the example that was traced, or None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def with_graph(
+    program: torch.export.ExportedProgram, module: torch.fx.GraphModule, signature: Any, calls: Any
+) -> torch.export.ExportedProgram:
+    """A program like this one around another graph. Weights are shared, not copied."""
+    return torch.export.ExportedProgram(
+        root=module,
+        graph=module.graph,
+        graph_signature=signature,
+        state_dict=dict(program.state_dict),
+        range_constraints=dict(program.range_constraints),
+        module_call_graph=calls,
+        example_inputs=program.example_inputs,
+        constants=dict(program.constants),
+        verifiers=program.verifiers,
+    )

@@ -1,0 +1,66 @@
+"""`fuse`, `unfuse` and `explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from fusepass.engine.pattern import Pattern
+from fusepass.passes import checked_patterns, fuse_module
+from fusepass.patterns import DEFAULT_PATTERNS
+from fusepass.programs import Program, rewritten
+from fusepass.report import Report
+from fusepass.unfusing import unfuse_module
+
+
+def fuse(program: Program, patterns: Iterable[Pattern] = DEFAULT_PATTERNS) -> Program:
+    """A fused copy of an ExportedProgram or an ATen-level GraphModule. It shares the weights."""
+    checked = checked_patterns(patterns)
+    return rewritten(program, lambda module: fuse_module(module, checked))[0]
+
+
+def unfuse(program: Program) -> Program:
+    """A copy with ATen ops in place of the fused ones, for a runtime without fusepass."""
+    return rewritten(program, unfuse_module)[0]
+
+
+def explain(
+    model: Any,
+    /,
+    *args: Any,
+    backward: bool = False,
+    patterns: Iterable[Pattern] = DEFAULT_PATTERNS,
+    **kwargs: Any,
+) -> Report:
+    """What would fuse, and why the rest would not.
+
+    Takes a program as `fuse` does, or a module or function with its arguments. That is traced as
+    `torch.compile` traces it, and `backward=True` adds the products of its backward graph.
+    """
+    checked = checked_patterns(patterns)
+    if isinstance(model, ExportedProgram | GraphModule) and not (args or kwargs or backward):
+        return rewritten(model, lambda module: fuse_module(module, checked))[1]
+    if isinstance(model, ExportedProgram):
+        if not (args or kwargs):
+            args, kwargs = example_inputs(model)
+        model = model.module()
+    # Importing the compiler takes seconds, and an exported program needs none of it.
+    from fusepass.tracing import trace_report
+
+    return trace_report(model, args, kwargs, checked, backward)
+
+
+def backend_report() -> Report:
+    """What the "fusepass" backend did to each graph that this process compiled or took from the cache."""
+    from fusepass.backend import recorded_rows
+
+    return recorded_rows()
+
+
+def example_inputs(program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if program.example_inputs is None:
+        raise ValueError("this program stores no example inputs: pass its arguments after it")
+    return program.example_inputs

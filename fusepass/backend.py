@@ -1,0 +1,159 @@
+"""`torch.compile(model, backend="fusepass")`: our pass, then Inductor for all that is left."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.fx import Graph, GraphModule
+
+from fusepass import _inductor
+from fusepass.engine.pattern import Pattern
+from fusepass.passes import checked_patterns, fuse_graph
+from fusepass.patterns import DEFAULT_PATTERNS
+from fusepass.report import Report, cells
+from fusepass.saved import trim_saved_tensors
+from fusepass.triton_kernels import choice
+
+log = logging.getLogger("fusepass")
+
+_ROW_KEY = "fusepass row "
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """The pass with its options."""
+
+    patterns: tuple[Pattern, ...]
+    always: bool
+
+    def run(self, graph: Graph) -> Report:
+        name = "backward" if _inductor.is_backward(graph) else "forward"
+        return fuse_graph(graph, self.patterns, name, compiled=True, only_faster=not self.always)
+
+    def uuid(self, others: Sequence[Any]) -> str | None:
+        """The cache key of this pass together with the user's own; None turns the cache off."""
+        parts = [pattern.fingerprint() for pattern in self.patterns]
+        parts += [other.uuid() if hasattr(other, "uuid") else None for other in others]
+        # A cache hit would skip the pass, and with it the log that the user asked for.
+        if None in parts or log.isEnabledFor(logging.INFO):
+            return None
+        return hashlib.sha256(
+            repr((_source_hash(), choice.fingerprint(), self.always, parts)).encode()
+        ).hexdigest()
+
+
+class PostGradPass(_inductor.CustomGraphPass):
+    def __init__(self, fusion: Fusion, before: Sequence[Callable[[Graph], None]] = ()) -> None:
+        self.fusion, self.before = fusion, before
+
+    def __call__(self, graph: Graph) -> None:
+        for other in self.before:
+            other(graph)
+        for position, row in enumerate(self.fusion.run(graph)):
+            _inductor.replayed_counter()[_ROW_KEY + json.dumps([position, row])] += 1
+            log.info("%s", " | ".join(filter(None, cells(row))))
+
+    def uuid(self) -> str | None:
+        return self.fusion.uuid(self.before)
+
+
+class Partitioner(_inductor.CustomPartitionerFn):
+    """Fuses as soon as the graph is split, while both halves are at hand to agree on what is saved."""
+
+    def __init__(self, fusion: Fusion, other: Callable[..., Any] | None = None) -> None:
+        self.fusion, self.other = fusion, other
+
+    def __call__(self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
+        forward, backward = (self.other or _inductor.min_cut_rematerialization_partition)(
+            gm, joint_inputs, **kwargs
+        )
+        with trim_saved_tensors(forward.graph, backward.graph, kwargs["num_fwd_outputs"]):
+            self.fusion.run(forward.graph)
+            self.fusion.run(backward.graph)
+        forward.recompile()
+        backward.recompile()
+        return forward, backward
+
+    def uuid(self) -> str | None:
+        return self.fusion.uuid([self.other] if self.other else [])
+
+
+class Backend:
+    __name__ = "fusepass"
+
+    def __init__(self) -> None:
+        self._resets: dict[bool, Callable[[], None]] = {}
+
+    def __call__(
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+        name: str | None = None,
+    ) -> Any:
+        options = dict(options or {})
+        fusion = _pop_fusion(options)
+        settings = _inductor.settings(mode, options)
+        self._resets[bool(settings.config.get("triton.cudagraphs"))] = settings.reset
+        return _inductor.compile_fx(module, inputs, config_patches=_with_fusion(settings.config, fusion))
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset()`, to free CUDA graphs."""
+        for reset in self._resets.values():
+            reset()
+
+
+backend = Backend()
+
+
+def register() -> None:
+    _inductor.register_backend(backend, name="fusepass")
+
+
+def recorded_rows() -> Report:
+    keys = (key for key in _inductor.replayed_counter() if key.startswith(_ROW_KEY))
+    return Report(json.loads(key.removeprefix(_ROW_KEY))[1] for key in keys)
+
+
+def _pop_fusion(options: dict[str, Any]) -> Fusion:
+    patterns = checked_patterns(options.pop("fusepass.patterns", DEFAULT_PATTERNS))
+    always = options.pop("fusepass.always", False)
+    if not isinstance(always, bool):
+        raise TypeError(f"the option fusepass.always is True or False, not {always!r}")
+    for key in options:
+        if key.startswith("fusepass"):
+            raise ValueError(
+                f"unknown option {key!r}; fusepass has 'fusepass.always' and 'fusepass.patterns'"
+            )
+    return Fusion(patterns, always)
+
+
+def _with_fusion(patches: dict[str, Any], fusion: Fusion) -> dict[str, Any]:
+    before = _inductor.setting(patches, "post_grad_custom_pre_pass") or []
+    before = list(before) if isinstance(before, list | tuple) else [before]
+    ours: dict[str, Any] = {"post_grad_custom_pre_pass": PostGradPass(fusion, before)}
+    # A user's pass expects to see the graph before we do, so then nothing may fuse as early as the split.
+    if not before:
+        ours["custom_partitioner_fn"] = Partitioner(
+            fusion, _inductor.setting(patches, "custom_partitioner_fn")
+        )
+    if fusion.always:
+        patches = {"shape_padding": False} | patches  # padding puts a slice between product and epilogue
+    return patches | ours
+
+
+@functools.cache
+def _source_hash() -> str:
+    root = Path(__file__).parent
+    # Two levels by name, because a recursive glob does not follow the links to patterns/ and triton_kernels/.
+    files = sorted([*root.glob("*.py"), *root.glob("*/*.py")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,0 +1,79 @@
+"""Which nodes write to memory, draw random numbers or otherwise care about order."""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+import torch
+from torch.fx import Node
+
+from fusepass._torch import OpOverload, schema
+from fusepass.engine.nodes import op_name
+
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+# They update their running statistics, though their schemas do not say so.
+_HIDDEN_WRITES = {"aten.batch_norm", "aten.instance_norm", "aten.native_batch_norm", "aten.cudnn_batch_norm"}
+# They may return their input, though their schemas do not say so.
+_HIDDEN_ALIASES = {"aten._unsafe_view", "aten.type_as", "aten.dropout", "aten.einsum", "aten.sum_to_size"}
+_FRESH = {"aten.linear", "aten.matmul", "aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm"}
+_METADATA_READERS = {"aten.sym_size", "aten._assert_tensor_metadata"}
+
+
+def reads_metadata_only(node: Node) -> bool:
+    return op_name(node) in _METADATA_READERS
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether this node may change a tensor or a mode that another one sees. No fusion reaches across it."""
+    if node.op in ("placeholder", "get_attr", "output") or node.target is operator.getitem:
+        return False
+    if not isinstance(node.target, OpOverload):
+        return not isinstance(node.meta.get("val"), _NUMBERS)
+    return op_name(node) in _HIDDEN_WRITES or (_writes(node.target) and not is_private_write(node))
+
+
+def is_movable(node: Node) -> bool:
+    """Whether this node may run later, or not at all, with no effect but on its own result."""
+    if node.op != "call_function" or is_barrier(node):
+        return False
+    if not isinstance(node.target, OpOverload):
+        return True
+    known = node.target.namespace in ("aten", "prims", "fusepass")
+    return known and not _is_random(node) and (is_private_write(node) or bool(schema(node.target).returns))
+
+
+def is_private_write(node: Node) -> bool:
+    """Whether this writes to a tensor that nothing else can see, as in `linear(x).relu_()`."""
+    if not isinstance(node.target, OpOverload) or not op_name(node).endswith("_"):
+        return False
+    return torch.Tag.inplace_view not in node.target.tags and _is_private(node.args[0])
+
+
+def _is_private(node: object) -> bool:
+    while isinstance(node, Node) and isinstance(node.target, OpOverload):
+        if sum(not reads_metadata_only(user) for user in node.users) != 1:
+            return False
+        aliases = any(result.alias_info for result in schema(node.target).returns)
+        if not aliases and op_name(node) not in _HIDDEN_ALIASES:
+            return op_name(node) in _FRESH or _is_pointwise(node.target)
+        if not op_name(node).startswith("aten.") or op_name(node) == "aten.einsum":
+            return False
+        node = node.args[0]
+    return False
+
+
+def _is_pointwise(op: OpOverload) -> bool:
+    return torch.Tag.pointwise in op.tags or op.overloadpacket is torch.ops.aten.gelu
+
+
+def _is_random(node: Node) -> bool:
+    assert isinstance(node.target, OpOverload)
+    if op_name(node) == "aten.dropout" and not node.args[2]:
+        return False
+    return torch.Tag.nondeterministic_seeded in node.target.tags
+
+
+@functools.cache
+def _writes(op: OpOverload) -> bool:
+    return schema(op).is_mutable

@@ -1,0 +1,107 @@
+"""Reading FX nodes: their op, arguments and tensor metadata. Nothing here adds a shape guard."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fusepass._torch import FakeTensor, OpOverload, schema, size_key
+
+Size = int | torch.SymInt
+
+
+def graph_modules(module: GraphModule) -> Iterator[tuple[str, GraphModule]]:
+    """A module and the subgraphs in it: branches of `torch.cond`, autocast and no_grad regions."""
+    return ((name, each) for name, each in module.named_modules() if isinstance(each, GraphModule))
+
+
+def op_name(node: Node) -> str:
+    """Such as "aten.addmm", whatever the overload. Empty for a node that calls no operator."""
+    return _names(node.target)[0] if isinstance(node.target, OpOverload) else ""
+
+
+def overload_name(node: Node) -> str:
+    """Such as "aten.add.Tensor"."""
+    return _names(node.target)[1] if isinstance(node.target, OpOverload) else ""
+
+
+@functools.cache
+def _names(op: OpOverload) -> tuple[str, str]:
+    return str(op.overloadpacket), str(op)
+
+
+def describe(node: Node) -> str:
+    if node.op == "output":
+        return "the graph's output"
+    return op_name(node) or getattr(node.target, "__name__", str(node.target))
+
+
+def arguments(node: Node) -> list[Any]:
+    """Every argument in the order of the op's schema, with defaults filled in."""
+    assert isinstance(node.target, OpOverload)
+    rest = _parameters(node.target)[len(node.args) :]
+    return [*node.args, *(node.kwargs.get(name, default) for name, default in rest)]
+
+
+@functools.cache
+def _parameters(op: OpOverload) -> list[tuple[str, Any]]:
+    return [(parameter.name, parameter.default_value) for parameter in schema(op).arguments]
+
+
+def val(node: Node) -> torch.Tensor:
+    return node.meta["val"]
+
+
+def is_tensor(node: object) -> bool:
+    return isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def why_not_dense(node: Node) -> str | None:
+    """What keeps a kernel from reading this node's value as plain strided memory."""
+    if not is_tensor(node):
+        return "has no dense tensor metadata (it may be sparse)"
+    tensor = val(node)
+    if tensor.is_nested:
+        return "is a nested tensor"
+    if tensor.layout != torch.strided:
+        return f"is sparse ({tensor.layout})"
+    if type(tensor) not in (FakeTensor, torch.Tensor, torch.nn.Parameter):
+        return f"is a {type(tensor).__name__}"
+    return None
+
+
+def is_dense(node: object) -> bool:
+    return isinstance(node, Node) and why_not_dense(node) is None
+
+
+def shape(node: Node) -> tuple[Any, ...]:
+    """The node's sizes as values that can be compared freely."""
+    return tuple(map(size_key, val(node).shape))
+
+
+def without_leading_ones(sizes: Sequence[Any]) -> tuple[Any, ...]:
+    start = next((index for index, size in enumerate(sizes) if size != 1), len(sizes))
+    return tuple(sizes[start:])
+
+
+def is_contiguous(node: Node) -> bool:
+    tensor = val(node)
+    expected: Size = 1
+    if 0 in shape(node):
+        return True
+    for size, stride in reversed(list(zip(tensor.shape, tensor.stride(), strict=True))):
+        if size_key(size) == 1:
+            continue
+        if size_key(stride) != size_key(expected) and not statically_known_true(stride == expected):
+            return False
+        expected = stride * torch.sym_max(size, 1)
+    return True
+
+
+def short_dtype(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,110 @@
+"""What a pattern is, what it may look at, and what it answers. A pattern never edits the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from torch.fx import Graph, Node
+
+from fusepass.engine.effects import is_barrier, is_movable, reads_metadata_only
+
+T = TypeVar("T")
+
+# How many nodes one search may visit. With this bound the pass is linear in the size of the graph.
+SEARCH_LIMIT = 256
+
+
+class Emit(Protocol):
+    def __call__(self, target: Callable[..., Any], *args: Any, val: Any) -> Node:
+        """Adds a node with this `meta["val"]` to the graph."""
+
+
+@dataclass(frozen=True)
+class Match:
+    label: str
+    nodes: Collection[Node]  # all that the replacement computes; those left without users are erased
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+    build: Callable[[Emit], Sequence[Node]]  # emits the replacement and returns one node for each output
+    why_slower: Callable[[], str | None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+
+
+Matcher = Callable[[Node, "Context"], Match | Refusal | None]
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """One thing that fusepass can fuse. A set of patterns is any list or tuple of them."""
+
+    name: str
+    # Offered every node; answers None for those that are not its business.
+    match: Matcher = field(repr=False)
+
+    def fingerprint(self) -> str | None:
+        """Changes whenever the pattern's effect could. With None, nothing compiled with it is cached."""
+        # The cache key already covers fusepass's own source.
+        return self.name if self.match.__module__.startswith("fusepass.") else None
+
+
+class Context:
+    """What patterns know about the graph that is being rewritten."""
+
+    def __init__(self, graph: Graph, patterns: Sequence[Pattern], compiled: bool) -> None:
+        self.graph, self.patterns = graph, patterns
+        # In a compiler's graph, dtypes and strides are guaranteed. Elsewhere they are the example's.
+        self.compiled = compiled
+        self.replaced: dict[Node, Node] = {}
+        self._analyses: dict[Callable[[Context], Any], Any] = {}
+        # The last barrier at or before each node.
+        self.barrier: dict[Node, Node | None] = {}
+        last = None
+        for node in graph.nodes:
+            last = node if is_barrier(node) else last
+            self.barrier[node] = last
+
+    def analysis(self, analyse: Callable[[Context], T]) -> T:
+        """The result of `analyse`, computed once for this graph."""
+        if analyse not in self._analyses:
+            self._analyses[analyse] = analyse(self)
+        return self._analyses[analyse]
+
+    def current(self, node: Node) -> Node:
+        """The node that stands for this one after the rewrites so far."""
+        while node in self.replaced:
+            node = self.replaced[node]
+        return node
+
+    def barrier_between(self, first: Node, second: Node) -> Node | None:
+        first, second = sorted((first, second))
+        return None if self.barrier[first] is self.barrier[second] else self.barrier[second]
+
+    def why_not_wait(self, node: Node, needed: Node) -> str | None:
+        """Why `node`, with what follows from it, cannot be put off until `needed` has been computed."""
+        if needed < node:
+            return None
+        waiting = users_up_to([node], needed)
+        if needed in waiting:
+            return "is itself computed from the product"
+        if len(waiting) > SEARCH_LIMIT:
+            return "is computed too long after the product"
+        if not all(is_movable(each) or reads_metadata_only(each) for each in waiting):
+            return "is computed after a random or ordered op that reads the product"
+        return None
+
+
+def users_up_to(nodes: Sequence[Node], last: Node) -> set[Node]:
+    """What depends on the nodes, no further down the graph than `last`. Gives up past the search limit."""
+    found: set[Node] = set()
+    stack = list(nodes)
+    while stack and len(found) <= SEARCH_LIMIT:
+        users = [user for user in stack.pop().users if user <= last and user not in found]
+        found.update(users)
+        stack += users
+    return found

@@ -1,0 +1,120 @@
+"""Checks a match against the rest of the graph, and puts its replacement in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch.fx import Node
+
+from fusepass.engine.effects import is_movable, reads_metadata_only
+from fusepass.engine.nodes import describe
+from fusepass.engine.pattern import SEARCH_LIMIT, Context, Match, users_up_to
+
+# Marks a node that something outside the graph refers to by name.
+BOUNDARY = "fusepass_boundary"
+
+# Metadata about a node's own value, which no other node may inherit.
+_VALUE_KEYS = ("val", "tensor_meta", "example_value", "unbacked_bindings", "eager_input_vals", BOUNDARY)
+
+
+def why_unsafe(root: Node, match: Match, context: Context) -> str | None:
+    anchor = _anchor(root, match)
+    for node in (*match.nodes, anchor):
+        if barrier := context.barrier_between(root, node):
+            return f"{describe(barrier)} may change a tensor in the middle of the match"
+    for node in match.nodes:
+        if not is_movable(node):
+            return f"{describe(node)} is random or has a side effect"
+    for node in match.nodes:
+        if node.meta.get(BOUNDARY) and (
+            node not in match.outputs or not node.users.keys().isdisjoint(match.nodes)
+        ):
+            return "the match crosses the edge of a module whose call signature export was asked to preserve"
+    gone = erasable(match.nodes, match.outputs)
+    if root not in gone:
+        return "the product is also used outside the match, so it would be computed twice"
+    early = _early_users(match, anchor)
+    if len(early) > SEARCH_LIMIT or not early.isdisjoint(match.inputs):
+        return "an input of the match is computed from one of its results"
+    for node in early - gone:
+        if not is_movable(node) and not reads_metadata_only(node):
+            return (
+                f"{describe(node)} reads a result before all inputs of the match exist, and cannot be moved"
+            )
+    return None
+
+
+def erasable(nodes: Collection[Node], outputs: Collection[Node]) -> set[Node]:
+    """Those of `nodes` that nothing reads once the outputs have been replaced."""
+    gone = set(outputs)
+    for node in sorted(nodes, reverse=True):
+        if all(user in gone or _is_assertion(user) for user in node.users):
+            gone.add(node)
+    return gone
+
+
+def apply(root: Node, match: Match, context: Context) -> None:
+    graph, anchor = context.graph, _anchor(root, match)
+    gone = erasable(match.nodes, match.outputs)
+    early = _early_users(match, anchor)
+    feeders = [feeder for node in gone for feeder in node.all_input_nodes if feeder not in gone]
+    end = anchor.next
+    while end.op == "placeholder":
+        end = end.next
+
+    def emit(target: Callable[..., Any], *args: Any, val: Any) -> Node:
+        node = graph.call_function(target, args)
+        node.meta = origin(root) | {"val": val}
+        context.barrier[node] = context.barrier[anchor]
+        return node
+
+    with graph.inserting_before(end):
+        results = match.build(emit)
+    for node in sorted(early):
+        end.prepend(node)
+    for old, new in zip(match.outputs, results, strict=True):
+        replace(old, new)
+        context.replaced[old] = new
+    for node in sorted(gone, reverse=True):
+        for assertion in list(node.users):
+            graph.erase_node(assertion)
+        graph.erase_node(node)
+    erase_unused(feeders)
+
+
+def origin(node: Node) -> dict[str, Any]:
+    """The metadata that says where a node came from: source line, module stack, checkpoint tags."""
+    return {key: value for key, value in node.meta.items() if key not in _VALUE_KEYS}
+
+
+def replace(old: Node, new: Node) -> None:
+    old.replace_all_uses_with(new)
+    if BOUNDARY in old.meta:
+        new.meta[BOUNDARY] = old.meta[BOUNDARY]
+
+
+def _anchor(root: Node, match: Match) -> Node:
+    """The replacement goes right after this node: as early as its inputs allow."""
+    return max([root, *match.inputs])
+
+
+def _early_users(match: Match, anchor: Node) -> set[Node]:
+    """The nodes that need a result but stand before the replacement. They move behind it, in their order."""
+    return users_up_to(match.outputs, anchor)
+
+
+def _is_assertion(node: Node) -> bool:
+    # Export asserts the dtype of every tensor that is cast. With the tensor gone there is nothing to assert.
+    return reads_metadata_only(node) and not node.users
+
+
+def erase_unused(nodes: list[Node]) -> None:
+    """Erases what only the replaced nodes read. Code that was dead before stays as it was."""
+    erased = set()
+    while nodes:
+        node = nodes.pop()
+        if node not in erased and not node.users and is_movable(node):
+            nodes += node.all_input_nodes
+            node.graph.erase_node(node)
+            erased.add(node)

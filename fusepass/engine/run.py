@@ -1,0 +1,37 @@
+"""Runs a set of patterns over one graph, in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch.fx import Graph, Node
+
+from fusepass.engine.pattern import Context, Match, Pattern, Refusal
+from fusepass.engine.rewrite import apply, why_unsafe
+
+
+class Outcome(NamedTuple):
+    fused: str | None  # the label of what replaced the node
+    reason: str | None
+
+
+def run_patterns(
+    graph: Graph, patterns: Sequence[Pattern], *, compiled: bool = False, only_faster: bool = False
+) -> dict[Node, Outcome]:
+    """Each pattern sees the whole graph before the next one does, so earlier patterns choose first."""
+    context = Context(graph, patterns, compiled)
+    outcomes: dict[Node, Outcome] = {}
+    for matcher in dict.fromkeys(pattern.match for pattern in patterns):
+        for node in list(graph.nodes):
+            if not node.users:  # erased by an earlier rewrite, or dead from the start
+                continue
+            answer = matcher(node, context)
+            if isinstance(answer, Match):
+                reason = why_unsafe(node, answer, context) or (answer.why_slower() if only_faster else None)
+                if reason is None:
+                    apply(node, answer, context)
+                outcomes[node] = Outcome(None if reason else answer.label, reason)
+            elif isinstance(answer, Refusal):
+                outcomes.setdefault(node, Outcome(None, answer.reason))
+    return outcomes

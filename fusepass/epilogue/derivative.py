@@ -1,0 +1,139 @@
+"""Differentiates an epilogue: what its forward kernel must also store, and the pointwise backward."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
+
+import torch
+
+from fusepass.epilogue.expr import ACC, Expr, call, downstream, fold, inputs, leaf, rebuilt, side, walk
+from fusepass.epilogue.primitives import CAST_TO, COMPARISONS, LOGIC, PRIMITIVES, expand
+from fusepass.epilogue.program import Epilogue, Output, SideKind
+
+# Past this many extra tiles it is cheaper to store the accumulator and repeat the pointwise steps.
+MAX_SAVED = 2
+
+
+class Source(NamedTuple):
+    """Where the backward finds one of its inputs: the gradient of an output, an output, or a side input."""
+
+    kind: Literal["grad", "output", "side"]
+    position: int
+
+
+class Forward(NamedTuple):
+    epilogue: Epilogue  # the original outputs, then those that only the backward reads
+    saved: tuple[Source, ...]
+    differentiable: tuple[bool, ...]  # for each original output
+    stored: Mapping[Expr, Source]
+
+
+class Backward(NamedTuple):
+    epilogue: Epilogue
+    sources: tuple[Source, ...]  # the first is read as the accumulator, the others as side inputs
+    # For the product and each side input: an output of `epilogue`, a gradient to pass on as it is, or None.
+    results: tuple[int | Source | None, ...]
+
+
+def gradients(seeds: Iterable[tuple[Expr, Expr]], targets: Iterable[Expr]) -> list[Expr | None]:
+    """Reverse-mode differentiation. `seeds` pairs each result with its gradient."""
+    seeds, targets = list(seeds), list(targets)
+    roots = expand((value for value, _ in seeds), keep=lambda op: PRIMITIVES[op].derivative is not None)
+    needed = downstream(roots, targets)
+    totals: dict[Expr, Expr] = {}
+
+    def add(expr: Expr, grad: Expr | None) -> None:
+        if grad is not None and expr in needed:
+            totals[expr] = totals[expr] + grad if expr in totals else grad
+
+    for root, (_, grad) in zip(roots, seeds, strict=True):
+        add(root, grad)
+    for expr in reversed(walk(roots)):
+        if expr in totals and expr.args:
+            derivative = PRIMITIVES[expr.op].derivative
+            assert derivative is not None
+            for arg, part in zip(expr.args, derivative(totals[expr], expr, *expr.args), strict=True):
+                add(arg, part)
+    return [totals.get(target) for target in targets]
+
+
+@functools.lru_cache(maxsize=256)
+def plan_forward(epilogue: Epilogue, wanted: tuple[bool, ...]) -> Forward:
+    """`wanted` says which gradients are needed: the product's, then each side input's."""
+    seeds = _seeds(epilogue, [value.op not in (*COMPARISONS, *LOGIC) for value in epilogue.values])
+    roots = [grad for grad in _gradients(seeds, wanted) if grad is not None]
+    outputs = list(epilogue.outputs)
+    needs = _forward_values(roots, [grad for _, grad in seeds])
+    tiles = {need: Output("store", need) for need in needs}
+    if sum(tile not in outputs for tile in tiles.values()) > MAX_SAVED:
+        # Unrounded, so that the backward finds the very masks that the forward did.
+        tiles = {ACC: Output("store", call("to_f32", ACC))}
+    outputs += [tile for tile in tiles.values() if tile not in outputs]
+    stored = {value: Source("output", outputs.index(tile)) for value, tile in tiles.items()}
+    read = [each.value for each in inputs(_reading(roots, epilogue, stored))]
+    return Forward(
+        dataclasses.replace(epilogue, outputs=tuple(outputs)),
+        tuple(source for source in read if source.kind != "grad"),
+        tuple(Source("grad", index) in read for index in range(len(epilogue.outputs))),
+        stored,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def plan_backward(
+    epilogue: Epilogue, wanted: tuple[bool, ...], given: tuple[bool, ...], dtype: torch.dtype
+) -> Backward:
+    """`given` says which outputs received a gradient; `dtype` is the product's."""
+    stored = plan_forward(epilogue, wanted).stored
+    kinds: list[SideKind] = ["tile", *epilogue.sides]
+    outputs: dict[Output, int] = {}
+    results: list[int | Source | None] = []
+    for index, grad in enumerate(_gradients(_seeds(epilogue, given), wanted)):
+        if grad is None:
+            results.append(None)
+        elif grad.op == "input" and kinds[index] == "tile":
+            results.append(grad.value)
+        else:
+            (grad,) = _reading([grad], epilogue, stored)
+            if index == 0 and dtype in CAST_TO:
+                grad = call(CAST_TO[dtype], grad)
+            output = Output("colsum" if kinds[index] in ("row", "scalar") else "store", grad)
+            results.append(outputs.setdefault(output, len(outputs)))
+    return Backward(*_number_inputs(list(outputs), epilogue), tuple(results))
+
+
+def _seeds(epilogue: Epilogue, given: Iterable[bool]) -> list[tuple[Expr, Expr]]:
+    return [(epilogue.values[index], leaf(Source("grad", index))) for index, flag in enumerate(given) if flag]
+
+
+def _gradients(seeds: list[tuple[Expr, Expr]], wanted: tuple[bool, ...]) -> list[Expr | None]:
+    targets = [ACC, *map(side, range(len(wanted) - 1))]
+    return [grad if flag else None for grad, flag in zip(gradients(seeds, targets), wanted, strict=True)]
+
+
+def _forward_values(roots: list[Expr], grads: list[Expr]) -> list[Expr]:
+    """The largest parts of the backward that depend on the product but on no gradient: slopes and masks."""
+    on_grad, on_product = downstream(roots, grads), downstream(roots, [ACC])
+    args = (arg for expr in walk(roots) if expr in on_grad for arg in expr.args)
+    return list(dict.fromkeys(arg for arg in args if arg in on_product and arg not in on_grad))
+
+
+def _reading(roots: list[Expr], epilogue: Epilogue, stored: Mapping[Expr, Source]) -> list[Expr]:
+    """The roots, with each input and each stored value named by its Source."""
+    sources = {side(index): Source("side", index) for index in range(len(epilogue.sides))} | dict(stored)
+    named = fold(roots, lambda expr, args: leaf(sources[expr]) if expr in sources else rebuilt(expr, args))
+    return [named[root] for root in roots]
+
+
+def _number_inputs(outputs: list[Output], forward: Epilogue) -> tuple[Epilogue, tuple[Source, ...]]:
+    values = [output.value for output in outputs]
+    sources = sorted((each.value for each in inputs(values)), key=lambda source: source.kind != "grad")
+    names = {leaf(source): side(index - 1) if index else ACC for index, source in enumerate(sources)}
+    renamed = fold(values, lambda expr, args: names.get(expr) or rebuilt(expr, args))
+    kinds: tuple[SideKind, ...] = tuple(
+        forward.sides[each.position] if each.kind == "side" else "tile" for each in sources[1:]
+    )
+    return Epilogue(kinds, tuple(Output(kind, renamed[value]) for kind, value in outputs)), tuple(sources)

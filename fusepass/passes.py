@@ -1,0 +1,68 @@
+"""The fusion pass over one graph, with its report. Every front door comes through here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torch.fx import Graph, GraphModule, Node
+
+from fusepass.engine.nodes import graph_modules
+from fusepass.engine.pattern import Pattern
+from fusepass.engine.run import Outcome, run_patterns
+from fusepass.epilogue.label import label
+from fusepass.epilogue.text import parse
+from fusepass.ops.gemm import is_fused
+from fusepass.patterns.products import is_product, operands
+from fusepass.report import Report, new_row
+
+# The key under which a fused module's `meta` keeps its report, for the message of a failed count.
+REPORT = "fusepass_report"
+
+
+def checked_patterns(patterns: Iterable[Pattern]) -> tuple[Pattern, ...]:
+    hint = "pass a list of patterns, such as fusepass.DEFAULT_PATTERNS"
+    if isinstance(patterns, str) or not isinstance(patterns, Iterable):
+        raise TypeError(f"patterns is a {type(patterns).__name__}; {hint}")
+    patterns = tuple(patterns)
+    for pattern in patterns:
+        if not isinstance(pattern, Pattern):
+            raise TypeError(f"{pattern!r} is not a pattern; {hint}")
+    return patterns
+
+
+def fuse_graph(
+    graph: Graph,
+    patterns: tuple[Pattern, ...],
+    name: str,
+    *,
+    compiled: bool = False,
+    only_faster: bool = False,
+) -> Report:
+    """Rewrites the graph in place. `name` goes in the report's graph column."""
+    # Read before the rewrite, which takes the arguments off the nodes it erases.
+    products = {node: operands(node) for node in graph.nodes if is_product(node) or is_fused(node)}
+    outcomes = run_patterns(graph, patterns, compiled=compiled, only_faster=only_faster)
+    report = Report()
+    for node in sorted(products.keys() | outcomes.keys()):
+        row = new_row(node, name, products.get(node, []))
+        row["fused"], row["reason"] = outcomes.get(node) or _untouched(node)
+        report.append(row)
+    return report
+
+
+def _untouched(node: Node) -> Outcome:
+    if is_fused(node) and node.args:
+        return Outcome(label(parse(str(node.args[-1]))), None)
+    return Outcome(None, "no pattern in the set applies to it" if node.users else "nothing reads its result")
+
+
+def fuse_module(
+    module: GraphModule, patterns: tuple[Pattern, ...], name: str = "forward", *, compiled: bool = False
+) -> Report:
+    """Rewrites a module and its subgraphs in place."""
+    report = Report()
+    for path, each in graph_modules(module):
+        report += fuse_graph(each.graph, patterns, f"{name} {path}".strip(), compiled=compiled)
+        each.recompile()
+    module.meta[REPORT] = report
+    return report

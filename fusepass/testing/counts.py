@@ -1,0 +1,153 @@
+"""Counts the nodes of a graph, by op or by label."""
+
+from __future__ import annotations
+
+import difflib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from torch.fx import GraphModule
+
+from fusepass._torch import HigherOrderOperator, OpOverload, OpOverloadPacket
+from fusepass.engine.nodes import arguments, graph_modules, op_name, overload_name
+from fusepass.epilogue.label import WORDS, label
+from fusepass.epilogue.primitives import ACTIVATIONS
+from fusepass.epilogue.text import parse
+from fusepass.ops.gemm import is_fused
+from fusepass.passes import REPORT, fuse_module
+from fusepass.patterns import DEFAULT_PATTERNS
+from fusepass.patterns.recognise import Activations
+from fusepass.programs import copy_module, module_of
+from fusepass.report import Report, Row
+from fusepass.testing.recorder import Recorder
+
+_ACTIVATION_LABELS = [*ACTIVATIONS, *(f"{name}_grad" for name in ACTIVATIONS)]
+
+
+class NodeCounts(Counter[str]):
+    """Counts by op name and by label. Look up a name, a label or an op; a misspelt one is an error, not 0."""
+
+    def __init__(self, modules: list[GraphModule] | None = None) -> None:
+        super().__init__()
+        self._overloads: Counter[str] = Counter()
+        found: Counter[str] = Counter()
+        for module in modules or []:
+            for node in module.graph.nodes:
+                if isinstance(node.target, OpOverload | HigherOrderOperator):
+                    found[op_name(node) or _name(node.target)] += 1
+                    self._overloads[overload_name(node)] += 1
+                if is_fused(node):
+                    found[label(parse(arguments(node)[3]))] += 1
+            found.update(each.step.op for each in Activations(module.graph).found.values())
+        dict.update(self, sorted(found.items()))
+
+    def __getitem__(self, key: Any) -> int:
+        name = _name(key)
+        if "." in name:
+            return self._overloads[name] if name.count(".") == 2 else dict.get(self, name, 0)
+        # As aten.gelu does, `gelu` stands for both of its forms.
+        return sum(count for each, count in self.items() if name in (each, each.replace("gelu_tanh", "gelu")))
+
+    def get(self, key: Any, default: Any = None) -> int:
+        return self[key]
+
+    def __repr__(self) -> str:
+        return dict.__repr__(self)
+
+
+def count_nodes(graphs: Any) -> NodeCounts:
+    """Counts over a program, a GraphModule, a list of them, or all graphs of a Recorder, with subgraphs.
+
+    The keys are ops (`"aten.gelu"`), labels of fused nodes (`"matmul+bias+gelu"`), and labels of the
+    activations that are left, in any spelling (`"gelu"`, `"relu_grad"`).
+    """
+    return NodeCounts([each for module in _modules(graphs) for _, each in graph_modules(module)])
+
+
+def assert_node_counts(graphs: Any, expected: Mapping[Any, int]) -> None:
+    """Fails, with the counts that it found, unless each op or label occurs as often as expected."""
+    __tracebackhide__ = True
+    if (
+        not isinstance(expected, Mapping)
+        or not expected
+        or not all(type(n) is int for n in expected.values())
+    ):
+        raise TypeError(
+            f'expected counts such as {{"fusepass.gemm_epilogue": 1, "gelu": 0}}, not {expected!r}'
+        )
+    counts = count_nodes(graphs)
+    rows = [(_name(key), wanted, counts[key]) for key, wanted in expected.items()]
+    if all(wanted == found for _, wanted, found in rows):
+        return
+    table = tabulate(
+        [(*row, "" if row[1] == row[2] else "<-") for row in rows], ["", "expected", "found", ""]
+    )
+    message = f"node counts differ\n\n{table}\n\nall counts: {counts}"
+    if refusals := Report(row for row in _report(graphs) if row["reason"]):
+        message += f"\n\nproducts that do not fuse:\n{refusals._table()}"
+    raise AssertionError(message)
+
+
+def _modules(graphs: Any) -> list[GraphModule]:
+    if isinstance(graphs, Recorder):
+        graphs = graphs.forward + graphs.backward
+    if not isinstance(graphs, list | tuple):
+        return [module_of(graphs)]
+    if not graphs:
+        raise ValueError(
+            "there is no graph to count: call the compiled model first, with gradients for `backward`"
+        )
+    return [module_of(each) for each in graphs]
+
+
+def _report(graphs: Any) -> Iterator[Row]:
+    for module in _modules(graphs):
+        yield from module.meta.get(REPORT) or fuse_module(copy_module(module), DEFAULT_PATTERNS)
+
+
+def _name(key: Any) -> str:
+    """The checked name of an op or a label."""
+    if isinstance(key, HigherOrderOperator):
+        return f"higher_order.{key.name()}"
+    if isinstance(key, OpOverload | OpOverloadPacket):
+        return str(key)
+    if not isinstance(key, str):
+        raise TypeError(
+            f'count by a name such as "aten.gelu" or an op such as torch.ops.aten.gelu, not {key!r}'
+        )
+    name = key.replace("::", ".").removeprefix("torch.ops.")
+    if "." in name:
+        _check_op(name)
+    elif name.startswith("matmul+"):
+        for word in name.split("+")[1:]:
+            if word not in WORDS:
+                raise ValueError(f"{key!r} is not a label: no step is called {word!r}{_hint(word, WORDS)}")
+    elif name not in _ACTIVATION_LABELS:
+        ops = [
+            f"{space}.{name}" for space in ("aten", "fusepass") if hasattr(getattr(torch.ops, space), name)
+        ]
+        raise ValueError(
+            f"{key!r} is neither an op such as 'aten.gelu' nor a label such as 'gelu' or 'matmul+bias+gelu'"
+            + (f"; did you mean {ops[0]!r}?" if ops else _hint(name, _ACTIVATION_LABELS))
+        )
+    return name
+
+
+def _check_op(name: str) -> None:
+    namespace, op, *overload = name.split(".")
+    found = getattr(getattr(torch.ops, namespace), op, None)
+    if not isinstance(found, OpOverloadPacket | HigherOrderOperator):
+        raise ValueError(f"there is no op {name!r}{_hint(op, dir(getattr(torch.ops, namespace)))}")
+    overloads = found.overloads() if isinstance(found, OpOverloadPacket) else []
+    if overload and ".".join(overload) not in overloads:
+        raise ValueError(
+            f"there is no op {name!r}; {namespace}.{op} has the overloads {', '.join(overloads)}"
+        )
+
+
+def _hint(word: str, known: Any) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""

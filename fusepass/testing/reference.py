@@ -1,0 +1,150 @@
+"""Runs a model in float64, with the random draws and the ReLU masks of another run."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from fusepass._torch import OpOverload, TorchDispatchMode, pytree, schema
+from fusepass.epilogue.program import Output
+from fusepass.epilogue.text import parse, to_text
+from fusepass.ops.gemm import OVERLOADS, gemm_epilogue
+
+aten = torch.ops.aten
+
+_RELUS = (aten.relu.default, aten.relu_.default)
+_DRAWS = {
+    "bernoulli",
+    "bernoulli_",
+    "native_dropout",
+    "normal_",
+    "rand",
+    "rand_like",
+    "randn",
+    "randn_like",
+    "uniform_",
+}
+# The documented absolute errors of the fast 16-bit GELU and of its slope.
+_FAST_VALUE_ERROR, _FAST_SLOPE_ERROR = 3e-5, 1.1e-4
+
+
+def _is_draw(func: Any) -> bool:
+    return isinstance(func, OpOverload) and func.overloadpacket.__name__ in _DRAWS
+
+
+class Tape(TorchDispatchMode):
+    """Notes what a run's ReLUs gave, inside fused products too, and which random numbers it drew."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.relus: list[torch.Tensor] = []
+        self.draws: list[tuple[OpOverload, Any]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _RELUS:
+            self.relus.append(result.clone())
+        elif _is_draw(func):
+            self.draws.append((func, pytree.tree_map_only(torch.Tensor, torch.clone, result)))
+        elif func in OVERLOADS.values():
+            self._note_fused(*args)
+        return result
+
+    def _note_fused(self, a: torch.Tensor, b: torch.Tensor, side: list[torch.Tensor], text: str) -> None:
+        epilogue = parse(text)
+        for step in epilogue.steps:
+            if step.op == "relu":
+                alone = dataclasses.replace(epilogue, outputs=(Output("store", step),))
+                self.relus += gemm_epilogue(a, b, side, to_text(alone))
+
+
+class Float64(TorchDispatchMode):
+    """Widens every op to float64, and repeats the draws of the unfused run.
+
+    Where a ReLU's input is within rounding of zero, it takes the side that the `followed` run took.
+    With `fast_gelu`, GELU and its slope are off by the errors that the fast 16-bit forms are allowed.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, unfused: Tape, followed: Tape, fast_gelu: bool = False) -> None:
+        super().__init__()
+        self._draws, self._unfused_relus = iter(unfused.draws), iter(unfused.relus)
+        self._followed, self._fast_gelu = followed.relus, fast_gelu
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        aliases = isinstance(func, OpOverload) and any(each.alias_info for each in schema(func).returns)
+        # A view or an in-place op must get the very tensor, not a wider copy.
+        kept = 1 if aliases else 0
+        rest, kwargs = pytree.tree_map(_widened, (args[kept:], kwargs or {}))
+        args = (*args[:kept], *rest)
+        if func in _RELUS:
+            result = self._relu(args[0])
+        elif _is_draw(func):
+            result = self._draw(func, args)
+        else:
+            result = func(*args, **kwargs)
+            return result if aliases else self._with_fast_error(func, args, pytree.tree_map(_widened, result))
+        return args[0].copy_(result) if aliases else result
+
+    def _relu(self, x: torch.Tensor) -> torch.Tensor:
+        exact, unfused = torch.relu(x), next(self._unfused_relus, None)
+        # Fusion reorders and reshapes, so the same ReLU of the other run is the one that looks most alike.
+        candidates = [each.reshape(x.shape) > 0 for each in self._followed if each.numel() == x.numel()]
+        if unfused is None or unfused.shape != x.shape or not candidates or not x.numel():
+            return exact
+        mask = min(candidates, key=lambda candidate: int((candidate != (x > 0)).sum()))
+        finite = exact.nan_to_num(0, 0, 0)
+        rounding = 2 * (unfused - exact).nan_to_num(0, 0, 0).abs().max()
+        rounding += torch.finfo(unfused.dtype).eps * finite.norm() / math.sqrt(x.numel())
+        # The backward reads the mask from the result, so an open gate must be above zero.
+        taken = torch.where(mask, x.abs().clamp_min(torch.finfo(x.dtype).tiny), 0)
+        return torch.where(x.abs() <= rounding, taken, exact)
+
+    def _draw(self, func: OpOverload, args: Any) -> Any:
+        recorded, drawn = next(self._draws, (None, args))
+        if recorded is not func:
+            raise RuntimeError(
+                f"verify cannot repeat the draws of {func} in float64; call model.eval() first"
+            )
+        if func is aten.native_dropout.default:
+            x, probability, training = args
+            return x * drawn[1] / (1 - probability) if training and probability < 1 else x * drawn[1], drawn[
+                1
+            ]
+        return _widened(drawn.clone())
+
+    def _with_fast_error(self, func: Any, args: Any, result: Any) -> Any:
+        if self._fast_gelu and func is aten.gelu.default:
+            return result + _FAST_VALUE_ERROR * result.abs().clamp_min(1)
+        if self._fast_gelu and func is aten.gelu_backward.default:
+            return result + _FAST_SLOPE_ERROR * args[0]
+        return result
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return torch.float64
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.to(torch.float64)
+    return value
+
+
+@contextlib.contextmanager
+def widened_in_place(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Autograd casts each gradient to its leaf's dtype, so the leaves themselves must be float64."""
+    originals = [(x, x.data) for x in {id(x): x for x in tensors}.values() if x.is_floating_point()]
+    try:
+        for tensor, data in originals:
+            tensor.data = data.to(torch.float64, copy=True)
+        yield
+    finally:
+        for tensor, data in originals:
+            tensor.data = data

@@ -1,0 +1,97 @@
+"""One seeded run of a model, forward and backward, with every result under a name."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fusepass._torch import pytree
+from fusepass.testing.reference import widened_in_place
+from fusepass.tracing import fresh_copy, undisturbed
+
+Results = dict[str, Any]
+
+
+@dataclass
+class Runner:
+    model: Callable[..., Any]  # unfused
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    backward: bool
+    # Both are fixed by the first run, so that all runs answer the same question.
+    _weights: dict[str, torch.Tensor] | None = None
+    _upstream: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def run(
+        self,
+        model: Callable[..., Any],
+        mode: contextlib.AbstractContextManager[Any] | None = None,
+        *,
+        float64: bool = False,
+    ) -> Results:
+        args, kwargs = fresh_copy((self.args, self.kwargs))
+        inputs = {
+            name: x
+            for name, x in (_named("args", args) | _named("kwargs", kwargs)).items()
+            if torch.is_tensor(x)
+        }
+        wide = [*inputs.values(), *(self._weights or {}).values(), *self._state()] if float64 else []
+        with undisturbed(self.model), widened_in_place(wide), torch.set_grad_enabled(self.backward):
+            torch.manual_seed(0)
+            with mode or contextlib.nullcontext():
+                outputs = _named("output", model(*args, **kwargs))
+            results = fresh_copy(outputs)
+            if self.backward:
+                # Watched, the fused op's backward would run in ATen, and its kernel would go unchecked.
+                with mode if mode and float64 else contextlib.nullcontext():
+                    results |= self._gradients(outputs, inputs)
+        return results
+
+    def _state(self) -> Iterator[torch.Tensor]:
+        if isinstance(self.model, torch.nn.Module):
+            yield from itertools.chain(self.model.parameters(), self.model.buffers())
+
+    def _gradients(self, outputs: Results, inputs: dict[str, torch.Tensor]) -> Results:
+        roots = {name: y for name, y in outputs.items() if torch.is_tensor(y) and y.requires_grad}
+        if self._weights is None:
+            if not roots:
+                raise ValueError("no output requires a gradient: pass backward=False, or set requires_grad")
+            self._weights = self._find_weights(list(roots.values()), list(inputs.values()))
+            # Random, because the gradients of a sum or a mean are too regular or too small to show a fault.
+            generator = torch.Generator().manual_seed(0)
+            self._upstream = {
+                name: torch.randn(y.shape, generator=generator).to(y) for name, y in roots.items()
+            }
+        leaves = {name: x for name, x in inputs.items() if x.requires_grad} | self._weights
+        ys = [outputs[name] for name in self._upstream]
+        upstream = [grad.to(y.dtype) for grad, y in zip(self._upstream.values(), ys, strict=True)]
+        grads = torch.autograd.grad(ys, list(leaves.values()), upstream, materialize_grads=True)
+        return {f"grad of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
+
+    def _find_weights(self, roots: list[torch.Tensor], inputs: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Every other leaf of the autograd graph: parameters, and tensors that a function closes over."""
+        found = {id(leaf): leaf for leaf in _leaves(roots)}
+        parameters = self.model.named_parameters() if isinstance(self.model, torch.nn.Module) else ()
+        weights = {name: found.pop(id(x)) for name, x in parameters if id(x) in found}
+        others = [x for x in found.values() if not any(x is each for each in inputs)]
+        return weights | {f"captured tensor {index}": x for index, x in enumerate(others)}
+
+
+def _named(prefix: str, tree: Any) -> Results:
+    return {prefix + pytree.keystr(path): leaf for path, leaf in pytree.tree_flatten_with_path(tree)[0]}
+
+
+def _leaves(roots: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    stack, seen = [root.grad_fn for root in roots], set()
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            stack += [each for each, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable

@@ -1,0 +1,188 @@
+"""The allow-list of pointwise ATen ops, each written in the epilogue language over its input nodes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fusepass._torch import OpOverload, schema
+from fusepass.engine.effects import is_private_write
+from fusepass.engine.nodes import arguments, is_dense, op_name, overload_name, val
+from fusepass.epilogue.bind import round_to
+from fusepass.epilogue.dtypes import FLOATS
+from fusepass.epilogue.expr import Expr, call, const, inputs, leaf
+from fusepass.epilogue.primitives import CAST_TO, COMPARISONS, where
+
+# Takes the op's arguments, with tensors as Exprs. Answers None for arguments it cannot express.
+Rule = Callable[..., Expr | None]
+
+
+def _scaled(x: Any, alpha: float) -> Any:
+    return x if alpha == 1 else x * alpha
+
+
+def _power(x: Expr, exponent: float) -> Expr | None:
+    if exponent in (2, 3, 4):
+        return functools.reduce(operator.mul, [x] * int(exponent))
+    return call("sqrt", x) if exponent == 0.5 else None
+
+
+def _clamp(
+    x: Expr, low: float | None, high: float | None, below: str = "lt", above: str = "gt"
+) -> Expr | None:
+    """Not minimum and maximum, which would halve the gradient at a bound. Not ReLU, which would drop it."""
+    if any(bound is not None and math.isnan(bound) for bound in (low, high)):
+        return None
+    if low is not None:
+        x = where(call(below, x, low), low, x)
+    return x if high is None else where(call(above, x, high), high, x)
+
+
+def _gelu(approximate: str) -> str:
+    return {"none": "gelu", "tanh": "gelu_tanh"}[approximate]
+
+
+def _gelu_backward(grad: Expr, x: Expr, approximate: str) -> Expr:
+    return call(f"{_gelu(approximate)}_grad", grad, call(f"{_gelu(approximate)}_slope", x))
+
+
+def _threshold(x: Expr, threshold: float, value: float) -> Expr:
+    return call("relu", x) if threshold == value == 0 else where(call("le", x, threshold), value, x)
+
+
+def _threshold_backward(grad: Expr, x: Expr, threshold: float) -> Expr:
+    return call("relu_grad", grad, x) if threshold == 0 else where(call("le", x, threshold), 0, grad)
+
+
+_SAME_NAME = (
+    "neg",
+    "abs",
+    "exp",
+    "log",
+    "log1p",
+    "sqrt",
+    "erf",
+    "tanh",
+    "sigmoid",
+    "relu",
+    "minimum",
+    "maximum",
+)
+_BINARY: dict[str, Rule] = {
+    "add": lambda a, b, alpha: call("add", a, _scaled(b, alpha)),
+    "sub": lambda a, b, alpha: call("sub", a, _scaled(b, alpha)),
+    "rsub": lambda a, b, alpha: call("sub", b, _scaled(a, alpha)),
+    **{name: partial(call, name) for name in ("mul", "div", *COMPARISONS)},
+}
+_RULES: dict[str, Rule] = {
+    **{f"{name}.default": partial(call, name) for name in _SAME_NAME},
+    **{f"{name}.{overload}": rule for name, rule in _BINARY.items() for overload in ("Tensor", "Scalar")},
+    **{f"where.{overload}": where for overload in ("self", "ScalarSelf", "ScalarOther", "Scalar")},
+    "masked_fill.Scalar": lambda x, mask, value: where(mask, value, x),
+    "reciprocal.default": lambda x: 1 / x,
+    "rsqrt.default": lambda x: 1 / call("sqrt", x),
+    "square.default": lambda x: x * x,
+    "pow.Tensor_Scalar": _power,
+    "clamp.default": _clamp,
+    "clamp_min.default": lambda x, low: _clamp(x, low, None),
+    "clamp_max.default": lambda x, high: _clamp(x, None, high),
+    "hardtanh.default": lambda x, low, high: _clamp(x, low, high, "le", "ge"),
+    "relu6.default": lambda x: _clamp(x, 0, 6, "le", "ge"),
+    "threshold.default": _threshold,
+    "gelu.default": lambda x, approximate: call(_gelu(approximate), x),
+    "gelu_backward.default": _gelu_backward,
+    "threshold_backward.default": _threshold_backward,
+    "tanh_backward.default": lambda grad, y: grad * (1 - y * y),
+    "sigmoid_backward.default": lambda grad, y: grad * (y * (1 - y)),
+}
+_BOOL_RULES: dict[str, Rule] = {
+    **dict.fromkeys(("logical_not.default", "bitwise_not.default"), partial(call, "not")),
+    **dict.fromkeys(("logical_and.default", "bitwise_and.Tensor", "__and__.Tensor"), partial(call, "and")),
+    **dict.fromkeys(("logical_or.default", "bitwise_or.Tensor", "__or__.Tensor"), partial(call, "or")),
+}
+_CASTS = {"aten.to", "aten._to_copy", "aten.type_as", "prims.convert_element_type"}
+# For each op that fills a tensor with one number: that number, from the op's arguments.
+_FILLS: dict[str, Callable[[list[Any]], Any]] = {
+    "aten.scalar_tensor": lambda args: args[0],
+    **dict.fromkeys(("aten.full", "aten.full_like"), lambda args: args[1]),
+    **dict.fromkeys(("aten.zeros", "aten.zeros_like"), lambda args: 0),
+    **dict.fromkeys(("aten.ones", "aten.ones_like"), lambda args: 1),
+}
+
+
+def read_step(node: Node) -> Expr | None:
+    """What this one node computes, over `leaf(input node)`; None if an epilogue cannot compute it."""
+    if not isinstance(node.target, OpOverload):
+        return None
+    name = _functional_name(node)
+    if name not in _RULES and name not in _BOOL_RULES and op_name(node) not in _CASTS:
+        return None
+    if not all(is_dense(each) for each in (node, *node.all_input_nodes)):
+        return None
+    if op_name(node) in _CASTS:
+        return _cast(node)
+    if name in _BOOL_RULES and any(val(each).dtype != torch.bool for each in node.all_input_nodes):
+        return None
+    args = arguments(node)
+    if name.endswith("_backward.default"):
+        args[1] = _saved(args[1])
+    if any(isinstance(arg, complex) for arg in args):
+        return None
+    operands = [_operand(arg) if isinstance(arg, Node) else arg for arg in args]
+    if not any(isinstance(each, Expr) and each.op == "input" for each in operands):
+        return None
+    return (_RULES.get(name) or _BOOL_RULES[name])(*operands)
+
+
+def _functional_name(node: Node) -> str:
+    """The key of the rule for this node. An in-place op counts as functional if nothing sees the write."""
+    assert isinstance(node.target, OpOverload)
+    namespace, name, overload = overload_name(node).split(".")
+    if namespace != "aten":
+        return ""
+    if schema(node.target).is_mutable:
+        return f"{name[:-1]}.{overload}" if is_private_write(node) else ""
+    return f"{name}.{overload}"
+
+
+def _cast(node: Node) -> Expr | None:
+    source, result = node.args[0], val(node)
+    assert isinstance(source, Node)
+    if result.dtype not in FLOATS or result.device != val(source).device:
+        return None
+    return call(CAST_TO[result.dtype], leaf(source))
+
+
+def _saved(node: Node) -> Node:
+    """Autograd detaches the results that it saves for a backward op."""
+    while op_name(node) == "aten.detach":
+        (node,) = node.all_input_nodes
+    return node
+
+
+def _operand(node: Node) -> Expr:
+    fill = _FILLS.get(op_name(node))
+    if fill and val(node).dtype in FLOATS and isinstance(number := fill(arguments(node)), int | float):
+        return const(round_to(float(number), val(node).dtype))
+    return leaf(node)
+
+
+def constants(node: Node) -> list[Node]:
+    """The inputs that `read_step` turned into numbers."""
+    return [each for each in node.all_input_nodes if _operand(each).op == "const"]
+
+
+def nodes_read(step: Expr) -> list[Node]:
+    return [each.value for each in inputs([step])]
+
+
+def is_widening(node: Node, step: Expr) -> bool:
+    """Whether this is a cast that changes no value."""
+    return step.op == "to_f32" and op_name(node) in _CASTS

@@ -1,0 +1,63 @@
+"""The graph as regions see it: each recognised activation is one step, however many nodes spell it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from fusepass.engine.nodes import op_name
+from fusepass.engine.pattern import SEARCH_LIMIT, Context
+from fusepass.epilogue.expr import Expr, inputs, leaf, substitute
+from fusepass.patterns.pointwise import constants, read_step
+from fusepass.patterns.products import is_product
+from fusepass.patterns.recognise import Activations, activation_of
+from fusepass.patterns.views import is_view
+
+
+class Step(NamedTuple):
+    expr: Expr
+    absorbed: frozenset[Node]  # the other nodes whose work it does
+    activation: str | None = None
+
+
+class Steps:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._activations = Activations(context.graph)
+
+    def step(self, node: Node) -> Step | None:
+        found = self._activations.found.get(node)
+        if found is None:
+            expr = read_step(node)
+            return None if expr is None else Step(expr, frozenset(constants(node)))
+        # Activations are found once, before any rewrite. Their inputs may have been replaced since.
+        current = {each: leaf(self._context.current(each.value)) for each in inputs([found.step])}
+        absorbed = [node for node in found.interior if node not in self._context.replaced]
+        return Step(
+            substitute(found.step, current), frozenset(absorbed + constants(node)), activation_of(found.step)
+        )
+
+    def readers(self, node: Node) -> list[Node]:
+        """The node's users, with each one inside an activation standing for the whole."""
+        roots = self._activations.roots
+        return [root for user in node.users for root in roots.get(user, [user]) if root.users]
+
+
+def steps_of(context: Context) -> Steps:
+    return Steps(context)
+
+
+def reaches_memory(node: Node) -> bool:
+    """Whether this value is written out whatever a compiler does: no pointwise kernel can absorb it."""
+    stack = list(node.users)
+    for _ in range(SEARCH_LIMIT):
+        if not stack:
+            break
+        user = stack.pop()
+        name = op_name(user)
+        if user.op == "output" or is_product(user) or name.startswith("fusepass.") or "attention" in name:
+            return True
+        if is_view(user):
+            stack += user.users
+    return False

@@ -1,0 +1,67 @@
+"""The normal forms by which activations and their gradients are recognised."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fusepass._torch import outside_tracing
+from fusepass.epilogue.derivative import gradients
+from fusepass.epilogue.expr import Expr, call, leaf, substitute
+from fusepass.patterns.activations import SPELLINGS, Spelling
+from fusepass.patterns.pointwise import read_step
+from fusepass.patterns.polynomial import GRAD, Atoms, Polynomial, X, close, ratio
+
+_X, _GRAD = leaf("x"), leaf("grad")
+
+
+class Templates:
+    def __init__(self) -> None:
+        self.atoms = Atoms()
+        self._values: list[tuple[str, Polynomial]] = []
+        self._gradients: list[tuple[str, Polynomial]] = []
+        for name, spellings in SPELLINGS.items():
+            for value in (call(name, _X), *map(trace, spellings)) if spellings else ():
+                (gradient,) = gradients([(value, _GRAD)], [_X])
+                assert gradient is not None
+                self._values.append((name, self._learn(value)))
+                self._gradients.append((name, self._learn(gradient)))
+
+    def _learn(self, expr: Expr) -> Polynomial:
+        form = self.atoms.normal_form(expr, {_X: X, _GRAD: GRAD}, learn=True)
+        assert form is not None
+        return form
+
+    def collapse(self, form: Polynomial, x: Expr, grad: Expr | None) -> Expr | None:
+        """The activation of `x`, or its gradient, that has this normal form."""
+        if grad is None:
+            return next((call(name, x) for name, value in self._values if close(form, value)), None)
+        for name, gradient in self._gradients:
+            # Autograd may have moved a constant factor of the activation onto the incoming gradient.
+            if factor := ratio(form, gradient):
+                scaled = grad if math.isclose(factor, 1, rel_tol=2**-22) else grad * factor
+                return call(f"{name}_grad", scaled, call(f"{name}_slope", x))
+        return None
+
+
+@functools.cache
+def templates() -> Templates:
+    return Templates()
+
+
+def trace(spelling: Spelling) -> Expr:
+    """A function of one tensor, in the epilogue language."""
+    with outside_tracing():
+        graph = make_fx(spelling)(torch.zeros(2, device="cpu", dtype=torch.float32)).graph
+    x, *nodes, output = graph.nodes
+    values = {leaf(x): _X}
+    for node in nodes:
+        step = read_step(node)
+        assert step is not None
+        values[leaf(node)] = substitute(step, values)
+    result: Node = output.args[0]
+    return values[leaf(result)]
