@@ -99,4 +99,4 @@ def _why_nothing(region: Region) -> str:
 def _reader(node: Node) -> str:
     while is_view(node) and len(node.users) == 1:
         (node,) = node.users
-    return "a product" if is_product(node) or is_fused(node) else describe(node)
+    return "another product" if is_product(node) else "a fused node" if is_fused(node) else describe(node)

@@ -41,7 +41,8 @@ class Steps:
     def readers(self, node: Node) -> list[Node]:
         """The node's users, with each one inside an activation standing for the whole."""
         roots = self._activations.roots
-        return [root for user in node.users for root in roots.get(user, [user]) if root.users]
+        # A root that has no users was erased by an earlier rewrite.
+        return [root for user in node.users for root in roots.get(user, [user]) if root is user or root.users]
 
 
 def steps_of(context: Context) -> Steps:
