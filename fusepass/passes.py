@@ -45,7 +45,7 @@ def fuse_graph(
     report = Report()
     for node in sorted(products.keys() | outcomes.keys()):
         row = new_row(node, name, products.get(node, []))
-        row["fused"], row["reason"] = outcomes.get(node) or _untouched(node)
+        row["fused"], row["reason"], _ = outcomes.get(node) or _untouched(node)
         report.append(row)
     return report
 

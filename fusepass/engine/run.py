@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
@@ -14,6 +14,7 @@ from fusepass.engine.rewrite import apply, why_unsafe
 class Outcome(NamedTuple):
     fused: str | None  # the label of what replaced the node
     reason: str | None
+    nodes: Collection[Node] = ()  # those whose work the replacement does
 
 
 def run_patterns(
@@ -31,7 +32,7 @@ def run_patterns(
                 reason = why_unsafe(node, answer, context) or (answer.why_slower() if only_faster else None)
                 if reason is None:
                     apply(node, answer, context)
-                outcomes[node] = Outcome(None if reason else answer.label, reason)
+                outcomes[node] = Outcome(None, reason) if reason else Outcome(answer.label, None, answer.nodes)
             elif isinstance(answer, Refusal):
                 outcomes.setdefault(node, Outcome(None, answer.reason))
     return outcomes
