@@ -50,7 +50,7 @@ def jit_arguments(launch: Launch, tensors: Sequence[torch.Tensor] | None = None)
         if isinstance(value, Pointer):
             return value if tensors is None else tensors[value.tensor]
         if isinstance(value, TensorMap):
-            base = Pointer(value.tensor, value.dtype) if tensors is None else tensors[value.tensor]
+            base: Any = Pointer(value.tensor, value.dtype) if tensors is None else tensors[value.tensor]
             return _descriptor(
                 launch.kernel, value, base if base.dtype == value.dtype else base.view(value.dtype)
             )

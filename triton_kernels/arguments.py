@@ -10,6 +10,7 @@ import torch
 
 from fusepass.triton_kernels.codegen import epilogue_function
 from fusepass.triton_kernels.problem import Matrix, Problem
+from fusepass.triton_kernels.routes import Route
 
 STORE_SLOTS = 3  # tensor maps are separate arguments, because Triton 3.6 cannot launch a tuple of them
 
@@ -68,7 +69,7 @@ def strided(tensor: int, matrix: Matrix) -> Strided:
 
 
 def epilogue_arguments(problem: Problem, ragged: bool = True, staged: Sequence[int] = ()) -> dict[str, Any]:
-    """`staged` lists the outputs that leave by TMA. A column sum's tensor holds fp32 sums per row of tiles."""
+    """`staged` lists the outputs that leave by TMA. A column sum's tensor holds its partial sums."""
     bound, first = problem.bound, len(problem.inputs)
     kinds = tuple(output.kind for output in bound.epilogue.outputs)
     outputs = [
@@ -88,7 +89,7 @@ def epilogue_arguments(problem: Problem, ragged: bool = True, staged: Sequence[i
 
 
 def tma_stores(problem: Problem) -> dict[int, Matrix]:
-    """The outputs worth staging in shared memory. An fp32 tile fills whole sectors straight from registers."""
+    """The outputs worth staging in shared memory. fp32 fills whole sectors straight from registers."""
     outputs = zip(problem.bound.epilogue.outputs, problem.bound.output_dtypes, strict=True)
     stores = {
         index: Matrix.dense(dtype, problem.rows, problem.columns)
@@ -101,14 +102,16 @@ def tma_stores(problem: Problem) -> dict[int, Matrix]:
 
 
 def tma_arguments(
-    problem: Problem, tile: tuple[int, int, int], piece: int, staged: Sequence[int]
+    problem: Problem, route: Route, piece: tuple[int, int], staged: Sequence[int]
 ) -> dict[str, Any]:
-    """Tensor maps for both operands, and for the staged outputs in pieces of `piece` columns."""
-    (a, b), (rows, columns, depth), stores = problem.stored_operands, tile, tma_stores(problem)
-    maps = [TensorMap(len(problem.inputs) + index, stores[index], (rows, piece)) for index in staged]
+    """Tensor maps for both operands, and for the staged outputs, which leave a piece at a time."""
+    (a, b), stores = problem.stored_operands, tma_stores(problem)
+    maps = [TensorMap(len(problem.inputs) + index, stores[index], piece) for index in staged]
     return {
-        "a": TensorMap(0, a, (rows, depth)),
-        "b": TensorMap(1, b, (columns, depth) if problem.k_major else (depth, columns)),
+        "a": TensorMap(0, a, (route.rows, route.depth)),
+        "b": TensorMap(
+            1, b, (route.columns, route.depth) if problem.k_major else (route.depth, route.columns)
+        ),
         "K_MAJOR": problem.k_major,
         **{f"store{slot}": maps[slot] if slot < len(maps) else None for slot in range(STORE_SLOTS)},
     }

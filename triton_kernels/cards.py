@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,6 +38,6 @@ def card_of(device: torch.device) -> Card | None:
 
 @functools.cache
 def _cuda_card(index: int) -> Card:
-    found = torch.cuda.get_device_properties(index)
+    found: Any = torch.cuda.get_device_properties(index)  # its stub lacks the last field
     capability = 10 * found.major + found.minor
     return Card(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)

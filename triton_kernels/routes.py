@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from fusepass.triton_kernels.cards import HOPPER, INTERPRETER, Card
+from fusepass.triton_kernels.cards import HOPPER, Card
 from fusepass.triton_kernels.problem import Problem
 
 
@@ -53,10 +53,5 @@ def candidates(problem: Problem, card: Card) -> list[Route]:
     """Every route that gives the right result for this problem on this card."""
     if problem.bound.dtype == torch.float32:
         return [CUBLAS, DECODE_FP32, MEDIUM_FP32, LARGE_FP32]
-    routes = [CUBLAS, DECODE, MEDIUM, LARGE]
-    if all(matrix.suits_tma for matrix in problem.stored_operands):
-        if card.capability == HOPPER:
-            routes += [TURNS, SHORT_TURNS, WIDE]
-        elif card is INTERPRETER:
-            routes += [WIDE]  # Gluon has no interpreter
-    return routes
+    by_tma = card.capability == HOPPER and all(matrix.suits_tma for matrix in problem.stored_operands)
+    return [CUBLAS, DECODE, MEDIUM, LARGE, *([TURNS, SHORT_TURNS, WIDE] if by_tma else [])]

@@ -48,25 +48,24 @@ def read(
 
 
 @triton.jit
-def write(
-    output: tl.tensor,
-    x: tl.tensor,
+def write_all(
+    outputs: tl.tuple,
+    results: tl.tuple,
     i: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
-    KIND: tl.constexpr,
-    RAGGED: tl.constexpr,
+    WIRING: tl.constexpr,
 ) -> None:
-    """Stores the tile, or its column sums as row `i` of the partial sums."""
-    if KIND == "store":
-        inside = (m[:, None] < M) & (n[None, :] < N)
-        tl.store(output + (m[:, None] * N + n[None, :]), steps.narrow(x, output.dtype.element_ty), inside)
-    else:
-        if RAGGED:
-            x = tl.where(m[:, None] < M, x, 0.0)
-        tl.store(output + i * N + n, tl.sum(x, 0), n < N)
+    """Writes the outputs that go by pointer. Column sums become row `i` of their partial sums."""
+    for o in tl.static_range(len(outputs)):
+        if WIRING.outputs[o] == "colsum":
+            x = tl.where(m[:, None] < M, results[o], 0.0) if WIRING.ragged else results[o]
+            tl.store(outputs[o] + i * N + n, tl.sum(x, 0), n < N)
+        elif WIRING.slots[o] < 0:
+            x = steps.narrow(results[o], outputs[o].dtype.element_ty)
+            tl.store(outputs[o] + (m[:, None] * N + n[None, :]), x, (m[:, None] < M) & (n[None, :] < N))
 
 
 @triton.jit
@@ -83,11 +82,9 @@ def finish(
     WIRING: tl.constexpr,
 ) -> tl.tuple:
     """Runs the epilogue and writes the outputs that go by pointer. Returns all of them, for TMA's sake."""
-    values = ()
+    values: tl.tuple = ()
     for s in tl.static_range(len(sides)):
-        values += (steps.widen(read(sides[s], m, n, M, N, WIRING.sides[s])),)
+        values += (steps.widen(read(sides[s], m, n, M, N, tl.constexpr(WIRING.sides[s]))),)
     results = EPILOGUE(acc, values)
-    for o in tl.static_range(len(outputs)):
-        if WIRING.slots[o] < 0:
-            write(outputs[o], results[o], i, m, n, M, N, WIRING.outputs[o], WIRING.ragged)
+    write_all(outputs, results, i, m, n, M, N, WIRING)
     return results

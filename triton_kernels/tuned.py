@@ -39,7 +39,7 @@ def _triton_version() -> str:
 
 
 def load(card: Card) -> Mapping[str, Route]:
-    """Read once, so that another process's tuning cannot change a route between a forward and its recompute."""
+    """Read once, so that another process cannot change a route between a forward and its recompute."""
     return _read(path_for(card))
 
 

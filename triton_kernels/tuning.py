@@ -1,0 +1,177 @@
+"""Times every route for the products that a model really runs, on this card, and stores the winners."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import random
+import statistics
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fusepass.epilogue.evaluate import evaluate_product
+from fusepass.triton_kernels import cards, choice, launch, routes, tuned
+from fusepass.triton_kernels.cards import Card
+from fusepass.triton_kernels.problem import Matrix, Problem
+from fusepass.triton_kernels.routes import Route
+from fusepass.triton_kernels.tuned import TuningError
+
+INPUT_SETS = 3  # taken in turn, so that a call does not find all of its inputs in L2
+ROUNDS = 9
+
+Call = Callable[[], object]
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Problem]]:
+    """Collects the distinct fused products that run inside, in any thread. It keeps no tensor."""
+    calls: list[Problem] = []
+    seen: dict[Problem, object] = {}
+
+    def observe(problem: Problem) -> None:
+        mark = object()
+        if seen.setdefault(problem, mark) is mark:
+            calls.append(problem)
+
+    launch.observers.append(observe)
+    try:
+        yield calls
+    finally:
+        launch.observers.remove(observe)
+
+
+def measure(calls: Iterable[Problem]) -> list[dict[str, Any]]:
+    """One row for each case and route: `card`, `case`, `route`, `microseconds` and `chosen`.
+
+    Calls that must share a route, such as a forward with and without a stored slope, are one case, and
+    their times add. A route with a wrong result has no time.
+    """
+    rows = []
+    for (device, key), problems in _cases(calls).items():
+        card = _card(device)
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            times = _times(problems, card)
+        winner = min((time, route) for route, time in times.items() if time is not None)[1]
+        tuned.save(card, {key: winner})
+        launch.forget_plans()
+        rows += [
+            {
+                "card": card.name,
+                "case": key,
+                "route": str(route),
+                "microseconds": time,
+                "chosen": route == winner,
+            }
+            for route, time in times.items()
+        ]
+    return rows
+
+
+def _cases(calls: Iterable[Problem]) -> dict[tuple[torch.device, str], list[Problem]]:
+    """Of the calls that differ only in their row count, the largest stands for the rest."""
+    cases: dict[tuple[torch.device, str], dict[Any, Problem]] = {}
+    for call in sorted(calls, key=lambda call: call.rows):
+        flat = dataclasses.replace(call, shape=(call.rows, call.columns), copied=())
+        cases.setdefault((call.device, choice.case_of(call).key), {})[call.bound, call.k_major] = flat
+    return {case: list(problems.values()) for case, problems in cases.items()}
+
+
+def _card(device: torch.device) -> Card:
+    card = cards.card_of(device)
+    if card is None or card is cards.INTERPRETER:
+        raise TuningError(
+            "tuning times kernels on an NVIDIA card: move the model there, without TRITON_INTERPRET"
+        )
+    return card
+
+
+def _times(problems: Sequence[Problem], card: Card) -> dict[Route, float | None]:
+    from fusepass.triton_kernels import plans  # imports Triton
+
+    able = [routes.candidates(problem, card) for problem in problems]
+    totals = {route: 0.0 for route in able[0] if all(route in each for each in able)}
+    wrong: set[Route] = set()
+    for problem in problems:
+        contenders = {route: plans.product_plan(problem, route, card) for route in totals}
+        wrong |= _wrong(problem, contenders)
+        inputs = [_inputs(problem, seed, exact=False) for seed in range(INPUT_SETS)]
+        calls = {
+            route: [functools.partial(plan, *each) for each in inputs] for route, plan in contenders.items()
+        }
+        for route, time in _race(calls, problem.device).items():
+            totals[route] += time
+    for route in wrong:
+        case = choice.case_of(problems[0]).key
+        warnings.warn(
+            f"{route} gave a wrong result for {case} on {card.name}: please report it", stacklevel=3
+        )
+    return {route: None if route in wrong else total for route, total in totals.items()}
+
+
+def _wrong(problem: Problem, contenders: Mapping[Route, launch.Plan]) -> set[Route]:
+    """The routes with an output much further from ATen's than the cuBLAS route's is."""
+    a, b, *sides = _inputs(problem, 0, exact=True)
+    wanted = evaluate_product(problem.bound, a, b, sides)
+    errors = {route: list(map(_error, plan(a, b, *sides), wanted)) for route, plan in contenders.items()}
+    allowed = [2 * error + 8 * torch.finfo(a.dtype).eps for error in errors[routes.CUBLAS]]
+    return {route for route in errors if any(map(float.__gt__, errors[route], allowed))}
+
+
+def _error(got: torch.Tensor, wanted: torch.Tensor) -> float:
+    got, wanted = (each.float().nan_to_num(0, 0, 0) for each in (got, wanted))
+    return float(((got - wanted).norm() / wanted.norm().clamp(min=1e-30)).nan_to_num(torch.inf))
+
+
+def _inputs(problem: Problem, seed: int, exact: bool) -> list[torch.Tensor]:
+    """Random inputs with the call's strides. A product of `exact` ones is the same in any order of summing.
+
+    Timing needs the others: a card draws less power on round numbers, and then runs faster.
+    """
+    generator = torch.Generator(problem.device).manual_seed(seed)
+
+    def filled(matrix: Matrix, scale: float) -> torch.Tensor:
+        start = 0 if matrix.aligned else 1
+        end = start + (matrix.rows - 1) * matrix.row_stride + (matrix.columns - 1) * matrix.column_stride + 1
+        values = torch.randn(end, generator=generator, device=problem.device)
+        values = values > 0 if matrix.dtype == torch.bool else (values.sign() if exact else values) * scale
+        size, strides = (matrix.rows, matrix.columns), (matrix.row_stride, matrix.column_stride)
+        return values.to(matrix.dtype).as_strided(size, strides, start)
+
+    weight_scale = 0.5 ** (problem.depth.bit_length() // 2)
+    return [filled(matrix, weight_scale if index == 1 else 1) for index, matrix in enumerate(problem.inputs)]
+
+
+def _race(contenders: Mapping[Route, Sequence[Call]], device: torch.device) -> dict[Route, float]:
+    """Median microseconds for one call, as CUDA graphs.
+
+    The order changes each round, because a card at its power limit runs slower after a hot kernel.
+    """
+    with torch.cuda.device(device):
+        stream, shuffler = torch.cuda.Stream(), random.Random(0)
+        graphs = {route: _captured(calls, stream) for route, calls in contenders.items()}
+        times: dict[Route, list[float]] = {route: [] for route in graphs}
+        for _ in range(ROUNDS):
+            for route in shuffler.sample(list(graphs), len(graphs)):
+                start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+                graphs[route].replay()
+                start.record()
+                graphs[route].replay()
+                end.record()
+                end.synchronize()
+                times[route].append(start.elapsed_time(end) * 1000 / len(contenders[route]))
+    return {route: statistics.median(each) for route, each in times.items()}
+
+
+def _captured(calls: Sequence[Call], stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        calls[0]()  # cuBLAS sets up its workspace for a stream on first use
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        for call in calls:
+            call()
+    return graph
