@@ -1,0 +1,74 @@
+"""The cases by name, and the quick set among them."""
+
+from __future__ import annotations
+
+import fnmatch
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from bench import workloads
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+class Case(NamedTuple):
+    name: str
+    build: Callable[[bool], workloads.Workload]  # given True, at a tiny size
+    dtype: torch.dtype
+    train: bool
+
+
+def _layer(kind: str, activation: str, dtype: str, rows: int, hidden: int, inner: int, train: bool) -> Case:
+    name = f"{kind}-{activation}-{dtype}-{rows}x{hidden}x{inner}" + "-train" * train
+    return Case(name, partial(workloads.layer, kind, activation, rows, hidden, inner), DTYPES[dtype], train)
+
+
+def _model(build: Callable[[bool], workloads.Workload], dtype: str, train: bool) -> Case:
+    return Case(f"{build.__name__}-{dtype}" + "-train" * train, build, DTYPES[dtype], train)
+
+
+def _sweep() -> Iterator[Case]:
+    for rows, hidden in itertools.product((1, 16, 128, 512, 2048, 8192, 65536), (384, 768, 1024, 4096, 8192)):
+        if rows * hidden > 2**26:  # the float64 reference and every contender's graph must fit on one card
+            continue
+        for dtype in DTYPES if hidden in (768, 4096) else ["bf16"]:
+            yield _layer("linear", "gelu", dtype, rows, hidden, 4 * hidden, train=False)
+            if rows >= 512:
+                yield _layer("mlp", "gelu", dtype, rows, hidden, 4 * hidden, train=True)
+    yield _layer("linear", "relu", "fp16", 8192, 768, 3072, train=False)
+    for train in (False, True):
+        yield from (_model(workloads.reference, dtype, train) for dtype in ("fp16", "fp32"))
+        yield from (_model(build, "bf16", train) for build in (workloads.bert, workloads.vit, workloads.gpt2))
+
+
+LINEAR = _layer("linear", "gelu", "fp16", 8192, 768, 3072, train=False)
+LINEAR_FP32 = _layer("linear", "gelu", "fp32", 8192, 768, 3072, train=False)
+GELU_MLP = _layer("mlp", "gelu", "fp16", 8192, 768, 3072, train=True)
+RELU_MLP = _layer("mlp", "relu", "bf16", 16384, 1024, 4096, train=True)
+GATED = _layer("gated", "silu", "bf16", 8192, 1024, 2816, train=True)
+GATED_LARGE = _layer("gated", "silu", "bf16", 8192, 4096, 14336, train=True)
+BERT = _model(workloads.bert, "bf16", train=True)
+VIT = _model(workloads.vit, "bf16", train=True)
+# Where fusing is most likely to lose: decoding, few tiles, and a deep product.
+EXTREMES = [
+    _layer("linear", "gelu", "bf16", rows, hidden, 4 * hidden, train=False)
+    for rows, hidden in [(1, 4096), (16, 768), (512, 768), (8192, 4096)]
+]
+
+# The models come last: compiling them takes longest, and a run that is cut short keeps all the rest.
+QUICK = [LINEAR, LINEAR_FP32, GELU_MLP, RELU_MLP, GATED, GATED_LARGE, *EXTREMES, BERT, VIT]
+CASES = {case.name: case for case in (*QUICK, *_sweep())}
+
+
+def select(patterns: Sequence[str]) -> list[Case]:
+    """The cases that match shell-style patterns; with none, the quick set."""
+    names: list[str] = []
+    for pattern in patterns:
+        if not (found := fnmatch.filter(CASES, pattern)):
+            raise ValueError(f"no case matches {pattern!r}; --list '*' names them all")
+        names += found
+    return [CASES[name] for name in dict.fromkeys(names)] or QUICK

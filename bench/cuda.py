@@ -1,0 +1,50 @@
+"""All that runs only on a card."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from bench.workloads import Tensors
+
+
+def leave_default_stream() -> None:
+    """The default stream cannot be captured, and a backward runs on the stream where its leaves were first
+    used. So one other stream does everything: compiling, warming up, capturing and timing."""
+    torch.cuda.set_stream(torch.cuda.Stream())
+
+
+def start_compiler() -> None:
+    """Otherwise whichever contender compiles first is charged for what a process does only once."""
+    torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device="cuda"))
+
+
+def capture(run: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
+    """The replay of `run`, and what one replay writes over poisoned results."""
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        results = run()
+    for result in results:
+        result.fill_(torch.nan)
+    graph.replay()
+    return graph.replay, results
+
+
+def seconds(run: Callable[[], object]) -> float:
+    """Work queued earlier is not counted, and hides the latency of the first launch."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """Above what was held before. Requested bytes, unlike allocated ones, do not depend on cached blocks."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    run()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before

@@ -1,0 +1,133 @@
+"""Times the pass on the CPU, on transformers of 100 and 1,000 layers."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+import torch
+import torch.nn.functional as F
+from tabulate import tabulate
+from torch import Tensor, nn
+from torch._inductor.decomposition import select_decomp_table
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from tqdm import tqdm
+
+import fusepass
+from bench.results import describe, machine
+from bench.timing import host_seconds
+from fusepass.passes import fuse_graph
+from fusepass.programs import copy_module, module_of
+
+HIDDEN, HEADS = 64, 4
+SHAPE = (2, 16, HIDDEN)
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(HIDDEN), nn.LayerNorm(HIDDEN)
+        self.qkv, self.out = nn.Linear(HIDDEN, 3 * HIDDEN), nn.Linear(HIDDEN, HIDDEN)
+        self.up, self.down = nn.Linear(HIDDEN, 4 * HIDDEN), nn.Linear(4 * HIDDEN, HIDDEN)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+
+
+def exported(layers: int) -> ExportedProgram:
+    return torch.export.export(nn.Sequential(*(Block() for _ in range(layers))), (torch.randn(SHAPE),))
+
+
+def training(layers: int) -> GraphModule:
+    """Every forward, then every backward in reverse. Copying one traced layer saves minutes of tracing."""
+    traced = _traced_step().graph
+    x, upstream, *_ = traced.find_nodes(op="placeholder")
+    y, x_grad, *weight_grads = traced.output_node().args[0]
+    nodes = [node for node in traced.nodes if node.op == "call_function"]
+    forward, backward = nodes[: nodes.index(y) + 1], nodes[nodes.index(y) + 1 :]
+
+    graph = Graph()
+    value, grad = graph.node_copy(x), graph.node_copy(upstream)
+    weights = traced.find_nodes(op="placeholder")[2:]
+    copies = [{weight: _placeholder(graph, weight, layer) for weight in weights} for layer in range(layers)]
+    for copied in copies:
+        copied[x] = value
+        value = _append(graph, forward, copied)[y]
+    for copied in reversed(copies):
+        copied[upstream] = grad
+        grad = _append(graph, backward, copied)[x_grad]
+    graph.output([value, grad, *(copied[each] for copied in copies for each in weight_grads)])
+    return GraphModule(nn.Module(), graph)
+
+
+def _traced_step() -> GraphModule:
+    """One layer's forward and backward, decomposed as Inductor does it."""
+    block = Block()
+    names = list(block.state_dict())
+
+    def step(x: Tensor, upstream: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        y = torch.func.functional_call(block, dict(zip(names, weights, strict=True)), x)
+        return y, *torch.autograd.grad(y, (x, *weights), upstream)
+
+    inputs = torch.randn(SHAPE, requires_grad=True), torch.randn(SHAPE), *block.parameters()
+    traced = make_fx(step, select_decomp_table(), tracing_mode="fake")(*inputs)
+    traced.graph.eliminate_dead_code()
+    return traced
+
+
+def _placeholder(graph: Graph, like: Node, layer: int) -> Node:
+    node = graph.placeholder(f"{like.name}_layer_{layer}")
+    node.meta = dict(like.meta)
+    return node
+
+
+def _append(graph: Graph, nodes: list[Node], copied: dict[Node, Node]) -> dict[Node, Node]:
+    for node in nodes:
+        copied[node] = graph.node_copy(node, copied.__getitem__)
+    return copied
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    gc.collect()  # the collector stays on, as it is for users, but gets no garbage from the round before
+    return host_seconds(run)
+
+
+def measure(
+    build: Callable[[int], ExportedProgram | GraphModule], layers: int, rounds: int
+) -> dict[str, object]:
+    program = build(layers)
+    module = module_of(program)
+    report = fusepass.explain(program)  # also warms up, so that the rounds hold no import or one-time set-up
+    whole, alone = [], []
+    for _ in range(rounds):
+        whole.append(_seconds(partial(fusepass.fuse, program)))
+        alone.append(_seconds(partial(fuse_graph, copy_module(module).graph, fusepass.DEFAULT_PATTERNS, "")))
+    return {
+        "graph": build.__name__,
+        "layers": layers,
+        "nodes": len(module.graph.nodes),
+        "products fused": f"{sum(row['fused'] is not None for row in report)} of {len(report)}",
+        "pass alone, s": median(alone),
+        "fusepass.fuse, s": median(whole),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.pass_time", description=__doc__)
+    parser.add_argument("--layers", nargs="+", type=int, default=[100, 1000])
+    parser.add_argument("--rounds", type=int, default=3, help="the table has their median")
+    args = parser.parse_args()
+    jobs = [(build, layers) for build in (exported, training) for layers in args.layers]
+    rows = [measure(build, layers, args.rounds) for build, layers in tqdm(jobs, unit="graph")]
+    print(describe(machine("cpu")), tabulate(rows, "keys", "github", floatfmt=".2f"), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

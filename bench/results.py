@@ -1,0 +1,74 @@
+"""The results of a run, as they are kept in JSON."""
+
+from __future__ import annotations
+
+import json
+import platform
+import re
+from collections.abc import Sequence
+from importlib.metadata import packages_distributions, version
+from pathlib import Path
+from statistics import median
+from typing import Any, TypedDict
+
+import torch
+
+from bench.contenders import EAGER, INDUCTOR
+
+Figures = dict[str, dict[str, Any]]  # by contender, then by figure; a time in microseconds has every round
+
+
+class Results(TypedDict):
+    machine: dict[str, str]
+    cases: dict[str, Figures]
+    failed: dict[str, str]  # the traceback of each
+
+
+def machine(device: str) -> dict[str, str]:
+    found = {"device": device}
+    if device == "cuda":
+        found |= {"card": torch.cuda.get_device_name(), "CUDA": str(torch.version.cuda)}
+    found |= {"CPU": _cpu_name(), "Python": platform.python_version(), "torch": str(torch.__version__)}
+    # Triton's distribution has had several names, and only the whole models need transformers.
+    installed = packages_distributions()
+    return found | {
+        name: version(installed[name][0]) for name in ("triton", "transformers") if name in installed
+    }
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    named = info.exists() and re.search(r"model name\s*: (.+)", info.read_text())
+    return named[1] if named else platform.machine()
+
+
+def describe(machine: dict[str, str]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in machine.items() if key != "device")
+
+
+def save(results: Results, path: Path) -> None:
+    """A run that is killed leaves the last whole file."""
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(results, indent=1) + "\n")
+    draft.replace(path)
+
+
+def load(paths: Sequence[Path]) -> Results:
+    """Joins runs from one kind of machine. Where they share a case, the later file counts."""
+    joined, *others = (json.loads(path.read_text()) for path in paths)
+    for other in others:
+        if other["machine"] != joined["machine"]:
+            raise ValueError(
+                f"these runs are from different machines: {joined['machine']}, {other['machine']}"
+            )
+        for kind in ("cases", "failed"):
+            kept = joined[kind].keys() - other["cases"].keys() - other["failed"].keys()
+            joined[kind] = {name: value for name, value in joined[kind].items() if name in kept} | other[kind]
+    return joined
+
+
+def speedup(figures: Figures, name: str, key: str, peers: Sequence[str] = (EAGER, INDUCTOR)) -> float | None:
+    """The fastest peer's median time over this contender's, or None unless all of them were timed."""
+    if not all(key in figures.get(each, {}) for each in (name, *peers)):
+        return None
+    return min(median(figures[peer][key]) for peer in peers) / median(figures[name][key])

@@ -1,0 +1,107 @@
+"""The speed targets, and whether a run meets them. They are set for an H100 or H200."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from statistics import median
+from typing import NamedTuple
+
+from bench import cases
+from bench.contenders import BACKEND, CUBLASLT, EAGER, EXPORTED, INDUCTOR, PRODUCT
+from bench.results import Figures, Results
+
+MET, MISSED, NOT_MEASURED = "met", "missed", "not measured"
+
+
+class Figure(NamedTuple):
+    """Compares one figure of fusepass with the least of its peers'."""
+
+    words: str
+    key: str
+    peers: tuple[str, ...]
+    compare: Callable[[float, float], float]
+    unit: str = "x"
+    ours: str = BACKEND
+
+    def of(self, figures: Figures) -> float | None:
+        values = [figures.get(name, {}).get(self.key) for name in (self.ours, *self.peers)]
+        if None in values:
+            return None
+        ours, *peers = (median(value) if isinstance(value, list) else value for value in values)
+        return self.compare(ours, min(peers))
+
+
+class Target(NamedTuple):
+    case: cases.Case | None  # None: the whole quick set, and any other case of the run
+    figure: Figure
+    at_least: float | None = None
+    at_most: float | None = None
+
+
+class Verdict(NamedTuple):
+    case: str
+    target: str
+    figure: str
+    status: str
+
+
+def _speedup(*peers: str) -> Figure:
+    return Figure(f"speed-up over {' and '.join(peers)}", "graph_us", peers, lambda ours, peer: peer / ours)
+
+
+def _ratio(ours: float, peer: float) -> float:
+    return ours / peer
+
+
+SPEEDUP = _speedup(EAGER, INDUCTOR)
+OVER_PRODUCT = Figure("time over the bare product's", "graph_us", (PRODUCT,), _ratio)
+ERROR = Figure("error over eager's", "error", (EAGER,), _ratio)
+HOST = Figure("host time of the fused op over eager's", "host_us", (EAGER,), _ratio, ours=EXPORTED)
+COLD = Figure("cold first call minus inductor's", "cold_s", (INDUCTOR,), lambda ours, peer: ours - peer, " s")
+MEMORY = Figure(
+    "peak memory minus inductor's",
+    "peak_bytes",
+    (INDUCTOR,),
+    lambda ours, peer: (ours - peer) / 2**20,
+    " MiB",
+)
+
+TARGETS = [
+    Target(cases.LINEAR, SPEEDUP, at_least=1.45),
+    Target(cases.LINEAR, _speedup(CUBLASLT), at_least=1),
+    Target(cases.LINEAR, OVER_PRODUCT, at_most=1.2),
+    Target(cases.LINEAR, HOST, at_most=35 / 24),  # 35 us on a host where eager's two ops take 24
+    Target(cases.LINEAR_FP32, SPEEDUP, at_least=1.7),
+    Target(cases.LINEAR_FP32, ERROR, at_most=1),
+    Target(cases.GELU_MLP, _speedup(INDUCTOR), at_least=1.1),
+    Target(cases.GELU_MLP, SPEEDUP, at_least=1.2),
+    Target(cases.GELU_MLP, COLD, at_most=5),  # for each pair of kernels, and this step has one pair
+    Target(cases.RELU_MLP, SPEEDUP, at_least=1.1),
+    Target(cases.GATED, _speedup(INDUCTOR), at_least=1.08),
+    Target(cases.GATED_LARGE, _speedup(INDUCTOR), at_least=0.97),
+    Target(cases.BERT, SPEEDUP, at_least=1.05),
+    Target(cases.VIT, SPEEDUP, at_least=1.05),
+    Target(None, SPEEDUP, at_least=0.97),
+    Target(None, MEMORY, at_most=0),
+]
+
+
+def judge(target: Target, results: Results) -> Verdict:
+    """One case is enough to miss a target, but meeting it takes all of its cases."""
+    every = {case.name for case in cases.QUICK} | results["cases"].keys() | results["failed"].keys()
+    names = [target.case.name] if target.case else sorted(every)
+    measured = results["cases"] if results["machine"]["device"] == "cuda" else {}
+    values = {
+        name: value for name in names if (value := target.figure.of(measured.get(name, {}))) is not None
+    }
+
+    floor, unit = target.at_least is not None, target.figure.unit
+    bound = f"at least {target.at_least:.3g}" if floor else f"at most {target.at_most:.3g}"
+    about = (target.case.name if target.case else "every case", f"{target.figure.words}: {bound}{unit}")
+    if not values:
+        return Verdict(*about, "", NOT_MEASURED)
+    worst = (min if floor else max)(values, key=values.__getitem__)
+    holds = values[worst] >= target.at_least if floor else values[worst] <= target.at_most
+    where = "" if target.case else f" at {worst}, the worst of {len(values)}"
+    status = MISSED if not holds else MET if len(values) == len(names) else NOT_MEASURED
+    return Verdict(*about, f"{values[worst]:.3f}{unit}{where}", status)

@@ -1,0 +1,73 @@
+"""A case's module and tensors on a device, and the step that each contender makes of them."""
+
+from __future__ import annotations
+
+import copy
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bench.cases import Case
+from bench.contenders import CONTENDERS, Forward
+from bench.timing import synchronize
+from bench.workloads import Tensors
+
+Step = Callable[[Tensors], Tensors]
+
+ROTATED_BYTES = 128 * 2**20  # over twice the L2 cache of an H100 or H200
+
+
+class Trial:
+    def __init__(self, case: Case, device: str) -> None:
+        self.case, self.device = case, device
+        torch.manual_seed(0)
+        with torch.device(device):
+            module, draw = case.build(device == "cpu")
+            self.module = module.to(case.dtype).train(case.train)
+            self.inputs = self._cast(draw(), case.dtype)
+            self.others = [self._cast(draw(), case.dtype) for _ in range(self._sets() - 1)]
+        with torch.no_grad():
+            self.upstream = torch.randn_like(self.module(*self.inputs))
+
+    def step(self, forward: Forward) -> Step:
+        return partial(self._run, forward, list(self.module.parameters()), self.upstream)
+
+    def first_call(self, contender: str) -> tuple[Forward, Tensors, float]:
+        """The contender, the results of its first step, and the seconds to them, compiling included."""
+        synchronize(self.device)
+        start = time.perf_counter()
+        forward = CONTENDERS[contender](self.module, self.inputs)
+        results = self.step(forward)(self.inputs)
+        synchronize(self.device)
+        return forward, results, time.perf_counter() - start
+
+    def exact(self) -> Tensors:
+        module, inputs = copy.deepcopy(self.module).double(), self._cast(self.inputs, torch.float64)
+        return self._run(module, list(module.parameters()), self.upstream.double(), inputs)
+
+    def rotate(self, step: Step) -> Tensors:
+        """One step on each set of inputs. The set that `exact` used comes last, and gives the results."""
+        for inputs in self.others:
+            step(inputs)
+        return step(self.inputs)
+
+    def _run(self, forward: Forward, parameters: list[Tensor], upstream: Tensor, inputs: Tensors) -> Tensors:
+        output = forward(*inputs)
+        if not self.case.train:
+            return (output,)
+        return output.detach(), *torch.autograd.grad(output, parameters or inputs, upstream)
+
+    def _cast(self, inputs: Tensors, dtype: torch.dtype) -> Tensors:
+        # A model trains its parameters. A layer has none, and trains all its arguments.
+        train = self.case.train and not list(self.module.parameters())
+        return tuple(
+            x.detach().to(dtype).requires_grad_(train) if x.is_floating_point() else x for x in inputs
+        )
+
+    def _sets(self) -> int:
+        size = sum(tensor.nbytes for tensor in (*self.inputs, *self.module.parameters()))
+        return 2 if self.device == "cpu" else max(2, math.ceil(ROTATED_BYTES / size))

@@ -1,0 +1,48 @@
+"""Measures in a child process, so that a hung kernel or a broken CUDA context costs only its own case."""
+
+from __future__ import annotations
+
+import faulthandler
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
+
+from bench import cuda
+
+T = TypeVar("T")
+
+
+class Worker:
+    """One process, which starts with empty compile caches and no stored tuning."""
+
+    def __init__(self, device: str, timeout: float) -> None:
+        self._timeout = timeout
+        self._caches = tempfile.TemporaryDirectory(prefix="fusepass-bench-", ignore_cleanup_errors=True)
+        context = multiprocessing.get_context("spawn")
+        self._pool = ProcessPoolExecutor(1, context, _start, (device, self._caches.name))
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        return self._pool.submit(_watched, self._timeout, function, *args).result()
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        self._caches.cleanup()
+
+
+def _start(device: str, caches: str) -> None:
+    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FUSEPASS_CACHE_DIR"):
+        os.environ[variable] = os.path.join(caches, variable.lower())
+    if device == "cuda":
+        cuda.leave_default_stream()
+        cuda.start_compiler()
+
+
+def _watched(timeout: float, function: Callable[..., T], *args: Any) -> T:
+    faulthandler.dump_traceback_later(timeout, exit=True)  # works even while a CUDA call holds the thread
+    try:
+        return function(*args)
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,107 @@
+"""The layers and models that are timed. Nothing is downloaded: models are built from their configs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusepass.reference_network import ReferenceNetwork, reference_inputs
+
+Tensors = tuple[Tensor, ...]
+
+
+class Workload(NamedTuple):
+    module: nn.Module
+    draw: Callable[[], Tensors]  # new random arguments for it
+
+
+class Layer(nn.Module):
+    """Takes its weights as arguments, so that they can rotate with the inputs and stay out of the cache."""
+
+    def __init__(self, activation: str) -> None:
+        super().__init__()
+        self.act = getattr(F, activation)
+
+
+class Linear(Layer):
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return self.act(F.linear(x, weight, bias))
+
+
+class MLP(Layer):
+    def forward(self, x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor) -> Tensor:
+        return F.linear(self.act(F.linear(x, up, up_bias)), down, down_bias)
+
+
+class GatedMLP(Layer):
+    def forward(self, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        return F.linear(self.act(F.linear(x, gate)) * F.linear(x, up), down)
+
+
+class HiddenStates(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x).last_hidden_state
+
+
+def layer(kind: str, activation: str, rows: int, hidden: int, inner: int, tiny: bool) -> Workload:
+    if tiny:
+        rows, hidden, inner = min(rows, 16), 32, 64
+    up, down = (inner, hidden), (hidden, inner)
+    module, shapes = {
+        "linear": (Linear, [up, (inner,)]),
+        "mlp": (MLP, [up, (inner,), down, (hidden,)]),
+        "gated": (GatedMLP, [up, up, down]),
+    }[kind]
+
+    def draw() -> Tensors:
+        return torch.randn(rows, hidden), *(torch.randn(shape) / shape[-1] ** 0.5 for shape in shapes)
+
+    return Workload(module(activation), draw)
+
+
+def reference(tiny: bool) -> Workload:
+    batch, sequence, hidden = (2, 8, 32) if tiny else (64, 128, 768)
+    device = torch.get_default_device().type
+    return Workload(
+        ReferenceNetwork(F.gelu, hidden),
+        lambda: reference_inputs(batch, sequence, hidden, dtype=torch.float32, device=device),
+    )
+
+
+# Dropout is off in all three models, because the contenders' results could not be compared with it on.
+def bert(tiny: bool) -> Workload:
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **_sizes(tiny))
+    model, shape = BertModel(config, add_pooling_layer=False), (2, 8) if tiny else (64, 128)
+    return Workload(HiddenStates(model), lambda: (torch.randint(config.vocab_size, shape),))
+
+
+def vit(tiny: bool) -> Workload:
+    from transformers import ViTConfig, ViTModel
+
+    batch, side = (2, 32) if tiny else (64, 224)
+    model = ViTModel(ViTConfig(image_size=side, **_sizes(tiny)), add_pooling_layer=False)
+    return Workload(HiddenStates(model), lambda: (torch.randn(batch, 3, side, side),))
+
+
+def gpt2(tiny: bool) -> Workload:
+    from transformers import GPT2Config, GPT2Model
+
+    config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False, **_sizes(tiny))
+    shape = (2, 8) if tiny else (16, 512)
+    return Workload(HiddenStates(GPT2Model(config)), lambda: (torch.randint(config.vocab_size, shape),))
+
+
+def _sizes(tiny: bool) -> dict[str, Any]:
+    """The configs' defaults are the base models."""
+    small = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
+    return small if tiny else {}
