@@ -28,6 +28,10 @@ def close(p: Polynomial, q: Polynomial) -> bool:
     return p.keys() == q.keys() and all(math.isclose(p[term], q[term], rel_tol=_TOLERANCE) for term in p)
 
 
+def is_one(number: float) -> bool:
+    return math.isclose(number, 1, rel_tol=_TOLERANCE)
+
+
 def ratio(p: Polynomial, q: Polynomial) -> float | None:
     """The number c with p = c * q, if there is one."""
     if not p or p.keys() != q.keys():

@@ -12,7 +12,7 @@ from fusepass.engine.nodes import op_name, shape, val
 from fusepass.epilogue.expr import Expr, call, const, leaf
 from fusepass.epilogue.primitives import ACTIVATIONS, CAST_TO
 from fusepass.patterns.pointwise import constants, is_widening, nodes_read, read_step
-from fusepass.patterns.polynomial import GRAD, Polynomial, X
+from fusepass.patterns.polynomial import GRAD, Polynomial, X, is_one
 from fusepass.patterns.templates import templates
 from fusepass.patterns.views import same_rows
 
@@ -77,7 +77,7 @@ class Activations:
 
     def _search_from(self, x: Node) -> None:
         """Multiplies out what follows from x, node by node, until it is an activation or can be none."""
-        source = self._before_widening(x)
+        *casts, source = self._widenings(x)
         own_cast = CAST_TO.get(val(source).dtype)
         if own_cast is None:
             return
@@ -88,14 +88,37 @@ class Activations:
             form = None if node in self.found else self._form(node, forms, own_cast)
             if form is None:
                 continue
-            step = templates().collapse(form.polynomial, leaf(source), leaf(form.grad) if form.grad else None)
+            step = self._collapse(form, source, forms)
             if step is not None:
-                self._add(node, Found(step, self._interior(node, source, x, forms)))
+                self._add(node, Found(step, self._interior(node, {*forms, *casts} - {source})))
                 continue
             forms[node] = form
             for reader in set(self._readers.get(node, ())) - seen:
                 seen.add(reader)
                 heapq.heappush(pending, reader)
+
+    def _collapse(self, form: _Form, x: Node, forms: dict[Node, _Form]) -> Expr | None:
+        if form.grad is None:
+            name = templates().activation(form.polynomial)
+            return call(name, leaf(x)) if name else None
+        found = templates().gradient(form.polynomial)
+        if found is None:
+            return None
+        name, factor = found
+        grad = leaf(form.grad)
+        if not is_one(factor):
+            # Autograd moves an activation's last constant factor onto the incoming gradient. Take it back.
+            scaling = self._steps.get(form.grad)
+            if (
+                scaling
+                and scaling.op == "mul"
+                and scaling.args[1].op == "const"
+                and is_one(scaling.args[1].value * factor)
+            ):
+                grad, forms[form.grad] = scaling.args[0], form
+            else:
+                grad = grad * factor
+        return call(f"{name}_grad", grad, call(f"{name}_slope", leaf(x)))
 
     def _form(self, node: Node, forms: dict[Node, _Form], own_cast: str) -> _Form | None:
         step = self._steps[node]
@@ -108,21 +131,23 @@ class Activations:
         polynomial = templates().atoms.normal_form(step, variables, own_cast)
         return None if polynomial is None else _Form(polynomial, next(iter(grads), None))
 
-    def _before_widening(self, node: Node) -> Node:
-        while node in self._steps and is_widening(node, self._steps[node]):
-            (node,) = nodes_read(self._steps[node])
-        return node
+    def _widenings(self, node: Node) -> list[Node]:
+        """The node, then each one before it that it only widens."""
+        chain = [node]
+        while chain[-1] in self._steps and is_widening(chain[-1], self._steps[chain[-1]]):
+            chain += nodes_read(self._steps[chain[-1]])
+        return chain
 
-    def _interior(self, root: Node, source: Node, x: Node, forms: dict[Node, _Form]) -> frozenset[Node]:
+    def _interior(self, root: Node, visited: set[Node]) -> frozenset[Node]:
         interior: set[Node] = set()
         stack = [root]
         while stack:
             node = stack.pop()
-            interior.update(constants(node))
-            for each in nodes_read(self._steps[node]):
-                if each is not source and each not in interior and (each in forms or node <= x):
-                    interior.add(each)
-                    stack.append(each)
+            found = [
+                each for each in nodes_read(self._steps[node]) if each in visited and each not in interior
+            ]
+            interior.update(found, constants(node))
+            stack += found
         return frozenset(interior)
 
 

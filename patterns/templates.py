@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 
 import torch
 from torch.fx import Node
@@ -36,16 +35,13 @@ class Templates:
         assert form is not None
         return form
 
-    def collapse(self, form: Polynomial, x: Expr, grad: Expr | None) -> Expr | None:
-        """The activation of `x`, or its gradient, that has this normal form."""
-        if grad is None:
-            return next((call(name, x) for name, value in self._values if close(form, value)), None)
-        for name, gradient in self._gradients:
-            # Autograd may have moved a constant factor of the activation onto the incoming gradient.
-            if factor := ratio(form, gradient):
-                scaled = grad if math.isclose(factor, 1, rel_tol=2**-22) else grad * factor
-                return call(f"{name}_grad", scaled, call(f"{name}_slope", x))
-        return None
+    def activation(self, form: Polynomial) -> str | None:
+        return next((name for name, value in self._values if close(form, value)), None)
+
+    def gradient(self, form: Polynomial) -> tuple[str, float] | None:
+        """The activation whose gradient this is, up to a constant factor, and that factor."""
+        factors = ((name, ratio(form, gradient)) for name, gradient in self._gradients)
+        return next(((name, factor) for name, factor in factors if factor), None)
 
 
 @functools.cache

@@ -8,6 +8,8 @@ if not HAS_GPU:
     # Set before any kernel is defined, so that CPU tensors run the real kernels.
     os.environ["TRITON_INTERPRET"] = "1"
 
+import torch._dynamo  # noqa: E402 (it imports Triton, which reads the variable above)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
@@ -23,5 +25,6 @@ def device():
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)
+    torch._dynamo.utils.counters.clear()
     yield
     torch.compiler.reset()

@@ -67,7 +67,7 @@ def compare(name: str, fused: Run, unfused: Run, tolerance: Tolerance | None, sh
         outside = ~torch.isclose(got, expected, atol=tolerance.atol, rtol=tolerance.rtol)
         row["problem"] = f"{int(outside.sum())} values outside atol and rtol" if outside.any() else None
     elif dtype.is_floating_point or dtype.is_complex:
-        allowed = 2 * row["unfused_error"] + torch.finfo(dtype).eps * float(eager_reference.norm()) / scale
+        allowed = 2 * row["unfused_error"] + torch.finfo(dtype).eps * float(got_reference.norm()) / scale
         if shifted is not None:
             allowed += float((_flat(shifted)[~special] - got_reference).norm()) / scale
         row["allowed"] = allowed

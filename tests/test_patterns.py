@@ -1,0 +1,175 @@
+"""What fuses, in which spellings, and what is refused with which reason."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusepass
+from fusepass.testing import assert_node_counts, count_nodes
+from tests.helpers import FUSED, ROUTES, check, epilogues, export, mlp, randn, reasons
+
+each_route = pytest.mark.parametrize("route", ROUTES)
+BETA = math.sqrt(2 / math.pi)
+
+PRODUCTS = {
+    "linear": (lambda x, w, b: F.linear(x, w, b), [(2, 3, 8), (16, 8), (16,)]),
+    "linear of a vector": (lambda x, w, b: F.linear(x, w, b), [(32,), (32, 32), (32,)]),
+    "addmm": (lambda x, w, b: torch.addmm(b, x, w, beta=0.5, alpha=2), [(6, 8), (8, 16), (1, 16)]),
+    "mm": (lambda x, w, b: b + torch.mm(x, w), [(6, 8), (8, 16), (16,)]),
+    "matmul": (lambda x, w, b: x @ w.T + b, [(2, 2, 3, 8), (16, 8), (1, 1, 16)]),
+    "broadcast matmul": (lambda x, w, b: x @ w + b, [(2, 3, 8), (1, 8, 16), (16,)]),
+    "broadcast bmm": (lambda x, w, b: x.bmm(w.expand(2, 16, 8).mT) + b, [(2, 3, 8), (16, 8), (16,)]),
+    "through views": (lambda x, w, b: (x @ w).view(2, 3, 16).add(b).flatten(0, 1), [(6, 8), (8, 16), (16,)]),
+}
+
+SPELLINGS = {
+    "relu": ("relu", F.relu),
+    "relu in place": ("relu", torch.relu_),
+    "threshold": ("relu", lambda x: F.threshold(x, 0, 0)),
+    "gelu": ("gelu", F.gelu),
+    "erf": ("gelu", lambda x: x * 0.5 * (1.0 + torch.erf(x / math.sqrt(2.0)))),
+    "erf, reordered": ("gelu", lambda x: 0.5 * ((torch.erf(0.7071067811865476 * x) + 1) * x)),
+    "tanh": ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh")),
+    "gpt-2": ("gelu_tanh", lambda x: 0.5 * x * (1.0 + torch.tanh(BETA * (x + 0.044715 * torch.pow(x, 3.0))))),
+    "factored": (
+        "gelu_tanh",
+        lambda x: x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x))),
+    ),
+    "as a sigmoid": ("gelu_tanh", lambda x: torch.sigmoid(2 * BETA * (x + 0.044715 * x**3)) * x),
+}
+
+
+@each_route
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products(name, route, device):
+    product, shapes = PRODUCTS[name]
+    result = check(
+        route, lambda *args: F.gelu(product(*args)), randn(*shapes, device=device), {FUSED: 1, "gelu": 0}
+    )
+    assert result.report[0]["fused"].endswith("bias+gelu")
+
+
+@pytest.mark.parametrize(("route", "dtype"), [("export", torch.float32), ("compile", torch.float16)], ids=str)
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_activations_and_their_gradients(name, route, dtype, device):
+    label, act = SPELLINGS[name]
+    args = randn((2, 5, 8), (16, 8), (16,), (8, 16), device=device, dtype=dtype)
+    check(
+        route,
+        lambda x, w, b, v: F.linear(act(F.linear(x, w, b)), v),
+        args,
+        {f"matmul+bias+{label}": 1, label: 0},
+        {f"matmul+{label}_grad+bias_grad": 1, f"{label}_grad": 0},
+    )
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_unfused_activations_are_counted_in_any_spelling(name):
+    label, act = SPELLINGS[name]
+    program = export(lambda x: act(x + 1), torch.randn(4, 4))
+    assert count_nodes(program)[label] == count_nodes(program.run_decompositions())[label] == 1
+
+
+@each_route
+def test_residual_joins_the_product_that_has_the_activation(route, device):
+    args = randn((6, 8), (8, 8), (8, 8), device=device)
+    check(route, lambda x, v, w: x @ v + torch.relu(x @ w), args, {FUSED: 1, "matmul+relu+residual": 1})
+
+
+@each_route
+def test_each_kind_of_side_input(route, device):
+    def model(x, w, row, column, tile, scalar, mask):
+        return torch.where(mask, (x @ w + row) * column, 0.5) / scalar - tile
+
+    args = randn((2, 3, 8), (8, 4), (4,), (2, 3, 1), (2, 3, 4), (), device=device)
+    result = check(route, model, (*args, torch.rand(2, 3, 4, device=device) < 0.5), {FUSED: 1})
+    assert all(kind in epilogues(result.forward[0])[0] for kind in ("row", "column", "tile", "scalar"))
+
+
+@pytest.mark.parametrize("route", ["export", "compile"])
+def test_an_activation_is_kept_but_a_norm_is_not_entered(route, device):
+    def model(x, w):
+        h = F.gelu(x @ w) + x
+        return (h - h.mean(-1, keepdim=True)) * 2
+
+    args = randn((6, 8), (8, 8), device=device, dtype=torch.float16)
+    result = check(route, model, args, {"matmul+gelu": 1})
+    vals = next(node for node in result.forward[0].graph.nodes if "gemm" in str(node.target)).meta["val"]
+    assert {val.dtype for val in (vals if isinstance(vals, tuple) else [vals])} == {torch.float16}
+
+
+def test_residual_stream_is_read_once_per_product():
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, 0.0, "gelu", batch_first=True, norm_first=True)
+    model = torch.nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+    recorder = fusepass.testing.Recorder()
+    torch.compile(model, backend=recorder)(torch.randn(2, 4, 16))
+    assert_node_counts(recorder, {"matmul+bias+gelu": 4, "matmul+gelu_grad+bias_grad": 4, "gelu": 0})
+    assert (
+        max(text.count("tile") for graph in recorder.forward + recorder.backward for text in epilogues(graph))
+        <= 2
+    )
+
+
+def test_a_long_chain_fuses_as_far_as_an_epilogue_goes(device):
+    def model(x, w):
+        h = torch.relu(x @ w)
+        for _ in range(100):
+            h = h * 1.01
+        return h
+
+    result = check("export", model, randn((4, 8), (8, 8), device=device), {"matmul+relu": 1})
+    assert count_nodes(result.forward)["aten.mul"] == 100
+
+
+REFUSALS = {
+    "only a bias": (lambda x, w, b: x @ w + b, "only a bias and casts follow it"),
+    "only a cast": (lambda x, w, b: (x @ w).half(), "no activation or arithmetic follows"),
+    "nothing": (
+        lambda x, w, b: (x @ w).softmax(0),
+        "no activation or arithmetic follows; it goes to aten.softmax",
+    ),
+    "returned": (lambda x, w, b: x @ w, "it goes to the graph's output"),
+    "norm": (lambda x, w, b: F.layer_norm(x @ w + x, (8,)), "the steps after it feed aten.layer_norm"),
+    "transposed": (lambda x, w, b: (x @ w).mT.relu(), "aten.mT rearranges or detaches the result"),
+    "vector": (lambda x, w, b: (x @ b).relu(), "a product with a vector"),
+    "own maximum": (
+        lambda x, w, b: (h := x @ w) - h.amax(),
+        "an input of aten.sub is itself computed from the product",
+    ),
+    "part of the rows": (
+        lambda x, w, b: (x @ w + x[0]).relu(),
+        "broadcasts [3, 8] over only part of the rows",
+    ),
+    "grows": (lambda x, w, b: (x[0] @ w + x).relu(), "aten.add broadcasts the product to a larger shape"),
+    "integer side": (lambda x, w, b: (x @ w * b.long()).relu(), "an input of aten.mul is int64"),
+    "float64": (lambda x, w, b: (x.double() @ w.double()).relu(), "the left operand is float64"),
+    "alpha 0": (lambda x, w, b: torch.addmm(b, x[0], w, alpha=0).relu(), "alpha is 0"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_refusals(name):
+    model, reason = REFUSALS[name]
+    args = randn((2, 3, 8), (8, 8), (8,))
+    (found,) = reasons(model, *args)
+    assert reason in found
+    program = export(model, *args)
+    assert fusepass.fuse(program).graph_module.code == program.graph_module.code
+
+
+@pytest.mark.parametrize(
+    ("names", "reason"),
+    [
+        ([], "no pattern in the set applies to it"),
+        (["relu", "arithmetic"], "gelu is not in the pattern set"),
+        (["relu"], "gelu is not in the pattern set"),
+        (["gelu"], None),
+    ],
+)
+def test_pattern_sets(names, reason):
+    patterns = [pattern for pattern in fusepass.DEFAULT_PATTERNS if pattern.name in names]
+    program = export(mlp(), torch.randn(4, 16))
+    assert fusepass.explain(program, patterns=patterns)[0]["reason"] == reason
+    assert count_nodes(fusepass.fuse(program, patterns=patterns))[FUSED] == (reason is None)
