@@ -101,12 +101,7 @@ def why_slower(bound: Bound, rows: int, columns: int, depth: int, device: torch.
     if stored := tuned.load(card).get(case.key):
         return f"tuning on {card.name} found cuBLAS faster at this shape" if stored == routes.CUBLAS else None
     chosen = _rule(case, card)
-    if isinstance(chosen, str):
-        return chosen
-    multiple = 16 if chosen.kernel == "portable" else 8
-    if not case.tiny and (columns % multiple or depth % multiple):
-        return f"the kernel is fast only where N and K are multiples of {multiple}, not {columns} and {depth}"
-    return None
+    return chosen if isinstance(chosen, str) else None
 
 
 def fingerprint() -> str:
@@ -117,18 +112,24 @@ def fingerprint() -> str:
 def _rule(case: Case, card: Card) -> Route | str:
     """The route, or the reason for leaving the product to cuBLAS."""
     fp32 = case.dtype == torch.float32
+    if case.tiny and case.rows <= routes.DECODE.rows:
+        return routes.DECODE_FP32 if fp32 else routes.DECODE
     if case.tiny:
-        few_rows, more_rows = (
-            (routes.DECODE_FP32, routes.MEDIUM_FP32) if fp32 else (routes.DECODE, routes.MEDIUM)
-        )
-        return few_rows if case.rows <= few_rows.rows else more_rows
+        return routes.MEDIUM_FP32 if fp32 else routes.MEDIUM
     if case.tf32:
         return "TF32 is allowed, and with it cuBLAS is faster than the fused kernel"
     if case.library_calls and not fp32:
         return f"exact {', '.join(case.library_calls)} takes longer inside a 16-bit product than after it"
-    if card.capability != HOPPER:
-        return _unmeasured_rule(case, card)
-    return _fp32_rule(case, card) if fp32 else _hopper_rule(case, card)
+    rule = _unmeasured_rule if card.capability != HOPPER else _fp32_rule if fp32 else _hopper_rule
+    chosen = rule(case, card)
+    if isinstance(chosen, str):
+        return chosen
+    multiple = 16 if chosen.kernel == "portable" else 8
+    if case.columns % multiple or case.depth % multiple:
+        return (
+            f"the fused kernel is fast only where N and K are multiples of {multiple}, not at {_size(case)}"
+        )
+    return chosen
 
 
 def _unmeasured_rule(case: Case, card: Card) -> Route | str:
@@ -143,9 +144,10 @@ def _unmeasured_rule(case: Case, card: Card) -> Route | str:
 def _fp32_rule(case: Case, card: Card) -> Route | str:
     if case.rows < routes.MEDIUM_FP32.rows or case.waves(routes.MEDIUM_FP32, card) < BUSY:
         return _too_few_tiles(case)
-    waves = case.waves(routes.LARGE_FP32, card)
     # Small tiles take 1.2 times as long, so they win where large ones leave more than that idle.
-    large = case.rows >= routes.LARGE_FP32.rows and math.ceil(waves) <= 1.2 * waves
+    large = (
+        case.rows >= routes.LARGE_FP32.rows and 1.2 * _busy_share(case.waves(routes.LARGE_FP32, card)) >= 1
+    )
     return routes.LARGE_FP32 if large else routes.MEDIUM_FP32
 
 
@@ -157,11 +159,18 @@ def _hopper_rule(case: Case, card: Card) -> Route | str:
     if waves < BUSY or case.rows < routes.TURNS.rows:
         return routes.MEDIUM if case.depth <= SHALLOW and waves < BUSY else _too_few_tiles(case)
     saved = SAVED_DEPTH_BACKWARD if case.reads_tile else SAVED_DEPTH
-    if SLOWDOWN * math.ceil(waves) * case.depth <= waves * (case.depth + saved) and case.depth <= DEEPEST:
+    if SLOWDOWN * case.depth / _busy_share(waves) <= case.depth + saved and case.depth <= DEEPEST:
         return routes.SHORT_TURNS if case.reads_tile and waves >= MANY_WAVES else routes.TURNS
-    if not case.reads_tile and waves >= MANY_WAVES and case.depth <= DEEPEST:
+    # The wide kernel wins by only a few percent, which a short last wave would lose again.
+    even = _busy_share(case.waves(routes.WIDE, card)) >= 0.96
+    if not case.reads_tile and waves >= MANY_WAVES and case.depth <= DEEPEST and even:
         return routes.WIDE
     return f"at {_size(case)} cuBLAS gains more on the product than fusing saves after it"
+
+
+def _busy_share(waves: float) -> float:
+    """A last wave of tiles takes as long as a full one."""
+    return waves / math.ceil(waves)
 
 
 def _too_few_tiles(case: Case) -> str:

@@ -103,10 +103,8 @@ def _kernel_plan(problem: Problem, card: Card, launch: Launch, tile_rows: int) -
 
 def _interpreted(launches: list[Launch]) -> Runner:
     def run(tensors: Sequence[torch.Tensor]) -> None:
-        # The interpreter copies each argument onto itself, which autograd would count as a mutation.
-        untracked = [tensor.data for tensor in tensors]
         for launch in launches:
-            _triton.interpret(launch, untracked)
+            _triton.interpret(launch, tensors)
 
     return run
 

@@ -1,0 +1,147 @@
+"""The Hopper kernel's source in the simulator: its numbers, its use of buffers, and that it ends."""
+
+import pytest
+import torch
+
+from fusepass.triton_kernels import hopper, routes
+from fusepass.triton_kernels.problem import Problem
+from fusepass.triton_kernels.staging import staging_for
+from tests.kernels.cases import BF16, CASES, F16, H100, arguments, assert_right, problem_of, sketch
+from tests.kernels.simulator import Hazard, Program, junk, simulate
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """Each simulated warp group would start a pool of its own, for tiles too small to gain from one."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def run(a, b, sides, text, route=routes.TURNS, processors=2, **options):
+    problem = problem_of(a, b, sides, text)
+    assert route in routes.candidates(problem, H100)
+    kinds, dtypes = [kind for kind, _ in problem.bound.epilogue.outputs], problem.bound.output_dtypes
+    partials = (-(-problem.rows // route.rows), problem.columns)
+    outputs = [
+        torch.full(problem.shape, junk(dtype), dtype=dtype)
+        if kind == "store"
+        else torch.full(partials, torch.nan)
+        for kind, dtype in zip(kinds, dtypes, strict=True)
+    ]
+    launch = hopper.launch(problem, route, H100._replace(processors=processors))
+    simulate(launch, [a, b, *sides, *outputs], **options)
+    return [
+        x if kind == "store" else x.sum(0).to(dtype)
+        for kind, dtype, x in zip(kinds, dtypes, outputs, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(F16, (384, 384, 128)), (BF16, (300, 400, 136))], ids=["whole", "ragged"]
+)
+@pytest.mark.parametrize("name", CASES)
+def test_epilogue(name, dtype, size):
+    call = arguments(name, dtype, *size)
+    assert_right(run(*call, seed=name), *call)
+
+
+@pytest.mark.parametrize("route", [routes.TURNS, routes.SHORT_TURNS], ids=str)
+@pytest.mark.parametrize(
+    ("size", "processors"),
+    [
+        pytest.param((2, 8, 8), 132, id="the second worker has no tile"),
+        pytest.param((129, 136, 64), 132, id="the second half is past the edge"),
+        pytest.param((128 * 9 + 1, 136, 8), 3, id="one step for each tile, and a short band"),
+        pytest.param((640, 64, 64 * 5), 1, id="a tile takes the whole ring"),
+        pytest.param((384, 72, 64 * 11), 1, id="a tile goes round the ring"),
+    ],
+)
+@pytest.mark.parametrize("name", ["gelu+slope", "masked"])
+def test_schedule(name, size, processors, route):
+    call = arguments(name, F16, *size)
+    assert_right(run(*call, route, processors, seed=size), *call)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("name", ["gelu", "relu+mask", "residual+slope", "dropout", "sum only"])
+def test_any_order_of_events(name, seed):
+    call = arguments(name, F16, 640, 128, 128)
+    assert_right(run(*call, processors=1, seed=seed), *call)
+
+
+@pytest.mark.parametrize("offset", [8, 1], ids=["by TMA", "by pointer"])
+def test_inputs_inside_larger_tensors(offset):
+    def inside(x, offset):
+        room = torch.full((x.shape[0] + 1, x.shape[1] + 16), torch.nan, dtype=x.dtype)
+        return room[:-1, offset : offset + x.shape[1]].copy_(x)
+
+    a, b, (slope,), text = arguments("times slope", F16, 200, 136, 72)
+    call = inside(a, 8), inside(b, 8), [inside(slope, offset)], text
+    assert staging_for(problem_of(*call)).loads == ((0,) if offset == 8 else ())
+    assert_right(run(*call), *call)
+
+
+def test_64_bit_offsets(monkeypatch):
+    monkeypatch.setattr(Problem, "overflows_int32", True)
+    call = arguments("everything", F16, 200, 136, 72)
+    assert_right(run(*call), *call)
+
+
+@pytest.mark.parametrize(
+    ("name", "loads", "stores", "in_place", "stages"),
+    [
+        ("gelu", (), (0,), False, 5),
+        ("gelu+slope", (), (1, 0), False, 5),
+        ("relu+mask", (), (1, 0), False, 5),
+        ("times slope", (0,), (0,), True, 5),
+        ("masked", (0,), (0,), False, 5),
+        ("two tiles", (0,), (0,), True, 5),
+        ("residual+slope", (1,), (0, 1), True, 4),
+        ("dropout", (1, 0), (0,), True, 4),
+        ("fp32 residual", (), (), False, 5),
+    ],
+)
+def test_what_moves_by_tma(name, loads, stores, in_place, stages):
+    launch = hopper.launch(sketch(name, F16, 8192, 3072, 768), routes.TURNS, H100)
+    staging = launch.arguments["STAGING"]
+    assert (staging.loads, staging.stores, staging.in_place) == (loads, stores, in_place)
+    assert launch.arguments["STAGES"] == stages
+
+
+class LateStoreWait(Program):
+    def store_wait(self, pending):
+        super().store_wait(pending + 1)
+
+
+class LateMultiplyWait(Program):
+    def warpgroup_mma_wait(self, pending, deps):
+        return super().warpgroup_mma_wait(pending + 1, deps)
+
+
+class NoFence(Program):
+    def fence_async_shared(self):
+        pass
+
+
+class WrongByteCount(Program):
+    def expect(self, barrier, nbytes):
+        super().expect(barrier, nbytes + 16)
+
+
+@pytest.mark.parametrize("name", ["gelu", "times slope"])
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (LateStoreWait, "in use|in flight"),
+        (LateMultiplyWait, "in use"),
+        (NoFence, "no fence"),
+        (WrongByteCount, "deadlock"),
+    ],
+)
+def test_simulator_notices_a_mistake(mistake, message, name):
+    call = arguments(name, F16, 640, 128, 192)
+    with pytest.raises(Hazard, match=message):
+        for seed in range(8):
+            run(*call, processors=1, seed=seed, program_type=mistake)
