@@ -80,7 +80,7 @@ def reference(tiny: bool) -> Workload:
 def bert(tiny: bool) -> Workload:
     from transformers import BertConfig, BertModel
 
-    config = BertConfig(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **_sizes(tiny))
+    config = BertConfig(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **_settings(tiny))
     model, shape = BertModel(config, add_pooling_layer=False), (2, 8) if tiny else (64, 128)
     return Workload(HiddenStates(model), lambda: (torch.randint(config.vocab_size, shape),))
 
@@ -89,19 +89,24 @@ def vit(tiny: bool) -> Workload:
     from transformers import ViTConfig, ViTModel
 
     batch, side = (2, 32) if tiny else (64, 224)
-    model = ViTModel(ViTConfig(image_size=side, **_sizes(tiny)), add_pooling_layer=False)
+    model = ViTModel(ViTConfig(image_size=side, **_settings(tiny)), add_pooling_layer=False)
     return Workload(HiddenStates(model), lambda: (torch.randn(batch, 3, side, side),))
 
 
 def gpt2(tiny: bool) -> Workload:
     from transformers import GPT2Config, GPT2Model
 
-    config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False, **_sizes(tiny))
+    config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False, **_settings(tiny))
     shape = (2, 8) if tiny else (16, 512)
     return Workload(HiddenStates(GPT2Model(config)), lambda: (torch.randint(config.vocab_size, shape),))
 
 
-def _sizes(tiny: bool) -> dict[str, Any]:
+def _settings(tiny: bool) -> dict[str, Any]:
     """The configs' defaults are the base models."""
+    from transformers import AttentionInterface
+
+    # Under its own name, "sdpa" gets a dense mask while it is compiled or captured and none in plain eager,
+    # so contenders would run different attention kernels. Under another name it never gets one.
+    AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
     small = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
-    return small if tiny else {}
+    return {"attn_implementation": "unmasked"} | (small if tiny else {})
