@@ -63,7 +63,8 @@ def trace_only(
 
     # Eager's random numbers, and no padding that depends on timings of this card.
     patches = {"fallback_random": True, "shape_padding": False, "freezing": False} | patches
-    with aot_config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True):
+    # A backward compiled this early would otherwise count on running only once, and refuse retain_graph.
+    with aot_config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True, donated_buffer=False):
         return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=patches)
 
 

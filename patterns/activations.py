@@ -10,16 +10,17 @@ import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-Spelling = Callable[[Tensor], Tensor]
+Spelling = Callable[..., Tensor]
 
 
 def _cubic(x: Tensor) -> Tensor:
     return math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
 
 
-# Keyed by the activation's name in the epilogue language.
+# Keyed by the activation's name in the epilogue language. Those without a spelling are one op, or one `where`.
 SPELLINGS: dict[str, tuple[Spelling, ...]] = {
     # clamp(x, min=0), maximum(x, 0) and where(x > 0, x, 0) differ from ReLU at NaN or in the gradient at 0.
     # They fuse as written.
@@ -29,4 +30,17 @@ SPELLINGS: dict[str, tuple[Spelling, ...]] = {
         lambda x: 0.5 * x * (1 + torch.tanh(_cubic(x))),
         lambda x: x * torch.sigmoid(2 * _cubic(x)),
     ),
+    "quick_gelu": (lambda x: x * torch.sigmoid(1.702 * x),),
+    "silu": (lambda x: x / (1 + torch.exp(-x)),),
+    "mish": (lambda x: x * torch.tanh(F.softplus(x)), lambda x: x * torch.tanh(torch.log1p(torch.exp(x)))),
+    "hardswish": (lambda x: x * torch.clamp(x + 3, 0, 6) / 6,),
+    "squared_relu": (lambda x: F.relu(x) ** 2,),
+    "leaky_relu": (),
+    "sigmoid": (),
+    "tanh": (),
+}
+
+# Gradients that autograd writes in a way that follows from no spelling above.
+GRADIENT_SPELLINGS: dict[str, Spelling] = {
+    "squared_relu": lambda x, grad: torch.where(x <= 0, 0, 2 * x * grad),
 }

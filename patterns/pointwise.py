@@ -17,8 +17,8 @@ from fusepass.engine.effects import is_private_write
 from fusepass.engine.nodes import arguments, is_dense, op_name, overload_name, val
 from fusepass.epilogue.bind import round_to
 from fusepass.epilogue.dtypes import FLOATS
-from fusepass.epilogue.expr import Expr, call, const, inputs, leaf
-from fusepass.epilogue.primitives import CAST_TO, COMPARISONS, where
+from fusepass.epilogue.expr import Expr, Operand, call, const, inputs, leaf
+from fusepass.epilogue.primitives import CAST_TO, COMPARISONS, softplus, where
 
 # Takes the op's arguments, with tensors as Exprs. Answers None for arguments it cannot express.
 Rule = Callable[..., Expr | None]
@@ -29,7 +29,7 @@ def _scaled(x: Any, alpha: float) -> Any:
 
 
 def _power(x: Expr, exponent: float) -> Expr | None:
-    if exponent in (2, 3, 4):
+    if exponent in (1, 2, 3, 4):
         return functools.reduce(operator.mul, [x] * int(exponent))
     return call("sqrt", x) if exponent == 0.5 else None
 
@@ -49,8 +49,8 @@ def _gelu(approximate: str) -> str:
     return {"none": "gelu", "tanh": "gelu_tanh"}[approximate]
 
 
-def _gelu_backward(grad: Expr, x: Expr, approximate: str) -> Expr:
-    return call(f"{_gelu(approximate)}_grad", grad, call(f"{_gelu(approximate)}_slope", x))
+def gradient(activation: str, grad: Expr, *args: Operand) -> Expr:
+    return call(f"{activation}_grad", grad, call(f"{activation}_slope", *args))
 
 
 def _threshold(x: Expr, threshold: float, value: float) -> Expr:
@@ -62,18 +62,8 @@ def _threshold_backward(grad: Expr, x: Expr, threshold: float) -> Expr:
 
 
 _SAME_NAME = (
-    "neg",
-    "abs",
-    "exp",
-    "log",
-    "log1p",
-    "sqrt",
-    "erf",
-    "tanh",
-    "sigmoid",
-    "relu",
-    "minimum",
-    "maximum",
+    *("neg", "abs", "exp", "log", "log1p", "sqrt", "erf", "minimum", "maximum"),
+    *("relu", "leaky_relu", "silu", "mish", "hardswish", "sigmoid", "tanh"),
 )
 _BINARY: dict[str, Rule] = {
     "add": lambda a, b, alpha: call("add", a, _scaled(b, alpha)),
@@ -97,10 +87,14 @@ _RULES: dict[str, Rule] = {
     "relu6.default": lambda x: _clamp(x, 0, 6, "le", "ge"),
     "threshold.default": _threshold,
     "gelu.default": lambda x, approximate: call(_gelu(approximate), x),
-    "gelu_backward.default": _gelu_backward,
+    "gelu_backward.default": lambda grad, x, approximate: gradient(_gelu(approximate), grad, x),
     "threshold_backward.default": _threshold_backward,
-    "tanh_backward.default": lambda grad, y: grad * (1 - y * y),
-    "sigmoid_backward.default": lambda grad, y: grad * (y * (1 - y)),
+    "tanh_backward.default": lambda grad, y: call("tanh_grad", grad, 1 - y * y),
+    "sigmoid_backward.default": lambda grad, y: call("sigmoid_grad", grad, y * (1 - y)),
+    "leaky_relu_backward.default": lambda grad, x, slope, _: gradient("leaky_relu", grad, x, slope),
+    **{f"{name}_backward.default": partial(gradient, name) for name in ("silu", "mish", "hardswish")},
+    "softplus.default": lambda x, beta, threshold: softplus(x, threshold) if beta == 1 else None,
+    "native_dropout_backward.default": lambda grad, mask, scale: grad * mask * scale,
 }
 _BOOL_RULES: dict[str, Rule] = {
     **dict.fromkeys(("logical_not.default", "bitwise_not.default"), partial(call, "not")),

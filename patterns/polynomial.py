@@ -36,7 +36,7 @@ def ratio(p: Polynomial, q: Polynomial) -> float | None:
     """The number c with p = c * q, if there is one."""
     if not p or p.keys() != q.keys():
         return None
-    term = min(p, key=len)
+    term = max(q, key=lambda each: abs(q[each]))
     return p[term] / q[term] if close(p, _scale(q, p[term] / q[term])) else None
 
 
@@ -77,7 +77,7 @@ class Atoms:
             if each.op in CASTS:
                 return args[0] if each.op in ("to_f32", own_cast) else None
             if not each.args:
-                return variables[each] if each.op == "input" else {(): each.value}
+                return variables[each] if each.op == "input" else {(): each.value} if each.value else {}
             known = [arg for arg in args if arg is not None]
             result = self._step(each.op, known, learn) if len(known) == len(args) else None
             return result if result is not None and len(result) <= _MAX_TERMS else None
@@ -94,8 +94,10 @@ class Atoms:
             return _scale(args[0], -1)
         if op == "mul":
             return _multiply(*args)
-        if op == "div" and args[1].keys() == {()}:
-            return _scale(args[0], 1 / args[1][()]) if args[1][()] else None
+        if op == "where":  # the condition is an atom that is 0 or 1
+            return _add(_multiply(args[0], args[1]), _multiply(_add({(): 1.0}, _scale(args[0], -1)), args[2]))
+        if op == "div" and args[1].keys() == {()} and args[1][()]:
+            return _scale(args[0], 1 / args[1][()])
         if op == "div":
             inverse = self._atom("inverse", args[1:], learn)
             return inverse and _multiply(args[0], inverse)

@@ -10,8 +10,8 @@ from torch.fx import Graph, Node
 
 from fusepass.engine.nodes import op_name, shape, val
 from fusepass.epilogue.expr import Expr, call, const, leaf
-from fusepass.epilogue.primitives import ACTIVATIONS, CAST_TO
-from fusepass.patterns.pointwise import constants, is_widening, nodes_read, read_step
+from fusepass.epilogue.primitives import ACTIVATIONS, CAST_TO, CASTS
+from fusepass.patterns.pointwise import constants, gradient, is_widening, nodes_read, read_step
 from fusepass.patterns.polynomial import GRAD, Polynomial, X, is_one
 from fusepass.patterns.templates import templates
 from fusepass.patterns.views import same_rows
@@ -46,11 +46,30 @@ class Activations:
             for source in nodes_read(step):
                 self._readers[source].append(node)
         for node in graph.nodes:
-            if node in self._steps:
+            if node in self._steps and node not in self.roots:
                 self._recognise_op(node)
-            # Every smooth activation is x times a function of x.
-            if len(self._readers.get(node, ())) > 1 and node not in self.roots:
+            if self._may_be_input(node) and node not in self.roots:
                 self._search_from(node)
+        self.escaping = self._find_escaping()
+
+    def labels(self) -> list[str]:
+        """One for each activation or gradient that is more than a part of another."""
+        whole = (node for node in self.found if node not in self.roots or node in self.escaping)
+        return [self.found[node].step.op for node in whole]
+
+    def _may_be_input(self, node: Node) -> bool:
+        """A spelled-out activation reads its input twice, or squares a ReLU."""
+        readers = self._readers.get(node, [])
+        return len(readers) > 1 or any(self._steps[reader].op == "relu" for reader in readers)
+
+    def _find_escaping(self) -> set[Node]:
+        """The interior nodes that lead to something besides their activations, such as a saved mask."""
+        escaping: set[Node] = set()
+        for node in sorted(self.roots, reverse=True):
+            roots = self.roots[node]
+            if any(user in escaping or (user not in self.roots and user not in roots) for user in node.users):
+                escaping.add(node)
+        return escaping
 
     def _add(self, root: Node, found: Found) -> None:
         if root not in self.found:
@@ -60,20 +79,43 @@ class Activations:
 
     def _recognise_op(self, node: Node) -> None:
         step = self._steps[node]
+        # Where the forward graph saved a mask or a result, only a node's origin tells a gradient from arithmetic.
+        origin = str(node.meta.get("original_aten")).removeprefix("aten.").removesuffix("_backward.default")
         if activation_of(step):
             self._add(node, Found(step))
-        elif step.op == "where" and step.args[1] is const(0) and step.args[0].op == "input":
-            self._recognise_relu_mask(node, step.args[0].value, step.args[2])
+        elif step.op == "where" and step.args[0].op == "input":
+            self._recognise_gate(node, origin, *step.args)
+        elif step.op == "mul" and origin in ("sigmoid", "tanh") and self._is_slope(step.args[1]):
+            self._add(node, Found(call(f"{origin}_grad", *step.args)))
 
-    def _recognise_relu_mask(self, node: Node, mask: Node, value: Expr) -> None:
-        test = self._steps.get(mask)
-        if test and test.op == "le" and test.args[1] is const(0):
-            gate = test.args[0]
-            step = call("relu", gate) if gate is value else call("relu_grad", value, gate)
-            self._add(node, Found(step, frozenset([mask, *constants(mask)])))
-        elif "threshold_backward" in str(node.meta.get("original_aten")) and value.op == "input":
-            # The forward graph saved the mask; only the node's origin tells this from any masked_fill.
-            self._add(node, Found(call("relu_grad", value, call("not", leaf(mask)))))
+    def _is_slope(self, value: Expr) -> bool:
+        """Whether this is 1 - y * y or y * (1 - y), and so its reader is the gradient's last step."""
+        step = self._step_behind(value)
+        if step is None or step.op == "mul":
+            return step is not None and (self._step_behind(step.args[1]) or step).op == "sub"
+        return step.op == "sub" and (self._step_behind(step.args[1]) or step).op == "mul"
+
+    def _step_behind(self, value: Expr) -> Expr | None:
+        return self._steps.get(value.value) if value.op == "input" else None
+
+    def _recognise_gate(self, node: Node, origin: str, mask: Expr, if_true: Expr, if_false: Expr) -> None:
+        test, scaled = self._step_behind(mask), self._step_behind(if_false)
+        if if_true is const(0) and if_false.op == "input":
+            if test and test.op == "le" and test.args[1] is const(0):
+                gate = test.args[0]
+                step = call("relu", gate) if gate is if_false else call("relu_grad", if_false, gate)
+                self._add(node, Found(step, frozenset([mask.value, *constants(mask.value)])))
+            elif origin == "threshold":
+                self._add(node, Found(call("relu_grad", if_false, call("not", mask))))
+        elif scaled and scaled.op == "mul" and scaled.args[0] is if_true and scaled.args[1].op == "const":
+            slope, interior = scaled.args[1], frozenset([if_false.value, *constants(if_false.value)])
+            if test is call("gt", if_true, 0):
+                interior |= {mask.value, *constants(mask.value)}
+                self._add(node, Found(call("leaky_relu", if_true, slope), interior))
+            elif origin == "leaky_relu":
+                self._add(
+                    node, Found(call("leaky_relu_grad", if_true, call("where", mask, 1, slope)), interior)
+                )
 
     def _search_from(self, x: Node) -> None:
         """Multiplies out what follows from x, node by node, until it is an activation or can be none."""
@@ -88,10 +130,10 @@ class Activations:
             form = None if node in self.found else self._form(node, forms, own_cast)
             if form is None:
                 continue
-            step = self._collapse(form, source, forms)
-            if step is not None:
+            # The search goes on past a match: SiLU is also a part of Mish's gradient.
+            passes_on = self._steps[node].op in ("input", *CASTS)
+            if not passes_on and (step := self._collapse(form, source, forms)):
                 self._add(node, Found(step, self._interior(node, {*forms, *casts} - {source})))
-                continue
             forms[node] = form
             for reader in set(self._readers.get(node, ())) - seen:
                 seen.add(reader)
@@ -118,14 +160,14 @@ class Activations:
                 grad, forms[form.grad] = scaling.args[0], form
             else:
                 grad = grad * factor
-        return call(f"{name}_grad", grad, call(f"{name}_slope", leaf(x)))
+        return gradient(name, grad, leaf(x))
 
     def _form(self, node: Node, forms: dict[Node, _Form], own_cast: str) -> _Form | None:
         step = self._steps[node]
         sources = nodes_read(step)
         # One tensor that does not follow from x may take part: the incoming gradient.
         grads = {forms[each].grad if each in forms else each for each in sources} - {None}
-        if len(grads) > 1 or activation_of(step):
+        if len(grads) > 1:
             return None
         variables = {leaf(each): forms[each].polynomial if each in forms else GRAD for each in sources}
         polynomial = templates().atoms.normal_form(step, variables, own_cast)

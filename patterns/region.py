@@ -28,7 +28,7 @@ from fusepass.patterns.pointwise import is_widening
 from fusepass.patterns.products import Product
 from fusepass.patterns.sides import Blocked, Sides, side_kind
 from fusepass.patterns.steps import Step, steps_of
-from fusepass.patterns.views import is_view, same_rows
+from fusepass.patterns.views import is_view, same_order
 
 MAX_MEMBERS = 64
 
@@ -87,7 +87,7 @@ class Region:
     def _member(self, node: Node) -> Member | None:
         if reads_metadata_only(node):
             return None
-        source, step = same_rows(node), self.steps.step(node)
+        source, step = same_order(node), self.steps.step(node)
         if source is None and step is None and not _sums_columns(node):
             self.foreign_readers.append(node)
             if is_view(node) and self._leads_to_step(node):
@@ -103,6 +103,9 @@ class Region:
             raise Blocked(f"the result of {describe(node)} is not contiguous")
         if source is not None:
             return Member("view", self.members[source].value, (source,)) if self._has(source) else None
+        for each in node.all_input_nodes:
+            if self._has(each) and shape(each)[-1:] != shape(self.root)[-1:]:
+                raise Blocked(f"the columns are regrouped before {describe(node)} reads them")
         return self._colsum(node) if step is None else self._pointwise(node, step)
 
     def _leads_to_step(self, view: Node) -> bool:

@@ -40,9 +40,12 @@ class Steps:
 
     def readers(self, node: Node) -> list[Node]:
         """The node's users, with each one inside an activation standing for the whole."""
-        roots = self._activations.roots
+        roots, escaping = self._activations.roots, self._activations.escaping
         # A root that has no users was erased by an earlier rewrite.
-        return [root for user in node.users for root in roots.get(user, [user]) if root is user or root.users]
+        wholes = [root for user in node.users for root in roots.get(user, ()) if root.users]
+        return [
+            each for each in dict.fromkeys([*node.users, *wholes]) if each not in roots or each in escaping
+        ]
 
 
 def steps_of(context: Context) -> Steps:

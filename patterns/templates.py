@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fusepass._torch import outside_tracing
 from fusepass.epilogue.derivative import gradients
 from fusepass.epilogue.expr import Expr, call, leaf, substitute
-from fusepass.patterns.activations import SPELLINGS, Spelling
+from fusepass.patterns.activations import GRADIENT_SPELLINGS, SPELLINGS, Spelling
 from fusepass.patterns.pointwise import read_step
 from fusepass.patterns.polynomial import GRAD, Atoms, Polynomial, X, close, ratio
 
@@ -25,7 +25,8 @@ class Templates:
         self._gradients: list[tuple[str, Polynomial]] = []
         for name, spellings in SPELLINGS.items():
             for value in (call(name, _X), *map(trace, spellings)) if spellings else ():
-                (gradient,) = gradients([(value, _GRAD)], [_X])
+                written = GRADIENT_SPELLINGS.get(name)
+                gradient = trace(written, (_X, _GRAD)) if written else gradients([(value, _GRAD)], [_X])[0]
                 assert gradient is not None
                 self._values.append((name, self._learn(value)))
                 self._gradients.append((name, self._learn(gradient)))
@@ -49,15 +50,15 @@ def templates() -> Templates:
     return Templates()
 
 
-def trace(spelling: Spelling) -> Expr:
-    """A function of one tensor, in the epilogue language."""
+def trace(spelling: Spelling, variables: tuple[Expr, ...] = (_X,)) -> Expr:
+    """A function of tensors, in the epilogue language."""
     with outside_tracing():
-        graph = make_fx(spelling)(torch.zeros(2, device="cpu", dtype=torch.float32)).graph
-    x, *nodes, output = graph.nodes
-    values = {leaf(x): _X}
+        examples = [torch.zeros(2, device="cpu", dtype=torch.float32) for _ in variables]
+        graph = make_fx(spelling)(*examples).graph
+    *nodes, output = graph.nodes
+    values = dict(zip(map(leaf, nodes), variables, strict=False))
     for node in nodes:
-        step = read_step(node)
-        assert step is not None
-        values[leaf(node)] = substitute(step, values)
+        if step := read_step(node):
+            values[leaf(node)] = substitute(step, values)
     result: Node = output.args[0]
     return values[leaf(result)]

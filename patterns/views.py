@@ -6,6 +6,7 @@ import operator
 
 from torch.fx import Node
 
+from fusepass.engine.effects import is_idle_dropout, is_private_write
 from fusepass.engine.nodes import (
     arguments,
     is_dense,
@@ -24,31 +25,39 @@ _RESHAPES = {
     )
 }
 _EXPANDS = {"aten.expand", "aten.expand_as"}
+_DROPOUTS = {"aten.dropout", "aten.dropout_"}
+_MAY_KEEP_ORDER = _RESHAPES | _EXPANDS | _DROPOUTS | {"aten.permute", "aten.to", "aten.type_as"}
 _REORDERS = {"aten.t", "aten.transpose", "aten.permute", "aten.numpy_T", "aten.mT", "aten.detach"}
 _PARTS = {"aten.slice", "aten.select", "aten.split", "aten.split_with_sizes", "aten.chunk", "aten.unbind"}
 
 
+def same_order(node: Node) -> Node | None:
+    """The input whose elements this node holds in the same order, whatever its shape."""
+    source = node.args[0] if node.args else None
+    if op_name(node) not in _MAY_KEEP_ORDER or not isinstance(source, Node):
+        return None
+    if not is_dense(source) or not is_dense(node) or not _keeps_order(node, source):
+        return None
+    return source if (val(source).dtype, val(source).device) == (val(node).dtype, val(node).device) else None
+
+
 def same_rows(node: Node) -> Node | None:
     """The input whose rows this node holds in the same order, with only the leading dimensions regrouped."""
-    source = node.args[0] if node.args else None
-    if not isinstance(source, Node) or not _keeps_order(node) or not is_dense(source) or not is_dense(node):
-        return None
-    if (val(source).dtype, val(source).device) != (val(node).dtype, val(node).device):
-        return None
-    before, after = shape(source), shape(node)
-    if not before or not after or before[-1] != after[-1] or before[-1] == 0:
-        return None
-    if op_name(node) in _EXPANDS and without_leading_ones(before) != without_leading_ones(after):
-        return None
-    return source
+    source = same_order(node)
+    return source if source and shape(node) and shape(source)[-1:] == shape(node)[-1:] != (0,) else None
 
 
-def _keeps_order(node: Node) -> bool:
+def _keeps_order(node: Node, source: Node) -> bool:
     name = op_name(node)
-    if name == "aten.dropout":
-        _, probability, training = arguments(node)
-        return not training or probability == 0
-    return name in _RESHAPES or name in _EXPANDS or name in ("aten.to", "aten.type_as")
+    if name in _EXPANDS:
+        return without_leading_ones(shape(source)) == without_leading_ones(shape(node))
+    if name == "aten.permute":  # einsum moves dimensions of size 1 about
+        sizes = shape(source)
+        moved = [dim % len(sizes) for dim in arguments(node)[1] if sizes[dim] != 1]
+        return moved == sorted(moved)
+    if name in _DROPOUTS:
+        return is_idle_dropout(node) and (name == "aten.dropout" or is_private_write(node))
+    return True
 
 
 def is_view(node: Node) -> bool:
@@ -57,7 +66,7 @@ def is_view(node: Node) -> bool:
         return is_view(node.all_input_nodes[0])
     name = op_name(node)
     return (
-        name in _RESHAPES or name in _EXPANDS or name in _REORDERS or name in _PARTS or bool(same_rows(node))
+        name in _RESHAPES or name in _EXPANDS or name in _REORDERS or name in _PARTS or bool(same_order(node))
     )
 
 

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+torch.set_num_threads(1)  # the tensors are tiny, and the tests run side by side
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Set before any kernel is defined, so that CPU tensors run the real kernels.

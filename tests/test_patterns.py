@@ -38,6 +38,15 @@ SPELLINGS = {
         lambda x: x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x))),
     ),
     "as a sigmoid": ("gelu_tanh", lambda x: torch.sigmoid(2 * BETA * (x + 0.044715 * x**3)) * x),
+    "silu": ("silu", F.silu),
+    "swish": ("silu", lambda x: torch.sigmoid(x) * x),
+    "quick gelu": ("quick_gelu", lambda x: x * torch.sigmoid(1.702 * x)),
+    "squared relu": ("squared_relu", lambda x: torch.square(F.relu(x))),
+    "leaky relu": ("leaky_relu", lambda x: F.leaky_relu(x, 0.2)),
+    "sigmoid": ("sigmoid", torch.sigmoid),
+    "plain tanh": ("tanh", torch.tanh),
+    "hardswish": ("hardswish", F.hardswish),
+    "mish": ("mish", F.mish),
 }
 
 

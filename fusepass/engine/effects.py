@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from fusepass._torch import OpOverload, schema
-from fusepass.engine.nodes import op_name
+from fusepass.engine.nodes import arguments, op_name
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 # They update their running statistics, though their schemas do not say so.
@@ -69,9 +69,14 @@ def _is_pointwise(op: OpOverload) -> bool:
 
 def _is_random(node: Node) -> bool:
     assert isinstance(node.target, OpOverload)
-    if op_name(node) == "aten.dropout" and not node.args[2]:
+    return torch.Tag.nondeterministic_seeded in node.target.tags and not is_idle_dropout(node)
+
+
+def is_idle_dropout(node: Node) -> bool:
+    if op_name(node) not in ("aten.dropout", "aten.dropout_"):
         return False
-    return torch.Tag.nondeterministic_seeded in node.target.tags
+    _, probability, training = arguments(node)
+    return not training or probability == 0
 
 
 @functools.cache

@@ -32,7 +32,9 @@ def run_patterns(
                 reason = why_unsafe(node, answer, context) or (answer.why_slower() if only_faster else None)
                 if reason is None:
                     apply(node, answer, context)
-                outcomes[node] = Outcome(None, reason) if reason else Outcome(answer.label, None, answer.nodes)
+                outcomes[node] = (
+                    Outcome(None, reason) if reason else Outcome(answer.label, None, answer.nodes)
+                )
             elif isinstance(answer, Refusal):
                 outcomes.setdefault(node, Outcome(None, answer.reason))
     return outcomes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from fusepass.epilogue.expr import ACC, Expr, downstream, inputs
+from fusepass.epilogue.expr import ACC, Expr, downstream, inputs, walk
 from fusepass.epilogue.primitives import ACTIVATIONS, CASTS, COMPARISONS, LOGIC, PRIMITIVES
 from fusepass.epilogue.program import Epilogue
 
@@ -20,10 +20,21 @@ def label(epilogue: Epilogue) -> str:
 
 def words(epilogue: Epilogue) -> list[str]:
     on_product = downstream(epilogue.values, [ACC])
-    steps = [step for step in epilogue.steps if step in on_product and step.op not in _UNNAMED]
+    named = on_product - _parts_of_activations(epilogue)
+    steps = [step for step in epilogue.steps if step in named and step.op not in _UNNAMED]
     found = [_word(step, epilogue, on_product) for step in steps]
     found += ["bias_grad" for output in epilogue.outputs if output.kind == "colsum"]
     return [word for word, _ in itertools.groupby(found)]
+
+
+def _parts_of_activations(epilogue: Epilogue) -> set[Expr]:
+    """Training may store one too, such as the ReLU inside a squared ReLU."""
+    parts: set[Expr] = set()
+    for step in epilogue.steps:
+        formula = PRIMITIVES[step.op].formula
+        if formula and step.op in ACTIVATIONS:
+            parts |= set(walk([formula(*step.args)])) - set(walk(step.args))
+    return parts
 
 
 def _word(step: Expr, epilogue: Epilogue, on_product: set[Expr]) -> str:

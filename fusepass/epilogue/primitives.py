@@ -28,6 +28,7 @@ class Primitive:
     derivative: Derivative | None
     # The same step in simpler ones. Basic steps have none.
     formula: Callable[..., Expr] | None = None
+    constants: int = 0  # how many of the last arguments must be numbers
 
 
 CASTS = {"to_f16": torch.float16, "to_bf16": torch.bfloat16, "to_f32": torch.float32}
@@ -35,7 +36,9 @@ CAST_TO = {dtype: name for name, dtype in CASTS.items()}
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 LOGIC = ("not", "and", "or")
 
-erf, exp, tanh, where = (partial(call, name) for name in ("erf", "exp", "tanh", "where"))
+erf, exp, relu, sigmoid, tanh, where = (
+    partial(call, name) for name in ("erf", "exp", "relu", "sigmoid", "tanh", "where")
+)
 
 
 def _flat(grad: Expr, result: Expr, *args: Expr) -> list[None]:
@@ -73,8 +76,6 @@ PRIMITIVES: dict[str, Primitive] = {
     "log1p": Primitive(1, torch.log1p, lambda g, y, x: [g / (x + 1)]),
     "sqrt": Primitive(1, torch.sqrt, lambda g, y, x: [g / (y * 2)]),
     "erf": Primitive(1, torch.erf, lambda g, y, x: [g * (exp(-(x * x)) * (2 / math.sqrt(math.pi)))]),
-    "tanh": Primitive(1, torch.tanh, lambda g, y, x: [g * (1 - y * y)]),
-    "sigmoid": Primitive(1, torch.sigmoid, lambda g, y, x: [g * (y * (1 - y))]),
     "where": Primitive(3, torch.where, lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g))),
     "not": Primitive(1, torch.logical_not, _flat),
     "and": Primitive(2, torch.logical_and, _flat),
@@ -85,7 +86,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "bias": Primitive(2, torch.add, lambda g, y, a, b: (g, g), lambda a, b: a + b),
 }
 
-# Each activation NAME has a second step, NAME_grad(g, s), for its gradient. In a smooth one, s is a
+# Each activation NAME has a second step, NAME_grad(g, s), for its gradient. Except in ReLU, s is a
 # third step, NAME_slope(x), which a forward kernel can store so that the backward one only multiplies.
 ACTIVATIONS = ["relu"]
 
@@ -96,15 +97,21 @@ PRIMITIVES["relu"] = Primitive(
 PRIMITIVES["relu_grad"] = Primitive(2, None, None, lambda g, gate: where(call("le", gate, 0), 0, g))
 
 
-def _smooth(
-    name: str, aten: Callable[..., torch.Tensor], formula: Callable[..., Expr], slope: Callable[..., Expr]
+def _activation(
+    name: str,
+    aten: Callable[..., torch.Tensor] | None,
+    formula: Callable[..., Expr] | None,
+    slope: Callable[..., Expr],
+    arity: int = 1,
 ) -> None:
-    def derivative(g: Expr, y: Expr, x: Expr) -> list[Expr]:
-        return [call(f"{name}_grad", g, call(f"{name}_slope", x))]
+    """Arguments after the first are the activation's constants."""
+
+    def derivative(g: Expr, y: Expr, x: Expr, *constants: Expr) -> list[Expr | None]:
+        return [call(f"{name}_grad", g, call(f"{name}_slope", x, *constants)), *(None for _ in constants)]
 
     ACTIVATIONS.append(name)
-    PRIMITIVES[name] = Primitive(1, aten, derivative, formula)
-    PRIMITIVES[f"{name}_slope"] = Primitive(1, None, None, slope)
+    PRIMITIVES[name] = Primitive(arity, aten, derivative, formula, constants=arity - 1)
+    PRIMITIVES[f"{name}_slope"] = Primitive(arity, None, None, slope, constants=arity - 1)
     PRIMITIVES[f"{name}_grad"] = Primitive(2, None, None, lambda g, s: g * s)
 
 
@@ -128,13 +135,50 @@ def _gelu_tanh_slope(x: Expr) -> Expr:
     return 0.5 * (1 + t) + 0.5 * x * (1 - t * t) * (_BETA * (1 + 3 * _KAPPA * (x * x)))
 
 
-_smooth("gelu", F.gelu, lambda x: x * _normal_cdf(x), _gelu_slope)
-_smooth(
+def _swish_slope(z: Expr) -> Expr:
+    """The slope of x * sigmoid(c * x), where z = c * x."""
+    return sigmoid(z) * (1 + z * (1 - sigmoid(z)))
+
+
+def softplus(x: Expr, threshold: float = 20) -> Expr:
+    return where(call("gt", x, threshold), x, call("log1p", exp(x)))
+
+
+def _mish_slope(x: Expr) -> Expr:
+    t = tanh(softplus(x))
+    return t + x * sigmoid(x) * (1 - t * t)
+
+
+def _hardswish(x: Expr) -> Expr:
+    low = where(call("lt", x + 3, 0), 0, x + 3)
+    return x * where(call("gt", low, 6), 6, low) / 6
+
+
+def _hardswish_slope(x: Expr) -> Expr:
+    return where(call("le", x, -3), 0, where(call("lt", x, 3), x / 3 + 0.5, 1))
+
+
+_activation("gelu", F.gelu, lambda x: x * _normal_cdf(x), _gelu_slope)
+_activation(
     "gelu_tanh",
     partial(F.gelu, approximate="tanh"),
     lambda x: 0.5 * x * (1 + _cubic_tanh(x)),
     _gelu_tanh_slope,
 )
+_activation("quick_gelu", None, lambda x: x * sigmoid(1.702 * x), lambda x: _swish_slope(1.702 * x))
+_activation("silu", F.silu, lambda x: x * sigmoid(x), _swish_slope)
+_activation("mish", F.mish, lambda x: x * tanh(softplus(x)), _mish_slope)
+_activation("hardswish", F.hardswish, _hardswish, _hardswish_slope)
+_activation("squared_relu", None, lambda x: relu(x) * relu(x), lambda x: 2 * relu(x))
+_activation(
+    "leaky_relu",
+    None,
+    lambda x, c: where(call("gt", x, 0), x, x * c),
+    lambda x, c: where(call("gt", x, 0), 1, c),
+    2,
+)
+_activation("sigmoid", torch.sigmoid, None, lambda x: sigmoid(x) * (1 - sigmoid(x)))
+_activation("tanh", torch.tanh, None, lambda x: 1 - tanh(x) * tanh(x))
 
 
 def expand(roots: Iterable[Expr], keep: Callable[[str], bool] = lambda op: False) -> list[Expr]:

@@ -117,6 +117,8 @@ class _Reader:
         args = tuple(const(float(word)) if _NUMBER.fullmatch(word) else self._lookup(word) for word in words)
         if all(arg.op == "const" for arg in args):
             raise EpilogueError("a step needs an argument that is not a number")
+        if any(arg.op != "const" for arg in args[len(args) - PRIMITIVES[op].constants :]):
+            raise EpilogueError(f"the last argument of {op} must be a number")
         return Expr(op, args)
 
     def _lookup(self, name: str) -> Expr:

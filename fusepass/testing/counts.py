@@ -41,7 +41,7 @@ class NodeCounts(Counter[str]):
                     self._overloads[overload_name(node)] += 1
                 if is_fused(node):
                     found[label(parse(arguments(node)[3]))] += 1
-            found.update(each.step.op for each in Activations(module.graph).found.values())
+            found.update(Activations(module.graph).labels())
         dict.update(self, sorted(found.items()))
 
     def __getitem__(self, key: Any) -> int:

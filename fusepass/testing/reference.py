@@ -37,10 +37,18 @@ def _is_draw(func: Any) -> bool:
     return isinstance(func, OpOverload) and func.overloadpacket.__name__ in _DRAWS
 
 
-class Tape(TorchDispatchMode):
-    """Notes what a run's ReLUs gave, inside fused products too, and which random numbers it drew."""
+class _Mode(TorchDispatchMode):
+    """Sees a compiled graph when it runs, and stays out of the way while it is compiled."""
 
     supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+class Tape(_Mode):
+    """Notes what a run's ReLUs gave, inside fused products too, and which random numbers it drew."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,14 +73,12 @@ class Tape(TorchDispatchMode):
                 self.relus += gemm_epilogue(a, b, side, to_text(alone))
 
 
-class Float64(TorchDispatchMode):
+class Float64(_Mode):
     """Widens every op to float64, and repeats the draws of the unfused run.
 
     Where a ReLU's input is within rounding of zero, it takes the side that the `followed` run took.
     With `fast_gelu`, GELU and its slope are off by the errors that the fast 16-bit forms are allowed.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self, unfused: Tape, followed: Tape, fast_gelu: bool = False) -> None:
         super().__init__()

@@ -73,9 +73,9 @@ def verify(
         fused = runner.run(_callable(program), fused_tape)
         graphs = Verification([], [module_of(program)], [], report)
     else:
-        recorder = _WatchedRecorder(checked, fused_tape)
+        recorder = Recorder(checked)
         with _inductor.compiled_once(model, recorder) as compiled:
-            fused = runner.run(compiled)
+            fused = runner.run(compiled, fused_tape)
         graphs = Verification([], recorder.forward, recorder.backward, recorder.report)
 
     graphs.errors = _errors(runner, (fused, fused_tape), (unfused, unfused_tape), tolerance, graphs.report)
@@ -121,23 +121,6 @@ def _errors(
     if has_fast_form and tolerance is None and any(row["problem"] for row in errors):
         return rows(reference(tape, fast_gelu=True))
     return errors
-
-
-class _WatchedRecorder(Recorder):
-    """Dynamo does not compile under a dispatch mode, so the tape starts inside each compiled graph."""
-
-    def __init__(self, patterns: Iterable[Pattern], tape: Tape) -> None:
-        super().__init__(patterns)
-        self._tape = tape
-
-    def _record(self, module: GraphModule, is_backward: bool) -> Callable[..., Any]:
-        run = super()._record(module, is_backward)
-
-        def watched(*args: Any) -> Any:
-            with self._tape:
-                return run(*args)
-
-        return run if is_backward else watched
 
 
 def _callable(program: ExportedProgram | GraphModule) -> Callable[..., Any]:

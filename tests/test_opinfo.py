@@ -1,0 +1,78 @@
+"""PyTorch's own samples through the pass, and its own checks of a custom op."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fusepass
+from fusepass.ops.gemm import OVERLOADS
+from fusepass.testing import count_nodes
+from tests.helpers import FUSED, randn
+
+PRODUCTS = ["addmm", "mm", "matmul", "bmm", "baddbmm", "nn.functional.linear"]
+ACTIVATIONS = [
+    *(
+        f"nn.functional.{name}"
+        for name in ("relu", "gelu", "silu", "leaky_relu", "hardswish", "mish", "hardtanh")
+    ),
+    *("sigmoid", "tanh"),
+]
+
+
+@functools.cache
+def samples(name, device):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    infos = [info for info in op_db if info.name == name]
+    return [(info.op, sample) for info in infos for sample in info.sample_inputs(device, torch.float32, True)]
+
+
+def agrees_and_fuses(function, tensors):
+    fused = fusepass.fuse(make_fx(function, pre_dispatch=True)(*tensors))
+    results = []
+    for run in (fused, function):
+        out = run(*tensors)
+        upstream = torch.linspace(-1, 2, out.numel()).view(out.shape).to(out)
+        results.append((out, torch.autograd.grad(out, tensors, upstream, materialize_grads=True)))
+    # The samples reach 9 in size, so a sum of their products carries rounding errors of about 1e-4.
+    torch.testing.assert_close(*results, atol=2e-4, rtol=1e-4)
+    assert all(row["fused"] or row["reason"] for row in fusepass.explain(fused))
+    return count_nodes(fused)[FUSED]
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_product_samples(name, device):
+    fused = []
+    for op, sample in samples(name, device):
+        tensors = [x for x in (sample.input, *sample.args) if torch.is_tensor(x)]
+        fused.append(
+            agrees_and_fuses(lambda *xs, op=op, kwargs=sample.kwargs: F.gelu(op(*xs, **kwargs) / 50), tensors)
+        )
+    assert sum(fused) >= len(fused) // 2
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activation_samples(name, device):
+    for op, sample in samples(name, device):
+        x = sample.input.detach().reshape(-1, 1).requires_grad_()
+        w = torch.ones(1, 2, device=device, requires_grad=True)
+        args, kwargs = sample.args, sample.kwargs
+        assert agrees_and_fuses(lambda *xs, op=op, a=args, k=kwargs: op(torch.mm(*xs), *a, **k), [x, w]) == 1
+
+
+@pytest.mark.parametrize("count", OVERLOADS)
+def test_opcheck(count, device):
+    outputs = ["store t1", "colsum t1", "store acc", "store t2", "store t3", "colsum t0"][:count]
+    text = "; ".join(
+        [
+            "v1; s0: row; s1: tile; t0 = bias(acc, s0); t1 = gelu(t0); t2 = mul(t1, s1)",
+            "t3 = gelu_slope(t0)",
+            *outputs,
+        ]
+    )
+    a, b, *sides = randn((2, 3, 8), (8, 4), (4,), (2, 3, 4), device=device)
+    results = torch.library.opcheck(OVERLOADS[count], (a, b, sides[:2], text))
+    assert set(results.values()) == {"SUCCESS"}

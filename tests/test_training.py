@@ -1,0 +1,165 @@
+"""Training as people do it, through the backend's graphs and through `fuse`."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import fusepass
+from fusepass.testing import Recorder, assert_node_counts, count_nodes, verify
+from tests.helpers import FUSED, check, export, mlp
+
+each_route = pytest.mark.parametrize("route", ["export", "compile"])
+
+
+def fused_model(route, model, x):
+    """The model fused, sharing its parameters, and a function that counts its fused forward nodes."""
+    if route == "export":
+        module = fusepass.fuse(export(model, x)).module()
+        return module, lambda: count_nodes(module)[FUSED]
+    recorder = Recorder()
+    return torch.compile(model, backend=recorder), lambda: count_nodes(recorder.forward)[FUSED]
+
+
+def saved_bytes(run, x):
+    saved = {}
+
+    def pack(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        run(x)
+    return sum(saved.values())
+
+
+def save_products(ctx, op, *args, **kwargs):
+    return (
+        CheckpointPolicy.MUST_SAVE
+        if op is torch.ops.aten.addmm.default
+        else CheckpointPolicy.PREFER_RECOMPUTE
+    )
+
+
+@pytest.mark.parametrize("act", [torch.nn.GELU, torch.nn.ReLU])
+@pytest.mark.parametrize("policy", ["none", "full", "selective"])
+def test_checkpointing_saves_and_recomputes_what_it_did_unfused(policy, act, device):
+    layers, x = mlp(act(), device=device), torch.randn(2, 32, 16, device=device, requires_grad=True)
+    contexts = {"context_fn": functools.partial(create_selective_checkpoint_contexts, save_products)}
+
+    def model(x):
+        if policy == "none":
+            return layers(x)
+        return checkpoint(layers, x, use_reentrant=False, **(contexts if policy == "selective" else {}))
+
+    fused, unfused = Recorder(), Recorder(patterns=[])
+    assert saved_bytes(torch.compile(model, backend=fused), x) <= saved_bytes(
+        torch.compile(model, backend=unfused), x
+    )
+    products = [count_nodes(each.backward) for each in (fused, unfused)]
+    assert len({each[FUSED] + each["aten.mm"] + each["aten.addmm"] for each in products}) == 1
+    assert products[0][FUSED] == (2 if policy == "full" else 1)
+    leaves = [x, *layers.parameters()]
+    found = torch.autograd.grad(torch.compile(model, backend=fused)(x).square().sum(), leaves)
+    torch.testing.assert_close(found, torch.autograd.grad(layers(x).square().sum(), leaves))
+
+
+@pytest.mark.parametrize("act", [torch.nn.GELU, torch.nn.ReLU])
+def test_an_exported_module_saves_no_more_than_eager_and_can_be_checkpointed(act, device):
+    model, x = mlp(act(), device=device), torch.randn(32, 16, device=device, requires_grad=True)
+    fused, count = fused_model("export", model, x)
+    assert count() == 1
+    assert saved_bytes(fused, x) <= saved_bytes(model, x)
+    found = torch.autograd.grad(checkpoint(fused, x, use_reentrant=False).sum(), x)
+    torch.testing.assert_close(found, torch.autograd.grad(model(x).sum(), x))
+
+
+@each_route
+def test_autocast_with_a_gradient_scaler(route, device):
+    eager, x = mlp(device=device), torch.randn(32, 16, device=device)
+    model = copy.deepcopy(eager)
+    fused, count = fused_model(route, model, x)
+    scales = []
+    for module, run in ((eager, eager), (model, fused)):
+        # The first steps overflow, and the scaler must see that in the fused gradients too.
+        scaler, optimizer = (
+            torch.amp.GradScaler(device, 2.0**22),
+            torch.optim.SGD(module.parameters(), lr=0.1),
+        )
+        for _ in range(10):
+            optimizer.zero_grad()
+            with torch.autocast(device, torch.float16):
+                loss = F.mse_loss(run(x), x)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        scales.append(scaler.get_scale())
+    assert count() == 1
+    assert 2**12 < scales[0] == scales[1] < 2**22
+    torch.testing.assert_close(list(model.parameters()), list(eager.parameters()), atol=1e-4, rtol=1e-3)
+
+
+@each_route
+@pytest.mark.parametrize("frozen", ["0.weight", "0.bias", "2.weight"])
+def test_frozen_weights(frozen, route, device):
+    model = mlp(device=device)
+    model.get_parameter(frozen).requires_grad_(False)
+    result = check(route, model, (torch.randn(8, 16, device=device),), {FUSED: 1}, {FUSED: 1})
+    assert len(result.errors) == 4
+
+
+@each_route
+def test_tied_weights(route, device):
+    layer = torch.nn.Linear(16, 16, device=device)
+    model = torch.nn.Sequential(layer, torch.nn.GELU(), layer, torch.nn.ReLU())
+    result = check(route, model, (torch.randn(8, 16, device=device),), {FUSED: 2})
+    assert len(result.errors) == 3
+
+
+@each_route
+def test_gradient_accumulation_and_retain_graph(route, device):
+    eager, batches = mlp(device=device), torch.randn(3, 8, 16, device=device)
+    model = copy.deepcopy(eager)
+    fused, count = fused_model(route, model, batches[0])
+    for run in (eager, fused):
+        for x in batches:
+            loss = run(x).square().mean()
+            loss.backward(retain_graph=True)
+            loss.backward()
+    assert count() == 1
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in eager.parameters()])
+
+
+def test_verify_under_autocast(device):
+    with torch.autocast(device, torch.bfloat16):
+        result = verify(mlp(device=device), (torch.randn(8, 16, device=device),), backward=True)
+    assert_node_counts(
+        result.forward + result.backward, {"matmul+bias+gelu": 1, "matmul+gelu_grad+bias_grad": 1}
+    )
+
+
+@each_route
+def test_a_small_transformer_follows_eagers_loss_curve(route, device, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # a CPU takes its 200 steps in ATen
+    layer = torch.nn.TransformerEncoderLayer(32, 4, 64, 0.0, "gelu", batch_first=True)
+    encoder = torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    eager = torch.nn.Sequential(torch.nn.Embedding(20, 32), encoder, torch.nn.Linear(32, 20)).to(device)
+    model, batches = copy.deepcopy(eager), torch.randint(20, (200, 4, 8), device=device)
+    fused, count = fused_model(route, model, batches[0])
+
+    def train(module, run):
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.05)
+        for tokens in batches:
+            loss = F.cross_entropy(run(tokens).flatten(0, 1), (tokens.flatten() * 7 + 3) % 20)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            yield loss.item()
+
+    expected, found = list(train(eager, eager)), list(train(model, fused))
+    assert count() >= 2
+    assert expected[-1] < expected[0] / 10
+    assert found == pytest.approx(expected, rel=1e-3)
