@@ -9,10 +9,10 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fusepass.engine.pattern import Pattern
-from fusepass.passes import checked_patterns, fuse_module
+from fusepass.passes import checked_patterns, fuse_module, sketch_module
 from fusepass.patterns import DEFAULT_PATTERNS
-from fusepass.programs import Program, rewritten
-from fusepass.report import Report
+from fusepass.programs import Program, module_of, rewritten
+from fusepass.report import Report, report_of
 from fusepass.unfusing import unfuse_module
 
 
@@ -39,10 +39,11 @@ def explain(
 
     Takes a program as `fuse` does, or a module or function with its arguments. That is traced as
     `torch.compile` traces it, and `backward=True` adds the products of its backward graph.
+    The report's `draw` method shows the graphs before and after.
     """
     checked = checked_patterns(patterns)
     if isinstance(model, ExportedProgram | GraphModule) and not (args or kwargs or backward):
-        return rewritten(model, lambda module: fuse_module(module, checked))[1]
+        return report_of(sketch_module(module_of(model), checked))
     if isinstance(model, ExportedProgram):
         if not (args or kwargs):
             args, kwargs = example_inputs(model)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from torch.fx import Graph, GraphModule, Node
 
+from fusepass.drawing.sketch import Product, Sketch, steps_of
 from fusepass.engine.nodes import graph_modules
 from fusepass.engine.pattern import Pattern
 from fusepass.engine.run import Outcome, run_patterns
@@ -13,6 +14,7 @@ from fusepass.epilogue.label import label
 from fusepass.epilogue.text import parse
 from fusepass.ops.gemm import is_fused
 from fusepass.patterns.products import is_product, operands
+from fusepass.programs import copy_module
 from fusepass.report import Report, new_row
 
 # The key under which a fused module's `meta` keeps its report, for the message of a failed count.
@@ -39,15 +41,21 @@ def fuse_graph(
     only_faster: bool = False,
 ) -> Report:
     """Rewrites the graph in place. `name` goes in the report's graph column."""
+    return Report(product.row for product in _fuse(graph, patterns, name, compiled, only_faster))
+
+
+def _fuse(
+    graph: Graph, patterns: tuple[Pattern, ...], name: str, compiled: bool, only_faster: bool
+) -> list[Product]:
     # Read before the rewrite, which takes the arguments off the nodes it erases.
     products = {node: operands(node) for node in graph.nodes if is_product(node) or is_fused(node)}
     outcomes = run_patterns(graph, patterns, compiled=compiled, only_faster=only_faster)
-    report = Report()
+    found = []
     for node in sorted(products.keys() | outcomes.keys()):
         row = new_row(node, name, products.get(node, []))
-        row["fused"], row["reason"], _ = outcomes.get(node) or _untouched(node)
-        report.append(row)
-    return report
+        row["fused"], row["reason"], region = outcomes.get(node) or _untouched(node)
+        found.append(Product(node.name, [each.name for each in region], row))
+    return found
 
 
 def _untouched(node: Node) -> Outcome:
@@ -66,3 +74,15 @@ def fuse_module(
         each.recompile()
     module.meta[REPORT] = report
     return report
+
+
+def sketch_module(
+    module: GraphModule, patterns: tuple[Pattern, ...], name: str = "forward", *, compiled: bool = False
+) -> list[Sketch]:
+    """What fusing would do to a module and its subgraphs. Only `explain` pays for this."""
+    sketches = []
+    for path, each in graph_modules(copy_module(module)):
+        title, before = f"{name} {path}".strip(), steps_of(each.graph)
+        products = _fuse(each.graph, patterns, title, compiled, only_faster=False)
+        sketches.append(Sketch(title, before, steps_of(each.graph), products))
+    return sketches

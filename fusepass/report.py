@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Any, TypedDict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from tabulate import tabulate
@@ -12,9 +14,14 @@ from torch.fx import Node
 
 from fusepass.engine.nodes import is_tensor, op_name, shape, short_dtype, val
 
+if TYPE_CHECKING:
+    from fusepass.drawing.sketch import Sketch
+
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*(?:\n {2,}(?!File ")(\S.*))?')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _MODULE_PATH = re.compile(r"\._modules\[['\"](.+?)['\"]\]")
+# The model is `self`, or an argument or the function of a wrapper around it.
+_MODEL_ITSELF = re.compile(r"^(self|fn|args\[0\])(\.|$)")
 
 
 class Row(TypedDict):
@@ -31,9 +38,24 @@ class Row(TypedDict):
 class Report(list[Row]):
     """A list of plain dicts that prints as a table."""
 
+    _sketches: Sequence[Sketch] | None = None
+
+    def draw(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The graphs before and after, as SVG text that a notebook shows as a picture.
+
+        With a `path` that ends in .svg or .html, also writes that file. Needs the `draw` extra.
+        """
+        if self._sketches is None:
+            raise ValueError("this report keeps no graphs: draw the one that fusepass.explain returns")
+        from fusepass.drawing import svg
+
+        drawing = svg.draw([sketch for sketch in self._sketches if sketch.before])
+        if path is not None:
+            svg.save(drawing, self._table("html"), Path(path))
+        return drawing
+
     def __str__(self) -> str:
-        summary = f"{sum(row['fused'] is not None for row in self)} of {len(self)} matrix products fused"
-        return f"{self._table()}\n\n{summary}" if self else "no matrix products"
+        return f"{self._table()}\n\n{summary(self)}" if self else "no matrix products"
 
     __repr__ = __str__
 
@@ -43,6 +65,17 @@ class Report(list[Row]):
     def _table(self, style: str = "simple") -> str:
         headers = ["graph", "module", "source", "shapes", "dtype", "result"]
         return tabulate(list(map(cells, self)), headers, style, disable_numparse=True, missingval="")
+
+
+def report_of(sketches: Sequence[Sketch]) -> Report:
+    """A report that can be drawn."""
+    report = Report(product.row for sketch in sketches for product in sketch.products)
+    report._sketches = sketches
+    return report
+
+
+def summary(report: Report) -> str:
+    return f"{sum(row['fused'] is not None for row in report)} of {len(report)} matrix products fused"
 
 
 def cells(row: Row) -> list[str | None]:
@@ -92,6 +125,5 @@ def _module(meta: dict[str, Any]) -> str | None:
         return None
     # Dynamo names a module by the expression that reaches it: L['self']._modules['up'].
     path = _MODULE_PATH.sub(r".\1", list(stack.values())[-1][0])
-    return (
-        re.sub(r"^[LG]\['(\w+)'\]", r"\1", path).removeprefix("self").removeprefix("fn.").lstrip(".") or None
-    )
+    path = re.sub(r"^[LG]\['(\w+)'\]", r"\1", path)
+    return _MODEL_ITSELF.sub("", path) or None

@@ -11,10 +11,10 @@ from torch.fx import GraphModule
 
 from fusepass import _inductor
 from fusepass._torch import pytree
+from fusepass.drawing.sketch import Sketch
 from fusepass.engine.pattern import Pattern
-from fusepass.passes import fuse_module
-from fusepass.programs import copy_module
-from fusepass.report import Report
+from fusepass.passes import sketch_module
+from fusepass.report import Report, report_of
 
 T = TypeVar("T")
 
@@ -55,11 +55,11 @@ def trace_report(
     backward: bool,
 ) -> Report:
     check_callable(model)
-    report = Report()
+    sketches: list[Sketch] = []
 
     def finish(module: GraphModule, is_backward: bool) -> Callable[..., Any]:
         name = "backward" if is_backward else "forward"
-        report.extend(fuse_module(copy_module(module), patterns, name, compiled=True))
+        sketches.extend(sketch_module(module, patterns, name, compiled=True))
         # The model runs only to reach its later graphs, and unfused it has no kernel to compile.
         return module.forward
 
@@ -73,4 +73,4 @@ def trace_report(
         _inductor.compiled_once(model, backend) as compiled,
     ):
         compiled(*args, **kwargs)
-    return report
+    return report_of(sketches)

@@ -1,0 +1,1 @@
+"""Draws graphs before and after the pass: `sketch` -> `boxes` -> `folding` -> `layout` -> `svg`."""
