@@ -1,0 +1,27 @@
+"""fusepass's pytest plugin.
+
+pytest loads it in every run, so it stands outside the package, whose import needs torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from fusepass.testing import Recorder
+
+
+@pytest.fixture
+def fusepass_recorder() -> Iterator[Recorder]:
+    """A fresh Recorder to pass as `torch.compile(model, backend=...)`, with Dynamo reset before and after."""
+    import torch
+
+    from fusepass.testing import Recorder
+
+    # Otherwise earlier tests use up the recompile limit, or make this test's shapes dynamic.
+    torch.compiler.reset()
+    yield Recorder()
+    torch.compiler.reset()
