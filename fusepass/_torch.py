@@ -89,3 +89,10 @@ def with_graph(
         constants=dict(program.constants),
         verifiers=program.verifiers,
     )
+
+
+def load_pt2(file: Any) -> Any:
+    """`torch.export.load`, which turns the cause of a failure into a log line, without that."""
+    from torch.export.pt2_archive import _package
+
+    return _package.load_pt2(file)

@@ -1,0 +1,88 @@
+"""`fusepass demo`, `explain`, `fuse` and `unfuse`."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import subprocess
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+
+from fusepass import api
+from fusepass.cli import archive
+from fusepass.cli.console import Problem, Result, first_line, progress
+from fusepass.cli.outputs import written_whole
+from fusepass.engine.nodes import graph_modules
+from fusepass.ops.gemm import is_fused
+from fusepass.passes import fuse_module
+from fusepass.patterns import DEFAULT_PATTERNS
+from fusepass.programs import rewritten
+from fusepass.report import Report, summary
+
+
+def demo(options: Namespace) -> int:
+    if not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
+        # Triton reads this when it is imported, which may have happened already.
+        environment = os.environ | {"TRITON_INTERPRET": "1"}
+        return subprocess.run([sys.executable, "-m", "fusepass", "demo"], env=environment).returncode
+    from fusepass.demo import run_demo
+
+    run_demo()
+    return 0
+
+
+def explain(options: Namespace) -> Result:
+    program = load(options).program
+    with progress("matching"):
+        report = api.explain(program)
+    if options.draw:
+        _draw(report, options.draw)
+    return Result(str(report), {"products": report}, _too_few(report, options.min_fused))
+
+
+def fuse(options: Namespace) -> Result:
+    program, extra_files = load(options)
+    with progress("fusing"):
+        fused, report = rewritten(program, lambda module: fuse_module(module, DEFAULT_PATTERNS))
+    if failure := _too_few(report, options.min_fused):
+        return Result(str(report), {"output": None, "products": report}, f"{failure}; wrote nothing")
+    archive.write(archive.Archive(fused, extra_files), options.output)
+    data = {"output": str(options.output), "products": report}
+    return Result(f"{options.output}: {summary(report)}", data)
+
+
+def unfuse(options: Namespace) -> Result:
+    program, extra_files = load(options)
+    count = sum(
+        is_fused(node) for _, each in graph_modules(program.graph_module) for node in each.graph.nodes
+    )
+    with progress("unfusing"):
+        plain = api.unfuse(program)
+    archive.write(archive.Archive(plain, extra_files), options.output)
+    text = f"{options.output}: {count} fused {'node' if count == 1 else 'nodes'} written as ATen ops"
+    return Result(text, {"output": str(options.output), "unfused": count})
+
+
+def load(options: Namespace) -> archive.Archive:
+    for name in options.imports:
+        try:
+            importlib.import_module(name)
+        except ImportError as error:
+            raise Problem(f"cannot import {name}: {first_line(error)}") from error
+    return archive.read(options.file)
+
+
+def _draw(report: Report, path: Path) -> None:
+    try:
+        with written_whole(path) as draft, progress("drawing"):
+            report.draw(draft)
+    except ModuleNotFoundError as error:
+        raise Problem(str(error)) from error
+
+
+def _too_few(report: Report, least: int) -> str | None:
+    count = sum(row["fused"] is not None for row in report)
+    return f"{summary(report)}, and --min-fused is {least}" if count < least else None

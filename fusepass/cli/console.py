@@ -1,0 +1,66 @@
+"""What a command tells its user: a result, a one-line problem, and progress."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from fusepass.triton_kernels.cards import INTERPRETER, card_of
+
+# Seconds before the first line of progress, and between the later ones.
+FIRST_PROGRESS, NEXT_PROGRESS = 3.0, 15.0
+
+
+class Result(NamedTuple):
+    text: str
+    data: dict[str, Any]  # for --json
+    failure: str | None = None  # the check that failed
+
+
+class Problem(Exception):
+    """Something that the user can put right. Its message is one line."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of the innermost cause: PyTorch wraps its errors in others that say less."""
+    while error.__cause__:
+        error = error.__cause__
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+@contextlib.contextmanager
+def progress(work: str) -> Iterator[None]:
+    """Silent for short work. For long work it writes whole lines, which suit a CI log too."""
+    done, start = threading.Event(), time.monotonic()
+
+    def tell() -> None:
+        wait = FIRST_PROGRESS
+        while not done.wait(wait):
+            print(f"{work}... {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+            wait = NEXT_PROGRESS
+
+    thread = threading.Thread(target=tell)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def kernels_on(device: torch.device) -> tuple[str, str]:
+    """What runs the fused nodes on this device: a word for --json, and a sentence."""
+    card = card_of(device)
+    if card is INTERPRETER:
+        return "interpreter", "Fused nodes ran in Triton's interpreter."
+    if card is None:
+        return "aten", f"Fused nodes ran as ATen ops, not as Triton kernels: there are none for {device}."
+    return "gpu", f"Fused nodes ran on {card.name}."

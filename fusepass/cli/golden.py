@@ -1,0 +1,88 @@
+"""A folder of golden files: a program's inputs, its eager outputs, and a list of them."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+
+from fusepass.cli.arrays import read_array, write_array
+from fusepass.cli.console import Problem
+from fusepass.cli.outputs import written_whole
+from fusepass.engine.nodes import short_dtype
+from fusepass.testing.accuracy import Errors, Run, Tolerance, compare
+
+
+class Distance(TypedDict):
+    tensor: str
+    file: str
+    distance: float  # relative, in the 2-norm
+    allowed: float | None
+    max_difference: float
+    problem: str | None
+
+
+def write_golden(folder: Path, inputs: Mapping[str, Any], outputs: Mapping[str, torch.Tensor]) -> None:
+    manifest: dict[str, list[dict[str, Any]]] = {"inputs": [], "outputs": []}
+    with written_whole(folder) as draft:
+        draft.mkdir()
+        for kind, values in (("input", inputs), ("output", outputs)):
+            for path, (name, value) in zip(_paths(draft, kind, len(values)), values.items(), strict=True):
+                tensor = torch.as_tensor(value)
+                write_array(tensor, path)
+                manifest[f"{kind}s"].append(
+                    {
+                        "name": name,
+                        "file": path.name,
+                        "dtype": short_dtype(tensor.dtype),
+                        "shape": tensor.shape,
+                    }
+                )
+        (draft / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
+
+
+def golden_paths(folder: Path, kind: str, count: int) -> list[Path]:
+    if not folder.is_dir():
+        raise Problem(f"{folder} is not a folder of golden files")
+    if (found := len(list(folder.glob(f"{kind}_*.npy")))) != count:
+        raise Problem(f"{folder} has {found} {kind} files, and the program needs {count}")
+    return _paths(folder, kind, count)
+
+
+def _paths(folder: Path, kind: str, count: int) -> list[Path]:
+    return [folder / f"{kind}_{number}.npy" for number in range(count)]
+
+
+def distances(
+    folder: Path, outputs: Mapping[str, torch.Tensor], errors: list[Errors], tolerance: Tolerance | None
+) -> list[Distance]:
+    """How far each output is from its file. `errors` has what the accuracy rule allows these outputs."""
+    allowed = {row["tensor"]: row["allowed"] for row in errors}
+    paths = golden_paths(folder, "output", len(outputs))
+    return [
+        _distance(name, output, path, allowed[name], tolerance)
+        for (name, output), path in zip(outputs.items(), paths, strict=True)
+    ]
+
+
+def _distance(
+    name: str, output: torch.Tensor, path: Path, error: float | None, tolerance: Tolerance | None
+) -> Distance:
+    golden = read_array(path, output.dtype, output.device)
+    # With no limit for an element, this still compares shapes, integers, infinities and NaNs.
+    row = compare(name, Run(output, golden), Run(golden, golden), tolerance or Tolerance(math.inf, 0))
+    # Both may be off from float64 by `error`, in opposite directions.
+    allowed = None if error is None else 2 * error
+    is_far = allowed is not None and row["fused_error"] > allowed
+    return Distance(
+        tensor=name,
+        file=path.name,
+        distance=row["fused_error"],
+        allowed=allowed,
+        max_difference=row["max_difference"],
+        problem=row["problem"] or ("too far from the golden file" if is_far else None),
+    )

@@ -1,0 +1,115 @@
+"""The commands' options and help."""
+
+from __future__ import annotations
+
+import math
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from fusepass.cli import bench, commands, verify
+from fusepass.cli.console import Result
+
+_EPILOG = (
+    "Exit codes: 0 done, 1 a check failed, 2 an unusable file or option, 3 an unexpected error. "
+    "Loading a .pt2 file can run code, as a pickle can: open only files that you trust."
+)
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        "fusepass", description="Fuses matmul + bias + activation in PyTorch graphs.", epilog=_EPILOG
+    )
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers.add_parser("demo", help="fuse the reference network and check it").set_defaults(
+        run=commands.demo
+    )
+
+    def command(
+        name: str, run: Callable[[Namespace], Result], does: str, *options: Callable[..., None]
+    ) -> None:
+        each = subparsers.add_parser(
+            name, help=does, description=f"{does[0].upper()}{does[1:]}.", epilog=_EPILOG
+        )
+        each.set_defaults(run=run)
+        for add in (*options, _common):
+            add(each)
+
+    command("explain", commands.explain, "say what fuses, and why the rest does not", _draw, _min_fused)
+    command("fuse", commands.fuse, "write a fused copy of a program", _output, _min_fused)
+    command("unfuse", commands.unfuse, "write a copy that loads without fusepass", _output)
+    command("verify", verify.run, "check fused results against unfused ones and float64", _verify)
+    command("bench", bench.run, "time fused beside unfused on this machine", _bench)
+    return parser
+
+
+def _common(parser: ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="a .pt2 file from torch.export.save")
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="first import this module, for the program's custom ops or output classes; may be repeated",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def _draw(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--draw", type=_drawing, metavar="OUT", help="draw the graph before and after, as .html or .svg"
+    )
+
+
+def _min_fused(parser: ArgumentParser) -> None:
+    parser.add_argument("--min-fused", type=int, default=0, metavar="N", help="fail if fewer products fuse")
+
+
+def _output(parser: ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="may be FILE itself")
+
+
+def _inputs(add_argument: Callable[..., object]) -> None:
+    add_argument(
+        "--inputs",
+        type=Path,
+        nargs="+",
+        metavar="NPY",
+        help="one .npy file for each input, in order (default: the example inputs in FILE)",
+    )
+
+
+def _verify(parser: ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    _inputs(source.add_argument)
+    source.add_argument(
+        "--golden",
+        type=Path,
+        metavar="DIR",
+        help="run on this folder's inputs, and check against its outputs too",
+    )
+    parser.add_argument(
+        "--write-golden", type=Path, metavar="DIR", help="write the inputs and eager outputs to a new folder"
+    )
+    parser.add_argument("--backward", action="store_true", help="check the gradients too")
+    parser.add_argument("--atol", type=number, help="compare each element, not norms; needs --rtol")
+    parser.add_argument("--rtol", type=number, help="needs --atol")
+
+
+def _bench(parser: ArgumentParser) -> None:
+    _inputs(parser.add_argument)
+    parser.add_argument("--seconds", type=number, default=2.0, help="how long to measure (default: 2)")
+
+
+def number(text: str) -> float:
+    """argparse puts this function's name in its message: "invalid number value"."""
+    if not 0 <= (value := float(text)) < math.inf:
+        raise ArgumentTypeError(f"expected a number of at least 0, not {text!r}")
+    return value
+
+
+def _drawing(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".html", ".svg"):
+        raise ArgumentTypeError(f"the name must end in .html or .svg, and {text!r} does not")
+    return Path(text)

@@ -1,0 +1,86 @@
+"""`fusepass verify`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from typing import Any
+
+import torch
+from tabulate import tabulate
+from torch.export import ExportedProgram
+
+from fusepass.api import fuse, unfuse
+from fusepass.cli import golden
+from fusepass.cli.commands import load
+from fusepass.cli.console import Problem, Result, kernels_on, progress
+from fusepass.cli.inputs import Inputs, device_of, eager_outputs, input_names, outputs_of, read_inputs
+from fusepass.report import summary
+from fusepass.testing.accuracy import Tolerance
+
+_GOLDEN_HEADERS = ["tensor", "file", "distance", "allowed", "max difference", ""]
+
+
+def run(options: Namespace) -> Result:
+    _check_options(options)
+    program = load(options).program
+    paths = options.inputs
+    if options.golden:
+        paths = golden.golden_paths(options.golden, "input", len(input_names(program)))
+    inputs = read_inputs(program, paths)
+    eager = eager_outputs(unfuse(program), inputs)
+    _check_program(program, inputs, eager, options.backward)
+
+    result = _against_unfused(program, inputs, options)
+    if result.failure:
+        return result
+    if options.golden:
+        return _against_golden(program, inputs, options, result)
+    if options.write_golden:
+        golden.write_golden(options.write_golden, inputs.named, eager)
+        return result._replace(text=f"{result.text}\nWrote golden files to {options.write_golden}.")
+    return result
+
+
+def _check_options(options: Namespace) -> None:
+    if (options.atol is None) != (options.rtol is None):
+        raise Problem("pass both --atol and --rtol, or neither")
+    if options.golden and options.write_golden:
+        raise Problem("pass --golden or --write-golden, not both")
+    folder = options.write_golden
+    if folder and folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise Problem(f"cannot write {folder}: it exists and is not an empty folder")
+
+
+def _check_program(program: ExportedProgram, inputs: Inputs, outputs: dict[str, Any], backward: bool) -> None:
+    if not outputs:
+        raise Problem("the program returns no tensor to compare")
+    leaves = filter(torch.is_tensor, (*program.parameters(), *inputs.named.values()))
+    if backward and not any(leaf.requires_grad for leaf in leaves):
+        raise Problem("--backward has nothing to check: no parameter or input requires a gradient")
+
+
+def _against_unfused(program: ExportedProgram, inputs: Inputs, options: Namespace) -> Result:
+    from fusepass.testing import verify  # imports the compiler, which takes seconds
+
+    kernels, where = kernels_on(device_of(program))
+    data: dict[str, Any] = {"kernels": kernels, "errors": None, "golden": None}
+    tolerance = {"atol": options.atol, "rtol": options.rtol}
+    try:
+        with progress("comparing fused, unfused and float64"):
+            checked = verify(program, inputs.args, inputs.kwargs, backward=options.backward, **tolerance)
+    except AssertionError as error:
+        failure, _, table = str(error).partition("\n\n")
+        return Result(f"{table}\n\n{where}", data, failure)
+    return Result(f"{checked}\n\n{summary(checked.report)}. {where}", data | {"errors": checked.errors})
+
+
+def _against_golden(program: ExportedProgram, inputs: Inputs, options: Namespace, so_far: Result) -> Result:
+    with progress("running fused"):
+        outputs = outputs_of(fuse(program), inputs)
+    tolerance = None if options.atol is None else Tolerance(options.atol, options.rtol)
+    rows = golden.distances(options.golden, outputs, so_far.data["errors"], tolerance)
+    cells = [list((row | {"problem": row["problem"] or "ok"}).values()) for row in rows]
+    table = tabulate(cells, _GOLDEN_HEADERS, floatfmt=".1e", missingval="-")
+    failed = ", ".join(row["tensor"] for row in rows if row["problem"])
+    failure = f"results differ from the golden files: {failed}" if failed else None
+    return Result(f"{so_far.text}\n\n{table}", so_far.data | {"golden": rows}, failure)
