@@ -52,7 +52,8 @@ TEMPLATES = {
     "fma": "tl.fma({}, {}, {})",
     "fast_min": "tl.minimum({}, {})",
     "fast_div": "{} / {}",
-    "fast_exp": "tl.exp({})",
+    "fast_exp2": "tl.exp2({})",
+    "fast_reciprocal": "steps.fast_reciprocal({})",
     "fast_tanh": "steps.fast_tanh({})",
 }
 

@@ -1,8 +1,8 @@
 """Lowers an epilogue to the steps that kernels print, with the fast forms where results are 16-bit.
 
-Besides the language's basic steps, a lowered epilogue may hold `fma`, `fast_min`, `fast_div`, `fast_exp`
-and `fast_tanh`. Kernels are compiled without contraction, so a multiply and an add fuse only where `fma`
-says so, and a value has the same bits whatever else is computed beside it.
+Besides the language's basic steps, a lowered epilogue may hold `fma` and the `fast_` steps of codegen.py.
+Kernels are compiled without contraction, so a multiply and an add fuse only where `fma` says so, and a value
+has the same bits whatever else is computed beside it.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ def _tanh_gated(name: str, *coefficients: float) -> Forms:
     return {name: value, f"{name}_slope": slope}
 
 
-_BETA = math.sqrt(2 / math.pi)
+_BETA, _LOG2_E = math.sqrt(2 / math.pi), math.log2(math.e)
 
 EXACT: Forms = {"sigmoid": lambda x: 1 / (1 + call("exp", -x))}
 FAST: Forms = {
@@ -65,8 +65,8 @@ FAST: Forms = {
     **_tanh_gated("gelu_tanh", _BETA, _BETA * 0.044715),
     # Off by a few of fp32's last bits, which a 16-bit result does not keep.
     "div": functools.partial(call, "fast_div"),
-    "exp": functools.partial(call, "fast_exp"),
-    "sigmoid": lambda x: call("fast_div", 1, 1 + call("fast_exp", -x)),
+    "exp": lambda x: call("fast_exp2", x * _LOG2_E),
+    "sigmoid": lambda x: call("fast_reciprocal", 1 + call("fast_exp2", x * -_LOG2_E)),
 }
 
 

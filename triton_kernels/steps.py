@@ -80,3 +80,12 @@ def fast_tanh(x: tl.tensor) -> tl.tensor:
     else:
         x = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
     return x
+
+
+@triton.jit
+def fast_reciprocal(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        x = 1 / x
+    else:
+        x = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    return x

@@ -40,6 +40,7 @@ def offline(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("TRITON_INTERPRET", raising=False)
             patch.setenv("TRITON_LIBCUDA_PATH", str(folder))
+            patch.setenv("LD_LIBRARY_PATH", str(folder), prepend=os.pathsep)  # ahead of a real driver
             patch.setenv("FUSEPASS_CACHE_DIR", str(folder))
             pool.submit(stub_card.install).result()
         yield lambda function, *args: pool.submit(function, *args).result()

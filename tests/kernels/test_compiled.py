@@ -13,10 +13,11 @@ import triton
 from fusepass.epilogue.bind import bind_types
 from fusepass.epilogue.dtypes import Type
 from fusepass.epilogue.expr import ACC, call, side
-from fusepass.epilogue.primitives import LOGIC, PRIMITIVES
+from fusepass.epilogue.primitives import CAST_TO, LOGIC, PRIMITIVES
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.triton_kernels import _triton, plans, pointwise, routes, sums
 from fusepass.triton_kernels.arguments import Pointer
+from fusepass.triton_kernels.problem import Matrix
 from tests.kernels import stub_card
 from tests.kernels.cases import A100, B200, BF16, CASES, F16, F32, H100, RTX3090, sketch
 
@@ -73,8 +74,8 @@ def events(ptx):
     return "".join(list(EVENTS)[found.lastindex - 1] for found in re.finditer(pattern, ptx))
 
 
-# Spills that the prototype had, or that need more registers than a worker has, in bytes for each thread.
-SPILLS = {"gelu+slope": 80, "residual+slope": 160, "fp32 residual": 160, "everything": 1024}
+# Bytes for each thread: the most that any supported Triton spills today. No other epilogue may spill.
+SPILLS = {"gelu+slope": 80, "residual+slope": 176, "fp32 residual": 56, "everything": 384}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -153,27 +154,30 @@ def test_one_tf32_product_where_the_user_allows_it(offline):
     assert "cvt.rna.tf32" in one
 
 
-def every_step(dtype):
-    """A problem whose epilogue chains all the steps, with numbers that have no literal."""
-    value = ACC
-    for op, primitive in PRIMITIVES.items():
-        tests = [call("gt", value, 0), call("lt", side(0), torch.inf)]
-        args = tests if op in LOGIC else [tests[0], -0.0, 1e-40] if op == "where" else [value, side(0)]
-        value = call(op, *args[: primitive.arity]) * ACC + 1 / value
-    value = call(f"to_{'f32' if dtype == F32 else 'bf16'}", value)
-    epilogue = Epilogue(("row",), (Output("store", value), Output("colsum", value)))
-    return bind_types(epilogue, dtype, (Type(dtype),))
+def every_step(dtype, stored):
+    """An epilogue that takes each basic step on a tile and on a scalar, with numbers that have no literal."""
+    value = call("gelu", ACC + call("gelu", side(0)))
+    basic = {op: primitive for op, primitive in PRIMITIVES.items() if primitive.formula is None}
+    for op, primitive in basic.items():
+        for x in (value, side(0)):
+            tests = [call("gt", x, 0), call("lt", side(0), torch.inf)]
+            args = tests if op in LOGIC else [tests[0], -0.0, 1e-40] if op == "where" else [x, 3.0]
+            value = call(op, *args[: primitive.arity]) * ACC + value
+    value = call(CAST_TO[stored], value)
+    return bind_types(Epilogue(("scalar",), (Output("store", value),)), dtype, (Type(dtype),))
 
 
-def compile_every_step(dtype):
-    problem = dataclasses.replace(sketch("gelu", dtype, *SIZE), bound=every_step(dtype))
-    return compile_product(H100, routes.DECODE_FP32 if dtype == F32 else routes.DECODE, problem)
+def compile_every_step(route, stored):
+    problem = sketch("gelu", BF16, *SIZE)
+    problem = dataclasses.replace(problem, bound=every_step(BF16, stored), sides=(Matrix.dense(BF16, 1, 1),))
+    return compile_product(H100, route, problem)
 
 
-@pytest.mark.parametrize("dtype", [BF16, F32])
-def test_every_step_compiles(dtype, offline):
-    ptx = offline(compile_every_step, dtype).ptx
-    assert ("div.rn.f32" in ptx, "div.full.f32" in ptx) == (dtype == F32, dtype == BF16)
+@pytest.mark.parametrize("stored", [BF16, F32], ids=["fast", "exact"])
+@pytest.mark.parametrize("route", [routes.DECODE, routes.TURNS._replace(rows=64, columns=16)], ids=str)
+def test_every_step_compiles_in_triton_and_gluon(route, stored, offline):
+    ptx = offline(compile_every_step, route, stored).ptx
+    assert ("div.rn.f32" in ptx, "div.full.f32" in ptx) == (stored == F32, stored == BF16)
     assert "max.NaN.f32" in ptx and "min.NaN.f32" in ptx
     assert ".f64" not in ptx
 
