@@ -5,6 +5,8 @@ pytest loads it in every run, so it stands outside the package, whose import nee
 
 from __future__ import annotations
 
+import logging
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -15,12 +17,16 @@ if TYPE_CHECKING:
 
 
 @pytest.fixture
-def fusepass_recorder() -> Iterator[Recorder]:
+def fusepass_recorder(monkeypatch: pytest.MonkeyPatch) -> Iterator[Recorder]:
     """A fresh Recorder to pass as `torch.compile(model, backend=...)`, with Dynamo reset before and after."""
     import torch
 
+    from fusepass._inductor import TRACE_LOGGER
     from fusepass.testing import Recorder
 
+    if "TORCH_TRACE" not in os.environ:
+        # pytest would capture its empty records, and bury a failure's message under screens of them.
+        monkeypatch.setattr(logging.getLogger(TRACE_LOGGER), "disabled", True)
     # Otherwise earlier tests use up the recompile limit, or make this test's shapes dynamic.
     torch.compiler.reset()
     yield Recorder()

@@ -85,3 +85,7 @@ def compiled_once(model: Callable[..., Any], backend: Callable[..., Any]) -> Ite
     finally:
         for code in codes:
             torch._dynamo.reset_code(code)
+
+
+# The logger behind TORCH_TRACE. Its records have no message.
+TRACE_LOGGER = "torch.__trace"

@@ -54,3 +54,4 @@ def test_the_fixture_is_fresh_and_a_wrong_count_explains_itself(run_pytest):
     assert "E fusepass.gemm_epilogue 2 1 <-" in " ".join(output.split())
     assert "not fused: no activation or arithmetic follows" in output
     assert "counts.py" not in output, "the failure should point at the user's line"
+    assert "torch.__trace" not in output
