@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import gc
+import time
 from collections.abc import Callable
-from functools import partial
 from statistics import median
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +21,6 @@ from tqdm import tqdm
 
 import fusepass
 from bench.results import describe, machine
-from bench.timing import host_seconds
 from fusepass.passes import fuse_graph
 from fusepass.programs import copy_module, module_of
 
@@ -94,21 +94,24 @@ def _append(graph: Graph, nodes: list[Node], copied: dict[Node, Node]) -> dict[N
     return copied
 
 
-def _seconds(run: Callable[[], object]) -> float:
+def _timed(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
     gc.collect()  # the collector stays on, as it is for users, but gets no garbage from the round before
-    return host_seconds(run)
+    start = time.perf_counter()
+    result = function(*args)
+    return time.perf_counter() - start, result
 
 
 def measure(
     build: Callable[[int], ExportedProgram | GraphModule], layers: int, rounds: int
 ) -> dict[str, object]:
+    fusepass.fuse(build(1))  # so that no round holds an import or one-time set-up
     program = build(layers)
     module = module_of(program)
-    report = fusepass.explain(program)  # also warms up, so that the rounds hold no import or one-time set-up
     whole, alone = [], []
     for _ in range(rounds):
-        whole.append(_seconds(partial(fusepass.fuse, program)))
-        alone.append(_seconds(partial(fuse_graph, copy_module(module).graph, fusepass.DEFAULT_PATTERNS, "")))
+        whole.append(_timed(fusepass.fuse, program)[0])
+        seconds, report = _timed(fuse_graph, copy_module(module).graph, fusepass.DEFAULT_PATTERNS, "forward")
+        alone.append(seconds)
     return {
         "graph": build.__name__,
         "layers": layers,
