@@ -31,6 +31,9 @@ TEMPLATES = {
     "minimum": "tl.minimum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
     "maximum": "tl.maximum({}, {}, propagate_nan=tl.PropagateNan.ALL)",
     "exp": "steps.exp({})",
+    "expm1": "steps.expm1({})",
+    "sin": "tl.sin({})",
+    "cos": "tl.cos({})",
     "log": "tl.log({})",
     "log1p": "steps.log1p({})",
     "sqrt": "tl.sqrt_rn({})",
@@ -61,10 +64,13 @@ TEMPLATES = {
 def source(bound: Bound) -> str:
     roots = lower(bound.epilogue.values, is_fast(bound))
     names = {ACC: "acc"} | {side(index): f"sides[{index}]" for index in range(len(bound.epilogue.sides))}
+    # A number takes its dtype from a tensor beside it. Where there is none, it has to be one itself.
+    order = walk(roots)
+    alone = {*roots, *(expr.args[0] for expr in order if {arg.op for arg in expr.args} == {"const"})}
     lines: list[str] = []
-    for expr in walk(roots):
+    for expr in order:
         if expr.op == "const":
-            names[expr] = _number(expr.value)
+            names[expr] = _number(expr.value, as_tensor=expr in alone)
         elif expr.args:
             names[expr] = f"t{len(lines)}"
             lines.append(f"{names[expr]} = {TEMPLATES[expr.op].format(*(names[arg] for arg in expr.args))}")
@@ -74,10 +80,10 @@ def source(bound: Bound) -> str:
     return "def epilogue(acc, sides):\n" + "".join(f"    {line}\n" for line in lines)
 
 
-def _number(value: float) -> str:
+def _number(value: float, as_tensor: bool) -> str:
     value = round_to(value, torch.float32)
     if repr(value) == "0.0" or torch.finfo(torch.float32).smallest_normal <= abs(value) < math.inf:
-        return repr(value)
+        return f"tl.cast({value!r}, tl.float32)" if as_tensor else repr(value)
     # Triton would make a subnormal fp64 and drop the sign of a zero. Infinity and NaN have no literal.
     (bits,) = struct.unpack("<i", struct.pack("<f", value))
     return f"tl.cast({bits}, tl.float32, bitcast=True)"

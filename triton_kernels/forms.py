@@ -20,7 +20,7 @@ from fusepass.epilogue.primitives import expand
 Forms = dict[str, Callable[..., Expr]]
 
 # These take tens of instructions for each element, against one or two for any other step.
-LIBRARY_CALLS = frozenset({"erf", "exp", "log", "log1p", "tanh"})
+LIBRARY_CALLS = frozenset({"cos", "erf", "exp", "expm1", "log", "log1p", "sin", "tanh"})
 
 # The tanh of either GELU is exactly 1 in fp32 from x = 6 on. Capping x * x there keeps the fitted
 # polynomial from turning round, and the slope from becoming 0 * inf.

@@ -56,6 +56,15 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        x = tl.where(tl.abs(x) < 1e-8, x, (tl.exp(x.to(tl.float64)) - 1).to(tl.float32))
+    else:
+        x = libdevice.expm1(x)
+    return x
+
+
+@triton.jit
 def log1p(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         x = tl.where(tl.abs(x) < 1e-8, x, tl.log(1 + x.to(tl.float64)).to(tl.float32))

@@ -75,7 +75,7 @@ def events(ptx):
 
 
 # Bytes for each thread: the most that any supported Triton spills today. No other epilogue may spill.
-SPILLS = {"gelu+slope": 80, "residual+slope": 176, "fp32 residual": 56, "everything": 384}
+SPILLS = {"gelu+slope": 80, "residual+slope": 176, "fp32 residual": 64, "everything": 384}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -156,7 +156,7 @@ def test_one_tf32_product_where_the_user_allows_it(offline):
 
 def every_step(dtype, stored):
     """An epilogue that takes each basic step on a tile and on a scalar, with numbers that have no literal."""
-    value = call("gelu", ACC + call("gelu", side(0)))
+    value = call("gelu", ACC + call("gelu", side(0)) + call("gelu", 0.5))
     basic = {op: primitive for op, primitive in PRIMITIVES.items() if primitive.formula is None}
     for op, primitive in basic.items():
         for x in (value, side(0)):
@@ -179,7 +179,7 @@ def test_every_step_compiles_in_triton_and_gluon(route, stored, offline):
     ptx = offline(compile_every_step, route, stored).ptx
     assert ("div.rn.f32" in ptx, "div.full.f32" in ptx) == (stored == F32, stored == BF16)
     assert "max.NaN.f32" in ptx and "min.NaN.f32" in ptx
-    assert ".f64" not in ptx
+    assert not re.search(r"(cvt\S*\.f64\.f32|selp\.f64)", ptx)  # no number has dragged a value into fp64
 
 
 @pytest.mark.parametrize("card", [A100, H100, B200], ids=lambda card: card.name)

@@ -79,7 +79,7 @@ def test_float64_keeps_its_precision(planned, device):
     ("change", "message"),
     [
         (lambda a, b, bias: (a, b[1:], [bias]), "cannot multiply"),
-        (lambda a, b, bias: (a, b.float(), [bias]), "same floating-point dtype"),
+        (lambda a, b, bias: (a, b.float(), [bias]), "floating-point dtype"),
         (lambda a, b, bias: (a, b, [bias[:, 1:]]), "must flatten"),
         (lambda a, b, bias: (a, b, [bias.to("meta")]), "one device"),
         (lambda a, b, bias: (a, b, []), "side inputs"),

@@ -64,6 +64,13 @@ def test_number_keeps_its_fp32_bits(number, device):
     assert got.isnan() if math.isnan(number) else got.cpu().view(torch.int32) == want.view(torch.int32)
 
 
+def test_step_on_numbers_alone(device):
+    # The text form has none, but writing out a formula can leave one.
+    x = torch.ones(2, 3, device=device)
+    (got,) = launch.pointwise(x, [], stores(ACC * call("tanh", 0.5) + call("sub", 3, 1)))
+    torch.testing.assert_close(got, x * math.tanh(0.5) + 2)
+
+
 def test_negating_zero_flips_its_sign(device):
     (got,) = launch.pointwise(torch.zeros(1, 1, device=device), [], stores(1 / -ACC))
     assert got.item() == -math.inf
