@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from fusepass.engine.pattern import Pattern
 from fusepass.passes import checked_patterns, fuse_module, sketch_module
 from fusepass.patterns import DEFAULT_PATTERNS
-from fusepass.programs import Program, module_of, rewritten
+from fusepass.programs import Program, rewritten
 from fusepass.report import Report, report_of
 from fusepass.unfusing import unfuse_module
 
@@ -43,7 +43,7 @@ def explain(
     """
     checked = checked_patterns(patterns)
     if isinstance(model, ExportedProgram | GraphModule) and not (args or kwargs or backward):
-        return report_of(sketch_module(module_of(model), checked))
+        return report_of(rewritten(model, lambda module: sketch_module(module, checked))[1])
     if isinstance(model, ExportedProgram):
         if not (args or kwargs):
             args, kwargs = example_inputs(model)

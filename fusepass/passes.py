@@ -14,7 +14,6 @@ from fusepass.epilogue.label import label
 from fusepass.epilogue.text import parse
 from fusepass.ops.gemm import is_fused
 from fusepass.patterns.products import is_product, operands
-from fusepass.programs import copy_module
 from fusepass.report import Report, new_row
 
 # The key under which a fused module's `meta` keeps its report, for the message of a failed count.
@@ -50,6 +49,8 @@ def _fuse(
     # Read before the rewrite, which takes the arguments off the nodes it erases.
     products = {node: operands(node) for node in graph.nodes if is_product(node) or is_fused(node)}
     outcomes = run_patterns(graph, patterns, compiled=compiled, only_faster=only_faster)
+    # A gated node takes the place of two products.
+    outcomes |= {node: each for each in outcomes.values() for node in each.nodes if node in products}
     found = []
     for node in sorted(products.keys() | outcomes.keys()):
         row = new_row(node, name, products.get(node, []))
@@ -79,10 +80,11 @@ def fuse_module(
 def sketch_module(
     module: GraphModule, patterns: tuple[Pattern, ...], name: str = "forward", *, compiled: bool = False
 ) -> list[Sketch]:
-    """What fusing would do to a module and its subgraphs. Only `explain` pays for this."""
+    """As `fuse_module`, with each graph sketched before and after. Only `explain` pays for that."""
     sketches = []
-    for path, each in graph_modules(copy_module(module)):
+    for path, each in graph_modules(module):
         title, before = f"{name} {path}".strip(), steps_of(each.graph)
         products = _fuse(each.graph, patterns, title, compiled, only_faster=False)
         sketches.append(Sketch(title, before, steps_of(each.graph), products))
+        each.recompile()
     return sketches

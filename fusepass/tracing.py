@@ -14,6 +14,7 @@ from fusepass._torch import pytree
 from fusepass.drawing.sketch import Sketch
 from fusepass.engine.pattern import Pattern
 from fusepass.passes import sketch_module
+from fusepass.programs import copy_module
 from fusepass.report import Report, report_of
 
 T = TypeVar("T")
@@ -59,7 +60,7 @@ def trace_report(
 
     def finish(module: GraphModule, is_backward: bool) -> Callable[..., Any]:
         name = "backward" if is_backward else "forward"
-        sketches.extend(sketch_module(module, patterns, name, compiled=True))
+        sketches.extend(sketch_module(copy_module(module), patterns, name, compiled=True))
         # The model runs only to reach its later graphs, and unfused it has no kernel to compile.
         return module.forward
 
