@@ -114,8 +114,9 @@ def _panel(parent: Element, sketch: Sketch, repeats: list[Repeat], fused: bool) 
     for box, repeat in folded.boxes.items():
         around: dict[Hashable, Caption] = {repeat: repeat_caption(repeat, products)} if repeat else {}
         if boxes[box].kind in ("product", "epilogue"):
-            label = products[box.product].row["fused"]
-            around[repeat, box.product] = Caption("region", label or "")
+            # Products that one node replaces share a region, and so a frame.
+            _, region, row = products[box.product]
+            around[repeat, frozenset(region)] = Caption("region", row["fused"] or "")
         captions |= around
         frames[box] = list(around)
     sizes = {key: (_width(caption.title), _PADDING) for key, caption in captions.items()}
