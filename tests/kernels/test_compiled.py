@@ -163,7 +163,7 @@ def every_step(dtype, stored):
             tests = [call("gt", x, 0), call("lt", side(0), torch.inf)]
             args = tests if op in LOGIC else [tests[0], -0.0, 1e-40] if op == "where" else [x, 3.0]
             value = call(op, *args[: primitive.arity]) * ACC + value
-    value = call(CAST_TO[stored], value)
+    value = call(CAST_TO[stored], value / ACC)  # a division by a number may become a multiplication
     return bind_types(Epilogue(("scalar",), (Output("store", value),)), dtype, (Type(dtype),))
 
 
