@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
-from torch._dynamo.utils import counters
 
 import fusepass
 from bench import contenders, cuda, timing
@@ -46,7 +45,6 @@ def first_call_seconds(case: Case, contender: str, device: str) -> float:
 
 def _forget_earlier_cases() -> None:
     torch.compiler.reset()  # the cases share their code, and with it Dynamo's recompile limit
-    counters.clear()  # `backend_report` reads these, and would add up the whole run
     gc.collect()
     torch.cuda.empty_cache()
 

@@ -5,11 +5,25 @@ from __future__ import annotations
 import importlib.metadata
 
 from fusepass import ops  # noqa: F401 (importing `ops` registers torch.ops.fusepass)
-from fusepass.api import backend_report, explain, fuse, unfuse
+from fusepass.api import backend_report, explain, fuse, inductor_pass, unfuse
 from fusepass.patterns import DEFAULT_PATTERNS
+from fusepass.patterns.user_activation import activation
+from fusepass.patterns.user_fusion import pattern
 from fusepass.report import Report
+from fusepass.tuner import tune
 
-__all__ = ["DEFAULT_PATTERNS", "Report", "backend_report", "explain", "fuse", "unfuse"]
+__all__ = [
+    "DEFAULT_PATTERNS",
+    "Report",
+    "activation",
+    "backend_report",
+    "explain",
+    "fuse",
+    "inductor_pass",
+    "pattern",
+    "tune",
+    "unfuse",
+]
 
 # Installed, the backend is found by its entry point. A bare checkout has none.
 if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="fusepass"):

@@ -19,6 +19,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import Graph, GraphModule
 
@@ -28,6 +29,7 @@ __all__ = [
     "compile_fx",
     "min_cut_rematerialization_partition",
     "register_backend",
+    "select_decomp_table",
 ]
 
 
@@ -46,7 +48,7 @@ def replayed_counter() -> Counter[str]:
 
 
 def is_backward(graph: Graph) -> bool:
-    return any(node.meta.get("partitioner_tag") == "is_backward" for node in graph.nodes)
+    return any(node.name.startswith("tangents_") for node in graph.find_nodes(op="placeholder"))
 
 
 def trace_only(
@@ -64,7 +66,9 @@ def trace_only(
     # Eager's random numbers, and no padding that depends on timings of this card.
     patches = {"fallback_random": True, "shape_padding": False, "freezing": False} | patches
     # A backward compiled this early would otherwise count on running only once, and refuse retain_graph.
-    with aot_config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True, donated_buffer=False):
+    with aot_config.patch(
+        enable_autograd_cache=False, force_non_lazy_backward_lowering=True, donated_buffer=False
+    ):
         return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=patches)
 
 

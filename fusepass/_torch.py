@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ def redispatch(op: OpOverload, keys: KeySet, kernel: Callable[..., Any], *args: 
     """Continues a call after autograd. If only `kernel` is left, this saves a second trip through C++."""
     keys = keys & _AFTER_AUTOGRAD
     with below_autograd():
-        return kernel(*args) if keys.raw_repr() in _DEVICES_ONLY else op.redispatch(keys, *args)
+        return kernel(op, *args) if keys.raw_repr() in _DEVICES_ONLY else op.redispatch(keys, *args)
 
 
 def is_transformed(tensors: Sequence[torch.Tensor]) -> bool:
@@ -55,6 +56,13 @@ def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
 def outside_tracing() -> Iterator[None]:
     with _disable_current_modes(), torch._C._DisableAutocast(), torch.inference_mode(False):
         yield
+
+
+@functools.cache
+def core_decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._decomp import core_aten_decompositions
+
+    return dict(core_aten_decompositions().items())
 
 
 def schema(op: OpOverload) -> Any:

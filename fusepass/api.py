@@ -54,8 +54,21 @@ def explain(
     return trace_report(model, args, kwargs, checked, backward)
 
 
+def inductor_pass(patterns: Iterable[Pattern] = DEFAULT_PATTERNS, *, always: bool = False) -> Any:
+    """The fusion pass for an Inductor set-up of your own: give it as the option `post_grad_custom_pre_pass`.
+
+    Unless `always` is set, it leaves a match to Inductor where the kernel would not win.
+    """
+    from fusepass.backend import Fusion, PostGradPass
+
+    return PostGradPass(Fusion(checked_patterns(patterns), always))
+
+
 def backend_report() -> Report:
-    """What the "fusepass" backend did to each graph that this process compiled or took from the cache."""
+    """What the "fusepass" backend did to each graph that it compiled or took from the cache.
+
+    `torch.compiler.reset()` empties it.
+    """
     from fusepass.backend import recorded_rows
 
     return recorded_rows()

@@ -23,7 +23,7 @@ from fusepass.triton_kernels import choice
 
 log = logging.getLogger("fusepass")
 
-_ROW_KEY = "fusepass row "
+_REPORT_KEY = "fusepass report "
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,9 @@ class PostGradPass(_inductor.CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for other in self.before:
             other(graph)
-        for position, row in enumerate(self.fusion.run(graph)):
-            _inductor.replayed_counter()[_ROW_KEY + json.dumps([position, row])] += 1
+        report = self.fusion.run(graph)
+        _inductor.replayed_counter()[_REPORT_KEY + json.dumps(report)] += 1
+        for row in report:
             log.info("%s", " | ".join(filter(None, cells(row))))
 
     def uuid(self) -> str | None:
@@ -107,9 +108,11 @@ class Backend:
         return _inductor.compile_fx(module, inputs, config_patches=_with_fusion(settings.config, fusion))
 
     def reset(self) -> None:
-        """Called by `torch.compiler.reset()`, to free CUDA graphs."""
+        """Called by `torch.compiler.reset()`, to free CUDA graphs and start the report afresh."""
         for reset in self._resets.values():
             reset()
+        for key in _recorded_keys():
+            del _inductor.replayed_counter()[key]
 
 
 backend = Backend()
@@ -119,9 +122,13 @@ def register() -> None:
     _inductor.register_backend(backend, name="fusepass")
 
 
+def _recorded_keys() -> list[str]:
+    return [key for key in _inductor.replayed_counter() if key.startswith(_REPORT_KEY)]
+
+
 def recorded_rows() -> Report:
-    keys = (key for key in _inductor.replayed_counter() if key.startswith(_ROW_KEY))
-    return Report(json.loads(key.removeprefix(_ROW_KEY))[1] for key in keys)
+    keys = (key for key in _recorded_keys() for _ in range(_inductor.replayed_counter()[key]))
+    return Report(row for key in keys for row in json.loads(key.removeprefix(_REPORT_KEY)))
 
 
 def _pop_fusion(options: dict[str, Any]) -> Fusion:

@@ -9,12 +9,13 @@ from torch.fx import Graph, GraphModule, Node
 from fusepass.drawing.sketch import Product, Sketch, steps_of
 from fusepass.engine.nodes import graph_modules
 from fusepass.engine.pattern import Pattern
+from fusepass.engine.rewrite import LABEL, PARTNER
 from fusepass.engine.run import Outcome, run_patterns
 from fusepass.epilogue.label import label
 from fusepass.epilogue.text import parse
 from fusepass.ops.gemm import is_fused
 from fusepass.patterns.products import is_product, operands
-from fusepass.report import Report, new_row
+from fusepass.report import Report, new_row, with_origin
 
 # The key under which a fused module's `meta` keeps its report, for the message of a failed count.
 REPORT = "fusepass_report"
@@ -47,7 +48,8 @@ def _fuse(
     graph: Graph, patterns: tuple[Pattern, ...], name: str, compiled: bool, only_faster: bool
 ) -> list[Product]:
     # Read before the rewrite, which takes the arguments off the nodes it erases.
-    products = {node: operands(node) for node in graph.nodes if is_product(node) or is_fused(node)}
+    reported = (node for node in graph.nodes if is_product(node) or is_fused(node) or LABEL in node.meta)
+    products = {node: [] if LABEL in node.meta else operands(node) for node in reported}
     outcomes = run_patterns(graph, patterns, compiled=compiled, only_faster=only_faster)
     # A gated node takes the place of two products.
     outcomes |= {node: each for each in outcomes.values() for node in each.nodes if node in products}
@@ -56,10 +58,14 @@ def _fuse(
         row = new_row(node, name, products.get(node, []))
         row["fused"], row["reason"], region = outcomes.get(node) or _untouched(node)
         found.append(Product(node.name, [each.name for each in region], row))
+        if PARTNER in node.meta:
+            found.append(Product(node.name, [], with_origin(row, node.meta[PARTNER])))
     return found
 
 
 def _untouched(node: Node) -> Outcome:
+    if LABEL in node.meta:
+        return Outcome(node.meta[LABEL], None)
     if is_fused(node) and node.args:
         return Outcome(label(parse(str(node.args[-1]))), None)
     return Outcome(None, "no pattern in the set applies to it" if node.users else "nothing reads its result")

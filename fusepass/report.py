@@ -91,17 +91,22 @@ def _shortened(code: str) -> str:
 
 def new_row(node: Node, graph: str, operands: list[Node]) -> Row:
     """A row for this node, with no outcome yet."""
-    source, code = _users_frame(node.meta.get("stack_trace") or "")
-    return Row(
+    row = Row(
         graph=graph,
-        module=_module(node.meta),
-        source=source,
-        code=code,
+        module=None,
+        source=None,
+        code=None,
         shapes=_shapes(node, operands),
         dtype=next((short_dtype(val(each).dtype) for each in (node, *operands) if is_tensor(each)), None),
         fused=None,
         reason=None,
     )
+    return with_origin(row, node.meta)
+
+
+def with_origin(row: Row, meta: dict[str, Any]) -> Row:
+    source, code = _users_frame(meta.get("stack_trace") or "")
+    return {**row, "module": _module(meta), "source": source, "code": code}
 
 
 def _shapes(node: Node, operands: list[Node]) -> list[list[int | str]]:

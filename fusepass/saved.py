@@ -16,10 +16,10 @@ from torch.fx import Graph, Node
 from fusepass.engine.nodes import arguments
 from fusepass.engine.rewrite import erase_unused
 from fusepass.epilogue.expr import ACC, Expr, call, const, inputs, side, substitute
-from fusepass.epilogue.primitives import CAST_TO
+from fusepass.epilogue.primitives import CAST_TO, is_slope
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse, to_text
-from fusepass.ops.gemm import OVERLOADS, is_fused
+from fusepass.ops.gemm import is_fused, overload_for
 from fusepass.patterns.views import same_rows
 
 
@@ -42,9 +42,9 @@ def trim_saved_tensors(forward: Graph, backward: Graph, user_outputs: int) -> It
     yield
     saved = {link: node for link, node in zip(links, _outputs(forward)[user_outputs:], strict=True) if link}
     for reader in [node for node in backward.nodes if is_fused(node)]:
-        for index, node in enumerate(arguments(reader)[2]):
+        for index, node in enumerate(_sides(reader)):
             source = _written_only_for(node, saved)
-            if source and arguments(reader)[2].count(node) == 1 and node not in reader.args[:2]:
+            if source and _sides(reader).count(node) == 1 and node not in reader.args[:-2]:
                 _store_slope(source, reader, index, saved) or _drop_mask(source, reader, index, saved)
         _drop_unread_sides(reader)
 
@@ -52,33 +52,31 @@ def trim_saved_tensors(forward: Graph, backward: Graph, user_outputs: int) -> It
 def _store_slope(source: _Written, reader: Node, index: int, saved: dict[Node, Node]) -> bool:
     """Saves an activation's slope in place of its input, which leaves the backward one multiply."""
     epilogue = _epilogue(reader)
-    slopes = (step for step in epilogue.steps if step.op.endswith("_slope"))
+    slopes = (step for step in epilogue.steps if is_slope(step))
     slope = next((step for step in slopes if side(index) in inputs([step])), None)
     if slope is None or side(index) in inputs(substitute(value, {slope: ACC}) for value in epilogue.values):
         return False
     # The partitioner may save the bare product and add the bias again: the forward kernel has that too.
-    theirs = {node: side(at) for at, node in enumerate(arguments(source.node)[2])}
-    names = {side(at): theirs.get(saved.get(node, node)) for at, node in enumerate(arguments(reader)[2])}
+    theirs = {node: side(at) for at, node in enumerate(_sides(source.node))}
+    names = {side(at): theirs.get(saved.get(node, node)) for at, node in enumerate(_sides(reader))}
     known = {name: value for name, value in names.items() if value} | {side(index): source.value}
     cast = CAST_TO.get(source.node.meta["val"][source.position].dtype)
     if cast is None or any(each not in known for each in inputs([slope])):
         return False
     outputs = list(_epilogue(source.node).outputs)
     outputs[source.position] = Output("store", call(cast, substitute(slope, known)))
-    _set_outputs(source.node, outputs)
+    _rewrite(source.node, outputs=tuple(outputs))
     _read_directly(reader, slope, index)
     return True
 
 
 def _drop_unread_sides(node: Node) -> None:
-    epilogue, tensors = _epilogue(node), arguments(node)[2]
+    epilogue, tensors = _epilogue(node), _sides(node)
     kept = [index for index in range(len(tensors)) if side(index) in inputs(epilogue.values)]
     names = {side(old): side(new) for new, old in enumerate(kept)}
     outputs = tuple(Output(kind, substitute(value, names)) for kind, value in epilogue.outputs)
-    node.update_arg(2, [tensors[index] for index in kept])
-    node.update_arg(
-        3, to_text(Epilogue(tuple(epilogue.sides[at] for at in kept), outputs, epilogue.autocast))
-    )
+    node.update_arg(len(node.args) - 2, [tensors[index] for index in kept])
+    _rewrite(node, sides=tuple(epilogue.sides[index] for index in kept), outputs=outputs)
 
 
 def _drop_mask(source: _Written, reader: Node, index: int, saved: dict[Node, Node]) -> bool:
@@ -89,11 +87,11 @@ def _drop_mask(source: _Written, reader: Node, index: int, saved: dict[Node, Nod
         return False
     use = _only_use(epilogue, gate)
     results = [link for link, node in saved.items() if _holds(node, source.node, mask.args[0])]
-    sides = list(arguments(reader)[2])
+    sides = list(_sides(reader))
     if use is None or use.op != "relu_grad" or not results or sides[index] not in saved:
         return False
     link, sides[index] = sides[index], results[0]
-    reader.update_arg(2, sides)
+    reader.update_arg(len(reader.args) - 2, sides)
     _read_directly(reader, gate, index)
     reader.graph.erase_node(link)
     _unsave(saved.pop(link))
@@ -115,7 +113,9 @@ def _written_only_for(node: Node, saved: dict[Node, Node]) -> _Written | None:
 
 def _written(node: Node) -> _Written | None:
     args: Any = node.args
-    return _Written(*args) if node.target is operator.getitem and is_fused(args[0]) else None
+    # With no joined halves, a result's number is its output's.
+    is_result = node.target is operator.getitem and is_fused(args[0]) and not _epilogue(args[0]).joined
+    return _Written(*args) if is_result else None
 
 
 def _holds(node: Node, fused: Node, value: Expr) -> bool:
@@ -134,7 +134,7 @@ def _only_use(epilogue: Epilogue, value: Expr) -> Expr | None:
 
 def _read_directly(reader: Node, step: Expr, index: int) -> None:
     outputs = _epilogue(reader).outputs
-    _set_outputs(reader, [Output(kind, substitute(value, {step: side(index)})) for kind, value in outputs])
+    _rewrite(reader, outputs=tuple(Output(kind, substitute(v, {step: side(index)})) for kind, v in outputs))
 
 
 def _unsave(node: Node) -> None:
@@ -150,8 +150,11 @@ def _drop_output(dropped: _Written) -> None:
     fused, position = dropped
     outputs, vals = list(_epilogue(fused).outputs), list(fused.meta["val"])
     del outputs[position], vals[position]
-    _set_outputs(fused, outputs)
-    fused.target, fused.meta["val"] = OVERLOADS[len(vals)], tuple(vals) if len(vals) > 1 else vals[0]
+    _rewrite(fused, outputs=tuple(outputs))
+    fused.target, fused.meta["val"] = (
+        overload_for(arguments(fused)[-1]),
+        tuple(vals) if len(vals) > 1 else vals[0],
+    )
     for user in list(fused.users):
         at: Any = user.args[1]
         if len(vals) > 1:
@@ -167,8 +170,12 @@ def _outputs(graph: Graph) -> list[Any]:
 
 
 def _epilogue(node: Node) -> Epilogue:
-    return parse(arguments(node)[3])
+    return parse(arguments(node)[-1])
 
 
-def _set_outputs(node: Node, outputs: list[Output]) -> None:
-    node.update_arg(3, to_text(dataclasses.replace(_epilogue(node), outputs=tuple(outputs))))
+def _sides(node: Node) -> list[Node]:
+    return arguments(node)[-2]
+
+
+def _rewrite(node: Node, **changes: Any) -> None:
+    node.update_arg(len(node.args) - 1, to_text(dataclasses.replace(_epilogue(node), **changes)))

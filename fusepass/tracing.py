@@ -65,7 +65,9 @@ def trace_report(
         return module.forward
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
-        return _inductor.trace_only(module, inputs, finish, {})
+        return _inductor.trace_only(
+            module, inputs, finish, {"fallback_random": _inductor.setting({}, "fallback_random")}
+        )
 
     args, kwargs = fresh_copy((args, kwargs))
     with (

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusepass._torch import FakeTensorMode
 from fusepass.engine.nodes import arguments, graph_modules, val
+from fusepass.engine.retrace import trace_on
 from fusepass.engine.rewrite import erase_unused, origin, replace
 from fusepass.epilogue.eager import as_eager
 from fusepass.epilogue.program import Epilogue
@@ -25,9 +24,9 @@ def unfuse_module(module: GraphModule) -> None:
 
 
 def _unfuse(node: Node) -> None:
-    a, b, sides, text = arguments(node)
-    sources = [a, b, *sides]
-    traced = _trace(parse(text), [val(each) for each in sources])
+    *operands, sides, text = arguments(node)
+    sources = [*operands, *sides]
+    traced = _trace(parse(text), [val(each) for each in operands], [val(each) for each in sides])
     copies = dict(zip(traced.find_nodes(op="placeholder"), sources, strict=True))
     with node.graph.inserting_before(node):
         results: Any = node.graph.graph_copy(traced, copies)
@@ -40,18 +39,8 @@ def _unfuse(node: Node) -> None:
     erase_unused([*results, *readers])
 
 
-def _trace(epilogue: Epilogue, vals: list[torch.Tensor]) -> Graph:
-    modes = {getattr(each, "fake_mode", None) for each in vals}
-    # make_fx, run on real tensors, gives each value a fake mode of its own.
-    mode = (modes.pop() if len(modes) == 1 else None) or FakeTensorMode()
+def _trace(epilogue: Epilogue, operands: list[torch.Tensor], sides: list[torch.Tensor]) -> Graph:
     # In an autocast region the operands' dtypes may differ until the product runs.
-    narrow = min(vals[0].dtype, vals[1].dtype, key=lambda dtype: dtype.itemsize)
-    dtypes = [narrow, narrow, *(each.dtype for each in vals[2:])]
-    with mode, torch.no_grad():
-        examples = [
-            torch.empty_strided(each.shape, each.stride(), dtype=dtype, device=each.device)
-            for each, dtype in zip(vals, dtypes, strict=True)
-        ]
-        graph = make_fx(lambda *tensors: as_eager(epilogue, *tensors))(*examples).graph
-    graph.eliminate_dead_code()
-    return graph
+    narrow = min((each.dtype for each in operands), key=lambda dtype: dtype.itemsize)
+    vals = [*(each.to(narrow) for each in operands), *sides]
+    return trace_on(lambda *tensors: as_eager(epilogue, *tensors), vals)

@@ -1,7 +1,8 @@
 """What fusepass recognises: products, pointwise steps, activations, and the fusions made of them."""
 
 from fusepass.engine.pattern import Pattern
+from fusepass.patterns.gated import GATED
 from fusepass.patterns.gemm_epilogue import ACTIVATION_PATTERNS, ARITHMETIC
 
-# Activations come first: a residual add between two products should join the one that must fuse anyway.
-DEFAULT_PATTERNS: tuple[Pattern, ...] = (*ACTIVATION_PATTERNS, ARITHMETIC)
+# Larger fusions choose first: a residual add between two products joins the one that must fuse anyway.
+DEFAULT_PATTERNS: tuple[Pattern, ...] = (GATED, *ACTIVATION_PATTERNS, ARITHMETIC)

@@ -8,12 +8,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusepass.engine.pattern import Pattern
+from fusepass.epilogue.expr import Expr
+
 Spelling = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Activation(Pattern):
+    """Lets regions hold the activation of this name, and its gradient."""
+
+    # A user's activation is no step of the language, so it brings its own formula, and the forms in which
+    # compilers write it and its gradient.
+    formula: Expr | None = field(default=None, repr=False)
+    decomposed: Expr | None = field(default=None, repr=False)
+    gradient: Expr | None = field(default=None, repr=False)
+
+    def fingerprint(self) -> str:
+        return f"{self.name} {self.formula!r}"
 
 
 def _cubic(x: Tensor) -> Tensor:

@@ -9,25 +9,18 @@ All are one region and one op. They differ in what makes the region worth fusing
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from torch.fx import Node
 
 from fusepass.engine.nodes import describe
 from fusepass.engine.pattern import Context, Match, Pattern, Refusal
 from fusepass.ops.gemm import is_fused
-from fusepass.patterns.activations import SPELLINGS
+from fusepass.patterns.activations import SPELLINGS, Activation
 from fusepass.patterns.products import is_product, read_product
 from fusepass.patterns.region import Region
 from fusepass.patterns.replacement import Replacement
 from fusepass.patterns.selection import selections
 from fusepass.patterns.sides import Blocked
 from fusepass.patterns.views import is_view
-
-
-@dataclass(frozen=True)
-class Activation(Pattern):
-    """Lets regions hold the activation of this name, and its gradient."""
 
 
 def match_activation(node: Node, context: Context) -> Match | Refusal | None:
@@ -49,19 +42,16 @@ def _match(node: Node, context: Context, *, with_activation: bool) -> Match | Re
     if isinstance(product, Refusal):
         return product
     try:
-        region = Region(node, product, context.analysis(_enabled), context)
+        region = Region({node: product}, context)
     except Blocked as stop:
         return Refusal(str(stop))
-    has_activation = any(member.role == "activation" for member in region.members.values())
-    if has_activation != with_activation:
-        return (
-            None if has_activation or ARITHMETIC in context.patterns else Refusal(_why_no_activation(region))
+    if region.has("activation") == with_activation:
+        return _largest_fit(region)
+    if with_activation and ARITHMETIC not in context.patterns:
+        return Refusal(
+            next(iter(region.stops), "no activation follows, and arithmetic is not in the pattern set")
         )
-    return _largest_fit(region)
-
-
-def _enabled(context: Context) -> frozenset[str]:
-    return frozenset(pattern.name for pattern in context.patterns if isinstance(pattern, Activation))
+    return None
 
 
 def _largest_fit(region: Region) -> Match | Refusal:
@@ -79,20 +69,12 @@ def _largest_fit(region: Region) -> Match | Refusal:
     return Refusal(reason or _why_nothing(region))
 
 
-def _why_no_activation(region: Region) -> str:
-    return (
-        region.stops[0]
-        if region.stops
-        else "no activation follows it, and `arithmetic` is not in the pattern set"
-    )
-
-
 def _why_nothing(region: Region) -> str:
     if region.stops:
         return region.stops[0]
-    readers = ", ".join(sorted({_reader(node) for node in region.foreign_readers})[:3])
-    if any(member.role in ("step", "colsum") for member in region.members.values()):
-        return f"the steps after it feed {readers or 'other ops'} and fuse better with that"
+    readers = ", ".join(sorted({_reader(node) for node in region.foreign_readers})[:3]) or "other ops"
+    if region.has("step") or region.has("colsum"):
+        return f"the steps after it feed {readers} and fuse better with that"
     return f"no activation or arithmetic follows; it goes to {readers}"
 
 

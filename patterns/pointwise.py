@@ -18,7 +18,7 @@ from fusepass.engine.nodes import arguments, is_dense, op_name, overload_name, v
 from fusepass.epilogue.bind import round_to
 from fusepass.epilogue.dtypes import FLOATS
 from fusepass.epilogue.expr import Expr, Operand, call, const, inputs, leaf
-from fusepass.epilogue.primitives import CAST_TO, COMPARISONS, softplus, where
+from fusepass.epilogue.primitives import CAST_TO, COMPARISONS, exp, softplus, where
 
 # Takes the op's arguments, with tensors as Exprs. Answers None for arguments it cannot express.
 Rule = Callable[..., Expr | None]
@@ -31,6 +31,8 @@ def _scaled(x: Any, alpha: float) -> Any:
 def _power(x: Expr, exponent: float) -> Expr | None:
     if exponent in (1, 2, 3, 4):
         return functools.reduce(operator.mul, [x] * int(exponent))
+    if exponent in (-1, -2, -0.5):
+        return 1 / (_power(x, -exponent) or x)
     return call("sqrt", x) if exponent == 0.5 else None
 
 
@@ -43,6 +45,18 @@ def _clamp(
     if low is not None:
         x = where(call(below, x, low), low, x)
     return x if high is None else where(call(above, x, high), high, x)
+
+
+def _softplus(x: Expr, beta: float, threshold: float) -> Expr:
+    if beta == 1:
+        return softplus(x, threshold)
+    return where(call("gt", x * beta, threshold), x, call("log1p", exp(x * beta)) / beta)
+
+
+def _elu(x: Expr, alpha: float, scale: float = 1, input_scale: float = 1) -> Expr:
+    # The clamp keeps the unused branch finite, whose gradient would otherwise be 0 * inf.
+    negative = call("expm1", _scaled(where(call("gt", x, 0), 0, x), input_scale))
+    return where(call("gt", x, 0), _scaled(x, scale), _scaled(negative, alpha * scale))
 
 
 def _gelu(approximate: str) -> str:
@@ -62,7 +76,7 @@ def _threshold_backward(grad: Expr, x: Expr, threshold: float) -> Expr:
 
 
 _SAME_NAME = (
-    *("neg", "abs", "exp", "log", "log1p", "sqrt", "erf", "minimum", "maximum"),
+    *("neg", "abs", "exp", "log", "log1p", "expm1", "sin", "cos", "sqrt", "erf", "minimum", "maximum"),
     *("relu", "leaky_relu", "silu", "mish", "hardswish", "sigmoid", "tanh"),
 )
 _BINARY: dict[str, Rule] = {
@@ -93,7 +107,11 @@ _RULES: dict[str, Rule] = {
     "sigmoid_backward.default": lambda grad, y: call("sigmoid_grad", grad, y * (1 - y)),
     "leaky_relu_backward.default": lambda grad, x, slope, _: gradient("leaky_relu", grad, x, slope),
     **{f"{name}_backward.default": partial(gradient, name) for name in ("silu", "mish", "hardswish")},
-    "softplus.default": lambda x, beta, threshold: softplus(x, threshold) if beta == 1 else None,
+    "softplus.default": _softplus,
+    "elu.default": _elu,
+    "selu.default": lambda x: _elu(x, 1.6732632423543772, 1.0507009873554805),
+    "celu.default": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
+    "hardsigmoid.default": lambda x: _clamp(x / 6 + 0.5, 0, 1, "le", "ge"),
     "native_dropout_backward.default": lambda grad, mask, scale: grad * mask * scale,
 }
 _BOOL_RULES: dict[str, Rule] = {

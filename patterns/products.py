@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from fusepass._torch import size_key
@@ -22,16 +22,14 @@ from fusepass.engine.nodes import (
     why_not_dense,
     without_leading_ones,
 )
-from fusepass.engine.pattern import Context, Emit, Refusal
+from fusepass.engine.pattern import Context, Refusal
 from fusepass.epilogue.dtypes import FLOATS
 from fusepass.patterns.views import same_matrices
-
-aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
 class Product:
-    """`alpha * (a @ b) + beta * bias`, where b is `weight` seen as one matrix."""
+    """`alpha * (a @ weight) + beta * bias`, with the weight's last two dimensions swapped if `transposed`."""
 
     a: Node
     weight: Node
@@ -39,12 +37,8 @@ class Product:
     bias: Node | None = None
     alpha: Any = 1
     beta: Any = 1
-
-    def emit_b(self, emit: Emit) -> Node:
-        b = self.weight
-        while val(b).dim() > 2:
-            b = emit(aten.select.int, b, 0, 0, val=val(b)[0])
-        return emit(aten.permute.default, b, [1, 0], val=val(b).t()) if self.transposed else b
+    # Whether each matrix of `a` has its own weight. If not, all the weight's matrices are one and the same.
+    batched: bool = False
 
 
 def _addmm(bias: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Product:
@@ -52,50 +46,72 @@ def _addmm(bias: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Product:
     return Product(a, b, bias=None if beta == 0 else bias, alpha=alpha, beta=beta)
 
 
-_READERS: dict[str, Callable[..., Product]] = {
+def _einsum(equation: str, tensors: list[Node], path: Any) -> Product | None:
+    factors, _, result = equation.replace(" ", "").replace("...", "*").partition("->")
+    if len(tensors) != 2 or not result:
+        return None
+    pair = list(zip(factors.split(","), tensors, strict=True))
+    for (left, a), (right, weight) in (pair, pair[::-1]):
+        rows, k, n, batch = left[:-1], left[-1:], result[-1:], right[:-2]
+        letters = left + n
+        if result != rows + n or right[-2:] not in (k + n, n + k) or len(set(letters)) != len(letters):
+            continue
+        if "*" not in k + n and (not batch or (batch == rows[:-1] and rows[-1] != "*")):
+            return Product(a, weight, transposed=right[-1] == k)
+    return None
+
+
+_READERS: dict[str, Callable[..., Product | None]] = {
     "aten.mm.default": Product,
     "aten.bmm.default": Product,
     "aten.matmul.default": Product,
     "aten.addmm.default": _addmm,
     "aten.baddbmm.default": _addmm,
     "aten.linear.default": lambda a, weight, bias: Product(a, weight, transposed=True, bias=bias),
+    "aten.einsum.default": _einsum,
 }
 
 _OPAQUE = "it is inside one opaque PyTorch kernel; torch.backends.mha.set_fastpath_enabled(False) opens it"
-_NEVER = {
+_UNREAD = {
     **dict.fromkeys(("mv", "addmv", "dot"), "a product with a vector has no tiles to finish"),
     **dict.fromkeys(("_sparse_mm", "_sparse_addmm", "hspmm", "sspaddmm"), "an operand is sparse"),
     **dict.fromkeys(("_int_mm", "_scaled_mm"), "it is a quantised product"),
     **dict.fromkeys(("_transformer_encoder_layer_fwd", "_native_multi_head_attention"), _OPAQUE),
-    **dict.fromkeys(
-        ("einsum", "tensordot", "addbmm"), "run_decompositions() must first turn it into mm or bmm"
-    ),
+    **dict.fromkeys(("einsum", "tensordot", "addbmm"), "it is no plain product until run_decompositions()"),
     **dict.fromkeys(("addmm_", "baddbmm_"), "it writes in place; run_decompositions({}) makes it functional"),
+    "_grouped_mm": "its groups have sizes that only the data knows",
     "_addmm_activation": "cuBLASLt already finishes it",
 }
-_PRODUCTS = {name.rpartition(".")[0] for name in _READERS} | {f"aten.{name}" for name in _NEVER}
+_PRODUCTS = {name.rpartition(".")[0] for name in _READERS} | {f"aten.{name}" for name in _UNREAD}
 
 
 def is_product(node: Node) -> bool:
     return op_name(node) in _PRODUCTS
 
 
+def _as_written(node: Node) -> Product | None:
+    reader = _READERS.get(overload_name(node))
+    return reader(*arguments(node)) if reader else None
+
+
 def read_product(node: Node, context: Context) -> Product | Refusal:
-    if overload_name(node) not in _READERS:
-        name = op_name(node).removeprefix("aten.")
-        return Refusal(
-            _NEVER.get(name, f"{overload_name(node)} is not a form of product that fusepass reads")
-        )
-    product = _READERS[overload_name(node)](*arguments(node))
-    reason = _why_no_kernel(node, product)
+    product = _as_written(node)
+    if product is None:
+        unknown = f"{overload_name(node)} is not a form of product that fusepass reads"
+        return Refusal(_UNREAD.get(op_name(node).removeprefix("aten."), unknown))
+    reason = _why_no_kernel(node, product) or _why_invalid(product)
     if reason:
         return Refusal(reason)
-    weight, flipped = _one_matrix(product.weight, node, context)
-    if weight is None:
-        return Refusal("each matrix of the batch has its own right operand")
-    return Product(
-        product.a, weight, product.transposed != flipped, product.bias, product.alpha, product.beta
-    )
+    product = _with_one_matrix(product, node, context) or dataclasses.replace(product, batched=True)
+    rows = shape(product.a)[:-1]
+    if product.batched:
+        batch = shape(product.weight)[:-2]
+        if not rows or (rows[:-1] != batch and len(rows) > 1):
+            return Refusal("the operands' batches are broadcast against each other")
+        rows = (*batch, rows[-1])
+    if without_leading_ones(shape(node)[:-1]) != without_leading_ones(rows):
+        return Refusal("the result has more rows than the left operand, which is broadcast")
+    return product
 
 
 def _why_no_kernel(node: Node, product: Product) -> str | None:
@@ -110,37 +126,39 @@ def _why_no_kernel(node: Node, product: Product) -> str | None:
                 f"the {role} is {short_dtype(val(part).dtype)}; kernels serve float16, bfloat16 and float32"
             )
     if val(product.weight).dim() < 2:
-        return _NEVER["mv"]
+        return _UNREAD["mv"]
     if not all(isinstance(scale, int | float) for scale in (product.alpha, product.beta)):
         return "alpha or beta is not a constant"
     if product.alpha == 0:
         return "alpha is 0, so the product is not computed"
-    if without_leading_ones(shape(node)[:-1]) != without_leading_ones(shape(product.a)[:-1]):
-        return "the result has more rows than the left operand, which is broadcast"
-    if product.bias is not None and (problem := _why_bad_bias(product.bias, product)):
-        return problem
     if shape(node)[-1] == 0:
         return "the result has no columns"
     return None if is_contiguous(node) else "the result is not contiguous"
 
 
-def _why_bad_bias(bias: Node, product: Product) -> str | None:
-    """Tracing lets these through, but eager raises, and so must the fused program."""
-    if val(bias).dtype not in (val(product.a).dtype, val(product.weight).dtype):
+def _why_invalid(product: Product) -> str | None:
+    """Tracing lets some things through that eager rejects, or that only einsum would broadcast."""
+    depth, columns = shape(product.weight)[-2:][:: -1 if product.transposed else 1]
+    if (depth == 1) != (shape(product.a)[-1] == 1):
+        return "the summed dimension is broadcast"
+    if product.bias is None:
+        return None
+    if val(product.bias).dtype not in (val(product.a).dtype, val(product.weight).dtype):
         return "the bias has another dtype than the operands"
-    columns = shape(product.weight)[-2 if product.transposed else -1]
-    return None if (shape(bias) or (1,))[-1] in (1, columns) else "the bias is wider than the product"
+    return None if (shape(product.bias) or (1,))[-1] in (1, columns) else "the bias is wider than the product"
 
 
-def _one_matrix(weight: Node, product: Node, context: Context) -> tuple[Node | None, bool]:
-    """Follows a broadcast batch of matrices back to the single one, and says if that is transposed."""
-    flipped = False
+def _with_one_matrix(product: Product, node: Node, context: Context) -> Product | None:
+    """Follows a broadcast batch of weights back to the single matrix, if there is one."""
+    weight, transposed = product.weight, product.transposed
     while any(size != 1 for size in shape(weight)[:-2]):
         step = same_matrices(weight)
-        if step is None or context.barrier_between(weight, product):
-            return (weight if context.compiled and _repeats_in_memory(weight) else None), flipped
-        weight, flipped = step[0], flipped != step[1]
-    return weight, flipped
+        if step is None or context.barrier_between(weight, node):
+            if context.compiled and _repeats_in_memory(weight):
+                break
+            return None
+        weight, transposed = step[0], transposed != step[1]
+    return dataclasses.replace(product, weight=weight, transposed=transposed)
 
 
 def _repeats_in_memory(weight: Node) -> bool:
@@ -150,7 +168,6 @@ def _repeats_in_memory(weight: Node) -> bool:
 
 def operands(node: Node) -> list[Node]:
     """The two factors of any product, for reports."""
-    if overload_name(node) in _READERS:
-        product = _READERS[overload_name(node)](*arguments(node))
+    if product := _as_written(node):
         return [product.a, product.weight]
     return [each for each in node.all_input_nodes if is_tensor(each)][:2]

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
 from fusepass.engine.nodes import op_name, shape, val
 from fusepass.epilogue.expr import Expr, call, const, leaf
-from fusepass.epilogue.primitives import ACTIVATIONS, CAST_TO, CASTS
-from fusepass.patterns.pointwise import constants, gradient, is_widening, nodes_read, read_step
+from fusepass.epilogue.primitives import CAST_TO, CASTS, activation_of, full_name
+from fusepass.patterns.activations import Activation
+from fusepass.patterns.pointwise import constants, is_widening, nodes_read, read_step
 from fusepass.patterns.polynomial import GRAD, Polynomial, X, is_one
 from fusepass.patterns.templates import templates
 from fusepass.patterns.views import same_rows
@@ -30,14 +32,9 @@ class _Form(NamedTuple):
     grad: Node | None
 
 
-def activation_of(step: Expr) -> str | None:
-    """The activation that this step is, or is the gradient of."""
-    name = step.op.removesuffix("_grad")
-    return name if name in ACTIVATIONS else None
-
-
 class Activations:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, patterns: Iterable[Activation]) -> None:
+        self._templates = templates(tuple(each for each in patterns if each.formula))
         self.found: dict[Node, Found] = {}  # by the last node of the spelling
         self.roots: dict[Node, list[Node]] = defaultdict(list)  # for each interior node
         self._steps = {node: step for node in graph.nodes if (step := _step_or_alias(node))}
@@ -55,11 +52,13 @@ class Activations:
     def labels(self) -> list[str]:
         """One for each activation or gradient that is more than a part of another."""
         whole = (node for node in self.found if node not in self.roots or node in self.escaping)
-        return [self.found[node].step.op for node in whole]
+        return [full_name(self.found[node].step) for node in whole]
 
     def _may_be_input(self, node: Node) -> bool:
-        """A spelled-out activation reads its input twice, or squares a ReLU."""
+        """A built-in spelling reads its input twice, or squares a ReLU. A user's may do anything."""
         readers = self._readers.get(node, [])
+        if self._templates.users:
+            return bool(readers)
         return len(readers) > 1 or any(self._steps[reader].op == "relu" for reader in readers)
 
     def _find_escaping(self) -> set[Node]:
@@ -141,9 +140,9 @@ class Activations:
 
     def _collapse(self, form: _Form, x: Node, forms: dict[Node, _Form]) -> Expr | None:
         if form.grad is None:
-            name = templates().activation(form.polynomial)
-            return call(name, leaf(x)) if name else None
-        found = templates().gradient(form.polynomial)
+            name = self._templates.activation(form.polynomial)
+            return self._templates.value_step(name, leaf(x)) if name else None
+        found = self._templates.gradient(form.polynomial)
         if found is None:
             return None
         name, factor = found
@@ -160,7 +159,7 @@ class Activations:
                 grad, forms[form.grad] = scaling.args[0], form
             else:
                 grad = grad * factor
-        return gradient(name, grad, leaf(x))
+        return self._templates.gradient_step(name, grad, leaf(x))
 
     def _form(self, node: Node, forms: dict[Node, _Form], own_cast: str) -> _Form | None:
         step = self._steps[node]
@@ -170,7 +169,7 @@ class Activations:
         if len(grads) > 1:
             return None
         variables = {leaf(each): forms[each].polynomial if each in forms else GRAD for each in sources}
-        polynomial = templates().atoms.normal_form(step, variables, own_cast)
+        polynomial = self._templates.atoms.normal_form(step, variables, own_cast)
         return None if polynomial is None else _Form(polynomial, next(iter(grads), None))
 
     def _widenings(self, node: Node) -> list[Node]:

@@ -1,10 +1,12 @@
-"""Turns the chosen members of a region into one `fusepass.gemm_epilogue` node."""
+"""Turns the chosen members of a region into one fused node."""
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -12,14 +14,16 @@ from torch.fx import Node
 from fusepass._torch import size_hint, size_key
 from fusepass.engine.nodes import op_name, shape, val
 from fusepass.engine.pattern import Emit, Match
-from fusepass.engine.rewrite import erasable
+from fusepass.engine.rewrite import PARTNER, erasable, origin
 from fusepass.epilogue.bind import bind_types
 from fusepass.epilogue.dtypes import type_of
-from fusepass.epilogue.expr import ACC, inputs, side, substitute
+from fusepass.epilogue.expr import ACCS, Expr, inputs, side, substitute
 from fusepass.epilogue.label import label
 from fusepass.epilogue.program import MAX_SIDES, Epilogue, Output
 from fusepass.epilogue.text import to_text
-from fusepass.ops.gemm import OVERLOADS
+from fusepass.ops.gemm import overload_for
+from fusepass.patterns.halves import Half, emit_halves
+from fusepass.patterns.products import Product
 from fusepass.patterns.region import Region
 from fusepass.patterns.sizes import Sizes
 from fusepass.triton_kernels.choice import why_slower
@@ -34,36 +38,32 @@ _MAX_TILES_READ = 3
 
 class Replacement:
     def __init__(self, region: Region, chosen: list[Node]) -> None:
-        self._region, self._product = region, region.product
-        members = {node: region.members[node] for node in chosen}
-        self._nodes = {*chosen, *(node for member in members.values() for node in member.absorbed)}
+        self._region, self._product = region, region.products[region.root]
+        self._members = {node: region.members[node] for node in chosen}
+        self._nodes = {*chosen, *(node for member in self._members.values() for node in member.absorbed)}
 
-        read = [each for each in inputs(member.value for member in members.values()) if each is not ACC]
-        tensors = [self._product.a, self._product.weight, *(each.value for each in read)]
-        self._sizes = Sizes(tensors, self._size_arguments(chosen))
+        read = [each.value for each in self._side_inputs(chosen)]
+        self._tensors = [self._product.a, *(product.weight for product in region.products.values())]
+        self._tensors += [each.node if isinstance(each, Half) else each for each in read]
+        self._sizes = Sizes(self._tensors, self._size_arguments())
         self._size_readers = [user for node in chosen for user in node.users if self._can_answer(user)]
         self._nodes.update(self._size_readers)
-        self._stored = self._find_stored(chosen)
 
-        self._sides = [
-            each for each in inputs(members[node].value for node in self._stored) if each is not ACC
+        self._stored = self._find_stored()
+        self._sides = self._side_inputs(self._stored)
+        self.epilogue = self._write_epilogue()
+
+    def _side_inputs(self, nodes: list[Node]) -> list[Expr]:
+        return [
+            each
+            for each in inputs(v for node in nodes for v in self._members[node].values)
+            if each not in ACCS
         ]
-        names = {each: side(index) for index, each in enumerate(self._sides)}
-        self.epilogue = Epilogue(
-            tuple(region.sides.kinds[each] for each in self._sides),
-            tuple(
-                Output("colsum" if member.role == "colsum" else "store", substitute(member.value, names))
-                for member in map(members.__getitem__, self._stored)
-            ),
-            autocast=not region.context.compiled,
-        )
-        self._tensors = tensors
 
-    def _size_arguments(self, chosen: list[Node]) -> list[Node]:
-        root, context = self._region.root, self._region.context
-        arguments = (each for node in chosen for each in node.all_input_nodes)
+    def _size_arguments(self) -> list[Node]:
+        arguments = (each for node in self._members for each in node.all_input_nodes)
         numbers = (each for each in arguments if isinstance(each.meta.get("val"), torch.SymInt))
-        return [number for number in numbers if context.why_not_wait(root, number) is None]
+        return [number for number in numbers if self._region.sides.why_late(number) is None]
 
     def _can_answer(self, user: Node) -> bool:
         """A node that only asks for a size must not make the kernel write a tile."""
@@ -72,13 +72,23 @@ class Replacement:
         size = size_key(user.meta["val"])
         return not isinstance(size, int) and self._sizes.knows(size)
 
-    def _find_stored(self, chosen: list[Node]) -> list[Node]:
+    def _find_stored(self) -> list[Node]:
         """The members that something outside still reads. Views stay in the graph, and so does aliasing."""
-        members = self._region.members
-        computed = [node for node in chosen if members[node].role != "view"]
+        computed = [node for node, member in self._members.items() if member.role != "view"]
         gone = erasable(self._nodes, [*computed, *self._size_readers])
         stored = [node for node in computed if node not in erasable([node], gone - {node})]
-        return sorted(stored, key=lambda node: (members[node].role == "colsum", node is self._region.root))
+        return sorted(stored, key=lambda node: {"product": 1, "colsum": 2}.get(self._members[node].role, 0))
+
+    def _write_epilogue(self) -> Epilogue:
+        names = {each: side(index) for index, each in enumerate(self._sides)}
+        outputs: list[Output] = []
+        joined = []
+        for member in map(self._members.__getitem__, self._stored):
+            kind: Any = "colsum" if member.role == "colsum" else "store"
+            outputs += [Output(kind, substitute(value, names)) for value in member.values]
+            joined += [len(outputs) - 1] * (len(member.values) - 1)
+        kinds = tuple(self._region.sides.kinds[each] for each in self._sides)
+        return Epilogue(kinds, tuple(outputs), not self._region.context.compiled, tuple(joined))
 
     def why_unfit(self) -> str | None:
         epilogue = self.epilogue
@@ -100,6 +110,7 @@ class Replacement:
         return Match(
             label(self.epilogue),
             nodes=self._nodes,
+            costly=list(self._region.products),
             inputs=[*self._tensors, *self._sizes.nodes_for(sizes)],
             outputs=[*self._stored, *self._size_readers],
             build=self._build,
@@ -107,22 +118,35 @@ class Replacement:
         )
 
     def _build(self, emit: Emit) -> Sequence[Node]:
-        a, b = self._product.a, self._product.emit_b(emit)
-        shapes = {"store": (*val(a).shape[:-1], val(b).shape[1]), "colsum": (val(b).shape[1],)}
-        # Views of the old values, so that the metadata still shows which nodes share memory.
+        halves = functools.cache(lambda node: emit_halves(node, emit))
+        weights = [_emit_weight(product, emit) for product in self._region.products.values()]
+        weights = halves(weights[0]) if self._region.packed else weights
+        a = self._emit_a(weights[0], emit)
+        read = (each.value for each in self._sides)
+        sides = [halves(each.node)[each.right] if isinstance(each, Half) else each for each in read]
+
         vals = tuple(
-            val(node).view(shapes[output.kind])
-            for node, output in zip(self._stored, self.epilogue.outputs, strict=True)
+            _viewed(node, () if self._members[node].role == "colsum" else val(a).shape[:-1])
+            for node in self._stored
         )
-        args = (a, b, [each.value for each in self._sides], to_text(self.epilogue))
-        if len(vals) == 1:
-            results = [emit(OVERLOADS[1], *args, val=vals[0])]
-        else:
-            fused = emit(OVERLOADS[len(vals)], *args, val=vals)
-            results = [emit(operator.getitem, fused, index, val=each) for index, each in enumerate(vals)]
+        text = to_text(self.epilogue)
+        results = [emit(overload_for(text), a, *weights, sides, text, val=vals if len(vals) > 1 else vals[0])]
+        for partner in list(self._region.products)[1:]:
+            results[0].meta[PARTNER] = origin(partner)
+        if len(vals) > 1:
+            results = [emit(operator.getitem, results[0], index, val=each) for index, each in enumerate(vals)]
         results = [self._shaped_like(old, new, emit) for old, new in zip(self._stored, results, strict=True)]
         sizes = [self._sizes.emit(size_key(node.meta["val"]), emit) for node in self._size_readers]
         return [*results, *(size for size in sizes if isinstance(size, Node))]
+
+    def _emit_a(self, weight: Node, emit: Emit) -> Node:
+        a = self._product.a
+        if val(a).dim() >= val(weight).dim() or not self._product.batched:
+            return a
+        sizes = [self._sizes.emit(size, emit) for size in shape(weight)[:-2]]
+        return emit(
+            aten.expand.default, a, [*sizes, -1, -1], val=val(a).expand(*val(weight).shape[:-2], -1, -1)
+        )
 
     def _shaped_like(self, old: Node, new: Node, emit: Emit) -> Node:
         if shape(old) == shape(new):
@@ -132,11 +156,30 @@ class Replacement:
         )
 
     def _why_slower(self) -> str | None:
-        result, a = val(self._region.root), val(self._product.a)
-        rows, columns, depth = map(size_hint, (math.prod(a.shape[:-1]), result.shape[-1], a.shape[-1]))
-        if rows is None or columns is None or depth is None:
+        result, product = val(self._region.root), self._product
+        batch = math.prod(val(product.weight).shape[:-2]) if product.batched else 1
+        sizes = (math.prod(result.shape[:-1]), result.shape[-1], val(product.a).shape[-1], batch)
+        rows, columns, depth, matrices = map(size_hint, sizes)
+        if rows is None or columns is None or depth is None or matrices is None:
             return "its size depends on data, so no kernel can be expected to win"
         bound = bind_types(
             self.epilogue, result.dtype, tuple(type_of(val(each.value)) for each in self._sides)
         )
-        return why_slower(bound, rows, columns, depth, result.device)
+        columns //= 1 + self._region.packed
+        return why_slower(bound, rows, columns, depth, result.device, matrices)
+
+
+def _viewed(node: Node, leading: Sequence[int]) -> torch.Tensor:
+    """A view of the old value, so that the metadata still shows which nodes share memory."""
+    old = val(node)
+    return old if shape(node)[:-1] == tuple(map(size_key, leading)) else old.view(*leading, old.shape[-1])
+
+
+def _emit_weight(product: Product, emit: Emit) -> Node:
+    b = product.weight
+    while val(b).dim() > 2 and not product.batched:
+        b = emit(aten.select.int, b, 0, 0, val=val(b)[0])
+    if not product.transposed:
+        return b
+    rank = val(b).dim()
+    return emit(aten.permute.default, b, [*range(rank - 2), rank - 1, rank - 2], val=val(b).mT)

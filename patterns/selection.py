@@ -16,10 +16,11 @@ def selections(region: Region) -> Iterator[list[Node]]:
     goals = [
         node
         for node, member in members.items()
-        if member.role == "activation" or (member.role not in ("view", "colsum") and reaches_memory(node))
+        if member.role in ("activation", "gate")
+        or (member.role not in ("view", "colsum") and reaches_memory(node))
     ]
     for count in range(len(goals), 0, -1):
-        chosen = _with_ancestors(goals[:count], region)
+        chosen = _with_ancestors([*region.products, *goals[:count]], region)
         written = set(goals[:count])
         for node, member in members.items():
             # These cost no further tile: a view, a sum of what is written anyway, a cast that shrinks it.

@@ -5,16 +5,17 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from fusepass.engine.nodes import shape, short_dtype, val, why_not_dense, without_leading_ones
+from fusepass.engine.nodes import op_name, shape, short_dtype, val, why_not_dense, without_leading_ones
 from fusepass.engine.pattern import Context
-from fusepass.epilogue.dtypes import FLOATS, infer, type_of
-from fusepass.epilogue.expr import Expr, call, inputs, leaf, substitute, walk
-from fusepass.epilogue.primitives import CAST_TO
+from fusepass.epilogue.dtypes import FLOATS, Type, infer, type_of
+from fusepass.epilogue.expr import ACCS, Expr, call, inputs, leaf, substitute, walk
+from fusepass.epilogue.primitives import CAST_TO, CASTS
 from fusepass.epilogue.program import SideKind
+from fusepass.patterns.halves import Half
 from fusepass.patterns.pointwise import is_widening, nodes_read
 from fusepass.patterns.products import is_product
 from fusepass.patterns.steps import reaches_memory, steps_of
-from fusepass.patterns.views import same_rows
+from fusepass.patterns.views import same_order, same_rows
 
 # How many upstream nodes one side input may pull into the epilogue.
 _MAX_PULLED = 24
@@ -25,22 +26,56 @@ class Blocked(Exception):
 
 
 def side_kind(node: Node, reader: Node) -> SideKind | None:
-    """How `node` lines up with the matrix that `reader` computes; None if it spans only some of the rows."""
+    """How `node` lines up with the matrix that `reader` computes; None if no kind of side input does."""
     *rows, columns = shape(node) or (1,)
-    if not without_leading_ones(rows):
+    *all_rows, all_columns = shape(reader) or (1,)
+    own, wanted = without_leading_ones(rows), without_leading_ones(all_rows)
+    if not own:
         return "scalar" if columns == 1 else "row"
-    if without_leading_ones(rows) != without_leading_ones(shape(reader)[:-1]):
-        return None
-    return "tile" if columns == shape(reader)[-1] else "column"
+    if own == wanted:
+        return "tile" if columns == all_columns else "column"
+    outer = without_leading_ones(own[::-1])[::-1]
+    return (
+        "groups"
+        if len(own) == len(wanted) and wanted[: len(outer)] == outer and columns == all_columns
+        else None
+    )
 
 
 class Sides:
-    def __init__(self, root: Node, context: Context) -> None:
-        self._root, self._context = root, context
+    def __init__(self, products: list[Node], context: Context) -> None:
+        self._products, self._root, self._context = products, products[0], context
         self._steps = context.analysis(steps_of)
+        self._not_worth_pulling = context.analysis(_not_worth_pulling)
         self.kinds: dict[Expr, SideKind] = {}
 
-    def add(self, node: Node, kind: SideKind) -> Expr:
+    def tiles(self) -> list[Node]:
+        return [each.value for each, kind in self.kinds.items() if kind == "tile"]
+
+    def parts(self, value: Expr, count: int) -> tuple[Expr, ...]:
+        """A value of side inputs whole, or as the left and right halves of a packed product see it."""
+        if count == 1:
+            return (value,)
+        wide = [each for each in inputs([value]) if self.kinds[each] not in ("column", "scalar")]
+        return tuple(
+            substitute(value, {each: self.add(Half(each.value, right), self.kinds[each]) for each in wide})
+            for right in (False, True)
+        )
+
+    def typed(self, value: Expr, node: Node) -> Expr | None:
+        """The value, cast if its steps alone would not give it the node's dtype. None if no cast can."""
+        if value.op in CASTS and value.args[0].op == "to_f32":
+            value = call(value.op, value.args[0].args[0])
+        product, dtype = Type(val(self._root).dtype), val(node).dtype
+        known = {each: product if each in ACCS else type_of(val(each.value)) for each in inputs([value])}
+        if infer([value], known)[value].dtype == dtype:
+            return value
+        return call(CAST_TO[dtype], value) if dtype in CAST_TO else None
+
+    def why_late(self, node: Node) -> str | None:
+        return next(filter(None, (self._context.why_not_wait(each, node) for each in self._products)), None)
+
+    def add(self, node: Node | Half, kind: SideKind) -> Expr:
         self.kinds[leaf(node)] = kind
         return leaf(node)
 
@@ -53,7 +88,7 @@ class Sides:
             )
         value, pulled = self._pull(node, kind, _MAX_PULLED)
         for each in inputs([value]):
-            if problem := self._why_unreadable(each.value):
+            if problem := self._why_unreadable(each.value) or self.why_late(each.value):
                 raise Blocked(f"an input of {name} {problem}")
         absorbed |= pulled
         return value
@@ -65,12 +100,12 @@ class Sides:
             return f"is {short_dtype(val(node).dtype)}"
         if val(node).device != val(self._root).device:
             return f"is on {val(node).device}, not with the product"
-        return self._context.why_not_wait(self._root, node)
+        return None
 
     def _pull(self, node: Node, kind: SideKind, budget: int) -> tuple[Expr, set[Node]]:
         """Computes a pointwise input in the epilogue too, where that saves writing or reading a tile."""
         as_it_is = self.add(node, kind), set[Node]()
-        if budget <= 0 or self._context.barrier_between(node, self._root):
+        if budget <= 0 or node in self._not_worth_pulling or self._context.barrier_between(node, self._root):
             return as_it_is
         if (source := same_rows(node)) is not None:
             value, pulled = self._pull(source, kind, budget - 1)
@@ -85,30 +120,32 @@ class Sides:
                 return as_it_is
             values[leaf(each)], more = self._pull(each, each_kind, budget - len(pulled))
             pulled |= more
-        typed = self._typed(substitute(step.expr, values), node)
-        return (typed, pulled) if typed and self._pays(node, typed, pulled) else as_it_is
+        typed = self.typed(substitute(step.expr, values), node)
+        if any(self._context.barrier_between(each, self._root) for each in step.absorbed):
+            return as_it_is
+        if typed and self._pays(node, typed):
+            return typed, pulled
+        self._not_worth_pulling.add(node)
+        return as_it_is
 
-    def _typed(self, value: Expr, node: Node) -> Expr | None:
-        dtype = val(node).dtype
-        types = infer([value], {each: type_of(val(each.value)) for each in inputs([value])})
-        if types[value].dtype == dtype:
-            return value
-        return call(CAST_TO[dtype], value) if dtype in CAST_TO else None
-
-    def _pays(self, node: Node, value: Expr, pulled: set[Node]) -> bool:
+    def _pays(self, node: Node, value: Expr) -> bool:
         sources = [each.value for each in inputs([value])]
         if any(self._why_unreadable(source) for source in sources):
             return False
-        if any(self._context.barrier_between(each, self._root) for each in pulled):
-            return False
         tiles = [source for source in sources if self.kinds[leaf(source)] == "tile"]
-        if len(walk([value])) > 2 * _MAX_PULLED or any(map(_is_product_result, tiles)):
-            return False  # that product's own epilogue is the place for it
+        if len(walk([value])) > 2 * _MAX_PULLED or any(map(_is_better_placed, tiles)):
+            return False
         only_reader = len(self._steps.readers(node)) == 1 and len(tiles) <= 2
         return only_reader or sum(val(tile).dtype.itemsize for tile in tiles) <= val(node).dtype.itemsize
 
 
-def _is_product_result(node: Node) -> bool:
-    while (source := same_rows(node)) is not None:
-        node = source
-    return is_product(node)
+def _not_worth_pulling(context: Context) -> set[Node]:
+    """Shared by all regions of a graph, so that they do not each climb the residual stream anew."""
+    return set()
+
+
+def _is_better_placed(tile: Node) -> bool:
+    """Whether the work on this tile belongs in its own product's epilogue, or with the draw that makes it."""
+    while (source := same_order(tile)) is not None:
+        tile = source
+    return is_product(tile) or "rand" in op_name(tile)

@@ -2,31 +2,48 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from dataclasses import dataclass
 
 from torch.fx import Node
 
-from fusepass.engine.nodes import op_name
+from fusepass.engine.nodes import is_contiguous, is_dense, op_name
 from fusepass.engine.pattern import SEARCH_LIMIT, Context
 from fusepass.epilogue.expr import Expr, inputs, leaf, substitute
-from fusepass.patterns.pointwise import constants, read_step
+from fusepass.epilogue.primitives import activation_of
+from fusepass.patterns.activations import Activation
+from fusepass.patterns.pointwise import constants, nodes_read, read_step
 from fusepass.patterns.products import is_product
-from fusepass.patterns.recognise import Activations, activation_of
+from fusepass.patterns.recognise import Activations
 from fusepass.patterns.views import is_view
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True)
+class Step:
     expr: Expr
     absorbed: frozenset[Node]  # the other nodes whose work it does
     activation: str | None = None
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return [*nodes_read(self.expr), *self.absorbed]
 
 
 class Steps:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._activations = Activations(context.graph)
+        activations = [pattern for pattern in context.patterns if isinstance(pattern, Activation)]
+        self.enabled = frozenset(pattern.name for pattern in activations)
+        self._cache: dict[Node, Step | None] = {}
+        self._activations = Activations(context.graph, activations)
 
     def step(self, node: Node) -> Step | None:
+        step = self._cache.get(node)
+        if node not in self._cache or (step and any(each in self._context.replaced for each in step.nodes)):
+            step = self._cache[node] = self._read(node)
+        return step
+
+    def _read(self, node: Node) -> Step | None:
         found = self._activations.found.get(node)
         if found is None:
             expr = read_step(node)
@@ -62,6 +79,12 @@ def reaches_memory(node: Node) -> bool:
         name = op_name(user)
         if user.op == "output" or is_product(user) or name.startswith("fusepass.") or "attention" in name:
             return True
-        if is_view(user):
+        if is_view(user) and not _copies(user):
             stack += user.users
     return False
+
+
+def _copies(view: Node) -> bool:
+    """A copy into another layout is a pointwise kernel, which takes the steps before it for nothing."""
+    names = ("aten.clone", "aten.contiguous", "aten.reshape", "aten.flatten")
+    return op_name(view) in names and is_dense(view) and not is_contiguous(view.all_input_nodes[0])

@@ -3,38 +3,55 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusepass._torch import outside_tracing
-from fusepass.epilogue.derivative import gradients
-from fusepass.epilogue.expr import Expr, call, leaf, substitute
-from fusepass.patterns.activations import GRADIENT_SPELLINGS, SPELLINGS, Spelling
-from fusepass.patterns.pointwise import read_step
+from fusepass.engine.nodes import describe, shape
+from fusepass.epilogue.derivative import gradients, named_gradient
+from fusepass.epilogue.expr import Expr, call, inputs, leaf, substitute
+from fusepass.patterns.activations import GRADIENT_SPELLINGS, SPELLINGS, Activation, Spelling
+from fusepass.patterns.pointwise import gradient, nodes_read, read_step
 from fusepass.patterns.polynomial import GRAD, Atoms, Polynomial, X, close, ratio
+from fusepass.patterns.views import same_rows
 
-_X, _GRAD = leaf("x"), leaf("grad")
+INPUT, INCOMING = leaf("x"), leaf("grad")
 
 
 class Templates:
-    def __init__(self) -> None:
+    def __init__(self, users: tuple[Activation, ...]) -> None:
         self.atoms = Atoms()
+        self.users = {each.name: each.formula for each in users if each.formula}
         self._values: list[tuple[str, Polynomial]] = []
         self._gradients: list[tuple[str, Polynomial]] = []
-        for name, spellings in SPELLINGS.items():
-            for value in (call(name, _X), *map(trace, spellings)) if spellings else ():
-                written = GRADIENT_SPELLINGS.get(name)
-                gradient = trace(written, (_X, _GRAD)) if written else gradients([(value, _GRAD)], [_X])[0]
-                assert gradient is not None
-                self._values.append((name, self._learn(value)))
-                self._gradients.append((name, self._learn(gradient)))
+        # The user's come first, so that theirs wins where it is one of ours under another name.
+        for each in users:
+            assert each.formula is not None
+            self._learn(each.name, [each.formula, each.decomposed], [_derived(each.formula), each.gradient])
+        for name, value, gradient_form in _built_in():
+            self._learn(name, [value], [gradient_form])
 
-    def _learn(self, expr: Expr) -> Polynomial:
-        form = self.atoms.normal_form(expr, {_X: X, _GRAD: GRAD}, learn=True)
-        assert form is not None
-        return form
+    def _learn(self, name: str, values: list[Expr | None], gradient_forms: list[Expr | None]) -> None:
+        for known, exprs in ((self._values, values), (self._gradients, gradient_forms)):
+            for expr in filter(None, exprs):
+                if form := self.atoms.normal_form(expr, {INPUT: X, INCOMING: GRAD}, learn=True):
+                    known.append((name, form))
+
+    def value_step(self, name: str, x: Expr) -> Expr:
+        if name in self.users:
+            return call("activation", substitute(self.users[name], {INPUT: x}), x, name=name)
+        return call(name, x)
+
+    def gradient_step(self, name: str, grad: Expr, x: Expr) -> Expr:
+        return (
+            named_gradient(name, self.users[name], grad, x) if name in self.users else gradient(name, grad, x)
+        )
+
+    def knows(self, name: str) -> bool:
+        return any(name == each for each, _ in self._values)
 
     def activation(self, form: Polynomial) -> str | None:
         return next((name for name, value in self._values if close(form, value)), None)
@@ -45,20 +62,56 @@ class Templates:
         return next(((name, factor) for name, factor in factors if factor), None)
 
 
+@functools.lru_cache(maxsize=32)
+def templates(users: tuple[Activation, ...]) -> Templates:
+    return Templates(users)
+
+
 @functools.cache
-def templates() -> Templates:
-    return Templates()
+def _built_in() -> list[tuple[str, Expr, Expr | None]]:
+    forms = []
+    for name, spellings in SPELLINGS.items():
+        written = GRADIENT_SPELLINGS.get(name)
+        for value in (call(name, INPUT), *map(trace, spellings)) if spellings else ():
+            forms.append((name, value, trace(written, (INPUT, INCOMING)) if written else _derived(value)))
+    return forms
 
 
-def trace(spelling: Spelling, variables: tuple[Expr, ...] = (_X,)) -> Expr:
+def _derived(value: Expr) -> Expr | None:
+    return gradients([(value, INCOMING)], [INPUT])[0]
+
+
+class NotPointwise(ValueError):
+    """A function calls an op that no epilogue can compute."""
+
+
+def trace(function: Spelling, variables: tuple[Expr, ...] = (INPUT,), decompositions: Any = None) -> Expr:
     """A function of tensors, in the epilogue language."""
-    with outside_tracing():
-        examples = [torch.zeros(2, device="cpu", dtype=torch.float32) for _ in variables]
-        graph = make_fx(spelling)(*examples).graph
+    with outside_tracing(), torch.enable_grad():
+        examples = [
+            torch.zeros(3, 5, device="cpu", dtype=torch.float32, requires_grad=True) for _ in variables
+        ]
+        graph = make_fx(lambda *tensors: function(*tensors), decompositions)(*examples).graph
+    graph.eliminate_dead_code()
     *nodes, output = graph.nodes
     values = dict(zip(map(leaf, nodes), variables, strict=False))
-    for node in nodes:
-        if step := read_step(node):
+    for node in nodes[len(variables) :]:
+        source = same_rows(node)
+        step = leaf(source) if source and shape(source) == shape(node) else read_step(node)
+        if step and all(each in values for each in inputs([step])):
             values[leaf(node)] = substitute(step, values)
-    result: Node = output.args[0]
-    return values[leaf(result)]
+    if not isinstance(output.args[0], Node):
+        raise NotPointwise("it must return one tensor")
+    if leaf(output.args[0]) not in values:
+        culprit = next(node for node in nodes if leaf(node) not in values and not _is_incidental(node))
+        what = "a tensor that it holds or makes" if culprit.op == "get_attr" else describe(culprit)
+        raise NotPointwise(f"an epilogue cannot compute {what}")
+    return values[leaf(output.args[0])]
+
+
+def _is_incidental(node: Node) -> bool:
+    """Whether its readers see through it: a constant, or the detached result in a backward op."""
+    return all(
+        user.op != "output" and (step := read_step(user)) and node not in nodes_read(step)
+        for user in node.users
+    )

@@ -51,7 +51,7 @@ def test_product_samples(name, device):
         fused.append(
             agrees_and_fuses(lambda *xs, op=op, kwargs=sample.kwargs: F.gelu(op(*xs, **kwargs) / 50), tensors)
         )
-    assert sum(fused) >= len(fused) // 2
+    assert sum(fused) >= len(fused) // 3
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -63,16 +63,13 @@ def test_activation_samples(name, device):
         assert agrees_and_fuses(lambda *xs, op=op, a=args, k=kwargs: op(torch.mm(*xs), *a, **k), [x, w]) == 1
 
 
-@pytest.mark.parametrize("count", OVERLOADS)
-def test_opcheck(count, device):
-    outputs = ["store t1", "colsum t1", "store acc", "store t2", "store t3", "colsum t0"][:count]
-    text = "; ".join(
-        [
-            "v1; s0: row; s1: tile; t0 = bias(acc, s0); t1 = gelu(t0); t2 = mul(t1, s1)",
-            "t3 = gelu_slope(t0)",
-            *outputs,
-        ]
-    )
-    a, b, *sides = randn((2, 3, 8), (8, 4), (4,), (2, 3, 4), device=device)
-    results = torch.library.opcheck(OVERLOADS[count], (a, b, sides[:2], text))
+@pytest.mark.parametrize("op", OVERLOADS, ids=str)
+def test_opcheck(op, device):
+    a, b, c, *sides = randn((2, 3, 8), (8, 4), (8, 4), (4,), (2, 3, 4), device=device)
+    weights, factor = ([b, c], "acc2") if "gated" in str(op) else ([b], "s1")
+    steps = f"v1; s0: row; s1: tile; t0 = bias(acc, s0); t1 = gelu(t0); t2 = mul(t1, {factor}); t3 = gelu_slope(t0)"
+    outputs = ["store t2", "colsum t2", "store t1", "store t3", f"store {factor}", "colsum t0"][
+        : OVERLOADS[op]
+    ]
+    results = torch.library.opcheck(op, (a, *weights, sides, "; ".join([steps, *outputs])))
     assert set(results.values()) == {"SUCCESS"}

@@ -84,7 +84,9 @@ def route(problem: Problem, card: Card) -> Route:
     return chosen if chosen.kernel != "portable" or vectorises or case.tiny else routes.CUBLAS
 
 
-def why_slower(bound: Bound, rows: int, columns: int, depth: int, device: torch.device) -> str | None:
+def why_slower(
+    bound: Bound, rows: int, columns: int, depth: int, device: torch.device, batch: int = 1
+) -> str | None:
     """Why the fused kernel would not beat cuBLAS and a pointwise kernel, or None if it should."""
     card = cards.card_of(device)
     if card is INTERPRETER:

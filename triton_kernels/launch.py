@@ -27,9 +27,11 @@ _plans_lock = threading.Lock()
 
 
 def gemm(
-    a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor], text: str
+    a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor], text: str, c: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, ...]:
     """The epilogue's outputs for a [..., K] times b [K, N]: fresh and contiguous, on any device."""
+    if c is not None or b.dim() > 2 or parse(text).joined or "groups" in parse(text).sides:
+        return evaluate_product(bind(parse(text), a, b, sides, c), a, b, sides, c)
     key = _signature(text, (a, b, *sides))
     plan, problem = _plans.get(key) or _remember(key, *_plan_gemm(a, b, sides, text))
     if observers and problem:
@@ -40,6 +42,8 @@ def gemm(
 
 def pointwise(x: torch.Tensor, sides: Sequence[torch.Tensor], epilogue: Epilogue) -> tuple[torch.Tensor, ...]:
     """Like `gemm`, with the accumulator read from x [..., N]."""
+    if "groups" in epilogue.sides:
+        return evaluate(bind_types(epilogue, x.dtype, tuple(map(type_of, sides))), x, sides)
     key = _signature(epilogue, (x, *sides))
     plan, _ = _plans.get(key) or _remember(key, _plan_pointwise(x, sides, epilogue), None)
     return plan(x, *sides)

@@ -60,7 +60,8 @@ def _check_program(program: ExportedProgram, inputs: Inputs, outputs: dict[str, 
 
 
 def _against_unfused(program: ExportedProgram, inputs: Inputs, options: Namespace) -> Result:
-    from fusepass.testing import verify  # imports the compiler, which takes seconds
+    # This imports the compiler, which takes seconds.
+    from fusepass.testing.verification import Disagreement, verify
 
     kernels, where = kernels_on(device_of(program))
     data: dict[str, Any] = {"kernels": kernels, "errors": None, "golden": None}
@@ -68,9 +69,9 @@ def _against_unfused(program: ExportedProgram, inputs: Inputs, options: Namespac
     try:
         with progress("comparing fused, unfused and float64"):
             checked = verify(program, inputs.args, inputs.kwargs, backward=options.backward, **tolerance)
-    except AssertionError as error:
-        failure, _, table = str(error).partition("\n\n")
-        return Result(f"{table}\n\n{where}", data, failure)
+    except Disagreement as error:
+        failure, checked = str(error).splitlines()[0], error.result
+        return Result(f"{checked}\n\n{where}", data | {"errors": checked.errors}, failure)
     return Result(f"{checked}\n\n{summary(checked.report)}. {where}", data | {"errors": checked.errors})
 
 

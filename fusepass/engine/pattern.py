@@ -17,7 +17,7 @@ SEARCH_LIMIT = 256
 
 
 class Emit(Protocol):
-    def __call__(self, target: Callable[..., Any], *args: Any, val: Any) -> Node:
+    def __call__(self, target: Callable[..., Any], *args: Any, val: Any, kwargs: Any = None) -> Node:
         """Adds a node with this `meta["val"]` to the graph."""
 
 
@@ -25,6 +25,7 @@ class Emit(Protocol):
 class Match:
     label: str
     nodes: Collection[Node]  # all that the replacement computes; those left without users are erased
+    costly: Collection[Node]  # those of them that must be left without users
     inputs: Sequence[Node]
     outputs: Sequence[Node]
     build: Callable[[Emit], Sequence[Node]]  # emits the replacement and returns one node for each output
@@ -91,7 +92,7 @@ class Context:
             return None
         waiting = users_up_to([node], needed)
         if needed in waiting:
-            return "is itself computed from the product"
+            return "is itself computed from the product, as in a norm or a softmax"
         if len(waiting) > SEARCH_LIMIT:
             return "is computed too long after the product"
         if not all(is_movable(each) or reads_metadata_only(each) for each in waiting):

@@ -13,9 +13,22 @@ from fusepass.engine.pattern import SEARCH_LIMIT, Context, Match, users_up_to
 
 # Marks a node that something outside the graph refers to by name.
 BOUNDARY = "fusepass_boundary"
+# Holds the name of the user's pattern whose result a node is. A fused op needs none: its text says it all.
+LABEL = "fusepass_label"
+# On a gated node: where its second product came from.
+PARTNER = "fusepass_partner"
 
 # Metadata about a node's own value, which no other node may inherit.
-_VALUE_KEYS = ("val", "tensor_meta", "example_value", "unbacked_bindings", "eager_input_vals", BOUNDARY)
+_VALUE_KEYS = (
+    "val",
+    "tensor_meta",
+    "example_value",
+    "unbacked_bindings",
+    "eager_input_vals",
+    BOUNDARY,
+    LABEL,
+    PARTNER,
+)
 
 
 def why_unsafe(root: Node, match: Match, context: Context) -> str | None:
@@ -32,8 +45,11 @@ def why_unsafe(root: Node, match: Match, context: Context) -> str | None:
         ):
             return "the match crosses the edge of a module whose call signature export was asked to preserve"
     gone = erasable(match.nodes, match.outputs)
-    if root not in gone:
-        return "the product is also used outside the match, so it would be computed twice"
+    for node in match.costly:
+        if node not in gone:
+            return (
+                f"the result of {describe(node)} is also used outside the match, and would be computed twice"
+            )
     early = _early_users(match, anchor)
     if len(early) > SEARCH_LIMIT or not early.isdisjoint(match.inputs):
         return "an input of the match is computed from one of its results"
@@ -63,8 +79,8 @@ def apply(root: Node, match: Match, context: Context) -> None:
     while end.op == "placeholder":
         end = end.next
 
-    def emit(target: Callable[..., Any], *args: Any, val: Any) -> Node:
-        node = graph.call_function(target, args)
+    def emit(target: Callable[..., Any], *args: Any, val: Any, kwargs: Any = None) -> Node:
+        node = graph.call_function(target, args, kwargs)
         node.meta = origin(root) | {"val": val}
         context.barrier[node] = context.barrier[anchor]
         return node

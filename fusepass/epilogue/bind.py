@@ -11,7 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusepass.epilogue.dtypes import FLOATS, Type, infer, promote, type_of
-from fusepass.epilogue.expr import ACC, Expr, call, const, fold, rebuilt, side
+from fusepass.epilogue.expr import ACCS, Expr, call, const, fold, rebuilt, side
 from fusepass.epilogue.primitives import CAST_TO, CASTS, COMPARISONS, LOGIC
 from fusepass.epilogue.program import Epilogue, Output, SideKind
 from fusepass.epilogue.text import EpilogueError
@@ -30,28 +30,56 @@ class Bound:
     side_dtypes: tuple[torch.dtype, ...]
     output_dtypes: tuple[torch.dtype, ...]
 
+    def result_types(self, shape: Sequence[int]) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of each tensor that the op returns for a product of this shape."""
+        types = []
+        for parts in self.epilogue.results:
+            leading = shape[:-1] if self.epilogue.outputs[parts[0]].kind == "store" else ()
+            types.append(((*leading, shape[-1] * len(parts)), self.output_dtypes[parts[0]]))
+        return types
 
-def bind(epilogue: Epilogue, a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor]) -> Bound:
-    """Checks the arguments of a fused product, and settles its dtypes."""
-    if a.dim() < 1 or b.dim() != 2 or _differ(a.shape[-1], b.shape[0]):
-        raise EpilogueError(f"cannot multiply {list(a.shape)} by {list(b.shape)}: pass [..., K] and [K, N]")
-    if a.dtype != b.dtype or a.dtype not in (*FLOATS, torch.float64):
-        raise EpilogueError(f"a and b must have the same floating-point dtype, not {a.dtype} and {b.dtype}")
-    if len(sides) != len(epilogue.sides):
-        raise EpilogueError(f"the epilogue reads {len(epilogue.sides)} side inputs, but got {len(sides)}")
-    for tensor in (a, b, *sides):
+
+def bind(
+    epilogue: Epilogue,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    sides: Sequence[torch.Tensor],
+    c: torch.Tensor | None = None,
+) -> Bound:
+    """Checks the arguments of a fused product, and settles its dtypes. `c` is a gated op's second weight."""
+    if epilogue.is_gated != (c is not None):
+        raise EpilogueError("an epilogue that reads acc2 needs gated_epilogue, and any other gemm_epilogue")
+    weights = (b,) if c is None else (b, c)
+    for tensor in (a, *weights, *sides):
         if tensor.device != a.device:
             raise EpilogueError(f"all tensors must be on one device, not {a.device} and {tensor.device}")
         if tensor.layout != torch.strided:
             raise EpilogueError(f"a fused product takes dense tensors, not {tensor.layout}")
+    for weight in weights:
+        _check_operands(a, weight, b.shape[-1:])
+    if len(sides) != len(epilogue.sides):
+        raise EpilogueError(f"the epilogue reads {len(epilogue.sides)} side inputs, but got {len(sides)}")
     for index, (kind, tensor) in enumerate(zip(epilogue.sides, sides, strict=True)):
-        _check_side(index, kind, tensor, math.prod(a.shape[:-1]), b.shape[1])
+        _check_side(index, kind, tensor, math.prod(a.shape[:-1]), b.shape[-1])
     return bind_types(epilogue, a.dtype, tuple(map(type_of, sides)))
 
 
-def side_shape(kind: SideKind, rows: int, columns: int) -> tuple[int, int]:
-    """A side input's shape once its leading dimensions are flattened."""
-    return (rows if kind in ("column", "tile") else 1, columns if kind in ("row", "tile") else 1)
+def side_shape(kind: SideKind, rows: int, columns: int, groups: int = 1) -> tuple[int, int]:
+    """A side input's shape once its leading dimensions are flattened. Only it knows how many groups it has."""
+    height = {"column": rows, "tile": rows, "groups": groups}.get(kind, 1)
+    return height, 1 if kind in ("column", "scalar") else columns
+
+
+def _check_operands(a: torch.Tensor, b: torch.Tensor, columns: Sequence[int]) -> None:
+    batch = a.shape[:-2] if b.dim() > 2 else ()
+    wanted = (*batch, *a.shape[-1:], *columns)
+    if a.dim() < 1 or b.dim() != len(batch) + 2 or any(map(_differ, b.shape, wanted)):
+        raise EpilogueError(
+            f"cannot multiply {list(a.shape)} by {list(b.shape)}: pass [..., K] and [K, N], or a batch of "
+            "[M, K] and an equal batch of [K, N], with both weights of a gated op alike"
+        )
+    if a.dtype != b.dtype or a.dtype not in (*FLOATS, torch.float64):
+        raise EpilogueError(f"the operands must have one floating-point dtype, not {a.dtype} and {b.dtype}")
 
 
 def _differ(x: int, y: int) -> bool:
@@ -63,8 +91,11 @@ def _check_side(index: int, kind: SideKind, tensor: torch.Tensor, rows: int, col
     if tensor.dtype not in (*FLOATS, torch.float64, torch.bool):
         raise EpilogueError(f"side input {index} must be floating-point or bool, not {tensor.dtype}")
     *leading, last = tensor.shape or (1,)
-    wanted = side_shape(kind, rows, columns)
-    if _differ(math.prod(leading), wanted[0]) or _differ(last, wanted[1]):
+    groups = math.prod(leading)
+    if kind == "groups" and _differ(rows, rows // torch.sym_max(groups, 1) * groups):
+        raise EpilogueError(f"side input {index} has {groups} groups, which do not divide {rows} rows")
+    wanted = side_shape(kind, rows, columns, groups)
+    if _differ(groups, wanted[0]) or _differ(last, wanted[1]):
         raise EpilogueError(
             f"side input {index} is a {kind}, and must flatten to {list(wanted)}, not {list(tensor.shape)}"
         )
@@ -72,7 +103,7 @@ def _check_side(index: int, kind: SideKind, tensor: torch.Tensor, rows: int, col
 
 @functools.lru_cache(maxsize=1024)
 def bind_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, ...]) -> Bound:
-    known = {ACC: Type(dtype)} | {side(index): each for index, each in enumerate(side_types)}
+    known = dict.fromkeys(ACCS, Type(dtype)) | {side(index): each for index, each in enumerate(side_types)}
     types = infer(epilogue.values, known)
     settled = fold(epilogue.values, lambda expr, args: _settle(expr, args, types))
     outputs, dtypes = [], []
@@ -85,7 +116,11 @@ def bind_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, .
         outputs.append(Output(kind, result))
         dtypes.append(result_dtype)
     side_dtypes = tuple(each.dtype for each in side_types)
-    return Bound(Epilogue(epilogue.sides, tuple(outputs)), dtype, side_dtypes, tuple(dtypes))
+    if any(dtypes[index] != dtypes[index - 1] for index in epilogue.joined):
+        raise EpilogueError("the two halves of a result must have one dtype")
+    return Bound(
+        Epilogue(epilogue.sides, tuple(outputs), joined=epilogue.joined), dtype, side_dtypes, tuple(dtypes)
+    )
 
 
 def _settle(expr: Expr, args: list[Expr], types: dict[Expr, Type]) -> Expr:
@@ -111,7 +146,7 @@ def _rounded(value: Expr, dtype: torch.dtype, types: dict[Expr, Type]) -> Expr:
         return value
     if value.op == "const":
         return const(round_to(value.value, dtype))
-    if value.op == "input" and value is not ACC and types[value].dtype == dtype:
+    if value.op == "input" and value not in ACCS and types[value].dtype == dtype:
         return value
     return call(CAST_TO[dtype], value)
 

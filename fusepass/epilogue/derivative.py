@@ -4,17 +4,41 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple
 
 import torch
 
-from fusepass.epilogue.expr import ACC, Expr, call, downstream, fold, inputs, leaf, rebuilt, side, walk
-from fusepass.epilogue.primitives import CAST_TO, COMPARISONS, LOGIC, PRIMITIVES, expand
+from fusepass.epilogue.expr import (
+    ACC,
+    ACCS,
+    Expr,
+    call,
+    const,
+    downstream,
+    fold,
+    inputs,
+    leaf,
+    rebuilt,
+    side,
+    substitute,
+    walk,
+)
+from fusepass.epilogue.primitives import CAST_TO, COMPARISONS, LOGIC, PRIMITIVES, Derivative, expand
 from fusepass.epilogue.program import Epilogue, Output, SideKind
 
 # Past this many extra tiles it is cheaper to store the accumulator and repeat the pointwise steps.
 MAX_SAVED = 2
+
+_X = leaf("x")
+# What a derivative can do to a constant gradient; a cast leaves it as it is.
+_ON_NUMBERS: dict[str, Callable[..., float]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+}
 
 
 class Source(NamedTuple):
@@ -34,14 +58,14 @@ class Forward(NamedTuple):
 class Backward(NamedTuple):
     epilogue: Epilogue
     sources: tuple[Source, ...]  # the first is read as the accumulator, the others as side inputs
-    # For the product and each side input: an output of `epilogue`, a gradient to pass on as it is, or None.
+    # For each product and each side input: an output of `epilogue`, a gradient to pass on as it is, or None.
     results: tuple[int | Source | None, ...]
 
 
 def gradients(seeds: Iterable[tuple[Expr, Expr]], targets: Iterable[Expr]) -> list[Expr | None]:
     """Reverse-mode differentiation. `seeds` pairs each result with its gradient."""
     seeds, targets = list(seeds), list(targets)
-    roots = expand((value for value, _ in seeds), keep=lambda op: PRIMITIVES[op].derivative is not None)
+    roots = expand((value for value, _ in seeds), keep=lambda op: _derivative(op) is not None)
     needed = downstream(roots, targets)
     totals: dict[Expr, Expr] = {}
 
@@ -53,16 +77,49 @@ def gradients(seeds: Iterable[tuple[Expr, Expr]], targets: Iterable[Expr]) -> li
         add(root, grad)
     for expr in reversed(walk(roots)):
         if expr in totals and expr.args:
-            derivative = PRIMITIVES[expr.op].derivative
+            derivative = _derivative(expr.op)
             assert derivative is not None
             for arg, part in zip(expr.args, derivative(totals[expr], expr, *expr.args), strict=True):
                 add(arg, part)
     return [totals.get(target) for target in targets]
 
 
+def _derivative(op: str) -> Derivative | None:
+    return _named_derivative if op == "activation" else PRIMITIVES[op].derivative
+
+
+def _named_derivative(grad: Expr, result: Expr, value: Expr, x: Expr) -> list[Expr | None]:
+    formula = substitute(value, {x: _X})
+    if inputs([formula]) != [_X]:
+        return [grad, None]  # not a function of x alone, so there is no one slope to store
+    return [None, named_gradient(result.value, formula, grad, x)]
+
+
+def named_gradient(name: str, formula: Expr, grad: Expr, x: Expr) -> Expr:
+    """The gradient through a user's activation, whose formula has one input."""
+    (variable,), seed = inputs([formula]), leaf("seed")
+    (slope,) = gradients([(formula, seed)], [variable])
+    slope = _folded(substitute(slope or const(0), {seed: const(1), variable: x}))
+    return call("grad", grad, call("slope", slope, x, name=name), name=name)
+
+
+def _folded(root: Expr) -> Expr:
+    """Does the arithmetic on numbers alone, for which the text form has no place."""
+
+    def visit(expr: Expr, args: list[Expr]) -> Expr:
+        if expr.op == "mul" and const(1) in args:
+            return args[args[0] is const(1)]
+        if args and all(arg.op == "const" for arg in args):
+            return const(_ON_NUMBERS.get(expr.op, lambda x: x)(*(arg.value for arg in args)))
+        return rebuilt(expr, args)
+
+    (basic,) = expand([root], keep=lambda op: not op.endswith("grad"))
+    return fold([basic], visit)[basic]
+
+
 @functools.lru_cache(maxsize=256)
 def plan_forward(epilogue: Epilogue, wanted: tuple[bool, ...]) -> Forward:
-    """`wanted` says which gradients are needed: the product's, then each side input's."""
+    """`wanted` says which gradients are needed: those of both products, then each side input's."""
     seeds = _seeds(epilogue, [value.op not in (*COMPARISONS, *LOGIC) for value in epilogue.values])
     roots = [grad for grad in _gradients(seeds, wanted) if grad is not None]
     outputs = list(epilogue.outputs)
@@ -70,7 +127,7 @@ def plan_forward(epilogue: Epilogue, wanted: tuple[bool, ...]) -> Forward:
     tiles = {need: Output("store", need) for need in needs}
     if sum(tile not in outputs for tile in tiles.values()) > MAX_SAVED:
         # Unrounded, so that the backward finds the very masks that the forward did.
-        tiles = {ACC: Output("store", call("to_f32", ACC))}
+        tiles = {acc: Output("store", call("to_f32", acc)) for acc in ACCS if acc in inputs(needs)}
     outputs += [tile for tile in tiles.values() if tile not in outputs]
     stored = {value: Source("output", outputs.index(tile)) for value, tile in tiles.items()}
     read = [each.value for each in inputs(_reading(roots, epilogue, stored))]
@@ -88,7 +145,7 @@ def plan_backward(
 ) -> Backward:
     """`given` says which outputs received a gradient; `dtype` is the product's."""
     stored = plan_forward(epilogue, wanted).stored
-    kinds: list[SideKind] = ["tile", *epilogue.sides]
+    kinds: list[SideKind] = ["tile", "tile", *epilogue.sides]
     outputs: dict[Output, int] = {}
     results: list[int | Source | None] = []
     for index, grad in enumerate(_gradients(_seeds(epilogue, given), wanted)):
@@ -98,7 +155,7 @@ def plan_backward(
             results.append(grad.value)
         else:
             (grad,) = _reading([grad], epilogue, stored)
-            if index == 0 and dtype in CAST_TO:
+            if index < len(ACCS) and dtype in CAST_TO:
                 grad = call(CAST_TO[dtype], grad)
             output = Output("colsum" if kinds[index] in ("row", "scalar") else "store", grad)
             results.append(outputs.setdefault(output, len(outputs)))
@@ -110,13 +167,13 @@ def _seeds(epilogue: Epilogue, given: Iterable[bool]) -> list[tuple[Expr, Expr]]
 
 
 def _gradients(seeds: list[tuple[Expr, Expr]], wanted: tuple[bool, ...]) -> list[Expr | None]:
-    targets = [ACC, *map(side, range(len(wanted) - 1))]
+    targets = [*ACCS, *map(side, range(len(wanted) - len(ACCS)))]
     return [grad if flag else None for grad, flag in zip(gradients(seeds, targets), wanted, strict=True)]
 
 
 def _forward_values(roots: list[Expr], grads: list[Expr]) -> list[Expr]:
     """The largest parts of the backward that depend on the product but on no gradient: slopes and masks."""
-    on_grad, on_product = downstream(roots, grads), downstream(roots, [ACC])
+    on_grad, on_product = downstream(roots, grads), downstream(roots, ACCS)
     args = (arg for expr in walk(roots) if expr in on_grad for arg in expr.args)
     return list(dict.fromkeys(arg for arg in args if arg in on_product and arg not in on_grad))
 

@@ -41,7 +41,7 @@ def step_type(op: str, args: list[Type]) -> Type:
         return Type(torch.bool, rank)
     if op in CASTS:
         return Type(CASTS[op], rank)
-    if op in ("bias", "relu_grad"):
+    if op in ("bias", "relu_grad", "activation", "slope"):
         args = args[:1]
     return Type(promote(args).dtype, rank)
 

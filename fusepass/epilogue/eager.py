@@ -8,26 +8,28 @@ from collections.abc import Sequence
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from fusepass.epilogue.bind import round_to, side_shape
-from fusepass.epilogue.expr import ACC, Expr, side, walk
+from fusepass.epilogue.bind import round_to
+from fusepass.epilogue.evaluate import flat_side, join
+from fusepass.epilogue.expr import ACC, ACCS, Expr, walk
 from fusepass.epilogue.primitives import CASTS, PRIMITIVES
 from fusepass.epilogue.program import Epilogue
 
 _GELU_FORMS = {"gelu_slope": "none", "gelu_tanh_slope": "tanh"}
 
 
-def as_eager(
-    epilogue: Epilogue, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
-) -> list[torch.Tensor]:
-    rows, columns = math.prod(a.shape[:-1]), b.shape[1]
-    flat = _reshaped(a, (rows, a.shape[-1]))
-    values = {ACC: torch.mm(flat, b)}
-    for index, (kind, tensor) in enumerate(zip(epilogue.sides, sides, strict=True)):
+def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """`tensors` are the weights, then the side inputs."""
+    weights = dict(zip(ACCS, tensors[: 1 + epilogue.is_gated], strict=False))
+    rows, columns = math.prod(a.shape[:-1]), weights[ACC].shape[-1]
+    batched = weights[ACC].dim() > 2
+    left = a if batched else _reshaped(a, (rows, a.shape[-1]))
+    values = {acc: _reshaped(left @ weight, (rows, columns)) for acc, weight in weights.items()}
+    for (name, kind), tensor in zip(epilogue.side_kinds.items(), tensors[len(weights) :], strict=True):
         broadcasts = tensor.dim() < 2 and kind in ("row", "scalar")
-        values[side(index)] = tensor if broadcasts else _reshaped(tensor, side_shape(kind, rows, columns))
+        values[name] = tensor if broadcasts else flat_side(kind, tensor, rows, columns)
     for expr in walk(epilogue.values):
-        if expr.op == "bias" and expr.args[0] is ACC:
-            values[expr] = torch.addmm(values[expr.args[1]].to(a.dtype), flat, b)
+        if expr.op == "bias" and expr.args[0] in weights and not batched:
+            values[expr] = torch.addmm(values[expr.args[1]].to(a.dtype), left, weights[expr.args[0]])
         elif expr.op != "input":
             values[expr] = _compute(expr, values)
 
@@ -39,7 +41,7 @@ def as_eager(
         else:
             tile = tile.clone() if epilogue.outputs.count(output) > 1 else tile
             outputs.append(_reshaped(tile.contiguous(), (*a.shape[:-1], columns)))
-    return outputs
+    return join(epilogue, outputs)
 
 
 def _compute(expr: Expr, values: dict[Expr, torch.Tensor]) -> torch.Tensor:

@@ -8,24 +8,52 @@ from collections.abc import Sequence
 import torch
 
 from fusepass.epilogue.bind import Bound, round_to, side_shape
-from fusepass.epilogue.expr import ACC, Expr, side, walk
+from fusepass.epilogue.expr import ACC, ACC2, Expr, side, walk
 from fusepass.epilogue.primitives import PRIMITIVES, expand
+from fusepass.epilogue.program import Epilogue, SideKind
 
 
 def evaluate_product(
-    bound: Bound, a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor]
+    bound: Bound,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    sides: Sequence[torch.Tensor],
+    c: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, ...]:
-    wide = torch.promote_types(a.dtype, torch.float32)
-    return evaluate(bound, a.to(wide) @ b.to(wide), sides)
+    a = a.to(torch.promote_types(a.dtype, torch.float32))
+    return evaluate(bound, a @ b.to(a.dtype), sides, None if c is None else a @ c.to(a.dtype))
 
 
-def evaluate(bound: Bound, acc: torch.Tensor, sides: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    """The outputs for a finished product `acc` of shape [..., N]."""
+def flat_side(kind: SideKind, tensor: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    """A side input as a matrix that broadcasts against the flattened product."""
+    if kind != "groups":
+        return tensor.reshape(side_shape(kind, rows, columns))
+    groups = math.prod(tensor.shape[:-1])
+    return (
+        tensor.reshape(groups, 1, columns)
+        .expand(-1, rows // torch.sym_max(groups, 1), -1)
+        .reshape(rows, columns)
+    )
+
+
+def join(epilogue: Epilogue, outputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """The op's results, from one tensor for each output."""
+    return tuple(
+        outputs[parts[0]] if len(parts) == 1 else torch.cat([outputs[index] for index in parts], -1)
+        for parts in epilogue.results
+    )
+
+
+def evaluate(
+    bound: Bound, acc: torch.Tensor, sides: Sequence[torch.Tensor], acc2: torch.Tensor | None = None
+) -> tuple[torch.Tensor, ...]:
+    """The results for finished products of shape [..., N]."""
     rows, columns = math.prod(acc.shape[:-1]), acc.shape[-1]
     wide = torch.float64 if torch.float64 in (bound.dtype, *bound.output_dtypes) else torch.float32
-    known = {ACC: acc.reshape(rows, columns).to(wide)}
+    products = {ACC: acc} if acc2 is None else {ACC: acc, ACC2: acc2}
+    known = {name: product.reshape(rows, columns).to(wide) for name, product in products.items()}
     for index, (kind, tensor) in enumerate(zip(bound.epilogue.sides, sides, strict=True)):
-        flat = tensor.reshape(side_shape(kind, rows, columns))
+        flat = flat_side(kind, tensor, rows, columns)
         known[side(index)] = flat if flat.dtype == torch.bool else flat.to(wide)
     roots = expand(bound.epilogue.values, keep=lambda op: PRIMITIVES[op].aten is not None)
     values = _run(roots, known)
@@ -39,7 +67,7 @@ def evaluate(bound: Bound, acc: torch.Tensor, sides: Sequence[torch.Tensor]) -> 
             # An output never shares memory with an input or with another output.
             shared = roots[index].op == "input" or roots[index] in roots[:index]
             results.append(tile.reshape(acc.shape).to(dtype, copy=shared).contiguous())
-    return tuple(results)
+    return join(bound.epilogue, results)
 
 
 def _run(roots: list[Expr], values: dict[Expr, torch.Tensor]) -> dict[Expr, torch.Tensor]:

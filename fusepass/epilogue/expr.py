@@ -18,7 +18,7 @@ class Expr:
 
     op: str  # "input", "const" or the name of a primitive
     args: tuple[Expr, ...]
-    value: Any  # an input's name or a constant's number
+    value: Any  # an input's name, a constant's number, or the name of a user's activation
 
     def __new__(cls, op: str, args: tuple[Expr, ...] = (), value: Any = None) -> Expr:
         # As keys, floats would confuse 0.0 with -0.0 and never find NaN again.
@@ -75,8 +75,8 @@ def const(number: float) -> Expr:
     return Expr("const", value=float(number))
 
 
-def call(op: str, *args: Operand) -> Expr:
-    return Expr(op, tuple(arg if isinstance(arg, Expr) else const(arg) for arg in args))
+def call(op: str, *args: Operand, name: str | None = None) -> Expr:
+    return Expr(op, tuple(arg if isinstance(arg, Expr) else const(arg) for arg in args), name)
 
 
 def side(index: int) -> Expr:
@@ -85,19 +85,28 @@ def side(index: int) -> Expr:
 
 
 ACC = leaf("acc")
+ACC2 = leaf("acc2")  # the second product of a gated op
+ACCS = (ACC, ACC2)
 
 
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every expression under the roots, once, arguments before their users."""
     order: dict[Expr, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        expr, expanded = stack.pop()
-        if expanded:
-            order[expr] = None
-        elif expr not in order:
-            stack.append((expr, True))
-            stack.extend((arg, False) for arg in reversed(expr.args))
+    # No recursion: written out in basic steps, a long epilogue is deeper than Python's stack.
+    path: list[Expr] = []
+    pending = [iter(roots)]
+    while pending:
+        for expr in pending[-1]:
+            if not expr.args:
+                order[expr] = None
+            elif expr not in order:
+                path.append(expr)
+                pending.append(iter(expr.args))
+                break
+        else:
+            pending.pop()
+            if path:
+                order[path.pop()] = None
     return list(order)
 
 

@@ -4,43 +4,56 @@ from __future__ import annotations
 
 import itertools
 
-from fusepass.epilogue.expr import ACC, Expr, downstream, inputs, walk
-from fusepass.epilogue.primitives import ACTIVATIONS, CASTS, COMPARISONS, LOGIC, PRIMITIVES
+from fusepass.epilogue.expr import ACCS, Expr, downstream, inputs, walk
+from fusepass.epilogue.primitives import (
+    ACTIVATIONS,
+    CASTS,
+    COMPARISONS,
+    LOGIC,
+    NAMED,
+    PRIMITIVES,
+    activation_of,
+    full_name,
+)
 from fusepass.epilogue.program import Epilogue
 
 # Casts, masks and stored slopes come and go with the dtype and with training; the label stays.
-_UNNAMED = {*CASTS, *COMPARISONS, *LOGIC, *(f"{name}_slope" for name in ACTIVATIONS)}
+_UNNAMED = {*CASTS, *COMPARISONS, *LOGIC, "slope", *(f"{name}_slope" for name in ACTIVATIONS)}
 
-WORDS = frozenset({"residual", "bias_grad", *PRIMITIVES} - _UNNAMED)
+WORDS = frozenset({"residual", "bias_grad", "gate", *PRIMITIVES} - _UNNAMED - set(NAMED))
 
 
 def label(epilogue: Epilogue) -> str:
-    return "+".join(["matmul", *words(epilogue)])
+    on_first, on_second = (downstream(epilogue.values, [acc]) for acc in ACCS)
+    if epilogue.is_gated and not any(map(activation_of, on_first)):
+        on_first, on_second = on_second, on_first  # a packed weight may have its gate on the right
+    named = on_first - _parts_of_activations(epilogue)
+    words = ["matmul"]
+    for step in epilogue.steps:
+        if step not in named or step.op in _UNNAMED:
+            continue
+        others = [arg for arg in step.args if arg not in on_first]
+        if step.op == "mul" and not on_second.isdisjoint(others):
+            words.append("gate")
+        elif step.op in ("add", "bias"):
+            words.append(_addition({epilogue.side_kinds.get(each, "tile") for each in inputs(others)}))
+        else:
+            words.append(full_name(step))
+    words += ["bias_grad" for output in epilogue.outputs if output.kind == "colsum"]
+    return "+".join(word for word, _ in itertools.groupby(words))
 
 
-def words(epilogue: Epilogue) -> list[str]:
-    on_product = downstream(epilogue.values, [ACC])
-    named = on_product - _parts_of_activations(epilogue)
-    steps = [step for step in epilogue.steps if step in named and step.op not in _UNNAMED]
-    found = [_word(step, epilogue, on_product) for step in steps]
-    found += ["bias_grad" for output in epilogue.outputs if output.kind == "colsum"]
-    return [word for word, _ in itertools.groupby(found)]
+def _addition(kinds: set[str]) -> str:
+    return "residual" if "tile" in kinds else "bias" if kinds else "add"
 
 
 def _parts_of_activations(epilogue: Epilogue) -> set[Expr]:
-    """Training may store one too, such as the ReLU inside a squared ReLU."""
+    """The steps that spell out a user's activation, and such as the stored ReLU of a squared ReLU."""
     parts: set[Expr] = set()
     for step in epilogue.steps:
         formula = PRIMITIVES[step.op].formula
-        if formula and step.op in ACTIVATIONS:
+        if step.op in ("activation", "slope"):
+            parts |= set(walk(step.args[:1])) - set(walk(step.args[1:]))
+        elif formula and step.op in ACTIVATIONS:
             parts |= set(walk([formula(*step.args)])) - set(walk(step.args))
     return parts
-
-
-def _word(step: Expr, epilogue: Epilogue, on_product: set[Expr]) -> str:
-    if step.op not in ("add", "bias"):
-        return step.op
-    kinds = {epilogue.side_kinds[each] for each in inputs(arg for arg in step.args if arg not in on_product)}
-    if "tile" in kinds:
-        return "residual"
-    return "bias" if kinds else "add"

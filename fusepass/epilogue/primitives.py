@@ -74,6 +74,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "exp": Primitive(1, torch.exp, lambda g, y, x: [g * y]),
     "log": Primitive(1, torch.log, lambda g, y, x: [g / x]),
     "log1p": Primitive(1, torch.log1p, lambda g, y, x: [g / (x + 1)]),
+    "expm1": Primitive(1, torch.expm1, lambda g, y, x: [g * exp(x)]),
+    "sin": Primitive(1, torch.sin, lambda g, y, x: [g * call("cos", x)]),
+    "cos": Primitive(1, torch.cos, lambda g, y, x: [g * -call("sin", x)]),
     "sqrt": Primitive(1, torch.sqrt, lambda g, y, x: [g / (y * 2)]),
     "erf": Primitive(1, torch.erf, lambda g, y, x: [g * (exp(-(x * x)) * (2 / math.sqrt(math.pi)))]),
     "where": Primitive(3, torch.where, lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g))),
@@ -179,6 +182,37 @@ _activation(
 )
 _activation("sigmoid", torch.sigmoid, None, lambda x: sigmoid(x) * (1 - sigmoid(x)))
 _activation("tanh", torch.tanh, None, lambda x: 1 - tanh(x) * tanh(x))
+
+
+# A user's activation is written out in the steps above, so a stored program runs without the user's file.
+# These only name it: activation[NAME](result, input), slope[NAME](slope, input), grad[NAME](gradient, slope).
+# `derivative` differentiates the first itself, because that takes differentiating its result.
+NAMED = ("activation", "slope", "grad")
+PRIMITIVES["activation"] = PRIMITIVES["slope"] = Primitive(2, None, None, lambda value, x: value)
+PRIMITIVES["grad"] = Primitive(2, None, None, lambda g, s: g * s)
+
+
+def full_name(step: Expr) -> str:
+    """The step's op, with a user's activation named as a built-in one is: `snake`, `snake_grad`."""
+    if step.op not in NAMED:
+        return step.op
+    return step.value if step.op == "activation" else f"{step.value}_{step.op}"
+
+
+def activation_of(step: Expr) -> str | None:
+    """The activation that this step is, or is the gradient of."""
+    if step.op in ("activation", "grad"):
+        return step.value
+    name = step.op.removesuffix("_grad")
+    return name if name in ACTIVATIONS else None
+
+
+def is_gradient(step: Expr) -> bool:
+    return step.op.endswith("grad")
+
+
+def is_slope(step: Expr) -> bool:
+    return step.op.endswith("slope")
 
 
 def expand(roots: Iterable[Expr], keep: Callable[[str], bool] = lambda op: False) -> list[Expr]:

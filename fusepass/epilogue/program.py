@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from fusepass.epilogue.expr import Expr, side, walk
+from fusepass.epilogue.expr import ACC2, Expr, side, walk
 
 # For a product of M rows and N columns: a row has N values, a column M, a tile M * N, a scalar one.
-SideKind = Literal["row", "column", "tile", "scalar"]
+# Groups are G rows of N values, each shared by M / G consecutive rows: one bias for each expert, say.
+SideKind = Literal["row", "column", "tile", "scalar", "groups"]
 # A store writes an M x N tile; a colsum writes the N sums over its rows.
 OutputKind = Literal["store", "colsum"]
 
@@ -30,6 +31,18 @@ class Epilogue:
     outputs: tuple[Output, ...]
     # Off in graphs whose dtypes a compiler has already settled.
     autocast: bool = True
+    # The outputs that are the right half of a result of 2 N columns. The output before each is its left half.
+    joined: tuple[int, ...] = ()
+
+    @property
+    def results(self) -> list[range]:
+        """For each tensor that the op returns, the outputs that make it up."""
+        firsts = (index for index in range(len(self.outputs)) if index not in self.joined)
+        return [range(index, index + 1 + (index + 1 in self.joined)) for index in firsts]
+
+    @property
+    def is_gated(self) -> bool:
+        return ACC2 in walk(self.values)
 
     @property
     def values(self) -> list[Expr]:

@@ -11,8 +11,8 @@ import functools
 import re
 from typing import cast
 
-from fusepass.epilogue.expr import ACC, Expr, const, side
-from fusepass.epilogue.primitives import PRIMITIVES
+from fusepass.epilogue.expr import ACC, ACC2, Expr, const, side
+from fusepass.epilogue.primitives import NAMED, PRIMITIVES
 from fusepass.epilogue.program import (
     MAX_OUTPUTS,
     MAX_SIDES,
@@ -27,9 +27,9 @@ VERSION = 1
 MAX_LENGTH = 16384
 
 _VERSION = re.compile(r"v([0-9]{1,6})")
-_SIDE = re.compile(r"(\w+): (row|column|tile|scalar)", re.ASCII)
-_STEP = re.compile(r"(\w+) = (\w+)\(([^()]*)\)", re.ASCII)
-_OUTPUT = re.compile(r"(store|colsum) (\w+)", re.ASCII)
+_SIDE = re.compile(r"(\w+): (row|column|tile|scalar|groups)", re.ASCII)
+_STEP = re.compile(r"(\w+) = (\w+)(?:\[(\w{1,64})\])?\(([^()]*)\)", re.ASCII)
+_OUTPUT = re.compile(r"(store|colsum) (\w+)(?:, (\w+))?", re.ASCII)
 _NUMBER = re.compile(r"nan|-?(inf|[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?)")
 
 
@@ -45,8 +45,12 @@ def to_text(epilogue: Epilogue) -> str:
 
     statements = [f"v{VERSION}"] if epilogue.autocast else [f"v{VERSION}", "no_autocast"]
     statements += [f"{name(value)}: {kind}" for value, kind in epilogue.side_kinds.items()]
-    statements += [f"{name(step)} = {step.op}({', '.join(map(name, step.args))})" for step in names]
-    statements += [f"{kind} {name(value)}" for kind, value in epilogue.outputs]
+    for step in names:
+        op = f"{step.op}[{step.value}]" if step.value else step.op
+        statements.append(f"{name(step)} = {op}({', '.join(map(name, step.args))})")
+    for parts in epilogue.results:
+        values = ", ".join(name(epilogue.values[index]) for index in parts)
+        statements.append(f"{epilogue.outputs[parts[0]].kind} {values}")
     return "; ".join(statements)
 
 
@@ -64,7 +68,7 @@ def parse(text: str) -> Epilogue:
             raise EpilogueError(f"bad epilogue statement {statement[:60]!r}: {error}") from None
     if not reader.outputs:
         raise EpilogueError("the epilogue has no output: it needs a `store` or a `colsum`")
-    return Epilogue(tuple(reader.sides), tuple(reader.outputs), reader.autocast)
+    return Epilogue(tuple(reader.sides), tuple(reader.outputs), reader.autocast, tuple(reader.joined))
 
 
 def _check_version(header: str) -> None:
@@ -81,9 +85,10 @@ class _Reader:
     def __init__(self) -> None:
         self.sides: list[SideKind] = []
         self.outputs: list[Output] = []
+        self.joined: list[int] = []
         self.autocast = True
         self.steps = 0
-        self.names = {"acc": ACC}
+        self.names = {"acc": ACC, "acc2": ACC2}
 
     def read(self, statement: str) -> None:
         if statement == "no_autocast":
@@ -92,12 +97,10 @@ class _Reader:
             self._define(found[1], "s", len(self.sides), MAX_SIDES, side(len(self.sides)))
             self.sides.append(cast(SideKind, found[2]))
         elif found := _STEP.fullmatch(statement):
-            self._define(found[1], "t", self.steps, MAX_STEPS, self._step(found[2], found[3].split(",")))
+            self._define(found[1], "t", self.steps, MAX_STEPS, self._step(*found.groups()[1:]))
             self.steps += 1
         elif found := _OUTPUT.fullmatch(statement):
-            if len(self.outputs) == MAX_OUTPUTS:
-                raise EpilogueError(f"the limit is {MAX_OUTPUTS} outputs")
-            self.outputs.append(Output(cast(OutputKind, found[1]), self._lookup(found[2])))
+            self._output(cast(OutputKind, found[1]), [name for name in found.groups()[1:] if name])
         else:
             raise EpilogueError("expected `s0: row`, `t0 = step(a, b)` with no nested call, or `store t0`")
 
@@ -108,18 +111,27 @@ class _Reader:
             raise EpilogueError(f"the next name is {prefix}{index}")
         self.names[name] = value
 
-    def _step(self, op: str, words: list[str]) -> Expr:
+    def _output(self, kind: OutputKind, names: list[str]) -> None:
+        self.outputs += [Output(kind, self._lookup(name)) for name in names]
+        if len(self.outputs) > MAX_OUTPUTS:
+            raise EpilogueError(f"the limit is {MAX_OUTPUTS} outputs")
+        if len(names) == 2:
+            self.joined.append(len(self.outputs) - 1)
+
+    def _step(self, op: str, name: str | None, arguments: str) -> Expr:
+        words = [word.strip() for word in arguments.split(",")]
         if op not in PRIMITIVES:
             raise EpilogueError("unknown step; if a newer fusepass wrote it, upgrade fusepass")
         if len(words) != PRIMITIVES[op].arity:
             raise EpilogueError(f"{op} takes {PRIMITIVES[op].arity} arguments, not {len(words)}")
-        words = [word.strip() for word in words]
+        if (op in NAMED) != (name is not None):
+            raise EpilogueError(f"{', '.join(NAMED)} take a name in brackets, and no other step does")
         args = tuple(const(float(word)) if _NUMBER.fullmatch(word) else self._lookup(word) for word in words)
         if all(arg.op == "const" for arg in args):
             raise EpilogueError("a step needs an argument that is not a number")
         if any(arg.op != "const" for arg in args[len(args) - PRIMITIVES[op].constants :]):
             raise EpilogueError(f"the last argument of {op} must be a number")
-        return Expr(op, args)
+        return Expr(op, args, name)
 
     def _lookup(self, name: str) -> Expr:
         if name not in self.names:

@@ -1,4 +1,4 @@
-"""Training through the fused op. The forward stores slopes, so the backward never repeats the product."""
+"""Training through a fused op. The forward stores slopes, so the backward never repeats the product."""
 
 from __future__ import annotations
 
@@ -14,55 +14,92 @@ from fusepass.epilogue.bind import bind_types
 from fusepass.epilogue.derivative import Backward, Source, plan_backward, plan_forward
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import evaluate
-from fusepass.epilogue.program import SideKind
+from fusepass.epilogue.program import Epilogue, SideKind
 from fusepass.epilogue.text import parse, to_text
-from fusepass.ops.gemm import KERNELS, LIBRARY, OVERLOADS, Tensors, as_returned, gemm_epilogue, in_aten
+from fusepass.ops.gemm import LIBRARY, OVERLOADS, Tensors, as_returned, in_aten, in_kernels, run_fused
 from fusepass.triton_kernels import launch
+
+Optionals = Sequence[torch.Tensor | None]
 
 _cached_text = functools.lru_cache(maxsize=256)(to_text)
 
 
-class GemmEpilogue(torch.autograd.Function):
+class FusedProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, text: str, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Tensors:
-        _, wants_a, wants_b, *wants_side = ctx.needs_input_grad
-        ctx.epilogue, ctx.wanted = parse(text), (wants_a or wants_b, *wants_side)
+    def forward(
+        ctx: Any, text: str, a: torch.Tensor, b: torch.Tensor, c: Any, *sides: torch.Tensor
+    ) -> Tensors:
+        _, wants_a, wants_b, wants_c, *wants_side = ctx.needs_input_grad
+        ctx.epilogue, ctx.wanted = parse(text), (wants_a or wants_b, wants_a or wants_c, *wants_side)
         plan = plan_forward(ctx.epilogue, ctx.wanted)
-        outputs = gemm_epilogue(a, b, sides, _cached_text(plan.epilogue))
+        results = run_fused((a, b) if c is None else (a, b, c), sides, _cached_text(plan.epilogue))
 
-        tensors = {"output": outputs, "side": sides}
-        saved = [tensors[source.kind][source.position] for source in plan.saved]
-        ctx.save_for_backward(a if wants_b else None, b if wants_a else None, *saved)
-        ctx.sources, ctx.dtype, ctx.shape = plan.saved, a.dtype, (*a.shape[:-1], b.shape[1])
-        ctx.side_shapes = [side.shape for side in sides]
-        ctx.set_materialize_grads(False)
-        outputs = outputs[: len(plan.differentiable)]
-        ctx.mark_non_differentiable(
-            *(y for y, flag in zip(outputs, plan.differentiable, strict=True) if not flag)
+        places = _places(plan.epilogue)
+        saved = [sides[at] if kind == "side" else results[places[at][0]] for kind, at in plan.saved]
+        ctx.save_for_backward(
+            a if wants_b or wants_c else None, *((b, c) if wants_a else (None, None)), *saved
         )
-        return outputs
+        ctx.plan, ctx.dtype, ctx.shape = plan, a.dtype, (*a.shape[:-1], b.shape[-1])
+        ctx.batched, ctx.side_shapes = b.dim() > 2, [side.shape for side in sides]
+        ctx.set_materialize_grads(False)
+        returned = list(zip(results, ctx.epilogue.results, strict=False))
+        ctx.mark_non_differentiable(
+            *(y for y, parts in returned if not any(plan.differentiable[i] for i in parts))
+        )
+        return results[: len(returned)]
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, *result_grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "a fused product has no second derivative, so create_graph=True cannot pass through it; "
                 "use torch.func, or the program from fusepass.unfuse"
             )
-        a, b, *saved = ctx.saved_tensors
-        tensors = dict(zip(ctx.sources, saved, strict=True))
-        # The gradient of a column sum is the same for every row.
-        tensors |= {Source("grad", i): g.expand(ctx.shape) for i, g in enumerate(grads) if g is not None}
-        plan = plan_backward(ctx.epilogue, ctx.wanted, tuple(g is not None for g in grads), ctx.dtype)
-        grad, *side_grads = _pointwise_backward(plan, tensors)
-        return (
-            None,
-            *_product_backward(grad, a, b, ctx.dtype),
-            *map(_reduce, side_grads, ctx.epilogue.sides, ctx.side_shapes),
+        a, b, c, *saved = ctx.saved_tensors
+        tensors, given = _backward_inputs(ctx, saved, result_grads)
+        grads = _pointwise_backward(plan_backward(ctx.epilogue, ctx.wanted, given, ctx.dtype), tensors)
+        grad, grad2 = (None if each is None else each.to(ctx.dtype) for each in grads[:2])
+        weight_grads = (
+            _weight_gradient(each, a, ctx.batched) if wanted else None
+            for each, wanted in zip((grad, grad2), ctx.needs_input_grad[2:4], strict=True)
         )
+        side_grads = map(_reduce, grads[2:], ctx.epilogue.sides, ctx.side_shapes)
+        return None, _input_gradient((grad, grad2), (b, c)), *weight_grads, *side_grads
 
 
-def _pointwise_backward(plan: Backward, tensors: dict[Source, torch.Tensor]) -> list[torch.Tensor | None]:
+@functools.lru_cache(maxsize=256)
+def _places(epilogue: Epilogue) -> list[tuple[int, int | None]]:
+    """For each output: the result that holds it, and which half of that it is, if it is one."""
+    return [
+        (at, half if len(parts) == 2 else None)
+        for at, parts in enumerate(epilogue.results)
+        for half in range(len(parts))
+    ]
+
+
+def _backward_inputs(
+    ctx: Any, saved: Sequence[torch.Tensor], grads: Optionals
+) -> tuple[dict[Source, torch.Tensor], tuple[bool, ...]]:
+    """The tensors that the pointwise backward may read, and for each output whether it has a gradient."""
+    places = _places(ctx.plan.epilogue)
+
+    def part(result: torch.Tensor, output: int) -> torch.Tensor:
+        half = places[output][1]
+        return result if half is None else result.chunk(2, -1)[half]
+
+    tensors = {
+        source: x if source.kind == "side" else part(x, source.position)
+        for source, x in zip(ctx.plan.saved, saved, strict=True)
+    }
+    outputs = range(len(ctx.epilogue.outputs))
+    for output in outputs:
+        if (grad := grads[places[output][0]]) is not None:
+            # The gradient of a column sum is the same for every row.
+            tensors[Source("grad", output)] = part(grad, output).expand(ctx.shape)
+    return tensors, tuple(Source("grad", output) in tensors for output in outputs)
+
+
+def _pointwise_backward(plan: Backward, tensors: dict[Source, torch.Tensor]) -> Optionals:
     outputs: Tensors = ()
     if plan.sources:
         first, *sides = (tensors[source] for source in plan.sources)
@@ -76,44 +113,39 @@ def _pointwise_backward(plan: Backward, tensors: dict[Source, torch.Tensor]) -> 
     return [outputs[at] if isinstance(at, int) else at and tensors[at] for at in plan.results]
 
 
-def _product_backward(
-    grad: torch.Tensor | None, a: torch.Tensor | None, b: torch.Tensor | None, dtype: torch.dtype
-) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    """Each operand was saved only if the other one wants a gradient."""
+def _input_gradient(grads: Optionals, weights: Optionals) -> torch.Tensor | None:
+    terms = [g @ w.mT for g, w in zip(grads, weights, strict=True) if g is not None and w is not None]
+    return functools.reduce(torch.add, terms) if terms else None
+
+
+def _weight_gradient(grad: torch.Tensor | None, a: torch.Tensor, batched: bool) -> torch.Tensor | None:
     if grad is None:
-        return None, None
-    grad = grad.to(dtype)
-    grad_a = None if b is None else grad @ b.t()
+        return None
+    if batched:
+        return a.mT @ grad
+    rows = math.prod(a.shape[:-1])
     # Transposed like Linear's weight, so that autograd can keep the result without copying it.
-    grad_b = None if a is None else (_flat(grad).t() @ _flat(a)).t()
-    return grad_a, grad_b
-
-
-def _flat(x: torch.Tensor) -> torch.Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return (grad.reshape(rows, grad.shape[-1]).t() @ a.reshape(rows, a.shape[-1])).t()
 
 
 def _reduce(grad: torch.Tensor | None, kind: SideKind, shape: torch.Size) -> torch.Tensor | None:
     if grad is None:
         return None
+    if kind == "groups":
+        groups = math.prod(shape[:-1])
+        grad = grad.reshape(groups, math.prod(grad.shape[:-1]) // torch.sym_max(groups, 1), shape[-1]).sum(1)
     return (grad.sum(-1) if kind in ("column", "scalar") else grad).reshape(shape)
 
 
-def _autograd(
-    count: int,
-    keys: _torch.KeySet,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    side: Sequence[torch.Tensor],
-    epilogue: str,
-) -> torch.Tensor | Tensors:
-    tensors = (a, b, *side)
+def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.Tensor | Tensors:
+    a, b, *c, side, text = args
+    tensors = (a, b, *c, *side)
     if _torch.is_transformed(tensors):
-        return as_returned(count, in_aten(a, b, side, epilogue))
+        return in_aten(op, *args)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return as_returned(count, GemmEpilogue.apply(epilogue, *tensors))
-    return _torch.redispatch(OVERLOADS[count], keys, KERNELS[count], a, b, side, epilogue)
+        return as_returned(op, text, FusedProduct.apply(text, a, b, *(c or [None]), *side))
+    return _torch.redispatch(op, keys, in_kernels, *args)
 
 
-for _count, _op in OVERLOADS.items():
-    LIBRARY.impl(_op, functools.partial(_autograd, _count), "Autograd", with_keyset=True)
+for _op in OVERLOADS:
+    LIBRARY.impl(_op, functools.partial(_autograd, _op), "Autograd", with_keyset=True)

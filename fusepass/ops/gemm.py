@@ -1,6 +1,9 @@
-"""`fusepass::gemm_epilogue(a, b, side, epilogue)`: the product `a @ b`, finished by an epilogue.
+"""The two fused ops:
 
-The schemas are stored in users' `.pt2` files. There is one overload for each number of outputs, because
+    gemm_epilogue(a, b, side, epilogue)        finishes a @ b
+    gated_epilogue(a, b, c, side, epilogue)    finishes a @ b and a @ c together
+
+Their schemas are stored in users' `.pt2` files. There is one overload for each number of results, because
 DTensor cannot shard an op that returns a list.
 """
 
@@ -8,6 +11,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -18,74 +22,73 @@ from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.triton_kernels import launch
 
 Tensors = tuple[torch.Tensor, ...]
-Implementation = Callable[[torch.Tensor, torch.Tensor, Sequence[torch.Tensor], str], Tensors]
 
 LIBRARY = torch.library.Library("fusepass", "DEF")
 
-
-def _define(overload: str, count: int) -> OpOverload:
-    name = "gemm_epilogue" if overload == "default" else f"gemm_epilogue.{overload}"
-    returns = ", ".join(["Tensor"] * count)
-    LIBRARY.define(
-        f"{name}(Tensor a, Tensor b, Tensor[] side, str epilogue) -> ({returns})",
-        # The kernels take any strides, so Inductor need not copy an operand to suit them.
-        tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),
-    )
-    return getattr(torch.ops.fusepass.gemm_epilogue, overload)
+_COUNTS = ("default", "two", "three", "four", "five", "six")
 
 
-OVERLOADS = {
-    count: _define(overload, count)
-    for count, overload in enumerate(("default", "two", "three", "four", "five", "six"), start=1)
-}
+def _define(name: str, operands: str) -> list[OpOverload]:
+    for count, overload in enumerate(_COUNTS, start=1):
+        full_name, returns = f"{name}.{overload}".removesuffix(".default"), ", ".join(["Tensor"] * count)
+        LIBRARY.define(
+            f"{full_name}({operands}, Tensor[] side, str epilogue) -> ({returns})",
+            # The kernels take any strides, so Inductor need not copy an operand to suit them.
+            tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),
+        )
+    return [getattr(getattr(torch.ops.fusepass, name), overload) for overload in _COUNTS]
+
+
+_GEMM = _define("gemm_epilogue", "Tensor a, Tensor b")
+_GATED = _define("gated_epilogue", "Tensor a, Tensor b, Tensor c")
+
+# Every overload, with the number of tensors that it returns.
+OVERLOADS = {op: count for ops in (_GEMM, _GATED) for count, op in enumerate(ops, start=1)}
+
+
+@functools.lru_cache(maxsize=1024)
+def overload_for(text: str) -> OpOverload:
+    epilogue = parse(text)
+    return (_GATED if epilogue.is_gated else _GEMM)[len(epilogue.results) - 1]
 
 
 def is_fused(node: torch.fx.Node) -> bool:
-    return node.target in OVERLOADS.values()
+    return node.target in OVERLOADS
 
 
-def gemm_epilogue(a: torch.Tensor, b: torch.Tensor, side: Sequence[torch.Tensor], text: str) -> Tensors:
+def run_fused(operands: Sequence[torch.Tensor], side: Sequence[torch.Tensor], text: str) -> Tensors:
     """Calls the overload that suits the epilogue."""
-    results = OVERLOADS[len(parse(text).outputs)](a, b, list(side), text)
+    results = overload_for(text)(*operands, list(side), text)
     return (results,) if isinstance(results, torch.Tensor) else tuple(results)
 
 
-def in_aten(a: torch.Tensor, b: torch.Tensor, side: Sequence[torch.Tensor], text: str) -> Tensors:
-    return evaluate_product(bind(parse(text), a, b, side), a, b, side)
+def as_returned(op: OpOverload, text: str, results: Tensors) -> torch.Tensor | Tensors:
+    if op is not overload_for(text):
+        raise EpilogueError(f"this epilogue needs {overload_for(text)}, not {op}")
+    return results[0] if len(results) == 1 else results
 
 
-def as_returned(count: int, results: Tensors) -> torch.Tensor | Tensors:
-    """The results as the overload with `count` outputs returns them."""
-    if len(results) != count:
-        raise EpilogueError(
-            f"for {len(results)} outputs call {OVERLOADS[len(results)]}, not {OVERLOADS[count]}"
-        )
-    return results[0] if count == 1 else results
+def _implementation(
+    run: Callable[..., Tensors], op: OpOverload, a: torch.Tensor, b: torch.Tensor, *rest: Any
+) -> Any:
+    *c, side, text = rest
+    return as_returned(op, text, run(a, b, side, text, *c))
 
 
-def _run(
-    implementation: Implementation,
-    count: int,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    side: Sequence[torch.Tensor],
-    epilogue: str,
-) -> torch.Tensor | Tensors:
-    return as_returned(count, implementation(a, b, side, epilogue))
+def _evaluate(a: torch.Tensor, b: torch.Tensor, side: Tensors, text: str, *c: torch.Tensor) -> Tensors:
+    return evaluate_product(bind(parse(text), a, b, side, *c), a, b, side, *c)
 
 
-def _allocate(a: torch.Tensor, b: torch.Tensor, side: Sequence[torch.Tensor], text: str) -> Tensors:
-    bound = bind(parse(text), a, b, side)
-    shapes = {"store": (*a.shape[:-1], b.shape[1]), "colsum": (b.shape[1],)}
-    return tuple(
-        a.new_empty(shapes[output.kind], dtype=dtype)
-        for output, dtype in zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)
-    )
+def _allocate(a: torch.Tensor, b: torch.Tensor, side: Tensors, text: str, *c: torch.Tensor) -> Tensors:
+    types = bind(parse(text), a, b, side, *c).result_types((*a.shape[:-1], b.shape[-1]))
+    return tuple(a.new_empty(shape, dtype=dtype) for shape, dtype in types)
 
 
-KERNELS = {count: functools.partial(_run, launch.gemm, count) for count in OVERLOADS}
+# Each takes the overload, then its arguments.
+in_kernels = functools.partial(_implementation, launch.gemm)
+in_aten = functools.partial(_implementation, _evaluate)
 
-for _count, _op in OVERLOADS.items():
-    LIBRARY.impl(_op, KERNELS[_count], "CompositeExplicitAutograd")
-    LIBRARY.impl(_op, functools.partial(_run, in_aten, _count), "FuncTorchBatchedDecomposition")
-    torch.library.register_fake(_op, functools.partial(_run, _allocate, _count), lib=LIBRARY)
+for _op in OVERLOADS:
+    LIBRARY.impl(_op, functools.partial(in_kernels, _op), "CompositeExplicitAutograd")
+    LIBRARY.impl(_op, functools.partial(in_aten, _op), "FuncTorchBatchedDecomposition")
+    torch.library.register_fake(_op, functools.partial(_implementation, _allocate, _op), lib=LIBRARY)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,18 +13,27 @@ from torch.fx import GraphModule
 
 from fusepass._torch import HigherOrderOperator, OpOverload, OpOverloadPacket
 from fusepass.engine.nodes import arguments, graph_modules, op_name, overload_name
+from fusepass.engine.rewrite import LABEL
 from fusepass.epilogue.label import WORDS, label
 from fusepass.epilogue.primitives import ACTIVATIONS
 from fusepass.epilogue.text import parse
 from fusepass.ops.gemm import is_fused
 from fusepass.passes import REPORT, fuse_module
 from fusepass.patterns import DEFAULT_PATTERNS
+from fusepass.patterns.activations import Activation
+from fusepass.patterns.defined import DEFINED
 from fusepass.patterns.recognise import Activations
 from fusepass.programs import copy_module, module_of
 from fusepass.report import Report, Row
 from fusepass.testing.recorder import Recorder
 
-_ACTIVATION_LABELS = [*ACTIVATIONS, *(f"{name}_grad" for name in ACTIVATIONS)]
+
+def _user_activations() -> list[Activation]:
+    return [pattern for pattern in DEFINED.values() if isinstance(pattern, Activation)]
+
+
+def _names_and_gradients(names: Iterable[str]) -> set[str]:
+    return {name + ending for name in names for ending in ("", "_grad")}
 
 
 class NodeCounts(Counter[str]):
@@ -39,9 +48,11 @@ class NodeCounts(Counter[str]):
                 if isinstance(node.target, OpOverload | HigherOrderOperator):
                     found[op_name(node) or _name(node.target)] += 1
                     self._overloads[overload_name(node)] += 1
+                if LABEL in node.meta:
+                    found[node.meta[LABEL]] += 1
                 if is_fused(node):
-                    found[label(parse(arguments(node)[3]))] += 1
-            found.update(Activations(module.graph).labels())
+                    found[label(parse(arguments(node)[-1]))] += 1
+            found.update(Activations(module.graph, _user_activations()).labels())
         dict.update(self, sorted(found.items()))
 
     def __getitem__(self, key: Any) -> int:
@@ -119,19 +130,21 @@ def _name(key: Any) -> str:
             f'count by a name such as "aten.gelu" or an op such as torch.ops.aten.gelu, not {key!r}'
         )
     name = key.replace("::", ".").removeprefix("torch.ops.")
+    users = _names_and_gradients(pattern.name for pattern in _user_activations())
+    words, labels = WORDS | users, _names_and_gradients(ACTIVATIONS) | users | set(DEFINED)
     if "." in name:
         _check_op(name)
     elif name.startswith("matmul+"):
         for word in name.split("+")[1:]:
-            if word not in WORDS:
-                raise ValueError(f"{key!r} is not a label: no step is called {word!r}{_hint(word, WORDS)}")
-    elif name not in _ACTIVATION_LABELS:
+            if word not in words:
+                raise ValueError(f"{key!r} is not a label: no step is called {word!r}{_hint(word, words)}")
+    elif name not in labels:
         ops = [
             f"{space}.{name}" for space in ("aten", "fusepass") if hasattr(getattr(torch.ops, space), name)
         ]
         raise ValueError(
             f"{key!r} is neither an op such as 'aten.gelu' nor a label such as 'gelu' or 'matmul+bias+gelu'"
-            + (f"; did you mean {ops[0]!r}?" if ops else _hint(name, _ACTIVATION_LABELS))
+            + (f"; did you mean {ops[0]!r}?" if ops else _hint(name, labels))
         )
     return name
 

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from fusepass._torch import OpOverload, TorchDispatchMode, pytree, schema
+from fusepass.epilogue.expr import ACCS, walk
+from fusepass.epilogue.primitives import expand
 from fusepass.epilogue.program import Output
 from fusepass.epilogue.text import parse, to_text
-from fusepass.ops.gemm import OVERLOADS, gemm_epilogue
+from fusepass.ops.gemm import OVERLOADS, run_fused
 
 aten = torch.ops.aten
 
@@ -61,16 +63,22 @@ class Tape(_Mode):
             self.relus.append(result.clone())
         elif _is_draw(func):
             self.draws.append((func, pytree.tree_map_only(torch.Tensor, torch.clone, result)))
-        elif func in OVERLOADS.values():
+        elif func in OVERLOADS:
             self._note_fused(*args)
         return result
 
-    def _note_fused(self, a: torch.Tensor, b: torch.Tensor, side: list[torch.Tensor], text: str) -> None:
+    def _note_fused(self, *args: Any) -> None:
+        *operands, side, text = args
         epilogue = parse(text)
-        for step in epilogue.steps:
+        for step in walk(expand(epilogue.values, keep="relu".__eq__)):
             if step.op == "relu":
-                alone = dataclasses.replace(epilogue, outputs=(Output("store", step),))
-                self.relus += gemm_epilogue(a, b, side, to_text(alone))
+                # The second weight is read, if only to be dropped, so that the same kernel computes it.
+                outputs = (
+                    Output("store", step),
+                    *(Output("store", acc) for acc in ACCS[1 : len(operands) - 1]),
+                )
+                alone = dataclasses.replace(epilogue, outputs=outputs, joined=())
+                self.relus.append(run_fused(operands, side, to_text(alone))[0])
 
 
 class Float64(_Mode):

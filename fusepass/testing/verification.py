@@ -40,6 +40,10 @@ class Verification:
         return tabulate(rows, headers, floatfmt=".1e", missingval="-")
 
 
+class Disagreement(AssertionError):
+    result: Verification
+
+
 def verify(
     model: Any,
     args: Sequence[Any] | None = None,
@@ -80,7 +84,9 @@ def verify(
 
     graphs.errors = _errors(runner, (fused, fused_tape), (unfused, unfused_tape), tolerance, graphs.report)
     if failed := [row["tensor"] for row in graphs.errors if row["problem"]]:
-        raise AssertionError(f"fused and unfused results differ: {', '.join(failed)}\n\n{graphs}")
+        error = Disagreement(f"fused and unfused results differ: {', '.join(failed)}\n\n{graphs}")
+        error.result = graphs
+        raise error
     return graphs
 
 

@@ -1,0 +1,42 @@
+"""Traces a function on the metadata of a graph's nodes, dynamic sizes included."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from fusepass._torch import FakeTensorMode, size_key
+
+
+def trace_on(function: Callable[..., Any], vals: Sequence[torch.Tensor], **options: Any) -> Graph:
+    """`options` go to make_fx."""
+    modes = {getattr(each, "fake_mode", None) for each in vals}
+    # make_fx, run on real tensors, gives each value a fake mode of its own.
+    mode = (modes.pop() if len(modes) == 1 else None) or FakeTensorMode()
+    with mode, torch.no_grad():
+        examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in vals]
+        graph = make_fx(lambda *tensors: function(*tensors), **options)(*examples).graph
+    graph.eliminate_dead_code()
+    return graph
+
+
+def stand_ins(vals: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Tensors like these for users' code. Branching on a dynamic size raises, where it would add a guard."""
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    assert mode.shape_env is not None
+    unknown: dict[Any, Any] = collections.defaultdict(mode.shape_env.create_unbacked_symint)
+
+    def hidden(sizes: Sequence[int]) -> list[int]:
+        return [key if isinstance(key, int) else unknown[key] for key in map(size_key, sizes)]
+
+    with mode:
+        return [
+            torch.empty_strided(hidden(x.shape), hidden(x.stride()), dtype=x.dtype, device=x.device)
+            for x in vals
+        ]

@@ -1,0 +1,117 @@
+"""Gated MLPs (SwiGLU, GeGLU, ReGLU), as one node that reads the weights where they lie:
+
+act(x @ gate_weight) * (x @ up_weight)
+act(left) * right, where left, right = (x @ weight).chunk(2, -1)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch.fx import Node
+
+from fusepass.engine.nodes import shape, val
+from fusepass.engine.pattern import Context, Match, Pattern, Refusal
+from fusepass.epilogue.primitives import CASTS
+from fusepass.patterns.halves import half_taken, splits_in_two
+from fusepass.patterns.pointwise import nodes_read, read_step
+from fusepass.patterns.products import Product, is_product, read_product
+from fusepass.patterns.region import Region
+from fusepass.patterns.replacement import Replacement
+from fusepass.patterns.selection import selections
+from fusepass.patterns.sides import Blocked
+from fusepass.patterns.steps import steps_of
+from fusepass.patterns.views import same_order
+
+# How many views, casts and biases may stand between a product and its split or its gate.
+_REACH = 6
+
+
+def match_gated(node: Node, context: Context) -> Match | None:
+    """Never refuses: what is not gated is for the other patterns to fuse, or to explain."""
+    product = read_product(node, context) if is_product(node) else None
+    if not isinstance(product, Product):
+        return None
+    try:
+        matches = (_fit(region) for region in _regions(node, product, context))
+        return next(filter(None, matches), None)
+    except Blocked:
+        return None
+
+
+GATED = Pattern("gated", match_gated)
+
+
+def _regions(node: Node, product: Product, context: Context) -> Iterator[Region]:
+    after = _followers(node, context)
+    if any(splits_in_two(each) or half_taken(each) is not None for each in after):
+        yield Region({node: product}, context, packed=True)
+    if not any((step := context.analysis(steps_of).step(each)) and step.activation for each in after):
+        return
+    for side in Region({node: product}, context).sides.tiles():
+        partner = _product_behind(side, context)
+        other = read_product(partner, context) if partner and partner is not node else None
+        if (
+            partner
+            and not isinstance(other, Refusal | None)
+            and _are_alike(node, product, partner, other, context)
+        ):
+            yield Region({node: product, partner: other}, context)
+
+
+def _followers(node: Node, context: Context) -> set[Node]:
+    steps, found, last = context.analysis(steps_of), set[Node](), {node}
+    for _ in range(_REACH):
+        readers = {reader for each in last for reader in steps.readers(each)} - found
+        found |= readers
+        last = {reader for reader in readers if steps.step(reader) or same_order(reader)}
+    return found
+
+
+def _product_behind(node: Node, context: Context) -> Node | None:
+    for _ in range(_REACH):
+        if is_product(node):
+            return node
+        step = context.analysis(steps_of).step(node)
+        sources = [each for each in nodes_read(step.expr) if shape(each) == shape(node)] if step else []
+        source = same_order(node) or (sources[0] if len(sources) == 1 else None)
+        if source is None:
+            break
+        node = source
+    return None
+
+
+def _are_alike(node: Node, product: Product, partner: Node, other: Product, context: Context) -> bool:
+    same_input = _source(product.a) == _source(other.a) and not context.barrier_between(product.a, other.a)
+    return (
+        same_input
+        and (shape(node), val(node).dtype, product.batched)
+        == (shape(partner), val(partner).dtype, other.batched)
+        and shape(product.a) == shape(other.a)
+        and val(product.weight).dtype == val(other.weight).dtype
+        and context.why_not_wait(node, partner) is None
+    )
+
+
+def _source(node: Node) -> tuple[Node, list[str]]:
+    """Where an operand's rows come from, and the casts on the way. Each product has its own views and casts."""
+    casts = []
+    while True:
+        step = read_step(node)
+        if source := same_order(node):
+            node = source
+        elif step and step.op in CASTS:
+            casts.append(step.op)
+            (node,) = nodes_read(step)
+        else:
+            return node, casts
+
+
+def _fit(region: Region) -> Match | None:
+    for chosen in selections(region):
+        if not {"activation", "gate"} <= {region.members[node].role for node in chosen}:
+            break
+        replacement = Replacement(region, chosen)
+        if replacement.why_unfit() is None and replacement.epilogue.is_gated:
+            return replacement.match()
+    return None

@@ -1,0 +1,207 @@
+"""`fusepass.pattern`: a fusion from two torch functions, what to match and what to put in its place."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import itertools
+import marshal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.node import map_arg
+
+from fusepass._torch import core_decompositions, outside_tracing
+from fusepass.engine.effects import is_movable
+from fusepass.engine.nodes import describe, is_contiguous, is_dense, shape, val
+from fusepass.engine.pattern import Context, Emit, Match, Pattern, Refusal
+from fusepass.engine.retrace import stand_ins, trace_on
+from fusepass.engine.rewrite import LABEL
+from fusepass.patterns.defined import DEFINED, PatternError, check_name
+from fusepass.patterns.subgraph import between, bindings, is_incidental
+
+Guard = Callable[..., str | None]
+
+# How many ways to bind the inputs are tried at one node.
+_MAX_BINDINGS = 32
+
+
+def pattern(
+    name: str,
+    match: Callable[..., Tensor],
+    replacement: Callable[..., Tensor],
+    example: Sequence[Tensor],
+    guards: Sequence[Guard] = (),
+) -> Pattern:
+    """A pattern that replaces each `match(*tensors)` in a graph with `replacement(*tensors)`.
+
+    A guard takes some of the same parameters, by name, as tensors without data. It returns None to allow the
+    rewrite, or the reason against it. The two functions are run and compared on `example` right here.
+    """
+    fusion = _Fusion(check_name(name), match, replacement, tuple(guards), example)
+    DEFINED[name] = _UserPattern(name, fusion.match, fusion.fingerprint)
+    return DEFINED[name]
+
+
+@dataclass(frozen=True)
+class _UserPattern(Pattern):
+    key: Callable[[], str] = field(repr=False)
+
+    def fingerprint(self) -> str:
+        return self.key()
+
+
+def _tracing_options(level: str) -> dict[str, Any]:
+    """A graph holds a function in one of four forms."""
+    if level == "inductor":
+        from fusepass._inductor import select_decomp_table
+
+        return {"decomposition_table": select_decomp_table()}
+    if level == "core":
+        return {"decomposition_table": core_decompositions()}
+    return {"pre_dispatch": level == "export"}
+
+
+class _Fusion:
+    def __init__(
+        self, name: str, match: Any, replacement: Any, guards: tuple[Guard, ...], example: Sequence[Tensor]
+    ) -> None:
+        self.name, self.function, self.replacement, self.guards = name, match, replacement, guards
+        self.parameters = _check_signatures(match, replacement, guards, example)
+        self._example = [x.detach() for x in example]
+        self._outline = functools.cache(lambda level: self._trace(self.function, self._example, level))
+        _check_on_example(self, self._example, self._outline("export"))
+
+    def _trace(self, function: Any, vals: Sequence[Tensor], level: str) -> Graph:
+        with outside_tracing():
+            return trace_on(function, vals, **_tracing_options(level))
+
+    def match(self, node: Node, context: Context) -> Match | Refusal | None:
+        if not is_dense(node) or node.op != "call_function":
+            return None
+        for level in ("inductor",) if context.compiled else ("export", "aten", "core"):
+            for inputs in self._occurrences(node, level):
+                reason = self.why_not(stand_ins([val(each) for each in inputs]))
+                return Refusal(f"{self.name}: {reason}") if reason else self._replace(node, inputs, level)
+        return None
+
+    def _occurrences(self, node: Node, level: str) -> Iterator[list[Node]]:
+        outline = self._outline(level)
+        for loose in itertools.islice(bindings(outline, node, exact=False), _MAX_BINDINGS):
+            inputs = [loose[each] for each in outline.find_nodes(op="placeholder")]
+            if not all(map(is_dense, inputs)):
+                continue
+            try:
+                traced = self._trace(self.function, [val(each) for each in inputs], level)
+            except (RuntimeError, IndexError, ValueError):
+                continue  # the function does not take tensors of these shapes, so they are not its inputs
+            given = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+            if any(given.items() <= exact.items() for exact in bindings(traced, node, exact=True)):
+                yield inputs
+
+    def why_not(self, tensors: Sequence[Tensor]) -> str | None:
+        by_name = dict(zip(self.parameters, tensors, strict=True))
+        for guard in self.guards:
+            try:
+                reason = guard(**{name: by_name[name] for name in inspect.signature(guard).parameters})
+            except GuardOnDataDependentSymNode:
+                return "a guard depends on a dynamic size"
+            if not isinstance(reason, str | None):
+                raise PatternError(f"a guard of {self.name} returned {reason!r}; return None, or a reason")
+            if reason is not None:
+                return reason
+        return None
+
+    def _replace(self, root: Node, inputs: list[Node], level: str) -> Match | Refusal:
+        traced = self._trace(self.replacement, [val(each) for each in inputs], level)
+        result: Any = traced.output_node().args[0]
+        if _layout(result) != _layout(root):
+            return Refusal(f"{self.name}: the replacement gives another shape, dtype or layout here")
+
+        def build(emit: Emit) -> list[Node]:
+            made = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+            for node in traced.nodes:
+                if node.op == "call_function":
+                    args, kwargs = map_arg((node.args, node.kwargs), made.__getitem__)
+                    made[node] = emit(node.target, *args, val=node.meta.get("val"), kwargs=kwargs)
+            made[result].meta |= {"val": val(root), LABEL: self.name}
+            return [made[result]]
+
+        nodes = between(root, inputs)
+        costly = [node for node in nodes if node.all_input_nodes and not is_incidental(node)]
+        return Match(self.name, nodes=nodes, costly=costly, inputs=inputs, outputs=[root], build=build)
+
+    def fingerprint(self) -> str:
+        traces = [
+            str(self._trace(each, self._example, "export")) for each in (self.function, self.replacement)
+        ]
+        functions = (self.function, self.replacement, *self.guards)
+        return hashlib.sha256(
+            repr((self.name, traces, [_identity(each) for each in functions])).encode()
+        ).hexdigest()
+
+
+def _layout(node: Node) -> tuple[Any, ...]:
+    strides = None if is_contiguous(node) else str(val(node).stride())
+    return shape(node), val(node).dtype, val(node).device, strides
+
+
+def _identity(function: Any) -> Any:
+    """A function's code and the values that it reads. A repr that holds an address only costs a cache miss."""
+    if not inspect.isfunction(function):
+        return repr(function)
+    variables = inspect.getclosurevars(function)
+    return marshal.dumps(function.__code__), function.__defaults__, variables.nonlocals, variables.globals
+
+
+def _check_signatures(match: Any, replacement: Any, guards: Sequence[Any], example: Any) -> list[str]:
+    for function in (match, replacement, *guards):
+        if not callable(function):
+            raise PatternError(f"match, replacement and each guard are functions, not {function!r}")
+    parameters, others = (list(inspect.signature(each).parameters) for each in (match, replacement))
+    if others != parameters:
+        raise PatternError(f"the replacement takes {others}, but the match takes {parameters}")
+    for guard in guards:
+        if unknown := [name for name in inspect.signature(guard).parameters if name not in parameters]:
+            raise PatternError(f"a guard takes {unknown}, but the match has only {parameters}")
+    if not isinstance(example, list | tuple) or [torch.is_tensor(x) for x in example] != [True] * len(
+        parameters
+    ):
+        raise PatternError(f"example must be a tuple with one tensor for each of {parameters}")
+    return parameters
+
+
+def _check_on_example(fusion: _Fusion, example: list[Tensor], outline: Graph) -> None:
+    for name, node in zip(fusion.parameters, outline.find_nodes(op="placeholder"), strict=True):
+        if not node.users:
+            raise PatternError(f"the match never uses {name}, so no graph could say what it is")
+    _check_graph("match", outline)
+    _check_graph("replacement", fusion._trace(fusion.replacement, example, "export"))
+    if reason := fusion.why_not(example):
+        raise PatternError(f"a guard refuses the example: {reason}")
+    expected, found = (function(*example) for function in (fusion.function, fusion.replacement))
+    # Half the digits: a fused form may round differently, and a wrong one is off by far more.
+    tolerance = torch.finfo(expected.dtype).eps ** 0.5 if expected.is_floating_point() else 0
+    try:
+        torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+    except AssertionError as error:
+        raise PatternError(f"the replacement differs from the match on the example: {error}") from None
+
+
+def _check_graph(role: str, graph: Graph) -> None:
+    result = graph.output_node().args[0]
+    if not isinstance(result, Node) or not is_dense(result):
+        raise PatternError(f"the {role} must return one dense tensor")
+    if result.op == "placeholder":
+        raise PatternError(f"the {role} returns one of its inputs; return a new tensor, such as its clone")
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            raise PatternError(f"the {role} holds a tensor of its own; make it a parameter")
+        if node.op == "call_function" and role == "match" and not is_movable(node):
+            raise PatternError(f"{describe(node)} in the match is random, or may have a side effect")
