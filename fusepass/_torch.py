@@ -69,6 +69,10 @@ def schema(op: OpOverload) -> Any:
     return op._schema
 
 
+def is_composite(op: OpOverload) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
 def size_key(size: int | torch.SymInt) -> Any:
     """A value that is equal for sizes that are always equal. Comparing keys adds no guard."""
     if isinstance(size, int):

@@ -33,6 +33,10 @@ class Fusion:
     patterns: tuple[Pattern, ...]
     always: bool
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.always, bool):
+            raise TypeError(f"fusepass's option `always` is True or False, not {self.always!r}")
+
     def run(self, graph: Graph) -> Report:
         name = "backward" if _inductor.is_backward(graph) else "forward"
         return fuse_graph(graph, self.patterns, name, compiled=True, only_faster=not self.always)
@@ -134,8 +138,6 @@ def recorded_rows() -> Report:
 def _pop_fusion(options: dict[str, Any]) -> Fusion:
     patterns = checked_patterns(options.pop("fusepass.patterns", DEFAULT_PATTERNS))
     always = options.pop("fusepass.always", False)
-    if not isinstance(always, bool):
-        raise TypeError(f"the option fusepass.always is True or False, not {always!r}")
     for key in options:
         if key.startswith("fusepass"):
             raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -20,9 +21,16 @@ from fusepass.report import Report, report_of
 T = TypeVar("T")
 
 
-def check_callable(model: object) -> None:
+def check_call(model: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Once the model is compiled, this mistake would be buried in Dynamo's traceback."""
     if not callable(model):
         raise TypeError(f"expected a program, a module or a function, not a {type(model).__name__}")
+    function = model.forward if isinstance(model, torch.nn.Module) else model
+    if inspect.isfunction(function) or inspect.ismethod(function):
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"the model cannot be called ({error}): pass its arguments after it") from None
 
 
 def fresh_copy(inputs: T) -> T:
@@ -55,7 +63,7 @@ def trace_report(
     patterns: tuple[Pattern, ...],
     backward: bool,
 ) -> Report:
-    check_callable(model)
+    check_call(model, args, kwargs)
     sketches: list[Sketch] = []
 
     def finish(module: GraphModule, is_backward: bool) -> Callable[..., Any]:

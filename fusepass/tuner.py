@@ -20,7 +20,7 @@ def tune(model: Any, /, *args: Any, backward: bool = False, **kwargs: Any) -> li
     from fusepass import _inductor
     from fusepass.testing import Recorder
     from fusepass.testing.runs import Runner
-    from fusepass.tracing import check_callable
+    from fusepass.tracing import check_call
 
     with tuning.recording() as calls:
         if isinstance(model, ExportedProgram):
@@ -29,11 +29,11 @@ def tune(model: Any, /, *args: Any, backward: bool = False, **kwargs: Any) -> li
                 module
             )
         else:
-            check_callable(model)
+            check_call(model, args, kwargs)
             with _inductor.compiled_once(model, Recorder()) as compiled:
                 Runner(model, args, kwargs, backward).run(compiled)
     if not calls:
         raise tuning.TuningError(
-            "no fused product ran on a card: move the model to an NVIDIA GPU, and see fusepass.explain for what fuses"
+            "no fused product ran on a card: move the model to an NVIDIA GPU; explain shows what fuses"
         )
     return tuning.measure(calls)

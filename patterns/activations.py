@@ -38,7 +38,7 @@ def _cubic(x: Tensor) -> Tensor:
     return math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
 
 
-# Keyed by the activation's name in the epilogue language. Those without a spelling are one op, or one `where`.
+# Keyed by the activation's name in the epilogue language. One with no spelling is one op or one `where`.
 SPELLINGS: dict[str, tuple[Spelling, ...]] = {
     # clamp(x, min=0), maximum(x, 0) and where(x > 0, x, 0) differ from ReLU at NaN or in the gradient at 0.
     # They fuse as written.

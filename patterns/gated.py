@@ -94,7 +94,7 @@ def _are_alike(node: Node, product: Product, partner: Node, other: Product, cont
 
 
 def _source(node: Node) -> tuple[Node, list[str]]:
-    """Where an operand's rows come from, and the casts on the way. Each product has its own views and casts."""
+    """Where an operand comes from, and the casts on the way: each product has its own views and casts."""
     casts = []
     while True:
         step = read_step(node)

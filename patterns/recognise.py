@@ -78,7 +78,7 @@ class Activations:
 
     def _recognise_op(self, node: Node) -> None:
         step = self._steps[node]
-        # Where the forward graph saved a mask or a result, only a node's origin tells a gradient from arithmetic.
+        # Given a saved mask or result, only a node's origin tells a gradient from other arithmetic.
         origin = str(node.meta.get("original_aten")).removeprefix("aten.").removesuffix("_backward.default")
         if activation_of(step):
             self._add(node, Found(step))
@@ -131,14 +131,14 @@ class Activations:
                 continue
             # The search goes on past a match: SiLU is also a part of Mish's gradient.
             passes_on = self._steps[node].op in ("input", *CASTS)
-            if not passes_on and (step := self._collapse(form, source, forms)):
+            if not passes_on and (step := self._collapse(form, source)):
                 self._add(node, Found(step, self._interior(node, {*forms, *casts} - {source})))
             forms[node] = form
             for reader in set(self._readers.get(node, ())) - seen:
                 seen.add(reader)
                 heapq.heappush(pending, reader)
 
-    def _collapse(self, form: _Form, x: Node, forms: dict[Node, _Form]) -> Expr | None:
+    def _collapse(self, form: _Form, x: Node) -> Expr | None:
         if form.grad is None:
             name = self._templates.activation(form.polynomial)
             return self._templates.value_step(name, leaf(x)) if name else None
@@ -146,24 +146,14 @@ class Activations:
         if found is None:
             return None
         name, factor = found
-        grad = leaf(form.grad)
-        if not is_one(factor):
-            # Autograd moves an activation's last constant factor onto the incoming gradient. Take it back.
-            scaling = self._steps.get(form.grad)
-            if (
-                scaling
-                and scaling.op == "mul"
-                and scaling.args[1].op == "const"
-                and is_one(scaling.args[1].value * factor)
-            ):
-                grad, forms[form.grad] = scaling.args[0], form
-            else:
-                grad = grad * factor
+        grad = leaf(form.grad) if is_one(factor) else leaf(form.grad) * factor
         return self._templates.gradient_step(name, grad, leaf(x))
 
     def _form(self, node: Node, forms: dict[Node, _Form], own_cast: str) -> _Form | None:
         step = self._steps[node]
         sources = nodes_read(step)
+        for each in sources:
+            self._note_scaled_gradient(each, forms)
         # One tensor that does not follow from x may take part: the incoming gradient.
         grads = {forms[each].grad if each in forms else each for each in sources} - {None}
         if len(grads) > 1:
@@ -171,6 +161,19 @@ class Activations:
         variables = {leaf(each): forms[each].polynomial if each in forms else GRAD for each in sources}
         polynomial = self._templates.atoms.normal_form(step, variables, own_cast)
         return None if polynomial is None else _Form(polynomial, next(iter(grads), None))
+
+    def _note_scaled_gradient(self, node: Node, forms: dict[Node, _Form]) -> None:
+        """Autograd may multiply the incoming gradient by the activation's constants before it meets x."""
+        step = self._steps.get(node)
+        if (
+            node not in forms
+            and step
+            and step.op == "mul"
+            and [arg.op for arg in step.args] == ["input", "const"]
+        ):
+            source, factor = (arg.value for arg in step.args)
+            if source not in forms:
+                forms[node] = _Form(dict.fromkeys(GRAD, factor), source)
 
     def _widenings(self, node: Node) -> list[Node]:
         """The node, then each one before it that it only widens."""

@@ -99,7 +99,9 @@ class Region:
         step = self.steps.step(node)
         member = self._view(node) or (self._pointwise(node, step) if step else self._gathering(node))
         if member is None:
-            return None if step else self._note_foreign(node)
+            if step is None:
+                self._note_foreign(node)
+            return None
         if barrier := self.context.barrier_between(self.root, node):
             raise Blocked(f"{describe(barrier)} may change a tensor between the product and {describe(node)}")
         if member.role == "view":

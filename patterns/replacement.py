@@ -33,7 +33,7 @@ aten = torch.ops.aten
 # Below the format's limits, to leave room for what training adds, and to keep a kernel in its registers.
 _MAX_OUTPUTS = 4
 _MAX_STEPS = 64
-_MAX_TILES_READ = 3
+_MAX_TILES_READ = 4
 
 
 class Replacement:

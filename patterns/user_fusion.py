@@ -153,7 +153,7 @@ def _layout(node: Node) -> tuple[Any, ...]:
 
 
 def _identity(function: Any) -> Any:
-    """A function's code and the values that it reads. A repr that holds an address only costs a cache miss."""
+    """A function's code and the values that it reads. An address in a repr only costs a cache miss."""
     if not inspect.isfunction(function):
         return repr(function)
     variables = inspect.getclosurevars(function)

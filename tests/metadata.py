@@ -12,7 +12,7 @@ def layout(x):
 
 
 def wrong_metadata(module, args):
-    """The names of the nodes whose `meta["val"]` has another shape, dtype, strides or layout than their value."""
+    """The nodes whose `meta["val"]` has another shape, dtype, strides or layout than their value."""
     wrong = []
 
     class Checker(torch.fx.Interpreter):

@@ -1,4 +1,4 @@
-"""Hypothesis strategies for random programs around a product. A program is Python source, to read when it fails."""
+"""Random programs around a product. A program is Python source, to be read when it fails."""
 
 import math
 from dataclasses import dataclass

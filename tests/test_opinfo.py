@@ -67,7 +67,8 @@ def test_activation_samples(name, device):
 def test_opcheck(op, device):
     a, b, c, *sides = randn((2, 3, 8), (8, 4), (8, 4), (4,), (2, 3, 4), device=device)
     weights, factor = ([b, c], "acc2") if "gated" in str(op) else ([b], "s1")
-    steps = f"v1; s0: row; s1: tile; t0 = bias(acc, s0); t1 = gelu(t0); t2 = mul(t1, {factor}); t3 = gelu_slope(t0)"
+    steps = "v1; s0: row; s1: tile; t0 = bias(acc, s0); t1 = gelu(t0); "
+    steps += f"t2 = mul(t1, {factor}); t3 = gelu_slope(t0)"
     outputs = ["store t2", "colsum t2", "store t1", "store t3", f"store {factor}", "colsum t0"][
         : OVERLOADS[op]
     ]

@@ -1,4 +1,4 @@
-"""Sparse, nested, complex and integer tensors never reach a kernel, and the dense products beside them fuse."""
+"""Sparse, nested, complex and integer tensors never reach a kernel; dense products beside them fuse."""
 
 import pytest
 import torch
@@ -77,7 +77,7 @@ def test_sparse_under_torch_compile():
 
 def test_the_op_refuses_a_sparse_tensor_given_at_run_time():
     x, w = randn((8, 8), (8, 8), grad=False)
-    with pytest.raises(ValueError, match="takes dense tensors, not torch.sparse_csr"):
+    with pytest.raises(ValueError, match=r"takes dense tensors, not torch.sparse_csr"):
         torch.ops.fusepass.gemm_epilogue(x.to_sparse_csr(), w, [], "v1; t0 = relu(acc); store t0")
 
 

@@ -182,3 +182,21 @@ def test_pattern_sets(names, reason):
     program = export(mlp(), torch.randn(4, 16))
     assert fusepass.explain(program, patterns=patterns)[0]["reason"] == reason
     assert count_nodes(fusepass.fuse(program, patterns=patterns))[FUSED] == (reason is None)
+
+
+def test_dropout_layer_scale_and_residual_join_under_inductor():
+    def model(x, w, scale):
+        return x + scale * F.dropout(F.gelu(x @ w), 0.1)
+
+    args = randn((6, 8), (8, 8), (8,), grad=False)
+    assert fusepass.explain(model, *args)[0]["fused"] == "matmul+gelu+mul+residual"
+    # As exported, dropout is one kernel that draws and multiplies. Splitting it would save no trip.
+    assert fusepass.explain(export(model, *args))[0]["fused"] == "matmul+gelu"
+
+
+def test_the_dropout_mask_joins_the_backward(device):
+    def model(x, w, v):
+        return F.dropout(F.gelu(x @ w), 0.1) @ v
+
+    args = randn((6, 8), (8, 8), (8, 8), device=device)
+    check("compile", model, args, {"matmul+gelu": 1}, {"matmul+mul+gelu_grad": 1, "aten.mul": 0})

@@ -92,7 +92,7 @@ def test_verify_rejects_a_relu_that_opens_in_the_wrong_place(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     wrong = dataclasses.replace(primitives.PRIMITIVES["relu"], aten=lambda x: x * (x > 0.01))
     monkeypatch.setitem(primitives.PRIMITIVES, "relu", wrong)
-    with pytest.raises(AssertionError, match="grad of 0.weight"):
+    with pytest.raises(AssertionError, match=r"grad of 0.weight"):
         verify(mlp(torch.nn.ReLU()), (torch.randn(256, 16),), backward=True)
 
 

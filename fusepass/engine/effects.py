@@ -8,15 +8,16 @@ import operator
 import torch
 from torch.fx import Node
 
-from fusepass._torch import OpOverload, schema
+from fusepass._torch import OpOverload, is_composite, schema
 from fusepass.engine.nodes import arguments, op_name
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 # They update their running statistics, though their schemas do not say so.
 _HIDDEN_WRITES = {"aten.batch_norm", "aten.instance_norm", "aten.native_batch_norm", "aten.cudnn_batch_norm"}
-# They may return their input, though their schemas do not say so.
-_HIDDEN_ALIASES = {"aten._unsafe_view", "aten.type_as", "aten.dropout", "aten.einsum", "aten.sum_to_size"}
-_FRESH = {"aten.linear", "aten.matmul", "aten.mm", "aten.addmm", "aten.bmm", "aten.baddbmm"}
+# Composite ops may return their input without their schemas saying so. These never do.
+_FRESH_COMPOSITES = {f"aten.{name}" for name in ("linear", "matmul", "square", "relu6", "selu", "layer_norm")}
+# These return their first input or a copy of it.
+_HIDDEN_ALIASES = {"aten._unsafe_view", "aten.type_as", "aten.dropout"}
 _METADATA_READERS = {"aten.sym_size", "aten._assert_tensor_metadata"}
 
 
@@ -45,26 +46,30 @@ def is_movable(node: Node) -> bool:
 
 def is_private_write(node: Node) -> bool:
     """Whether this writes to a tensor that nothing else can see, as in `linear(x).relu_()`."""
-    if not isinstance(node.target, OpOverload) or not op_name(node).endswith("_"):
-        return False
-    return torch.Tag.inplace_view not in node.target.tags and _is_private(node.args[0])
+    return (
+        isinstance(node.target, OpOverload) and _writes_only_self(node.target) and _is_private(node.args[0])
+    )
 
 
 def _is_private(node: object) -> bool:
-    while isinstance(node, Node) and isinstance(node.target, OpOverload):
+    """Whether the node, and each one that it is a view of, has a single reader, back to a new tensor."""
+    while isinstance(node, Node) and isinstance(node.target, OpOverload) and node.target.namespace == "aten":
         if sum(not reads_metadata_only(user) for user in node.users) != 1:
             return False
         aliases = any(result.alias_info for result in schema(node.target).returns)
         if not aliases and op_name(node) not in _HIDDEN_ALIASES:
-            return op_name(node) in _FRESH or _is_pointwise(node.target)
-        if not op_name(node).startswith("aten.") or op_name(node) == "aten.einsum":
-            return False
+            return op_name(node) in _FRESH_COMPOSITES or not is_composite(node.target)
+        if aliases and not schema(node.target).arguments[0].alias_info:
+            return False  # it returns its `out` argument
         node = node.args[0]
     return False
 
 
-def _is_pointwise(op: OpOverload) -> bool:
-    return torch.Tag.pointwise in op.tags or op.overloadpacket is torch.ops.aten.gelu
+@functools.cache
+def _writes_only_self(op: OpOverload) -> bool:
+    written = [bool(each.alias_info and each.alias_info.is_write) for each in schema(op).arguments]
+    is_plain = op.namespace == "aten" and torch.Tag.inplace_view not in op.tags
+    return is_plain and written[:1] == [True] and not any(written[1:])
 
 
 def _is_random(node: Node) -> bool:

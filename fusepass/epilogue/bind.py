@@ -65,7 +65,7 @@ def bind(
 
 
 def side_shape(kind: SideKind, rows: int, columns: int, groups: int = 1) -> tuple[int, int]:
-    """A side input's shape once its leading dimensions are flattened. Only it knows how many groups it has."""
+    """A side input's shape with its leading dimensions flattened. Only it knows its number of groups."""
     height = {"column": rows, "tile": rows, "groups": groups}.get(kind, 1)
     return height, 1 if kind in ("column", "scalar") else columns
 
@@ -82,7 +82,7 @@ def _check_operands(a: torch.Tensor, b: torch.Tensor, columns: Sequence[int]) ->
         raise EpilogueError(f"the operands must have one floating-point dtype, not {a.dtype} and {b.dtype}")
 
 
-def _differ(x: int, y: int) -> bool:
+def _differ(x: int | torch.SymInt, y: int | torch.SymInt) -> bool:
     # A plain comparison would put a guard on sizes that are still symbolic.
     return statically_known_true(x != y)
 

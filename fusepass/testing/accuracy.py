@@ -9,6 +9,10 @@ import torch
 
 from fusepass.engine.nodes import short_dtype
 
+# Where terms cancel, as in the gradient of attention's key bias, eager's result has no correct digit either.
+# Two such leftovers of rounding differ by more than a factor of two by chance.
+_NOISE_FACTOR = 8
+
 
 class Errors(TypedDict):
     """Errors are relative to the float64 result, in the 2-norm."""
@@ -67,7 +71,8 @@ def compare(name: str, fused: Run, unfused: Run, tolerance: Tolerance | None, sh
         outside = ~torch.isclose(got, expected, atol=tolerance.atol, rtol=tolerance.rtol)
         row["problem"] = f"{int(outside.sum())} values outside atol and rtol" if outside.any() else None
     elif dtype.is_floating_point or dtype.is_complex:
-        allowed = 2 * row["unfused_error"] + torch.finfo(dtype).eps * float(got_reference.norm()) / scale
+        factor = _NOISE_FACTOR if row["unfused_error"] > 1 else 2
+        allowed = factor * row["unfused_error"] + torch.finfo(dtype).eps * float(got_reference.norm()) / scale
         if shifted is not None:
             allowed += float((_flat(shifted)[~special] - got_reference).norm()) / scale
         row["allowed"] = allowed

@@ -22,7 +22,7 @@ from fusepass.testing.accuracy import Errors, Run, Tolerance, compare
 from fusepass.testing.recorder import Recorder
 from fusepass.testing.reference import Float64, Tape
 from fusepass.testing.runs import Results, Runner
-from fusepass.tracing import check_callable
+from fusepass.tracing import check_call
 
 
 @dataclass(repr=False)
@@ -68,7 +68,7 @@ def verify(
         isinstance(model, GraphModule) and is_aten_level(model)
     )
     runner = Runner(_callable(unfuse(model)) if is_program else model, args, kwargs, backward)
-    check_callable(runner.model)
+    check_call(runner.model, args, kwargs)
 
     unfused_tape, fused_tape = Tape(), Tape()
     unfused = runner.run(runner.model, unfused_tape)

@@ -1,0 +1,52 @@
+"""Writes a fused program and what eager computes for it. Run it once for each new version of the format:
+
+    python -m tests.stored.write v1
+
+Use the oldest supported torch, and never write a released version's files again.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import fusepass
+
+
+def snake(x):
+    return x + torch.sin(x) ** 2
+
+
+class Everything(torch.nn.Module):
+    """Both ops, each kind of side input and output, joined halves, a cast and a user's activation."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.packed = torch.nn.Linear(8, 8), torch.nn.Linear(8, 16)
+        self.experts, self.scale = (
+            torch.nn.Parameter(torch.randn(2, 8, 8) / 4),
+            torch.nn.Parameter(torch.tensor(0.5)),
+        )
+
+    def forward(self, x):
+        column, groups = x.mean(-1, keepdim=True), x.mean(1, keepdim=True)
+        h = F.gelu(self.first(x)) * self.scale + x
+        both = self.packed(h)
+        gate, up = both.chunk(2, -1)
+        out = snake((F.silu(gate) * up) @ self.experts + groups) * column
+        return both, out, out.sum((0, 1)), torch.relu(self.first(out)).half()
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    model, x, stem = Everything(), torch.randn(2, 3, 8), Path(__file__).with_name(sys.argv[1])
+    program = torch.export.export(model, (x,), dynamic_shapes=({1: torch.export.Dim("rows")},))
+    fused = fusepass.fuse(program, [fusepass.activation(snake), *fusepass.DEFAULT_PATTERNS])
+    for node in fused.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds the paths of whoever runs this
+    torch.export.save(fused, stem.with_suffix(".pt2"))
+    outputs = model(x)
+    (grad,) = torch.autograd.grad(outputs[1].sum(), model.first.weight)
+    np.savez(stem.with_suffix(".npz"), *(y.detach().numpy() for y in (*outputs, grad)))

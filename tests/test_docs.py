@@ -1,0 +1,34 @@
+"""The examples in the README and the manual run, and print what the text after them shows."""
+
+import re
+import runpy
+
+import pytest
+
+from tests.helpers import ROOT
+
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+    if "```python\n" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples(page, tmp_path, monkeypatch, capsys):
+    text = page.read_text()
+    script = tmp_path / "example.py"
+    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(script), run_name="__main__")
+    printed = re.sub(r"example.py:\d+", "", capsys.readouterr().out).split()
+    for shown in re.findall(r"```output\n(.*?)```", text, re.DOTALL):
+        assert " ".join(re.sub(r"example.py:\d+", "", shown).split()) in " ".join(printed)
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], ids=lambda page: page.name
+)
+def test_links(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
