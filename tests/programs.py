@@ -20,6 +20,10 @@ PRODUCTS = (
     "torch.addmm({tile}.reshape(M, N), {a}.reshape(M, K), {w}).view(*ROWS, N)",
     "torch.bmm({a}.reshape(1, M, K).expand(2, M, K), {w}.expand(2, K, N))[1].view(*ROWS, N)",
     "torch.einsum('...k,nk->...n', {a}, {wt})",
+    "{a} @ {stacked}",
+    "(lambda gate, up: F.silu(gate) * up)(*F.linear({a}, {packed}, {packed_row}).chunk(2, -1))",
+    "(lambda h: h[..., :N] * F.gelu(h[..., N:]) + h.sum())({a} @ {packed}.t() + {packed_row})",
+    "F.relu(F.linear({a}, {wt}, {row})) * F.linear({a}, {wt})",
 )
 ACTIVATIONS = (
     "F.relu({h})",
@@ -36,6 +40,7 @@ ACTIVATIONS = (
     "torch.tanh({h})",
     "F.hardswish({h})",
     "F.mish({h})",
+    "F.elu({h})",
 )
 ARITHMETIC = (
     "{h} + {side}",
@@ -79,7 +84,14 @@ OTHERS = (
     "({frozen}.mul_(2), {h} + {frozen})[1]",
     "({h} + {frozen}, {frozen}.add_(1))[0]",
 )
-OUTPUTS = ("{h}", "{h}.reshape(M, N)", "{h}.reshape(M, N).sum(0)", "{h}.reshape(M, N).t()", "{h}.detach()")
+OUTPUTS = (
+    "torch.cat([{h}, {earlier}], -1)",
+    "{h}",
+    "{h}.reshape(M, N)",
+    "{h}.reshape(M, N).sum(0)",
+    "{h}.reshape(M, N).t()",
+    "{h}.detach()",
+)
 
 
 @dataclass(frozen=True)
@@ -143,13 +155,13 @@ class Writer(dict):
 
     def side_shape(self):
         rows, n = self.rows, self.columns
-        return self.draw(
-            st.sampled_from([(n,), (*rows, n), (*rows, 1), (), (1,), (*rows[1:], n), (*rows[-1:], n)])
-        )
+        partial = [(*rows[1:], n), (*rows[:1], *(1 for _ in rows[1:]), n)]
+        return self.draw(st.sampled_from([(n,), (*rows, n), (*rows, 1), (), (1,), *partial]))
 
     def __missing__(self, field):
         draw, k, n = self.draw, self.depth, self.columns
         shapes = {"w": (k, n), "wt": (n, k), "row": (n,), "tile": (*self.rows, n), "square": (n, n)}
+        shapes |= {"stacked": (*self.rows[:-1], k, n), "packed": (2 * n, k), "packed_row": (2 * n,)}
         if field in shapes:
             return self.tensor(shapes[field])
         if field == "side":
