@@ -80,7 +80,9 @@ def summary(report: Report) -> str:
 
 def cells(row: Row) -> list[str | None]:
     source = row["source"] and f"{os.path.basename(row['source'])}  {_shortened(row['code'] or '')}".strip()
-    shapes = " @ ".join("x".join(map(str, each)) for each in row["shapes"])
+    shapes = " @ ".join(
+        "x".join(str(n) if isinstance(n, int) else f"({n})" for n in each) for each in row["shapes"]
+    )
     result = row["fused"] or f"not fused: {row['reason']}"
     return [row["graph"], row["module"], source, shapes, row["dtype"], result]
 

@@ -61,7 +61,10 @@ def _store_slope(source: _Written, reader: Node, index: int, saved: dict[Node, N
     names = {side(at): theirs.get(saved.get(node, node)) for at, node in enumerate(_sides(reader))}
     known = {name: value for name, value in names.items() if value} | {side(index): source.value}
     cast = CAST_TO.get(source.node.meta["val"][source.position].dtype)
-    if cast is None or any(each not in known for each in inputs([slope])):
+    is_tile = (
+        epilogue.sides[index] == "tile" and _epilogue(source.node).outputs[source.position].kind == "store"
+    )
+    if cast is None or not is_tile or any(each not in known for each in inputs([slope])):
         return False
     outputs = list(_epilogue(source.node).outputs)
     outputs[source.position] = Output("store", call(cast, substitute(slope, known)))

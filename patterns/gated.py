@@ -82,7 +82,7 @@ def _product_behind(node: Node, context: Context) -> Node | None:
 
 
 def _are_alike(node: Node, product: Product, partner: Node, other: Product, context: Context) -> bool:
-    same_input = _source(product.a) == _source(other.a) and not context.barrier_between(product.a, other.a)
+    same_input = _source(product.a, node, context) == _source(other.a, node, context)
     return (
         same_input
         and (shape(node), val(node).dtype, product.batched)
@@ -93,10 +93,10 @@ def _are_alike(node: Node, product: Product, partner: Node, other: Product, cont
     )
 
 
-def _source(node: Node) -> tuple[Node, list[str]]:
+def _source(node: Node, product: Node, context: Context) -> tuple[Node, list[str]]:
     """Where an operand comes from, and the casts on the way: each product has its own views and casts."""
     casts = []
-    while True:
+    while not context.barrier_between(node, product):
         step = read_step(node)
         if source := same_order(node):
             node = source
@@ -104,7 +104,8 @@ def _source(node: Node) -> tuple[Node, list[str]]:
             casts.append(step.op)
             (node,) = nodes_read(step)
         else:
-            return node, casts
+            break
+    return node, casts
 
 
 def _fit(region: Region) -> Match | None:

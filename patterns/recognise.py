@@ -10,21 +10,17 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from fusepass.engine.nodes import op_name, shape, val
-from fusepass.epilogue.expr import Expr, call, const, leaf
-from fusepass.epilogue.primitives import CAST_TO, CASTS, activation_of, full_name
+from fusepass.epilogue.expr import Expr, leaf
+from fusepass.epilogue.primitives import CAST_TO, CASTS, full_name
 from fusepass.patterns.activations import Activation
 from fusepass.patterns.pointwise import constants, is_widening, nodes_read, read_step
 from fusepass.patterns.polynomial import GRAD, Polynomial, X, is_one
+from fusepass.patterns.short_forms import Found, short_form
 from fusepass.patterns.templates import templates
 from fusepass.patterns.views import same_rows
 
-# The longest spelling in use, T5's GELU gradient under autocast, has about 40 nodes.
+# Ample for a hand-written GELU and its gradient, with all their casts.
 _MAX_NODES = 96
-
-
-class Found(NamedTuple):
-    step: Expr  # over the activation's input and, for a gradient, the incoming one
-    interior: frozenset[Node] = frozenset()  # the other nodes of the spelling
 
 
 class _Form(NamedTuple):
@@ -43,8 +39,8 @@ class Activations:
             for source in nodes_read(step):
                 self._readers[source].append(node)
         for node in graph.nodes:
-            if node in self._steps and node not in self.roots:
-                self._recognise_op(node)
+            if node in self._steps and node not in self.roots and (found := short_form(node, self._steps)):
+                self._add(node, found)
             if self._may_be_input(node) and node not in self.roots:
                 self._search_from(node)
         self.escaping = self._find_escaping()
@@ -75,46 +71,6 @@ class Activations:
             self.found[root] = found
             for node in found.interior:
                 self.roots[node].append(root)
-
-    def _recognise_op(self, node: Node) -> None:
-        step = self._steps[node]
-        # Given a saved mask or result, only a node's origin tells a gradient from other arithmetic.
-        origin = str(node.meta.get("original_aten")).removeprefix("aten.").removesuffix("_backward.default")
-        if activation_of(step):
-            self._add(node, Found(step))
-        elif step.op == "where" and step.args[0].op == "input":
-            self._recognise_gate(node, origin, *step.args)
-        elif step.op == "mul" and origin in ("sigmoid", "tanh") and self._is_slope(step.args[1]):
-            self._add(node, Found(call(f"{origin}_grad", *step.args)))
-
-    def _is_slope(self, value: Expr) -> bool:
-        """Whether this is 1 - y * y or y * (1 - y), and so its reader is the gradient's last step."""
-        step = self._step_behind(value)
-        if step is None or step.op == "mul":
-            return step is not None and (self._step_behind(step.args[1]) or step).op == "sub"
-        return step.op == "sub" and (self._step_behind(step.args[1]) or step).op == "mul"
-
-    def _step_behind(self, value: Expr) -> Expr | None:
-        return self._steps.get(value.value) if value.op == "input" else None
-
-    def _recognise_gate(self, node: Node, origin: str, mask: Expr, if_true: Expr, if_false: Expr) -> None:
-        test, scaled = self._step_behind(mask), self._step_behind(if_false)
-        if if_true is const(0) and if_false.op == "input":
-            if test and test.op == "le" and test.args[1] is const(0):
-                gate = test.args[0]
-                step = call("relu", gate) if gate is if_false else call("relu_grad", if_false, gate)
-                self._add(node, Found(step, frozenset([mask.value, *constants(mask.value)])))
-            elif origin == "threshold":
-                self._add(node, Found(call("relu_grad", if_false, call("not", mask))))
-        elif scaled and scaled.op == "mul" and scaled.args[0] is if_true and scaled.args[1].op == "const":
-            slope, interior = scaled.args[1], frozenset([if_false.value, *constants(if_false.value)])
-            if test is call("gt", if_true, 0):
-                interior |= {mask.value, *constants(mask.value)}
-                self._add(node, Found(call("leaky_relu", if_true, slope), interior))
-            elif origin == "leaky_relu":
-                self._add(
-                    node, Found(call("leaky_relu_grad", if_true, call("where", mask, 1, slope)), interior)
-                )
 
     def _search_from(self, x: Node) -> None:
         """Multiplies out what follows from x, node by node, until it is an activation or can be none."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
+from fusepass.engine.effects import is_private_write
 from fusepass.engine.nodes import op_name, shape, short_dtype, val, why_not_dense, without_leading_ones
 from fusepass.engine.pattern import Context
 from fusepass.epilogue.dtypes import FLOATS, Type, infer, type_of
@@ -114,6 +115,8 @@ class Sides:
         if step is None or not (kind == "tile" or is_widening(node, step.expr)) or reaches_memory(node):
             return as_it_is
         values, pulled = {}, {node, *step.absorbed}
+        if any(map(is_private_write, pulled)):
+            return as_it_is  # its input no longer holds the value that it read
         for each in nodes_read(step.expr):
             each_kind = side_kind(each, node) if kind == "tile" else kind
             if each_kind is None:

@@ -45,15 +45,14 @@ class Steps:
 
     def _read(self, node: Node) -> Step | None:
         found = self._activations.found.get(node)
-        if found is None:
+        # If a part of the spelling has been fused away, its input may be gone too.
+        if found is None or any(each in self._context.replaced for each in found.interior):
             expr = read_step(node)
             return None if expr is None else Step(expr, frozenset(constants(node)))
         # Activations are found once, before any rewrite. Their inputs may have been replaced since.
         current = {each: leaf(self._context.current(each.value)) for each in inputs([found.step])}
-        absorbed = [node for node in found.interior if node not in self._context.replaced]
-        return Step(
-            substitute(found.step, current), frozenset(absorbed + constants(node)), activation_of(found.step)
-        )
+        absorbed = found.interior.union(constants(node))
+        return Step(substitute(found.step, current), absorbed, activation_of(found.step))
 
     def readers(self, node: Node) -> list[Node]:
         """The node's users, with each one inside an activation standing for the whole."""

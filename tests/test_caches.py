@@ -16,7 +16,8 @@ def step(x, w, v):
 
 no_gelu = [pattern for pattern in fusepass.DEFAULT_PATTERNS if pattern.name != "gelu"]
 ours = {"backend": "fusepass", "options": {"fusepass.always": True}}
-setups = {"plain": {}, "ours": ours, "no gelu": ours | {"options": ours["options"] | {"fusepass.patterns": no_gelu}}}
+setups = {"plain": {}, "ours": ours}
+setups["no gelu"] = ours | {"options": ours["options"] | {"fusepass.patterns": no_gelu}}
 for name in sys.argv[1:]:
     torch.compiler.reset()
     counters.clear()

@@ -14,6 +14,11 @@ PAGES = [
 ]
 
 
+def words(output):
+    """Without what depends on the layout: line numbers, rules and spacing."""
+    return " ".join(re.sub(r"example.py:\d+|--+", "", output).split())
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch, capsys):
     text = page.read_text()
@@ -21,14 +26,14 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script), run_name="__main__")
-    printed = re.sub(r"example.py:\d+", "", capsys.readouterr().out).split()
+    printed = words(capsys.readouterr().out)
     for shown in re.findall(r"```output\n(.*?)```", text, re.DOTALL):
-        assert " ".join(re.sub(r"example.py:\d+", "", shown).split()) in " ".join(printed)
+        assert words(shown) in printed
 
 
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], ids=lambda page: page.name
 )
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"`.*?`", "", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -296,3 +296,23 @@ def test_second_derivative_through_torch_func(device):
     module = fusepass.fuse(export(lambda x, w: F.gelu(linear(x, w)).sum(), x, w)).module()
     assert_node_counts(module, {FUSED: 1})
     assert torch.func.hessian(module)(x, w).item() == pytest.approx(0.797885)
+
+
+def test_an_in_place_op_on_a_side_input_is_applied_once(fused):
+    def model(x, w):
+        residual = x.softmax(-1).add_(1)
+        return relu(x @ w) + residual, residual.amax()
+
+    y, top = fused(model, ones(4, 4), ones(4, 4))
+    assert_all(y, 5.25)
+    assert_all(top, 1.25)
+
+
+def test_a_cast_made_before_a_mutation_is_another_operand(fused):
+    def model(x, w):
+        x = x.clone()
+        before = x.half()
+        x.mul_(2)
+        return relu(before.view(4, 4) @ w) * (x.half().view(4, 4) @ w)
+
+    assert_all(fused(model, ones(4, 4), ones(4, 4).half()), 32, torch.float16)

@@ -33,5 +33,6 @@ def test_installed(source, tmp_path):
 
     environment = {"cwd": tmp_path, "PYTHONPATH": str(site)}
     assert_is_the_demo(python(site / "bin" / "fusepass", "demo", **environment).stdout)
-    found = "import sys, torch; torch.compile(torch.relu, backend='fusepass'); print(sys.modules['fusepass'].__file__)"
+    found = "import sys, torch; torch.compile(torch.relu, backend='fusepass'); "
+    found += "print(sys.modules['fusepass'].__file__)"
     assert python("-c", found, **environment).stdout.startswith(str(site))

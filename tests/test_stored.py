@@ -21,8 +21,8 @@ from tests.helpers import FUSED, ROOT, python
 STORED = ROOT / "tests" / "stored"
 
 V1_STEPS = """
-add sub mul div neg abs minimum maximum exp expm1 log log1p sin cos sqrt erf where not and or lt le gt ge eq ne
-to_f16 to_bf16 to_f32 bias activation slope grad relu relu_grad
+add sub mul div neg abs minimum maximum exp expm1 log log1p sin cos sqrt erf where not and or
+lt le gt ge eq ne to_f16 to_bf16 to_f32 bias activation slope grad relu relu_grad
 """.split()  # noqa: SIM905
 V1_ACTIVATIONS = "gelu gelu_tanh quick_gelu silu mish hardswish squared_relu leaky_relu sigmoid tanh".split()  # noqa: SIM905
 
@@ -120,8 +120,8 @@ def test_the_longest_epilogue_runs(monkeypatch):
 
 TEXTS = [
     "v1; s0: row; s1: tile; t0 = bias(acc, s0); t1 = gelu(t0); t2 = add(t1, s1); store t2; colsum t2",
-    "v1; no_autocast; s0: row; s1: tile; t0 = le(acc, -0.5); t1 = where(t0, s0, 1e-05); t2 = to_f16(t1); store t2, t2",
-    "v1; s0: row; s1: tile; t0 = sin(acc); t1 = activation[mine](t0, acc); t2 = leaky_relu(t1, 0.1); store t2",
+    "v1; no_autocast; s0: row; t0 = le(acc, -0.5); t1 = where(t0, s0, 1e-05); t2 = to_f16(t1); store t2, t2",
+    "v1; s0: row; t0 = sin(acc); t1 = activation[mine](t0, acc); t2 = leaky_relu(t1, 0.1); store t2",
 ]
 WORDS = [
     *PRIMITIVES,

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fusepass.engine.effects import is_movable, reads_metadata_only
+from fusepass.engine.effects import is_movable, is_private_write, reads_metadata_only
 from fusepass.engine.nodes import describe
 from fusepass.engine.pattern import SEARCH_LIMIT, Context, Match, users_up_to
 
@@ -45,6 +45,9 @@ def why_unsafe(root: Node, match: Match, context: Context) -> str | None:
         ):
             return "the match crosses the edge of a module whose call signature export was asked to preserve"
     gone = erasable(match.nodes, match.outputs)
+    for node in set(match.nodes) - gone:
+        if is_private_write(node) and node.args[0] in match.inputs:
+            return f"{describe(node)} would write to an input of the match"
     for node in match.costly:
         if node not in gone:
             return (
