@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from fusepass import _torch
-from fusepass.epilogue.bind import bind_types
+from fusepass import _dtensor, _torch
+from fusepass.epilogue.bind import bind, bind_types
 from fusepass.epilogue.derivative import Backward, Source, plan_backward, plan_forward
 from fusepass.epilogue.dtypes import type_of
-from fusepass.epilogue.evaluate import evaluate
-from fusepass.epilogue.program import Epilogue, SideKind
+from fusepass.epilogue.evaluate import evaluate, evaluate_product
+from fusepass.epilogue.program import MAX_OUTPUTS, MAX_STEPS, Epilogue, SideKind
 from fusepass.epilogue.text import parse, to_text
 from fusepass.ops.gemm import LIBRARY, OVERLOADS, Tensors, as_returned, in_aten, in_kernels, run_fused
 from fusepass.triton_kernels import launch
 
 Optionals = Sequence[torch.Tensor | None]
 
-_cached_text = functools.lru_cache(maxsize=256)(to_text)
+_SUBCLASS = torch.DispatchKey.Python
 
 
 class FusedProduct(torch.autograd.Function):
@@ -32,7 +32,10 @@ class FusedProduct(torch.autograd.Function):
         _, wants_a, wants_b, wants_c, *wants_side = ctx.needs_input_grad
         ctx.epilogue, ctx.wanted = parse(text), (wants_a or wants_b, wants_a or wants_c, *wants_side)
         plan = plan_forward(ctx.epilogue, ctx.wanted)
-        results = run_fused((a, b) if c is None else (a, b, c), sides, _cached_text(plan.epilogue))
+        if (extended := _as_text(plan.epilogue)) is not None:
+            results = run_fused((a, b) if c is None else (a, b, c), sides, extended)
+        else:
+            results = evaluate_product(bind(plan.epilogue, a, b, sides, c), a, b, sides, c)
 
         places = _places(plan.epilogue)
         saved = [sides[at] if kind == "side" else results[places[at][0]] for kind, at in plan.saved]
@@ -65,6 +68,13 @@ class FusedProduct(torch.autograd.Function):
         )
         side_grads = map(_reduce, grads[2:], ctx.epilogue.sides, ctx.side_shapes)
         return None, _input_gradient((grad, grad2), (b, c)), *weight_grads, *side_grads
+
+
+@functools.lru_cache(maxsize=256)
+def _as_text(epilogue: Epilogue) -> str | None:
+    """None if what the backward needs has made the epilogue larger than any overload takes."""
+    fits = len(epilogue.outputs) <= MAX_OUTPUTS and len(epilogue.steps) <= MAX_STEPS
+    return to_text(epilogue) if fits else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -143,6 +153,10 @@ def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.T
     if _torch.is_transformed(tensors):
         return in_aten(op, *args)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        if keys.has(_SUBCLASS) and _dtensor.is_among(tensors):
+            from fusepass.ops.sharding import on_shards  # imports DTensor
+
+            return on_shards(op, *args)
         return as_returned(op, text, FusedProduct.apply(text, a, b, *(c or [None]), *side))
     return _torch.redispatch(op, keys, in_kernels, *args)
 

@@ -1,0 +1,102 @@
+"""Runs a fused op on DTensors: each rank runs it, and its autograd formula, on plain local tensors.
+
+A strategy from `register_sharding` could only move the arguments. It cannot put a collective between the
+product and its epilogue, so it would gather a row-wise weight where unfused code reduces the product.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from fusepass import _dtensor
+from fusepass._torch import OpOverload
+from fusepass.epilogue.bind import Bound, bind
+from fusepass.epilogue.evaluate import evaluate, flat_side, join
+from fusepass.epilogue.text import parse, to_text
+from fusepass.ops.gemm import LIBRARY, OVERLOADS, Tensors, as_returned, run_fused
+from fusepass.ops.placements import Argument, Call, Placements, Split, choose_split
+from fusepass.ops.shards import FromLocal, ToLocal
+
+_cached_text = functools.lru_cache(maxsize=256)(to_text)
+
+
+def on_shards(op: OpOverload, *args: Any) -> torch.Tensor | Tensors:
+    *operands, sides, text = args
+    mesh = next(x.device_mesh for x in (*operands, *sides) if isinstance(x, DTensor))
+    operands, sides = ([_on_mesh(op, x, mesh) for x in each] for each in (operands, sides))
+    epilogue = parse(text)
+    bound = bind(epilogue, operands[0], operands[1], sides, *operands[2:])
+    split = choose_split(Call(epilogue, _described(operands), _described(sides), tuple(mesh.shape)))
+    if "columns" in split.axes and epilogue.joined:
+        # A rank's two halves side by side are not a shard of the result, so DTensor joins them.
+        apart = _cached_text(dataclasses.replace(epilogue, joined=()))
+        return as_returned(op, text, join(epilogue, run_fused(operands, sides, apart)))
+    return as_returned(op, text, _run(split, bound, operands, sides, text))
+
+
+def _run(split: Split, bound: Bound, operands: list[DTensor], sides: list[DTensor], text: str) -> Tensors:
+    mesh, shape = operands[0].device_mesh, (*operands[0].shape[:-1], operands[1].shape[-1])
+    a, *weights = (_local(split, *each) for each in zip(operands, split.operands, strict=True))
+    if "depth" in split.axes and split.call.addends is None:
+        parts = [FromLocal.apply(a @ weight, mesh, split.output("store"), shape) for weight in weights]
+        split = split.reduced
+        acc, *acc2 = (_local(split, part, split.output("store")) for part in parts)
+        results = evaluate(bound, acc, _local_sides(split, sides), *acc2)
+    else:
+        results = run_fused((a, *weights), _local_sides(split, sides), text)
+    kinds = (bound.epilogue.outputs[each[0]].kind for each in bound.epilogue.results)
+    return tuple(
+        FromLocal.apply(result, mesh, split.output(kind), size)
+        for result, kind, (size, _) in zip(results, kinds, bound.result_types(shape), strict=True)
+    )
+
+
+def _local(split: Split, x: DTensor, placements: Placements) -> torch.Tensor:
+    return ToLocal.apply(x, placements, split.gradient(placements))
+
+
+def _local_sides(split: Split, sides: list[DTensor]) -> list[torch.Tensor]:
+    if None in split.sides:
+        call = split.call
+        sides = [x if split.sides[at] else _like_rows(call, at, x) for at, x in enumerate(sides)]
+        split = Split(dataclasses.replace(call, sides=_described(sides)), split.axes)
+    return [_local(split, *each) for each in zip(sides, filter(None, split.sides), strict=True)]
+
+
+def _like_rows(call: Call, index: int, side: DTensor) -> DTensor:
+    """A side input gathered, and given the leading shape of `a`, after which it shards as `a` does."""
+    mesh, shape = side.device_mesh, (*call.leading, side.shape[-1])
+    everywhere = (Replicate(),) * mesh.ndim
+    whole = ToLocal.apply(side, everywhere, everywhere)
+    flat = flat_side(call.epilogue.sides[index], whole, math.prod(call.leading), side.shape[-1])
+    return FromLocal.apply(flat.reshape(shape), mesh, everywhere, shape)
+
+
+def _on_mesh(op: OpOverload, x: torch.Tensor, mesh: DeviceMesh) -> DTensor:
+    if not isinstance(x, DTensor):
+        _dtensor.check_counts_as_replicated(op, x, mesh)
+        return DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
+    if x.device_mesh != mesh:
+        raise ValueError(f"{op} takes DTensors on one mesh, not on {mesh} and {x.device_mesh}")
+    return x
+
+
+def _described(tensors: Sequence[DTensor]) -> tuple[Argument, ...]:
+    return tuple(Argument(x.shape, x.dtype, x.placements) for x in tensors)
+
+
+def _dispatch(cls: type, op: OpOverload, types: Any, args: Any, kwargs: Any) -> torch.Tensor | Tensors:
+    return on_shards(op, *args)
+
+
+# Calls that need a gradient never get this far: the op's autograd kernel hands them to `on_shards`.
+for _op in OVERLOADS:
+    torch.library.register_torch_dispatch(_op, DTensor, _dispatch, lib=LIBRARY)

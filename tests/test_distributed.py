@@ -1,0 +1,196 @@
+"""Data and tensor parallelism on two gloo ranks, held to one unfused process."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.testing import assert_close
+
+import fusepass
+from fusepass.testing import Recorder, assert_node_counts, count_nodes
+from tests.helpers import ALWAYS, FUSED, export, mlp
+from tests.ranks import group, mesh_of
+
+SHAPE = (4, 6, 16)
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    with group(2, tmp_path_factory.mktemp("ranks")) as run:
+        yield run
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(16), nn.Linear(16, 32), nn.Linear(32, 16)
+
+    def forward(self, x):
+        # After a row-wise product, the last activation has to wait for the reduction.
+        return self.down(F.gelu(self.up(self.norm(x)))).tanh()
+
+
+def whole(x):
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def gradients(model):
+    return {name: whole(parameter.grad) for name, parameter in model.named_parameters()}
+
+
+def one_process(model, x, upstream):
+    model = copy.deepcopy(model)
+    y = model(x)
+    y.backward(upstream)
+    return y, gradients(model)
+
+
+def own(x, dim):
+    return x if dim is None else x.chunk(2, dim)[dist.get_rank()]
+
+
+# Each prepares the model, and says along which dimension the ranks share out its input and output.
+def ddp(model):
+    return nn.parallel.DistributedDataParallel(model), 0
+
+
+def fsdp(model):
+    return fully_shard(model, mesh=mesh_of(2)), 0
+
+
+def tensor_parallel(model):
+    return parallelize_module(model, mesh_of(2), {"up": ColwiseParallel(), "down": RowwiseParallel()}), None
+
+
+def sequence_parallel(model):
+    plan = {
+        "norm": SequenceParallel(),
+        "up": ColwiseParallel(input_layouts=Shard(1)),
+        "down": RowwiseParallel(output_layouts=Shard(1)),
+    }
+    return parallelize_module(model, mesh_of(2), plan), 1
+
+
+def train(prepare, backend, options=None):
+    model, x, upstream = Block(), torch.randn(SHAPE), torch.randn(SHAPE)
+    expected, expected_gradients = one_process(model, x, upstream)
+    parallel, dim = prepare(model)
+    y = torch.compile(parallel, backend=backend, options=options)(own(x, dim))
+    y.backward(own(upstream, dim) * (2 if dim == 0 else 1))  # data parallelism takes the mean over ranks
+    assert_close(y, own(expected, dim))
+    assert_close(gradients(model), expected_gradients)
+
+
+def train_recorded(prepare):
+    recorder = Recorder()
+    train(prepare, recorder)
+    return [
+        sum(count_nodes(each)[FUSED] for each in graphs) for graphs in (recorder.forward, recorder.backward)
+    ]
+
+
+def train_with_inductor(prepare):
+    train(prepare, "fusepass", ALWAYS)
+    return [(row["graph"], row["fused"]) for row in fusepass.backend_report() if row["fused"]]
+
+
+@pytest.mark.parametrize(
+    ("prepare", "counts"),
+    [(ddp, [2, 1]), (fsdp, [2, 1]), (tensor_parallel, [1, 1]), (sequence_parallel, [1, 1])],
+)
+def test_gradients_are_those_of_one_unfused_process(ranks, prepare, counts):
+    assert ranks(train_recorded, prepare) == [counts] * 2
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        sequence_parallel,
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (ddp, fsdp, tensor_parallel)),
+    ],
+)
+def test_inductor_compiles_the_rest(ranks, prepare):
+    for rows in ranks(train_with_inductor, prepare):
+        assert {("forward", "matmul+bias+gelu"), ("backward", "matmul+gelu_grad+bias_grad")} <= set(rows)
+
+
+def train_on_ones():
+    model = nn.Sequential(nn.Linear(3, 4), nn.ReLU())
+    for parameter in model.parameters():
+        nn.init.ones_(parameter)
+    x = torch.ones(2, 3) * (dist.get_rank() + 1)
+    fused = fusepass.fuse(export(model, x)).module()
+    assert_node_counts(fused, {FUSED: 1})
+    parallel, _ = ddp(fused)
+    parallel(x).sum().backward()
+    return {name: grad.unique().tolist() for name, grad in gradients(fused).items()}
+
+
+def test_ddp_reduces_the_gradients_of_a_fused_export(ranks):
+    assert ranks(train_on_ones) == [{"0.weight": [3], "0.bias": [2]}] * 2
+
+
+MEGATRON = {"0.weight": Shard(0), "0.bias": Shard(0), "2.weight": Shard(1)}
+
+
+def train_export(plan, placement, fuse, backend=None):
+    """Exports, then makes the parameters DTensors. Gives the number of collectives in one step."""
+    model, x, upstream = nn.Sequential(*mlp(), nn.Tanh()), torch.randn(SHAPE), torch.randn(SHAPE)
+    expected, expected_gradients = one_process(model, x, upstream)
+    program = export(model, x)
+    module = (fusepass.fuse(program) if fuse else program).module()
+    assert_node_counts(module, {FUSED: 2 * fuse})
+
+    def shard(prefix, layer, mesh):
+        for name, value in layer.named_parameters(recurse=False):
+            where = plan.get(f"{prefix}.{name}", Replicate())
+            setattr(layer, name, nn.Parameter(distribute_tensor(value, mesh, [where])))
+
+    distribute_module(module, mesh_of(2), shard)
+    x, upstream = (distribute_tensor(each, mesh_of(2), [placement]) for each in (x, upstream))
+    # Dynamo compiles nothing under a dispatch mode.
+    collectives = CommDebugMode()
+    with contextlib.nullcontext() if backend else collectives:
+        y = (torch.compile(module, backend=backend, fullgraph=True) if backend else module)(x)
+        y.backward(upstream)
+    assert_close(whole(y), expected)
+    assert_close(gradients(module), expected_gradients)
+    return collectives.get_total_counts()
+
+
+@pytest.mark.parametrize(
+    ("plan", "placement", "collectives"),
+    [(MEGATRON, Replicate(), 1), ({}, Shard(0), 0)],
+    ids=["tensor", "data"],
+)
+def test_a_fused_export_takes_dtensor_parameters(ranks, plan, placement, collectives):
+    assert ranks(train_export, plan, placement, True) == [collectives] * 2
+    assert min(ranks(train_export, plan, placement, False)) >= collectives
+
+
+def test_a_fused_export_keeps_a_sequence_sharded(ranks):
+    assert ranks(train_export, {}, Shard(1), True) == [0, 0]
+
+
+def compile_export(plan, placement):
+    recorder = Recorder()
+    train_export(plan, placement, True, recorder)
+    return count_nodes(recorder.forward[0])[FUSED]
+
+
+def test_a_fused_export_compiles_with_dtensor_parameters(ranks):
+    assert ranks(compile_export, MEGATRON, Replicate()) == [1, 1]
+    assert ranks(compile_export, {}, Shard(1)) == [2, 2]
