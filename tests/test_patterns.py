@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusepass
 from fusepass.testing import assert_node_counts, count_nodes
@@ -200,3 +201,39 @@ def test_the_dropout_mask_joins_the_backward(device):
 
     args = randn((6, 8), (8, 8), (8, 8), device=device)
     check("compile", model, args, {"matmul+gelu": 1}, {"matmul+mul+gelu_grad": 1, "aten.mul": 0})
+
+
+def test_a_handwritten_gelu_whose_power_runs_in_fp32(device):
+    """As under CUDA autocast: the result is fp32 until the next product casts it."""
+
+    def model(x, w, b, v):
+        h = F.linear(x, w, b)
+        y = 0.5 * h * (1.0 + torch.tanh(BETA * (h + 0.044715 * torch.pow(h.float(), 3.0))))
+        return F.linear(y.bfloat16(), v)
+
+    args = randn((2, 5, 8), (16, 8), (16,), (8, 16), device=device, dtype=torch.bfloat16)
+    result = check(
+        "compile", model, args, {"matmul+bias+gelu_tanh": 1}, {"matmul+gelu_tanh_grad+bias_grad": 1}
+    )
+    assert all(
+        node.meta["val"].dtype == torch.bfloat16
+        for node in result.backward[0].graph.find_nodes(op="placeholder")
+    )
+
+
+def test_cuda_autocast_on_fake_tensors():
+    def model(x, w, b, v):
+        return F.linear(SPELLINGS["gpt-2"][1](F.linear(x, w, b)), v)
+
+    torch.set_autocast_enabled("cuda", True)  # torch.autocast would turn itself off without a card
+    try:
+        with torch._subclasses.FakeTensorMode():
+            args = [torch.empty(shape, device="cuda") for shape in [(10, 8), (16, 8), (16,), (8, 16)]]
+            fused = fusepass.fuse(make_fx(model)(*args))
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert_node_counts(fused, {"matmul+bias+gelu_tanh": 1, "gelu": 0})
+    assert (
+        next(node for node in fused.graph.nodes if "gemm" in str(node.target)).meta["val"].dtype
+        == torch.float16
+    )
