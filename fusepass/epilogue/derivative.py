@@ -118,7 +118,7 @@ def _folded(root: Expr) -> Expr:
 
 
 @functools.lru_cache(maxsize=256)
-def plan_forward(epilogue: Epilogue, wanted: tuple[bool, ...]) -> Forward:
+def plan_forward(epilogue: Epilogue, wanted: tuple[bool, ...], dtype: torch.dtype) -> Forward:
     """`wanted` says which gradients are needed: those of both products, then each side input's."""
     seeds = _seeds(epilogue, [value.op not in (*COMPARISONS, *LOGIC) for value in epilogue.values])
     roots = [grad for grad in _gradients(seeds, wanted) if grad is not None]
@@ -127,7 +127,8 @@ def plan_forward(epilogue: Epilogue, wanted: tuple[bool, ...]) -> Forward:
     tiles = {need: Output("store", need) for need in needs}
     if sum(tile not in outputs for tile in tiles.values()) > MAX_SAVED:
         # Unrounded, so that the backward finds the very masks that the forward did.
-        tiles = {acc: Output("store", call("to_f32", acc)) for acc in ACCS if acc in inputs(needs)}
+        wide = {acc: acc if dtype == torch.float64 else call("to_f32", acc) for acc in ACCS}
+        tiles = {acc: Output("store", wide[acc]) for acc in ACCS if acc in inputs(needs)}
     outputs += [tile for tile in tiles.values() if tile not in outputs]
     stored = {value: Source("output", outputs.index(tile)) for value, tile in tiles.items()}
     read = [each.value for each in inputs(_reading(roots, epilogue, stored))]
@@ -144,7 +145,7 @@ def plan_backward(
     epilogue: Epilogue, wanted: tuple[bool, ...], given: tuple[bool, ...], dtype: torch.dtype
 ) -> Backward:
     """`given` says which outputs received a gradient; `dtype` is the product's."""
-    stored = plan_forward(epilogue, wanted).stored
+    stored = plan_forward(epilogue, wanted, dtype).stored
     kinds: list[SideKind] = ["tile", "tile", *epilogue.sides]
     outputs: dict[Output, int] = {}
     results: list[int | Source | None] = []

@@ -31,7 +31,7 @@ class FusedProduct(torch.autograd.Function):
     ) -> Tensors:
         _, wants_a, wants_b, wants_c, *wants_side = ctx.needs_input_grad
         ctx.epilogue, ctx.wanted = parse(text), (wants_a or wants_b, wants_a or wants_c, *wants_side)
-        plan = plan_forward(ctx.epilogue, ctx.wanted)
+        plan = plan_forward(ctx.epilogue, ctx.wanted, a.dtype)
         if (extended := _as_text(plan.epilogue)) is not None:
             results = run_fused((a, b) if c is None else (a, b, c), sides, extended)
         else:
