@@ -15,7 +15,6 @@ from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fusepass._torch import size_hint
 from fusepass.ops.placements import Placements, summed
 
 
@@ -23,7 +22,9 @@ class ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: DTensor, placements: Placements, grad_placements: Placements) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.whole = x.device_mesh, grad_placements, x.shape
+        # Autograd copies a gradient whose layout is not its tensor's, and the copy can reduce a partial sum.
+        transposed = x.dim() == 2 and not x.is_contiguous()
+        ctx.whole = x.device_mesh, grad_placements, x.shape, transposed
         # `redistribute` makes no partial sums, so there each rank takes an equal share of a copy.
         held = [new if new == old else summed(new) for old, new in zip(x.placements, placements, strict=True)]
         shares = math.prod(n for dim, n in enumerate(x.device_mesh.shape) if held[dim] != placements[dim])
@@ -55,11 +56,17 @@ def _local(x: DTensor, placements: Placements) -> torch.Tensor:
     return (x if x.placements == placements else x.redistribute(placements=placements)).to_local()
 
 
-def _whole(local: torch.Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int]) -> DTensor:
-    """The shape is given because shards may be uneven. A weight's gradient stays transposed."""
-    strides = [size_hint(stride) or 0 for stride in local.stride()]
-    if len(shape) == 2 and strides[0] == 1 < strides[1]:
-        stride: tuple[int, ...] = (1, shape[0])
-    else:
-        local, stride = local.contiguous(), tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
+def _whole(
+    local: torch.Tensor,
+    mesh: DeviceMesh,
+    placements: Placements,
+    shape: Sequence[int],
+    transposed: bool = False,
+) -> DTensor:
+    """The shape is given because shards may be uneven."""
+    if transposed:
+        return DTensor.from_local(
+            local.t().contiguous().t(), mesh, placements, shape=torch.Size(shape), stride=(1, shape[0])
+        )
+    stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return DTensor.from_local(local.contiguous(), mesh, placements, shape=torch.Size(shape), stride=stride)
