@@ -65,11 +65,19 @@ def trace_only(
 
     # Eager's random numbers, and no padding that depends on timings of this card.
     patches = {"fallback_random": True, "shape_padding": False, "freezing": False} | patches
+    # On a CPU, Inductor writes very small products as sums.
+    products = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
+    with config.patch(patches):
+        table = {
+            op: rule
+            for op, rule in select_decomp_table().items()
+            if getattr(op, "overloadpacket", None) not in products
+        }
     # A backward compiled this early would otherwise count on running only once, and refuse retain_graph.
     with aot_config.patch(
         enable_autograd_cache=False, force_non_lazy_backward_lowering=True, donated_buffer=False
     ):
-        return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=patches)
+        return compile_fx(module, inputs, inner_compile, patches, table)
 
 
 @contextlib.contextmanager

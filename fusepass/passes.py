@@ -54,7 +54,9 @@ def _fuse(
     # A gated node takes the place of two products.
     outcomes |= {node: each for each in outcomes.values() for node in each.nodes if node in products}
     found = []
-    for node in sorted(products.keys() | outcomes.keys()):
+    # A user's pattern has a row of its own, unless it holds a product.
+    own_rows = [node for node, each in outcomes.items() if products.keys().isdisjoint(each.nodes)]
+    for node in sorted({*products, *own_rows}):
         row = new_row(node, name, products.get(node, []))
         row["fused"], row["reason"], region = outcomes.get(node) or _untouched(node)
         found.append(Product(node.name, [each.name for each in region], row))

@@ -77,9 +77,10 @@ def _preserved_arguments(calls: list[Any]) -> Iterator[Any]:
 def copy_module(module: GraphModule) -> GraphModule:
     attributes = (value for each in module.modules() for value in vars(each).values())
     shared = itertools.chain(module.parameters(), module.buffers(), attributes)
-    copied = _quiet_copy(
-        module, {id(x): x for x in shared if isinstance(x, torch.Tensor | torch.ScriptObject)}
-    )
+    memo = {id(x): x for x in shared if isinstance(x, torch.Tensor | torch.ScriptObject)}
+    # `meta` may hold anything, such as a whole unflattened module with its fake tensors.
+    copied = _quiet_copy(module, memo | {id(value): value for value in module.meta.values()})
+    copied.meta = dict(module.meta)
     for (_, old), (_, new) in zip(graph_modules(module), graph_modules(copied), strict=True):
         # Copying renames a node that shadows a builtin, such as `input`.
         for old_node, new_node in zip(old.graph.nodes, new.graph.nodes, strict=True):

@@ -4,5 +4,4 @@ from fusepass.engine.pattern import Pattern
 from fusepass.patterns.gated import GATED
 from fusepass.patterns.gemm_epilogue import ACTIVATION_PATTERNS, ARITHMETIC
 
-# Larger fusions choose first: a residual add between two products joins the one that must fuse anyway.
 DEFAULT_PATTERNS: tuple[Pattern, ...] = (GATED, *ACTIVATION_PATTERNS, ARITHMETIC)

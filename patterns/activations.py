@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusepass.engine.pattern import Pattern
+from fusepass.engine.pattern import Pattern, Turn
 from fusepass.epilogue.expr import Expr
 
 Spelling = Callable[..., Tensor]
@@ -24,6 +24,7 @@ Spelling = Callable[..., Tensor]
 class Activation(Pattern):
     """Lets regions hold the activation of this name, and its gradient."""
 
+    turn: Turn = field(default=Turn.ACTIVATIONS, repr=False, kw_only=True)
     # A user's activation is no step of the language, so it brings its own formula, and the forms in which
     # compilers write it and its gradient.
     formula: Expr | None = field(default=None, repr=False)

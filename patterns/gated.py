@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from torch.fx import Node
 
 from fusepass.engine.nodes import shape, val
-from fusepass.engine.pattern import Context, Match, Pattern, Refusal
+from fusepass.engine.pattern import Context, Match, Pattern, Refusal, Turn
 from fusepass.epilogue.primitives import CASTS
 from fusepass.patterns.halves import half_taken, splits_in_two
 from fusepass.patterns.pointwise import nodes_read, read_step
@@ -39,7 +39,7 @@ def match_gated(node: Node, context: Context) -> Match | None:
         return None
 
 
-GATED = Pattern("gated", match_gated)
+GATED = Pattern("gated", match_gated, turn=Turn.GATED)
 
 
 def _regions(node: Node, product: Product, context: Context) -> Iterator[Region]:

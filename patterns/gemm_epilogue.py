@@ -9,10 +9,11 @@ All are one region and one op. They differ in what makes the region worth fusing
 
 from __future__ import annotations
 
+import torch
 from torch.fx import Node
 
 from fusepass.engine.nodes import describe
-from fusepass.engine.pattern import Context, Match, Pattern, Refusal
+from fusepass.engine.pattern import Context, Match, Pattern, Refusal, Turn
 from fusepass.ops.gemm import is_fused
 from fusepass.patterns.activations import SPELLINGS, Activation
 from fusepass.patterns.products import is_product, read_product
@@ -32,7 +33,7 @@ def match_arithmetic(node: Node, context: Context) -> Match | Refusal | None:
 
 
 ACTIVATION_PATTERNS = tuple(Activation(name, match_activation) for name in SPELLINGS)
-ARITHMETIC = Pattern("arithmetic", match_arithmetic)
+ARITHMETIC = Pattern("arithmetic", match_arithmetic, turn=Turn.ARITHMETIC)
 
 
 def _match(node: Node, context: Context, *, with_activation: bool) -> Match | Refusal | None:
@@ -72,10 +73,20 @@ def _largest_fit(region: Region) -> Match | Refusal:
 def _why_nothing(region: Region) -> str:
     if region.stops:
         return region.stops[0]
+    for node in region.foreign_readers:
+        if _is_pointwise(node):
+            return f"an epilogue cannot compute {describe(node)}, or not with these arguments"
     readers = ", ".join(sorted({_reader(node) for node in region.foreign_readers})[:3]) or "other ops"
     if region.has("step") or region.has("colsum"):
         return f"the steps after it feed {readers} and fuse better with that"
     return f"no activation or arithmetic follows; it goes to {readers}"
+
+
+def _is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or describe(node) in (
+        "aten.glu",
+        "aten.prelu",
+    )
 
 
 def _reader(node: Node) -> str:

@@ -32,6 +32,10 @@ def is_one(number: float) -> bool:
     return math.isclose(number, 1, rel_tol=_TOLERANCE)
 
 
+def is_plain_product(p: Polynomial) -> bool:
+    return len(p) == 1 and all(len(term) <= 2 and max(term, default=0) < 2 for term in p)
+
+
 def ratio(p: Polynomial, q: Polynomial) -> float | None:
     """The number c with p = c * q, if there is one."""
     if not p or p.keys() != q.keys():

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from fusepass.engine.nodes import op_name, shape, val
 from fusepass.epilogue.expr import Expr, leaf
-from fusepass.epilogue.primitives import CAST_TO, CASTS, full_name
+from fusepass.epilogue.primitives import CAST_TO, CASTS, activation_of, full_name
 from fusepass.patterns.activations import Activation
 from fusepass.patterns.pointwise import constants, is_widening, nodes_read, read_step
 from fusepass.patterns.polynomial import GRAD, Polynomial, X, is_one
@@ -48,7 +48,7 @@ class Activations:
     def labels(self) -> list[str]:
         """One for each activation or gradient that is more than a part of another."""
         whole = (node for node in self.found if node not in self.roots or node in self.escaping)
-        return [full_name(self.found[node].step) for node in whole]
+        return [full_name(step) for node in whole if activation_of(step := self.found[node].step)]
 
     def _may_be_input(self, node: Node) -> bool:
         """A built-in spelling reads its input twice, or squares a ReLU. A user's may do anything."""

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.fx import Node
 
-from fusepass.engine.effects import reads_metadata_only
+from fusepass.engine.effects import is_private_write, reads_metadata_only
 from fusepass.engine.nodes import (
     arguments,
     describe,
@@ -21,7 +21,7 @@ from fusepass.engine.nodes import (
 )
 from fusepass.engine.pattern import Context
 from fusepass.epilogue.dtypes import FLOATS
-from fusepass.epilogue.expr import ACC, ACC2, ACCS, Expr, call, inputs, substitute
+from fusepass.epilogue.expr import ACC, ACC2, ACCS, Expr, call, inputs, leaf, substitute
 from fusepass.epilogue.primitives import CAST_TO, is_gradient
 from fusepass.patterns.halves import half_taken, joined_halves, splits_in_two
 from fusepass.patterns.pointwise import is_widening, nodes_read
@@ -184,7 +184,12 @@ class Region:
             self._typed(substitute(step.expr, {each: parts[half] for each, parts in read.items()}), node)
             for half in range(count)
         )
-        return Member(_role(node, step, parents[0], values[0]), values, parents, frozenset(absorbed))
+        role = _role(node, step, parents[0], values[0])
+        overwritten = read.get(leaf(node.all_input_nodes[0]))
+        if overwritten and len(read) > 1 and is_private_write(node):
+            # Under autocast the operands' dtypes may differ, and then the overwritten one's counts.
+            values = tuple(call("type_as", *pair) for pair in zip(values, overwritten, strict=True))
+        return Member(role, values, parents, frozenset(absorbed))
 
     def _typed(self, value: Expr, node: Node) -> Expr:
         if val(node).dtype not in (*FLOATS, torch.bool):

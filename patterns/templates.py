@@ -15,7 +15,7 @@ from fusepass.epilogue.derivative import gradients, named_gradient
 from fusepass.epilogue.expr import Expr, call, inputs, leaf, substitute
 from fusepass.patterns.activations import GRADIENT_SPELLINGS, SPELLINGS, Activation, Spelling
 from fusepass.patterns.pointwise import gradient, nodes_read, read_step
-from fusepass.patterns.polynomial import GRAD, Atoms, Polynomial, X, close, ratio
+from fusepass.patterns.polynomial import GRAD, Atoms, Polynomial, X, close, is_plain_product, ratio
 from fusepass.patterns.views import same_rows
 
 INPUT, INCOMING = leaf("x"), leaf("grad")
@@ -33,11 +33,15 @@ class Templates:
             self._learn(each.name, [each.formula, each.decomposed], [_derived(each.formula), each.gradient])
         for name, value, gradient_form in _built_in():
             self._learn(name, [value], [gradient_form])
+            if name not in GRADIENT_SPELLINGS:  # the partitioner may move a slope into the forward graph
+                self._learn(f"{name}_slope", [call(f"{name}_slope", INPUT)], [])
 
     def _learn(self, name: str, values: list[Expr | None], gradient_forms: list[Expr | None]) -> None:
         for known, exprs in ((self._values, values), (self._gradients, gradient_forms)):
             for expr in filter(None, exprs):
-                if form := self.atoms.normal_form(expr, {INPUT: X, INCOMING: GRAD}, learn=True):
+                form = self.atoms.normal_form(expr, {INPUT: X, INCOMING: GRAD}, learn=True)
+                # The gradient of x * x looks like any product of two tensors.
+                if form and (known is self._values or not is_plain_product(form)):
                     known.append((name, form))
 
     def value_step(self, name: str, x: Expr) -> Expr:

@@ -11,25 +11,26 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import map_arg
 
 from fusepass._torch import core_decompositions, outside_tracing
-from fusepass.engine.effects import is_movable
-from fusepass.engine.nodes import describe, is_contiguous, is_dense, shape, val
+from fusepass.engine.nodes import is_contiguous, is_dense, shape, val
 from fusepass.engine.pattern import Context, Emit, Match, Pattern, Refusal
 from fusepass.engine.retrace import stand_ins, trace_on
 from fusepass.engine.rewrite import LABEL
 from fusepass.patterns.defined import DEFINED, PatternError, check_name
+from fusepass.patterns.fusion_checks import check_agreement, check_graphs, check_signatures
 from fusepass.patterns.subgraph import between, bindings, is_incidental
 
 Guard = Callable[..., str | None]
 
 # How many ways to bind the inputs are tried at one node.
 _MAX_BINDINGS = 32
+# What PyTorch raises for tensors that do not fit an op.
+_SHAPE_ERRORS = (RuntimeError, IndexError, ValueError)
 
 
 def pattern(
@@ -73,10 +74,15 @@ class _Fusion:
         self, name: str, match: Any, replacement: Any, guards: tuple[Guard, ...], example: Sequence[Tensor]
     ) -> None:
         self.name, self.function, self.replacement, self.guards = name, match, replacement, guards
-        self.parameters = _check_signatures(match, replacement, guards, example)
+        self.parameters = check_signatures(match, replacement, guards, example)
         self._example = [x.detach() for x in example]
         self._outline = functools.cache(lambda level: self._trace(self.function, self._example, level))
-        _check_on_example(self, self._example, self._outline("export"))
+        check_graphs(
+            self.parameters, self._outline("export"), self._trace(replacement, self._example, "export")
+        )
+        if reason := self.why_not(self._example):
+            raise PatternError(f"a guard refuses the example: {reason}")
+        check_agreement(match, replacement, self._example)
 
     def _trace(self, function: Any, vals: Sequence[Tensor], level: str) -> Graph:
         with outside_tracing():
@@ -99,7 +105,7 @@ class _Fusion:
                 continue
             try:
                 traced = self._trace(self.function, [val(each) for each in inputs], level)
-            except (RuntimeError, IndexError, ValueError):
+            except _SHAPE_ERRORS:
                 continue  # the function does not take tensors of these shapes, so they are not its inputs
             given = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
             if any(given.items() <= exact.items() for exact in bindings(traced, node, exact=True)):
@@ -112,6 +118,9 @@ class _Fusion:
                 reason = guard(**{name: by_name[name] for name in inspect.signature(guard).parameters})
             except GuardOnDataDependentSymNode:
                 return "a guard depends on a dynamic size"
+            except Exception as error:
+                shapes = {name: list(x.shape) for name, x in by_name.items()}
+                raise PatternError(f"a guard of {self.name} failed on {shapes}: {error!r}") from error
             if not isinstance(reason, str | None):
                 raise PatternError(f"a guard of {self.name} returned {reason!r}; return None, or a reason")
             if reason is not None:
@@ -119,7 +128,12 @@ class _Fusion:
         return None
 
     def _replace(self, root: Node, inputs: list[Node], level: str) -> Match | Refusal:
-        traced = self._trace(self.replacement, [val(each) for each in inputs], level)
+        try:
+            traced = self._trace(self.replacement, [val(each) for each in inputs], level)
+        except _SHAPE_ERRORS as error:
+            return Refusal(
+                f"{self.name}: the replacement does not take these tensors ({str(error).splitlines()[0]})"
+            )
         result: Any = traced.output_node().args[0]
         if _layout(result) != _layout(root):
             return Refusal(f"{self.name}: the replacement gives another shape, dtype or layout here")
@@ -156,52 +170,13 @@ def _identity(function: Any) -> Any:
     """A function's code and the values that it reads. An address in a repr only costs a cache miss."""
     if not inspect.isfunction(function):
         return repr(function)
-    variables = inspect.getclosurevars(function)
-    return marshal.dumps(function.__code__), function.__defaults__, variables.nonlocals, variables.globals
-
-
-def _check_signatures(match: Any, replacement: Any, guards: Sequence[Any], example: Any) -> list[str]:
-    for function in (match, replacement, *guards):
-        if not callable(function):
-            raise PatternError(f"match, replacement and each guard are functions, not {function!r}")
-    parameters, others = (list(inspect.signature(each).parameters) for each in (match, replacement))
-    if others != parameters:
-        raise PatternError(f"the replacement takes {others}, but the match takes {parameters}")
-    for guard in guards:
-        if unknown := [name for name in inspect.signature(guard).parameters if name not in parameters]:
-            raise PatternError(f"a guard takes {unknown}, but the match has only {parameters}")
-    if not isinstance(example, list | tuple) or [torch.is_tensor(x) for x in example] != [True] * len(
-        parameters
-    ):
-        raise PatternError(f"example must be a tuple with one tensor for each of {parameters}")
-    return parameters
-
-
-def _check_on_example(fusion: _Fusion, example: list[Tensor], outline: Graph) -> None:
-    for name, node in zip(fusion.parameters, outline.find_nodes(op="placeholder"), strict=True):
-        if not node.users:
-            raise PatternError(f"the match never uses {name}, so no graph could say what it is")
-    _check_graph("match", outline)
-    _check_graph("replacement", fusion._trace(fusion.replacement, example, "export"))
-    if reason := fusion.why_not(example):
-        raise PatternError(f"a guard refuses the example: {reason}")
-    expected, found = (function(*example) for function in (fusion.function, fusion.replacement))
-    # Half the digits: a fused form may round differently, and a wrong one is off by far more.
-    tolerance = torch.finfo(expected.dtype).eps ** 0.5 if expected.is_floating_point() else 0
-    try:
-        torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
-    except AssertionError as error:
-        raise PatternError(f"the replacement differs from the match on the example: {error}") from None
-
-
-def _check_graph(role: str, graph: Graph) -> None:
-    result = graph.output_node().args[0]
-    if not isinstance(result, Node) or not is_dense(result):
-        raise PatternError(f"the {role} must return one dense tensor")
-    if result.op == "placeholder":
-        raise PatternError(f"the {role} returns one of its inputs; return a new tensor, such as its clone")
-    for node in graph.nodes:
-        if node.op == "get_attr":
-            raise PatternError(f"the {role} holds a tensor of its own; make it a parameter")
-        if node.op == "call_function" and role == "match" and not is_movable(node):
-            raise PatternError(f"{describe(node)} in the match is random, or may have a side effect")
+    variables, code = inspect.getclosurevars(function), function.__code__
+    values = {**variables.globals, **variables.nonlocals}
+    modules = [vars(value) for value in values.values() if inspect.ismodule(value)]
+    settings = [module[name] for module in modules for name in code.co_names if name in module]
+    return (
+        marshal.dumps(code),
+        function.__defaults__,
+        values,
+        [each for each in settings if not callable(each)],
+    )

@@ -12,6 +12,8 @@ if not HAS_GPU:
 
 import torch._dynamo  # noqa: E402 (it imports Triton, which reads the variable above)
 
+from fusepass.patterns.defined import DEFINED  # noqa: E402
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
@@ -30,3 +32,4 @@ def fresh_state():
     torch._dynamo.utils.counters.clear()
     yield
     torch.compiler.reset()
+    DEFINED.clear()

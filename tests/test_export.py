@@ -12,6 +12,7 @@ import fusepass
 from fusepass.reference_network import ReferenceNetwork, reference_inputs
 from fusepass.testing import assert_node_counts, count_nodes, verify
 from tests.helpers import FUSED, export, mlp, ops_run, randn
+from tests.metadata import wrong_metadata
 
 each_form = pytest.mark.parametrize("decompose", [False, True], ids=["as exported", "decomposed"])
 
@@ -141,3 +142,56 @@ def test_unfuse_of_a_training_step_gives_eagers_bits(dtype):
     plain = fusepass.unfuse(fused)
     assert (count_nodes(fused)[FUSED], count_nodes(plain)[FUSED]) == (3, 0)
     torch.testing.assert_close(plain(*args), step(*args), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "act", [lambda h: F.relu(h) ** 2, lambda h: h * torch.sigmoid(h)], ids=["square", "silu"]
+)
+def test_unfuse_keeps_an_activation_in_fp32_that_was_written_so(act):
+    def model(x, w):
+        return act((x @ w).float())
+
+    x = torch.tensor([[300.0], [-1.375]]).half()
+    fused = fusepass.fuse(export(model, x, torch.ones(1, 2).half()))
+    assert_node_counts(fused, {FUSED: 1})
+    torch.testing.assert_close(
+        fusepass.unfuse(fused).module()(x, torch.ones(1, 2).half()), model(x, torch.ones(1, 2).half())
+    )
+
+
+@pytest.mark.parametrize(
+    "act", [F.leaky_relu, F.hardswish, F.mish, torch.tanh, lambda h: h * torch.sigmoid(1.702 * h)]
+)
+def test_unfuse_keeps_the_dtypes_of_a_16_bit_training_step(act):
+    def step(x, w, v):
+        return torch.autograd.grad((act(x @ w) @ v).square().sum(), w)
+
+    args = randn((4, 8), (8, 8), (8, 8), dtype=torch.bfloat16)
+    fused = fusepass.fuse(make_fx(step)(*args))
+    assert count_nodes(fused)[FUSED] >= 2
+    assert not wrong_metadata(fusepass.unfuse(fused), args)
+    assert_node_counts(verify(fused, args).forward, {"aten.mm": count_nodes(fused)["aten.mm"]})
+
+
+def test_a_program_that_was_unflattened_can_be_fused():
+    program = export(mlp(), torch.randn(4, 16))
+    torch.export.unflatten(program)
+    assert_node_counts(fusepass.fuse(program), {FUSED: 1})
+
+
+def test_a_tensor_constant_does_not_stop_a_match():
+    result = verify(export(lambda x, w: F.gelu(x @ w * torch.tensor(4.0).sqrt()), *randn((4, 8), (8, 8))))
+    assert_node_counts(result.forward, {"matmul+mul+gelu": 1})
+
+
+def test_an_in_place_add_keeps_its_dtype_under_the_callers_autocast():
+    def model(x, w):
+        h = x @ w
+        h += x
+        return h.relu()
+
+    args = torch.ones(4, 4), torch.ones(4, 4)
+    fused = fusepass.fuse(export(model, *args))
+    assert_node_counts(fused, {"matmul+residual+relu": 1})
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(fused.module()(*args), model(*args))

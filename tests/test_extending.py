@@ -184,6 +184,8 @@ def test_a_guard_cannot_fix_a_dynamic_size():
         ),
         ({"replacement": lambda x, w: x}, r"the replacement takes \['x', 'w'\]"),
         ({"replacement": lambda x, weight: x}, "returns one of its inputs"),
+        ({"replacement": lambda x, weight: rms_norm(x.mul_(1), weight)}, "may write to one of its inputs"),
+        ({"replacement": lambda x, weight: rms_norm(x, weight.detach())}, "has another gradient"),
         ({"match": lambda x, weight: x * 2}, "the match never uses weight"),
         ({"match": lambda x, weight: F.dropout(x) * weight}, "aten.dropout in the match is random"),
         ({"guards": [lambda scale: None]}, r"a guard takes \['scale'\]"),
@@ -234,3 +236,35 @@ def test_a_recorder_takes_patterns():
     recorder = Recorder(patterns=[fusepass.activation(snake)])
     torch.compile(lambda x: snake(x @ x), backend=recorder)(torch.randn(8, 8))
     assert_node_counts(recorder, {"matmul+snake": 1})
+
+
+def test_a_replacement_that_does_not_take_the_tensors_is_refused():
+    example = randn((4, 8), (8, 6), (6,))
+    pattern = fusepass.pattern(
+        "one_addmm", lambda x, w, b: x @ w + b, lambda x, w, b: torch.addmm(b, x, w), example
+    )
+    report = fusepass.explain(
+        export(lambda x, w, b: x @ w + b, *randn((2, 4, 8), (8, 6), (6,))), patterns=[pattern]
+    )
+    assert "the replacement does not take these tensors" in report[-1]["reason"]
+    assert [
+        row["fused"]
+        for row in fusepass.explain(export(lambda x, w, b: x @ w + b, *example), patterns=[pattern])
+    ] == ["one_addmm"]
+
+
+def test_a_guard_that_fails_is_named():
+    pattern = rms_pattern(guards=[lambda x: None if x.shape[1] else "empty"])
+    with pytest.raises(ValueError, match=r"a guard of rms_norm failed on .*IndexError"):
+        fusepass.fuse(export(norm_by_hand, *randn((8,), (8,))), [pattern])
+
+
+def test_a_users_activation_hides_nothing_else():
+    def my_gelu(x):
+        return 0.5 * x * (1 + torch.erf(x / 2**0.5))
+
+    fusepass.activation(my_gelu)
+    assert_node_counts(export(my_gelu, torch.ones(4)), {"gelu": 1, "my_gelu": 1})
+    patterns = with_defaults(fusepass.activation(lambda x: x * x, name="square"))
+    program = export(lambda x, w, v: F.silu(x @ w) * (x @ v), *randn((4, 8), (8, 8), (8, 8)))
+    assert_node_counts(fusepass.fuse(program, patterns), {"matmul+silu+gate": 1})

@@ -16,7 +16,7 @@ BETA = math.sqrt(2 / math.pi)
 
 PRODUCTS = {
     "linear": (lambda x, w, b: F.linear(x, w, b), [(2, 3, 8), (16, 8), (16,)]),
-    "linear of a vector": (lambda x, w, b: F.linear(x, w, b), [(32,), (32, 32), (32,)]),
+    "linear of a vector": (lambda x, w, b: F.linear(x, w, b), [(8,), (16, 8), (16,)]),
     "addmm": (lambda x, w, b: torch.addmm(b, x, w, beta=0.5, alpha=2), [(6, 8), (8, 16), (1, 16)]),
     "mm": (lambda x, w, b: b + torch.mm(x, w), [(6, 8), (8, 16), (16,)]),
     "matmul": (lambda x, w, b: x @ w.T + b, [(2, 2, 3, 8), (16, 8), (1, 1, 16)]),
@@ -155,6 +155,7 @@ REFUSALS = {
     "grows": (lambda x, w, b: (x[0] @ w + x).relu(), "aten.add broadcasts the product to a larger shape"),
     "integer side": (lambda x, w, b: (x @ w * b.long()).relu(), "an input of aten.mul is int64"),
     "float64": (lambda x, w, b: (x.double() @ w.double()).relu(), "the left operand is float64"),
+    "no such step": (lambda x, w, b: torch.lgamma(x @ w), "an epilogue cannot compute aten.lgamma"),
     "alpha 0": (lambda x, w, b: torch.addmm(b, x[0], w, alpha=0).relu(), "alpha is 0"),
 }
 
@@ -236,4 +237,15 @@ def test_cuda_autocast_on_fake_tensors():
     assert (
         next(node for node in fused.graph.nodes if "gemm" in str(node.target)).meta["val"].dtype
         == torch.float16
+    )
+
+
+def test_a_slope_that_the_partitioner_moved_forward_is_recognised(device):
+    args = randn((6, 8), (8, 8), (8, 8), (8, 8), device=device)
+    check(
+        "compile",
+        lambda x, w, v, u: F.gelu(x @ w + x @ v) @ u,
+        args,
+        {"matmul+residual+gelu": 1},
+        {"gelu_grad": 0},
     )

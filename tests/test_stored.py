@@ -22,7 +22,7 @@ STORED = ROOT / "tests" / "stored"
 
 V1_STEPS = """
 add sub mul div neg abs minimum maximum exp expm1 log log1p sin cos sqrt erf where not and or
-lt le gt ge eq ne to_f16 to_bf16 to_f32 bias activation slope grad relu relu_grad
+lt le gt ge eq ne to_f16 to_bf16 to_f32 bias type_as activation slope grad relu relu_grad
 """.split()  # noqa: SIM905
 V1_ACTIVATIONS = "gelu gelu_tanh quick_gelu silu mish hardswish squared_relu leaky_relu sigmoid tanh".split()  # noqa: SIM905
 

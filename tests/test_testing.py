@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fusepass
 from fusepass.epilogue import primitives
@@ -140,3 +141,64 @@ def test_tools_keep_fusing_past_dynamos_recompile_limit():
         assert (
             fusepass.explain(lambda x: torch.relu(x @ x.T), torch.randn(rows, 4))[0]["fused"] == "matmul+relu"
         )
+
+
+@dataclasses.dataclass
+class Box:
+    value: torch.Tensor
+
+
+class Stateful(torch.nn.Module):
+    """Puts its MLP's result in one place only."""
+
+    def __init__(self, place):
+        super().__init__()
+        self.mlp, self.place, self.calls = mlp(), place, 0
+        self.register_buffer("total", torch.zeros(4, 16))
+        self.register_buffer("expanded", torch.ones(1).expand(4, 16))
+
+    def forward(self, x, box):
+        h = self.mlp(x).detach()
+        self.calls += 1
+        if self.place == "rebound buffer":
+            self.total = self.total + h
+        elif self.place == "input":
+            x.copy_(h)
+        elif self.place == "attribute of an input":
+            box.value = box.value + h
+        return self.expanded * 2, Box(
+            torch.normal(h, 1.0)
+        ) if self.place == "random output in a dataclass" else None
+
+
+@pytest.mark.parametrize(
+    "place", ["rebound buffer", "input", "attribute of an input", "random output in a dataclass"]
+)
+def test_verify_finds_a_wrong_value_wherever_it_goes_and_leaves_no_mark(place, monkeypatch):
+    model, args = Stateful(place), (torch.ones(4, 16), Box(torch.zeros(4, 16)))
+    assert max(row["unfused_error"] for row in verify(model, args).errors) < 1e-6
+    fusepass.explain(model, *args)
+    corrupt(monkeypatch, lambda text: text.replace("gelu(", "relu("))
+    with pytest.raises(AssertionError, match="too far from float64"):
+        verify(model, args)
+    assert model.calls == 0
+    torch.testing.assert_close([model.total, args[0] - 1, args[1].value], [torch.zeros(4, 16)] * 3)
+
+
+def test_verify_refuses_a_model_that_it_cannot_repeat():
+    generator, layers = torch.Generator().manual_seed(0), mlp()
+    with pytest.raises(RuntimeError, match="two unfused runs differ"):
+        verify(lambda x: layers(x) + torch.randn(4, 16, generator=generator), (torch.ones(4, 16),))
+
+
+def test_verify_refuses_when_nothing_was_compiled():
+    with torch.compiler.set_stance("force_eager"), pytest.raises(RuntimeError, match="nothing to verify"):
+        verify(mlp(), (torch.ones(4, 16),))
+
+
+def test_verify_with_dropout_in_a_checkpoint_and_an_input_that_is_overwritten():
+    layers = torch.nn.Sequential(mlp(), torch.nn.Dropout(), mlp())
+    x = torch.randn(4, 16, requires_grad=True) * 2
+    result = verify(lambda x: checkpoint(layers, x.relu_(), use_reentrant=False), (x,), backward=True)
+    assert_node_counts(result.forward, {"matmul+bias+gelu": 2})
+    assert max(row["unfused_error"] for row in result.errors) < 1e-5

@@ -64,7 +64,7 @@ def outputs_of(program: ExportedProgram, inputs: Inputs) -> dict[str, torch.Tens
     """From one seeded run that changes neither the inputs nor the buffers, under the names `verify` uses."""
     module = program.module()
     results = Runner(module, inputs.args, inputs.kwargs, backward=False).run(module)
-    return {name: value for name, value in results.items() if isinstance(value, torch.Tensor)}
+    return {name: value for name, value in results.items() if name.startswith("output")}
 
 
 def eager_outputs(unfused: ExportedProgram, inputs: Inputs) -> dict[str, torch.Tensor]:

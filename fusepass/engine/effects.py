@@ -68,7 +68,9 @@ def _is_private(node: object) -> bool:
 @functools.cache
 def _writes_only_self(op: OpOverload) -> bool:
     written = [bool(each.alias_info and each.alias_info.is_write) for each in schema(op).arguments]
-    is_plain = op.namespace == "aten" and torch.Tag.inplace_view not in op.tags
+    # Export puts a detach_ after every torch.tensor(...).
+    changes_view = torch.Tag.inplace_view in op.tags and op is not torch.ops.aten.detach_.default
+    is_plain = op.namespace == "aten" and not changes_view
     return is_plain and written[:1] == [True] and not any(written[1:])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -37,6 +38,15 @@ class Refusal:
     reason: str
 
 
+class Turn(enum.IntEnum):
+    """Larger fusions choose first, so a residual add between two products joins the one that fuses anyway."""
+
+    USERS = 0
+    GATED = 1
+    ACTIVATIONS = 2
+    ARITHMETIC = 3
+
+
 Matcher = Callable[[Node, "Context"], Match | Refusal | None]
 
 
@@ -47,6 +57,7 @@ class Pattern:
     name: str
     # Offered every node; answers None for those that are not its business.
     match: Matcher = field(repr=False)
+    turn: Turn = field(default=Turn.USERS, repr=False, kw_only=True)
 
     def fingerprint(self) -> str | None:
         """Changes whenever the pattern's effect could. With None, nothing compiled with it is cached."""

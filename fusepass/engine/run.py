@@ -20,10 +20,10 @@ class Outcome(NamedTuple):
 def run_patterns(
     graph: Graph, patterns: Sequence[Pattern], *, compiled: bool = False, only_faster: bool = False
 ) -> dict[Node, Outcome]:
-    """Each pattern sees the whole graph before the next one does, so earlier patterns choose first."""
+    """Each pattern sees the whole graph before the next one does, so it chooses first."""
     context = Context(graph, patterns, compiled)
     outcomes: dict[Node, Outcome] = {}
-    for matcher in dict.fromkeys(pattern.match for pattern in patterns):
+    for matcher in dict.fromkeys(pattern.match for pattern in sorted(patterns, key=lambda each: each.turn)):
         for node in list(graph.nodes):
             if not node.users:  # erased by an earlier rewrite, or dead from the start
                 continue

@@ -43,6 +43,8 @@ def step_type(op: str, args: list[Type]) -> Type:
         return Type(CASTS[op], rank)
     if op in ("bias", "relu_grad", "activation", "slope"):
         args = args[:1]
+    if op == "type_as":
+        args = args[1:]
     return Type(promote(args).dtype, rank)
 
 

@@ -9,9 +9,10 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusepass.epilogue.bind import round_to
+from fusepass.epilogue.dtypes import step_type, type_of
 from fusepass.epilogue.evaluate import flat_side, join
-from fusepass.epilogue.expr import ACC, ACCS, Expr, walk
-from fusepass.epilogue.primitives import CASTS, PRIMITIVES
+from fusepass.epilogue.expr import ACC, ACCS, Expr, leaf, substitute, walk
+from fusepass.epilogue.primitives import CASTS, PRIMITIVES, activation_of, expand, is_gradient, is_slope
 from fusepass.epilogue.program import Epilogue
 
 _GELU_FORMS = {"gelu_slope": "none", "gelu_tanh_slope": "tanh"}
@@ -47,22 +48,38 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
 def _compute(expr: Expr, values: dict[Expr, torch.Tensor]) -> torch.Tensor:
     if expr.op == "const":
         return torch.scalar_tensor(round_to(expr.value, torch.float32), device=values[ACC].device)
-    args = [values[arg] for arg in expr.args]
+    args, aten = [values[arg] for arg in expr.args], PRIMITIVES[expr.op].aten
     if expr.op in CASTS:
-        return args[0].to(CASTS[expr.op])
+        # A recognised activation took in the cast before it, and must not be rounded before this one.
+        return (_unrounded(expr.args[0], values) if activation_of(expr.args[0]) else args[0]).to(
+            CASTS[expr.op]
+        )
     if expr.op == "bias":
         return args[0] + args[1].to(args[0].dtype)
-    if expr.op.endswith("_grad") and (slope := expr.args[1]).op in _GELU_FORMS:
+    if expr.op == "type_as":
+        return args[0].to(args[1].dtype)
+    if is_gradient(expr) and (slope := expr.args[1]).op in _GELU_FORMS:
         return torch.ops.aten.gelu_backward(args[0], values[slope.args[0]], approximate=_GELU_FORMS[slope.op])
-    if aten := PRIMITIVES[expr.op].aten:
+    if aten:
         return aten(*args)
-    formula = PRIMITIVES[expr.op].formula
-    assert formula is not None
-    root = formula(*expr.args)
+    dtype = step_type(expr.op, [type_of(arg) for arg in args]).dtype
+    return _unrounded(expr, values).to(dtype)
+
+
+def _unrounded(expr: Expr, values: dict[Expr, torch.Tensor]) -> torch.Tensor:
+    """An activation, a slope or a gradient, in fp32 throughout."""
+    given = expr.args[1:] if expr.op in ("activation", "slope") else expr.args
+    names = {arg: leaf(index) for index, arg in enumerate(given) if arg.op != "const"}
+    wide = {ACC: values[ACC]}
+    for arg, name in names.items():
+        wide[name] = _unrounded(arg, values) if is_slope(arg) else values[arg].float()
+    (root,) = expand([substitute(expr, names)], keep=lambda op: PRIMITIVES[op].aten is not None)
     for step in walk([root]):
-        if step not in values:
-            values[step] = _compute(step, values)
-    return values[root]
+        if step.op != "input":
+            wide[step] = _compute(step, wide)
+        elif step not in wide:
+            wide[step] = values[step]
+    return wide[root]
 
 
 def _reshaped(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

@@ -87,6 +87,8 @@ PRIMITIVES: dict[str, Primitive] = {
     **{name: Primitive(1, _rounding(dtype), lambda g, y, x: [g]) for name, dtype in CASTS.items()},
     # The addend of addmm or linear. Unlike `add` it keeps the product's dtype, under autocast too.
     "bias": Primitive(2, torch.add, lambda g, y, a, b: (g, g), lambda a, b: a + b),
+    # The result of an in-place op, which keeps the dtype of what it overwrites.
+    "type_as": Primitive(2, None, None, lambda value, like: value),
 }
 
 # Each activation NAME has a second step, NAME_grad(g, s), for its gradient. Except in ReLU, s is a

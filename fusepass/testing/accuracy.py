@@ -11,7 +11,7 @@ from fusepass.engine.nodes import short_dtype
 
 # Where terms cancel, as in the gradient of attention's key bias, eager's result has no correct digit either.
 # Two such leftovers of rounding differ by more than a factor of two by chance.
-_NOISE_FACTOR = 8
+_ALL_NOISE, _NOISE_FACTOR = 1e3, 8
 
 
 class Errors(TypedDict):
@@ -71,7 +71,7 @@ def compare(name: str, fused: Run, unfused: Run, tolerance: Tolerance | None, sh
         outside = ~torch.isclose(got, expected, atol=tolerance.atol, rtol=tolerance.rtol)
         row["problem"] = f"{int(outside.sum())} values outside atol and rtol" if outside.any() else None
     elif dtype.is_floating_point or dtype.is_complex:
-        factor = _NOISE_FACTOR if row["unfused_error"] > 1 else 2
+        factor = _NOISE_FACTOR if row["unfused_error"] > _ALL_NOISE else 2
         allowed = factor * row["unfused_error"] + torch.finfo(dtype).eps * float(got_reference.norm()) / scale
         if shifted is not None:
             allowed += float((_flat(shifted)[~special] - got_reference).norm()) / scale

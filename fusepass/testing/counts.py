@@ -52,7 +52,10 @@ class NodeCounts(Counter[str]):
                     found[node.meta[LABEL]] += 1
                 if is_fused(node):
                     found[label(parse(arguments(node)[-1]))] += 1
-            found.update(Activations(module.graph, _user_activations()).labels())
+            # Looked for separately, so that a user's name for GELU does not hide it from `gelu`.
+            for users in ([], *([each] for each in _user_activations())):
+                names = _names_and_gradients([each.name for each in users] or ACTIVATIONS)
+                found.update(name for name in Activations(module.graph, users).labels() if name in names)
         dict.update(self, sorted(found.items()))
 
     def __getitem__(self, key: Any) -> int:
@@ -109,7 +112,8 @@ def _modules(graphs: Any) -> list[GraphModule]:
         return [module_of(graphs)]
     if not graphs:
         raise ValueError(
-            "there is no graph to count: call the compiled model first, with gradients for `backward`"
+            "there is no graph to count: call the compiled model first, with gradients for `backward`. "
+            "After many backends on one model Dynamo stops compiling it, until torch.compiler.reset()"
         )
     return [module_of(each) for each in graphs]
 

@@ -27,7 +27,8 @@ class Recorder:
         self.backward: list[GraphModule] = []
         self.report = Report()
 
-    def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Any:
+    def __call__(self, module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None) -> Any:
+        """`mode` has no effect: it only steers code generation."""
         patches = {"custom_partitioner_fn": Partitioner(self._fusion)}
         return _inductor.trace_only(module, inputs, self._record, patches)
 

@@ -20,23 +20,24 @@ from fusepass.ops.gemm import OVERLOADS, run_fused
 aten = torch.ops.aten
 
 _RELUS = (aten.relu.default, aten.relu_.default)
-_DRAWS = {
-    "bernoulli",
-    "bernoulli_",
-    "native_dropout",
-    "normal_",
-    "rand",
-    "rand_like",
-    "randn",
-    "randn_like",
-    "uniform_",
-}
 # The documented absolute errors of the fast 16-bit GELU and of its slope.
 _FAST_VALUE_ERROR, _FAST_SLOPE_ERROR = 3e-5, 1.1e-4
 
 
 def _is_draw(func: Any) -> bool:
-    return isinstance(func, OpOverload) and func.overloadpacket.__name__ in _DRAWS
+    # Attention is tagged whether or not it drops anything.
+    tags = func.tags if isinstance(func, OpOverload) else ()
+    return torch.Tag.nondeterministic_seeded in tags and "attention" not in str(func)
+
+
+def _draw_key(func: OpOverload) -> tuple[Any, ...]:
+    """Names a draw by the random state before it, which a checkpoint's recompute restores."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return func, *(state.numpy().tobytes() for state in states)
+
+
+def _dtype_of(value: Any) -> torch.dtype | None:
+    return value if isinstance(value, torch.dtype) else getattr(value, "dtype", None)
 
 
 class _Mode(TorchDispatchMode):
@@ -50,19 +51,19 @@ class _Mode(TorchDispatchMode):
 
 
 class Tape(_Mode):
-    """Notes what a run's ReLUs gave, inside fused products too, and which random numbers it drew."""
+    """Notes what a run's ReLUs gave, inside fused products too, and the dtypes of its random draws."""
 
     def __init__(self) -> None:
         super().__init__()
         self.relus: list[torch.Tensor] = []
-        self.draws: list[tuple[OpOverload, Any]] = []
+        self.draws: dict[tuple[Any, ...], list[torch.dtype | None]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _is_draw(func):
+            self.draws[_draw_key(func)] = list(map(_dtype_of, pytree.tree_leaves((args, kwargs or {}))))
         result = func(*args, **(kwargs or {}))
         if func in _RELUS:
             self.relus.append(result.clone())
-        elif _is_draw(func):
-            self.draws.append((func, pytree.tree_map_only(torch.Tensor, torch.clone, result)))
         elif func in OVERLOADS:
             self._note_fused(*args)
         return result
@@ -90,7 +91,7 @@ class Float64(_Mode):
 
     def __init__(self, unfused: Tape, followed: Tape, fast_gelu: bool = False) -> None:
         super().__init__()
-        self._draws, self._unfused_relus = iter(unfused.draws), iter(unfused.relus)
+        self._draws, self._unfused_relus = unfused.draws, iter(unfused.relus)
         self._followed, self._fast_gelu = followed.relus, fast_gelu
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -102,7 +103,7 @@ class Float64(_Mode):
         if func in _RELUS:
             result = self._relu(args[0])
         elif _is_draw(func):
-            result = self._draw(func, args)
+            result = self._draw(func, args, kwargs)
         else:
             result = func(*args, **kwargs)
             return result if aliases else self._with_fast_error(func, args, pytree.tree_map(_widened, result))
@@ -122,18 +123,24 @@ class Float64(_Mode):
         taken = torch.where(mask, x.abs().clamp_min(torch.finfo(x.dtype).tiny), 0)
         return torch.where(x.abs() <= rounding, taken, exact)
 
-    def _draw(self, func: OpOverload, args: Any) -> Any:
-        recorded, drawn = next(self._draws, (None, args))
-        if recorded is not func:
+    def _draw(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Which numbers a generator gives depends on the dtype, so the draw is made in the unfused run's."""
+        dtypes = self._draws.get(_draw_key(func))
+        values, structure = pytree.tree_flatten((args, kwargs))
+        if dtypes is None or len(dtypes) != len(values):
             raise RuntimeError(
                 f"verify cannot repeat the draws of {func} in float64; call model.eval() first"
             )
+        narrowed = [
+            value.to(dtype) if isinstance(value, torch.Tensor) else dtype or value
+            for value, dtype in zip(values, dtypes, strict=True)
+        ]
+        narrow_args, narrow_kwargs = pytree.tree_unflatten(narrowed, structure)
+        drawn = func(*narrow_args, **narrow_kwargs)
         if func is aten.native_dropout.default:
             x, probability, training = args
-            return x * drawn[1] / (1 - probability) if training and probability < 1 else x * drawn[1], drawn[
-                1
-            ]
-        return _widened(drawn.clone())
+            return x * drawn[1] / (1 - probability if training and probability < 1 else 1), drawn[1]
+        return pytree.tree_map(_widened, drawn)
 
     def _with_fast_error(self, func: Any, args: Any, result: Any) -> Any:
         if self._fast_gelu and func is aten.gelu.default:

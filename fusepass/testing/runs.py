@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from fusepass._torch import pytree
 from fusepass.testing.reference import widened_in_place
-from fusepass.tracing import fresh_copy, undisturbed
+from fusepass.tracing import fresh_copy, has_changed, named_tensors, undisturbed, writable
 
 Results = dict[str, Any]
 
@@ -23,7 +22,8 @@ class Runner:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     backward: bool
-    # Both are fixed by the first run, so that all runs answer the same question.
+    # These are fixed by the first run, so that all runs answer the same question.
+    _written: list[str] | None = None
     _weights: dict[str, torch.Tensor] | None = None
     _upstream: dict[str, torch.Tensor] = field(default_factory=dict)
 
@@ -34,18 +34,24 @@ class Runner:
         *,
         float64: bool = False,
     ) -> Results:
-        args, kwargs = fresh_copy((self.args, self.kwargs))
-        inputs = {
-            name: x
-            for name, x in (_named("args", args) | _named("kwargs", kwargs)).items()
-            if torch.is_tensor(x)
-        }
+        given = (self.args, self.kwargs)
+        copies = fresh_copy(given)
+        inputs = _inputs(*copies)
         wide = [*inputs.values(), *(self._weights or {}).values(), *self._state()] if float64 else []
         with undisturbed(self.model), widened_in_place(wide), torch.set_grad_enabled(self.backward):
+            args, kwargs = writable(copies, given)
+            before = fresh_copy(self._writable(args, kwargs)) if self._written is None else {}
             torch.manual_seed(0)
             with mode or contextlib.nullcontext():
-                outputs = _named("output", model(*args, **kwargs))
-            results = fresh_copy(outputs)
+                outputs = named_tensors("output", model(*args, **kwargs))
+            after = self._writable(args, kwargs)
+            if self._written is None:
+                self._written = [
+                    name for name in after if name not in before or has_changed(after[name], before[name])
+                ]
+            results = fresh_copy(
+                outputs | {f"new value of {name}": after.get(name) for name in self._written}
+            )
             if self.backward:
                 # Watched, the fused op's backward would run in ATen, and its kernel would go unchecked.
                 with mode if mode and float64 else contextlib.nullcontext():
@@ -56,8 +62,12 @@ class Runner:
         if isinstance(self.model, torch.nn.Module):
             yield from itertools.chain(self.model.parameters(), self.model.buffers())
 
+    def _writable(self, args: Any, kwargs: Any) -> dict[str, torch.Tensor]:
+        buffers = self.model.named_buffers() if isinstance(self.model, torch.nn.Module) else ()
+        return _inputs(args, kwargs) | {name: x for name, x in buffers if not torch.nn.parameter.is_lazy(x)}
+
     def _gradients(self, outputs: Results, inputs: dict[str, torch.Tensor]) -> Results:
-        roots = {name: y for name, y in outputs.items() if torch.is_tensor(y) and y.requires_grad}
+        roots = {name: y for name, y in outputs.items() if y.requires_grad}
         if self._weights is None:
             if not roots:
                 raise ValueError("no output requires a gradient: pass backward=False, or set requires_grad")
@@ -82,8 +92,8 @@ class Runner:
         return weights | {f"captured tensor {index}": x for index, x in enumerate(others)}
 
 
-def _named(prefix: str, tree: Any) -> Results:
-    return {prefix + pytree.keystr(path): leaf for path, leaf in pytree.tree_flatten_with_path(tree)[0]}
+def _inputs(args: Any, kwargs: Any) -> dict[str, torch.Tensor]:
+    return named_tensors("args", args) | named_tensors("kwargs", kwargs)
 
 
 def _leaves(roots: list[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from tabulate import tabulate
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -72,6 +71,8 @@ def verify(
 
     unfused_tape, fused_tape = Tape(), Tape()
     unfused = runner.run(runner.model, unfused_tape)
+    if not unfused:
+        raise ValueError("the model returns no tensor that verify can find, and changes none")
     if is_program:
         program, report = rewritten(model, lambda module: fuse_module(module, checked))
         fused = runner.run(_callable(program), fused_tape)
@@ -80,6 +81,8 @@ def verify(
         recorder = Recorder(checked)
         with _inductor.compiled_once(model, recorder) as compiled:
             fused = runner.run(compiled, fused_tape)
+        if not recorder.forward:
+            raise RuntimeError("torch.compile compiled no part of this model, so there is nothing to verify")
         graphs = Verification([], recorder.forward, recorder.backward, recorder.report)
 
     graphs.errors = _errors(runner, (fused, fused_tape), (unfused, unfused_tape), tolerance, graphs.report)
@@ -115,18 +118,24 @@ def _errors(
                 shifted.get(name),
             )
             for name, value in expected.items()
-            if isinstance(value, torch.Tensor)
         ]
 
     errors = rows({})
-    if not errors:
-        raise ValueError(
-            "the model returns no tensor that verify can find: return tensors, or lists or dicts of them"
-        )
+    if any(row["unfused_error"] > 0.1 for row in errors):  # with such a yardstick anything would pass
+        _check_repeatable(runner, expected)
     has_fast_form = any("gelu" in (row["fused"] or "") and row["dtype"] != "float32" for row in report)
     if has_fast_form and tolerance is None and any(row["problem"] for row in errors):
         return rows(reference(tape, fast_gelu=True))
     return errors
+
+
+def _check_repeatable(runner: Runner, first: Results) -> None:
+    for name, again in runner.run(runner.model).items():
+        if name.startswith("output") and (again.double() - first[name]).norm() > 0.01 * again.double().norm():
+            raise RuntimeError(
+                f"two unfused runs differ in {name}, so nothing can be compared: "
+                "the model keeps some state, or has its own random generator"
+            )
 
 
 def _callable(program: ExportedProgram | GraphModule) -> Callable[..., Any]:
