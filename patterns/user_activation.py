@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusepass._torch import outside_tracing
 from fusepass.engine.pattern import Pattern
-from fusepass.epilogue.derivative import gradients
-from fusepass.epilogue.expr import Expr, walk
+from fusepass.epilogue.derivative import gradients, named_gradient
+from fusepass.epilogue.expr import ACC, Expr, call, substitute, walk
 from fusepass.patterns.activations import Activation
 from fusepass.patterns.defined import DEFINED, PatternError, check_name
 from fusepass.patterns.gemm_epilogue import match_activation
 from fusepass.patterns.templates import INCOMING, INPUT, NotPointwise, Templates, trace
+from fusepass.triton_kernels import user_check
+from fusepass.triton_kernels.user_forms import UserForm
 
 # With its slope and the rest of an epilogue, it must stay within the format's limit.
 _MAX_STEPS = 24
@@ -29,8 +32,9 @@ def activation(
 ) -> Pattern:
     """A pattern that fuses this pointwise function, and its gradient, wherever a model computes it.
 
-    Saved programs hold the function's steps, so they load without it. `triton` and `triton_slope` are optional
-    `@triton.jit` functions of one fp32 tile, which kernels then call for the value and for the derivative.
+    Saved programs hold the function's steps, so they load without it. `triton` and `triton_slope` are
+    optional `@triton.jit` functions of one fp32 tile, which kernels then call for the value and for the
+    derivative. Where a kernel can run, each is checked against the function now.
     """
     if not callable(function):
         raise PatternError(f"an activation is a function of one tensor, not {function!r}")
@@ -39,8 +43,20 @@ def activation(
     pattern = Activation(name, match_activation, formula, *_as_compilers_write_it(function))
     if not Templates((pattern,)).knows(name):
         raise PatternError(f"{name} rounds to 16 bits inside, or is too large a polynomial to recognise")
+    _install_forms(name, formula, triton, triton_slope)
     DEFINED[name] = pattern
     return pattern
+
+
+def _install_forms(name: str, formula: Expr, value: Any, slope: Any) -> None:
+    value_step = call("activation", substitute(formula, {INPUT: ACC}), ACC, name=name)
+    _, slope_step = named_gradient(name, formula, INCOMING, ACC).args
+    forms = [UserForm(value_step, value), UserForm(slope_step, slope)]
+    try:
+        with outside_tracing():
+            user_check.install(name, [form for form in forms if form.function is not None])
+    except user_check.FormError as error:
+        raise PatternError(f"{name}: {error}") from error
 
 
 def _formula(function: Callable[[Tensor], Tensor], name: str) -> Expr:

@@ -1,4 +1,4 @@
 """The Triton kernels, the epilogue code they run, and how they are chosen and launched.
 
-`launch`, `choice` and `tuning` are the way in. None of them imports Triton before a kernel is needed.
+`launch`, `choice`, `tuning` and `user_check` are the way in. None imports Triton before it is needed.
 """

@@ -21,14 +21,19 @@ from triton.backends.nvidia import driver as nvidia
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
+from triton.runtime.interpreter import InterpretedFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fusepass.triton_kernels.arguments import Launch, Pointer, Strided, TensorMap
+from fusepass.triton_kernels.arguments import Grouped, Launch, Pointer, Strided, TensorMap
 from fusepass.triton_kernels.steps import INTERPRETED
 
 # Triton 3.9 renamed both copies, and left the old names as stubs that raise.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+# The same memory under another shape. Triton 3.9 made it public.
+reinterpret = (
+    getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+)
 
 # A plan serves every layer of its shape, and the caching allocator hands each the same addresses again.
 _MAPS_KEPT = 256
@@ -36,6 +41,14 @@ _GLUON_DTYPES = {torch.float16: gl.float16, torch.bfloat16: gl.bfloat16, torch.u
 
 _loaded: dict[tuple[str, int], tuple[Any, int]] = {}
 _interpreter_lock = threading.Lock()  # it patches triton.language while it runs
+
+
+def is_tile_function(function: Any) -> bool:
+    """Whether this is a `@triton.jit` function that can be called with one argument."""
+    if type(function) not in (triton.JITFunction, InterpretedFunction):
+        return False
+    parameters = list(inspect.signature(function.fn).parameters.values())
+    return bool(parameters) and all(each.default is not each.empty for each in parameters[1:])
 
 
 def loop_bound(count: int) -> Any:
@@ -50,16 +63,18 @@ def jit_arguments(launch: Launch, tensors: Sequence[torch.Tensor] | None = None)
         if isinstance(value, Pointer):
             return value if tensors is None else tensors[value.tensor]
         if isinstance(value, TensorMap):
-            base: Any = Pointer(value.tensor, value.dtype) if tensors is None else tensors[value.tensor]
-            return _descriptor(
-                launch.kernel, value, base if base.dtype == value.dtype else base.view(value.dtype)
-            )
-        if isinstance(value, Strided):
+            base = Pointer(value.tensor, value.dtype) if tensors is None else _base(value, tensors)
+            return _descriptor(launch.kernel, value, base)
+        if isinstance(value, Strided | Grouped):
             return value._replace(pointer=filled(value.pointer))
         return tuple(map(filled, value)) if isinstance(value, tuple) else value
 
     arguments = {name: filled(value) for name, value in launch.arguments.items()}
     return {**arguments, **launch.options, "enable_fp_fusion": False}  # see forms.py
+
+
+def _base(tensor_map: TensorMap, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return tensors[tensor_map.tensor][..., tensor_map.start :].view(tensor_map.dtype)
 
 
 def _descriptor(kernel: Any, tensor_map: TensorMap, base: Any) -> Any:
@@ -147,10 +162,11 @@ _UNUSED = (None,) * (len(inspect.signature(nvidia.make_tensordesc_arg).parameter
 def _encoder(tensor_map: TensorMap, metadata: dict[str, Any]) -> Callable[[int], Any]:
     matrix = tensor_map.matrix
     shape, strides = (matrix.rows, matrix.columns), (matrix.row_stride, 1)
+    offset = tensor_map.start * matrix.dtype.itemsize
 
     @functools.lru_cache(maxsize=_MAPS_KEPT)  # a map is only numbers, so it cannot go stale
     def encode(address: int) -> Any:
-        base = SimpleNamespace(data_ptr=lambda: address)
+        base = SimpleNamespace(data_ptr=lambda: address + offset)
         described = SimpleNamespace(
             base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False
         )

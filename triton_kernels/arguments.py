@@ -34,6 +34,7 @@ class TensorMap:
     tensor: int
     matrix: Matrix
     block: tuple[int, int]
+    start: int = 0  # the element at which the matrix begins
 
     @property
     def dtype(self) -> torch.dtype:
@@ -46,12 +47,24 @@ class Strided(NamedTuple):
     column_stride: Any
 
 
+class Grouped(NamedTuple):
+    """A side input with one row for each `group_rows` rows of the product."""
+
+    pointer: Any
+    row_stride: Any
+    column_stride: Any
+    group_rows: Any
+
+
 @dataclass(frozen=True)
 class Wiring:
     """How an epilogue's sides and outputs reach memory. Kernels take it as a compile-time constant."""
 
-    sides: tuple[str, ...]
+    products: int
+    sides: tuple[str, ...]  # their kinds, with "one group" for groups that no tile straddles
     outputs: tuple[str, ...]
+    parts: tuple[int, ...]  # for each output, how many outputs lie side by side in its tensor
+    places: tuple[int, ...]  # and which of those it is
     slots: tuple[int, ...]  # for each output, the tensor map that stores it, or -1 if pointers do
     ragged: bool  # whether column sums have to leave out rows past the last
     int64: bool
@@ -68,18 +81,42 @@ def strided(tensor: int, matrix: Matrix) -> Strided:
     return Strided(Pointer(tensor, matrix.dtype, matrix.aligned), matrix.row_stride, matrix.column_stride)
 
 
-def epilogue_arguments(problem: Problem, ragged: bool = True, staged: Sequence[int] = ()) -> dict[str, Any]:
+class Place(NamedTuple):
+    """An output is part number `part` of the `parts` that lie side by side in a call's tensor."""
+
+    tensor: int
+    part: int
+    parts: int
+
+
+def places(problem: Problem) -> list[Place]:
+    results = enumerate(problem.bound.epilogue.results, len(problem.inputs))
+    return [Place(tensor, part, len(parts)) for tensor, parts in results for part in range(len(parts))]
+
+
+def epilogue_arguments(
+    problem: Problem, tile_rows: int, ragged: bool = True, staged: Sequence[int] = ()
+) -> dict[str, Any]:
     """`staged` lists the outputs that leave by TMA. A column sum's tensor holds its partial sums."""
-    bound, first = problem.bound, len(problem.inputs)
+    bound, placed = problem.bound, places(problem)
     kinds = tuple(output.kind for output in bound.epilogue.outputs)
     outputs = [
-        Pointer(first + index, dtype if kinds[index] == "store" else torch.float32)
-        for index, dtype in enumerate(bound.output_dtypes)
+        Pointer(place.tensor, dtype if kind == "store" else torch.float32)
+        for place, kind, dtype in zip(placed, kinds, bound.output_dtypes, strict=True)
     ]
-    slots = tuple(staged.index(index) if index in staged else -1 for index in range(len(kinds)))
-    wiring = Wiring(bound.epilogue.sides, kinds, slots, ragged and "colsum" in kinds, problem.overflows_int32)
+    sides = [_side(problem, index, tile_rows) for index in range(len(problem.sides))]
+    wiring = Wiring(
+        problem.products,
+        tuple(kind for kind, _ in sides),
+        kinds,
+        tuple(place.parts for place in placed),
+        tuple(place.part for place in placed),
+        tuple(staged.index(index) if index in staged else -1 for index in range(len(kinds))),
+        ragged and "colsum" in kinds,
+        problem.overflows_int32,
+    )
     return {
-        "sides": tuple(strided(*each) for each in enumerate(problem.sides, len(problem.operands))),
+        "sides": tuple(argument for _, argument in sides),
         "outputs": tuple(outputs),
         "M": problem.rows,
         "N": problem.columns,
@@ -88,12 +125,29 @@ def epilogue_arguments(problem: Problem, ragged: bool = True, staged: Sequence[i
     }
 
 
+def _side(problem: Problem, index: int, tile_rows: int) -> tuple[str, Strided | Grouped]:
+    kind, matrix = problem.bound.epilogue.sides[index], problem.sides[index]
+    argument = strided(len(problem.operands) + index, matrix)
+    if kind != "groups":
+        return kind, argument
+    group_rows = problem.rows // matrix.rows
+    # Tiles start afresh with each matrix of a batch.
+    whole = group_rows % problem.height == 0 or group_rows % tile_rows == problem.height % tile_rows == 0
+    return "one group" if whole else kind, Grouped(*argument, group_rows)
+
+
 def tma_stores(problem: Problem) -> dict[int, Matrix]:
-    """The outputs worth staging in shared memory. fp32 fills whole sectors straight from registers."""
-    outputs = zip(problem.bound.epilogue.outputs, problem.bound.output_dtypes, strict=True)
+    """The outputs worth staging in shared memory. fp32 fills whole sectors straight from registers.
+
+    Half of a result is a matrix of its own, so TMA clips it at N. It suits TMA only if N elements are a
+    multiple of 16 bytes, and then the right half is aligned too.
+    """
+    outputs = zip(problem.bound.epilogue.outputs, problem.bound.output_dtypes, places(problem), strict=True)
     stores = {
-        index: Matrix.dense(dtype, problem.rows, problem.columns)
-        for index, (output, dtype) in enumerate(outputs)
+        index: Matrix.dense(dtype, problem.rows, place.parts * problem.columns)._replace(
+            columns=problem.columns
+        )
+        for index, (output, dtype, place) in enumerate(outputs)
         if output.kind == "store"
     }
     return {
@@ -104,14 +158,16 @@ def tma_stores(problem: Problem) -> dict[int, Matrix]:
 def tma_arguments(
     problem: Problem, route: Route, piece: tuple[int, int], staged: Sequence[int]
 ) -> dict[str, Any]:
-    """Tensor maps for both operands, and for the staged outputs, which leave a piece at a time."""
-    (a, b), stores = problem.stored_operands, tma_stores(problem)
-    maps = [TensorMap(len(problem.inputs) + index, stores[index], piece) for index in staged]
+    """Tensor maps for the operands, and for the staged outputs, which leave a piece at a time."""
+    (a, *weights), stores, placed = problem.stored_operands, tma_stores(problem), places(problem)
+    maps = [
+        TensorMap(placed[at].tensor, stores[at], piece, placed[at].part * problem.columns) for at in staged
+    ]
+    columns = route.columns // problem.products
+    block = (columns, route.depth) if problem.k_major else (route.depth, columns)
     return {
-        "a": TensorMap(0, a, (route.rows, route.depth)),
-        "b": TensorMap(
-            1, b, (route.columns, route.depth) if problem.k_major else (route.depth, route.columns)
-        ),
+        "a": TensorMap(0, a.stacked, (route.rows, route.depth)),
+        **{"bc"[index]: TensorMap(1 + index, weight.stacked, block) for index, weight in enumerate(weights)},
         "K_MAJOR": problem.k_major,
         **{f"store{slot}": maps[slot] if slot < len(maps) else None for slot in range(STORE_SLOTS)},
     }

@@ -1,8 +1,10 @@
 """Picks a route from shape, dtype and card: a stored tuning if there is one, else a small rule.
 
-The thresholds come from prototypes of these kernels, measured on an H100. Nothing here looks at how many
-values an epilogue stores: a checkpoint's recompute may store one more than its forward did, and must still
-take the same route to give the same bits.
+The thresholds come from prototypes of these kernels, measured on an H100. Gated and batched products
+have no measurements of their own, and count as the plain product with the same tiles.
+
+Nothing here looks at how many values an epilogue stores: a checkpoint's recompute may store one more than
+its forward did, and must still take the same route to give the same bits.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from typing import NamedTuple
 import torch
 
 from fusepass.epilogue.bind import Bound
-from fusepass.triton_kernels import _torch, cards, routes, tuned
+from fusepass.triton_kernels import _torch, cards, routes, tuned, user_forms
 from fusepass.triton_kernels.cards import HOPPER, INTERPRETER, Card
 from fusepass.triton_kernels.forms import library_calls
 from fusepass.triton_kernels.problem import Problem
@@ -21,6 +23,8 @@ from fusepass.triton_kernels.routes import Route
 
 # Up to this many multiplications a product takes about as long as a launch, so one launch beats two.
 TINY = 2**24
+# Every matrix of a batch takes at least a program, so a tiny batch has no more than a card runs at once.
+TINY_BATCH = 256
 # Up to this depth a tile is done so soon that idle processors cost less than a second launch.
 SHALLOW = 1024
 # The deepest product measured, and the deepest at which the pointer kernel never lost by more than noise.
@@ -33,6 +37,8 @@ MANY_WAVES = 24
 SLOWDOWN = 1.13
 # The pass over memory that fusing saves takes as long as this much more depth, going forward and backward.
 SAVED_DEPTH, SAVED_DEPTH_BACKWARD = 530, 780
+# After two products that pass moves three tiles, not four.
+SAVED_DEPTH_GATED = SAVED_DEPTH * 3 // 4
 
 
 class Case(NamedTuple):
@@ -40,35 +46,50 @@ class Case(NamedTuple):
 
     dtype: torch.dtype
     tf32: bool
-    rows: int
+    rows: int  # of one matrix of the batch
     columns: int
     depth: int
     reads_tile: bool  # as every backward epilogue does
     library_calls: tuple[str, ...]
+    products: int
+    batch: int
 
     @staticmethod
-    def of(bound: Bound, rows: int, columns: int, depth: int, tf32: bool) -> Case:
-        reads_tile = "tile" in bound.epilogue.sides
-        return Case(bound.dtype, tf32, rows, columns, depth, reads_tile, library_calls(bound))
+    def of(bound: Bound, rows: int, columns: int, depth: int, tf32: bool, batch: int) -> Case:
+        reads_tile, products = "tile" in bound.epilogue.sides, 2 if bound.epilogue.is_gated else 1
+        calls = library_calls(bound)
+        return Case(bound.dtype, tf32, rows // batch, columns, depth, reads_tile, calls, products, batch)
 
     @property
     def key(self) -> str:
-        """Names the cases that share a stored tuning: row counts go by the next power of two."""
+        """Names the cases that share a stored tuning: rows and batches go by the next power of two."""
         words = ["tf32" if self.tf32 else str(self.dtype).removeprefix("torch.")]
-        words += [f"M<={1 << (self.rows - 1).bit_length()}", f"N={self.columns}", f"K={self.depth}"]
+        words += [f"M<={_power_of_two(self.rows)}", f"N={self.columns}", f"K={self.depth}"]
+        words += [f"batch<={_power_of_two(self.batch)}"] * (self.batch > 1) + ["gated"] * (self.products == 2)
         words += ["tile"] * self.reads_tile + ["library"] * bool(self.library_calls)
         return " ".join(words)
 
     @property
     def tiny(self) -> bool:
-        return self.rows * self.columns * self.depth <= TINY and self.depth <= SHALLOW
+        multiplications = self.batch * self.rows * self.products * self.columns * self.depth
+        return multiplications <= TINY and self.depth <= SHALLOW and self.batch <= TINY_BATCH
 
     def waves(self, route: Route, card: Card) -> float:
-        return route.tiles(self.rows, self.columns) / card.processors
+        return self.batch * route.tiles_in(self.rows, self.products * self.columns) / card.processors
+
+    def fills(self, route: Route) -> float:
+        """The share of the tiles' work that is inside a matrix. Rows are free in the shortest tile."""
+        rows = max(self.rows, routes.DECODE.rows) / route.rows
+        sizes = rows, self.products * self.columns / route.columns, self.depth / route.depth
+        return math.prod(map(_busy_share, sizes))
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 def case_of(problem: Problem) -> Case:
-    return Case.of(problem.bound, problem.rows, problem.columns, problem.depth, problem.tf32)
+    return Case.of(problem.bound, problem.rows, problem.columns, problem.depth, problem.tf32, problem.batch)
 
 
 def route(problem: Problem, card: Card) -> Route:
@@ -87,7 +108,10 @@ def route(problem: Problem, card: Card) -> Route:
 def why_slower(
     bound: Bound, rows: int, columns: int, depth: int, device: torch.device, batch: int = 1
 ) -> str | None:
-    """Why the fused kernel would not beat cuBLAS and a pointwise kernel, or None if it should."""
+    """Why the fused kernel would not beat cuBLAS and a pointwise kernel, or None if it should.
+
+    `rows` is the total over the batch, and `columns` those of one product.
+    """
     card = cards.card_of(device)
     if card is INTERPRETER:
         return None
@@ -97,9 +121,9 @@ def why_slower(
         )
     if torch.float64 in (bound.dtype, *bound.side_dtypes):
         return "the kernels do not compute in float64"
-    if 0 in (rows, columns, depth):
+    if 0 in (rows, columns, depth, batch):
         return "the product is empty"
-    case = Case.of(bound, rows, columns, depth, bound.dtype == torch.float32 and _torch.allows_tf32())
+    case = Case.of(bound, rows, columns, depth, bound.dtype == torch.float32 and _torch.allows_tf32(), batch)
     if stored := tuned.load(card).get(case.key):
         return f"tuning on {card.name} found cuBLAS faster at this shape" if stored == routes.CUBLAS else None
     chosen = _rule(case, card)
@@ -107,8 +131,9 @@ def why_slower(
 
 
 def fingerprint() -> str:
-    """Changes when a stored tuning or the TF32 setting does, since either can change `why_slower`."""
-    return f"{tuned.digest()} tf32={_torch.allows_tf32()}"
+    """Changes with all else that can change `why_slower`: tunings, the TF32 setting and users' forms."""
+    forms = sorted(f"{form.step.value}={form.step!r}" for form in user_forms.paired())
+    return " ".join([tuned.digest(), f"tf32={_torch.allows_tf32()}", *forms])
 
 
 def _rule(case: Case, card: Card) -> Route | str:
@@ -126,6 +151,8 @@ def _rule(case: Case, card: Card) -> Route | str:
     chosen = rule(case, card)
     if isinstance(chosen, str):
         return chosen
+    if case.batch > 1 and case.fills(chosen) < BUSY:
+        return f"at {_size(case)} much of each tile of the fused kernel would lie outside its matrix"
     multiple = 16 if chosen.kernel == "portable" else 8
     if case.columns % multiple or case.depth % multiple:
         return (
@@ -160,12 +187,17 @@ def _hopper_rule(case: Case, card: Card) -> Route | str:
     waves = case.waves(routes.TURNS, card)
     if waves < BUSY or case.rows < routes.TURNS.rows:
         return routes.MEDIUM if case.depth <= SHALLOW and waves < BUSY else _too_few_tiles(case)
-    saved = SAVED_DEPTH_BACKWARD if case.reads_tile else SAVED_DEPTH
+    if case.batch > 1 and (case.rows % routes.TURNS.rows or case.depth % routes.TURNS.depth):
+        return f"a large batch is fast only where M is a multiple of 128 and K of 64, not at {_size(case)}"
+    saved = (
+        SAVED_DEPTH_GATED if case.products == 2 else SAVED_DEPTH_BACKWARD if case.reads_tile else SAVED_DEPTH
+    )
     if SLOWDOWN * case.depth / _busy_share(waves) <= case.depth + saved and case.depth <= DEEPEST:
         return routes.SHORT_TURNS if case.reads_tile and waves >= MANY_WAVES else routes.TURNS
     # The wide kernel wins by only a few percent, which a short last wave would lose again.
     even = _busy_share(case.waves(routes.WIDE, card)) >= 0.96
-    if not case.reads_tile and waves >= MANY_WAVES and case.depth <= DEEPEST and even:
+    plain = case.products == case.batch == 1 and not case.reads_tile
+    if plain and waves >= MANY_WAVES and case.depth <= DEEPEST and even:
         return routes.WIDE
     return f"at {_size(case)} cuBLAS gains more on the product than fusing saves after it"
 
@@ -180,4 +212,5 @@ def _too_few_tiles(case: Case) -> str:
 
 
 def _size(case: Case) -> str:
-    return f"M={case.rows}, N={case.columns}, K={case.depth}"
+    batch = f"batch={case.batch}, " if case.batch > 1 else ""
+    return f"{batch}M={case.rows}, N={case.columns}, K={case.depth}"

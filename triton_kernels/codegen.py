@@ -1,4 +1,4 @@
-"""Prints an epilogue as a Triton function, `(acc, sides) -> outputs`, which every kernel calls on its tiles.
+"""Prints an epilogue as a Triton function, `(accs, sides) -> outputs`, which every kernel calls on its tiles.
 
 Only templates from this file, numbers and generated names reach the source, never an epilogue's text.
 """
@@ -10,6 +10,7 @@ import hashlib
 import linecache
 import math
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,9 +18,10 @@ import triton
 import triton.language as tl
 
 from fusepass.epilogue.bind import Bound, round_to
-from fusepass.epilogue.expr import ACC, downstream, side, walk
-from fusepass.triton_kernels import steps
+from fusepass.epilogue.expr import ACCS, Expr, downstream, side, walk
+from fusepass.triton_kernels import steps, user_forms
 from fusepass.triton_kernels.forms import is_fast, lower
+from fusepass.triton_kernels.user_forms import UserForm
 
 TEMPLATES = {
     "add": "{} + {}",
@@ -61,9 +63,11 @@ TEMPLATES = {
 }
 
 
-def source(bound: Bound) -> str:
-    roots = lower(bound.epilogue.values, is_fast(bound))
-    names = {ACC: "acc"} | {side(index): f"sides[{index}]" for index in range(len(bound.epilogue.sides))}
+def source(bound: Bound, users: Sequence[UserForm] = ()) -> str:
+    """It calls the function of `users[i]` by the name `user{i}`."""
+    roots = lower(bound.epilogue.values, is_fast(bound), users)
+    names = {acc: f"accs[{index}]" for index, acc in enumerate(ACCS)}
+    names |= {side(index): f"sides[{index}]" for index in range(len(bound.epilogue.sides))}
     # A number takes its dtype from a tensor beside it. Where there is none, it has to be one itself.
     order = walk(roots)
     alone = {*roots, *(expr.args[0] for expr in order if {arg.op for arg in expr.args} == {"const"})}
@@ -73,11 +77,21 @@ def source(bound: Bound) -> str:
             names[expr] = _number(expr.value, as_tensor=expr in alone)
         elif expr.args:
             names[expr] = f"t{len(lines)}"
-            lines.append(f"{names[expr]} = {TEMPLATES[expr.op].format(*(names[arg] for arg in expr.args))}")
-    whole = downstream(roots, [ACC])
-    results = [names[root] if root in whole else f"tl.broadcast({names[root]}, acc)[0]" for root in roots]
+            lines.append(
+                f"{names[expr]} = {_template(expr, users).format(*(names[arg] for arg in expr.args))}"
+            )
+    whole = downstream(roots, ACCS)
+    results = [names[root] if root in whole else f"tl.broadcast({names[root]}, accs[0])[0]" for root in roots]
     lines.append(f"return ({', '.join(results)},)")
-    return "def epilogue(acc, sides):\n" + "".join(f"    {line}\n" for line in lines)
+    return "def epilogue(accs, sides):\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _template(step: Expr, users: Sequence[UserForm]) -> str:
+    if step.op != "user":
+        return TEMPLATES[step.op]
+    # The function is promised a whole tile, and its argument may be a row or a scalar.
+    index = [form.function for form in users].index(step.value)
+    return f"user{index}(tl.broadcast({{}}, accs[0])[0])"
 
 
 def _number(value: float, as_tensor: bool) -> str:
@@ -89,17 +103,24 @@ def _number(value: float, as_tensor: bool) -> str:
     return f"tl.cast({bits}, tl.float32, bitcast=True)"
 
 
-@functools.lru_cache(maxsize=1024)
 def epilogue_function(bound: Bound) -> Any:
-    return _defined(source(bound))
+    named = {step.value for step in bound.epilogue.steps}
+    return _function(bound, tuple(form for form in user_forms.defined() if form.step.value in named))
+
+
+@functools.lru_cache(maxsize=1024)
+def _function(bound: Bound, users: tuple[UserForm, ...]) -> Any:
+    return _defined(source(bound, users), tuple(form.function for form in users))
 
 
 @functools.cache  # Triton keeps every function that it has compiled in any case
-def _defined(text: str) -> Any:
+def _defined(text: str, functions: tuple[Any, ...]) -> Any:
     digest = hashlib.sha256(text.encode()).hexdigest()[:16]
     filename = f"<fusepass epilogue {digest}>"
     # Triton reads source through `inspect`. An entry with no timestamp is never dropped as stale.
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {"__name__": f"fusepass_epilogue_{digest}", "tl": tl, "steps": steps}
+    # Triton's cache key takes in the source of each function that it finds among these names.
+    namespace |= {f"user{index}": function for index, function in enumerate(functions)}
     exec(compile(text, filename, "exec"), namespace)
     return triton.jit(namespace["epilogue"])

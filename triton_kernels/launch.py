@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
-from fusepass.epilogue.bind import bind, bind_types
+from fusepass.epilogue.bind import Bound, bind, bind_types
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import evaluate, evaluate_product
 from fusepass.epilogue.program import Epilogue
@@ -29,21 +30,21 @@ _plans_lock = threading.Lock()
 def gemm(
     a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor], text: str, c: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, ...]:
-    """The epilogue's outputs for a [..., K] times b [K, N]: fresh and contiguous, on any device."""
-    if c is not None or b.dim() > 2 or parse(text).joined or "groups" in parse(text).sides:
-        return evaluate_product(bind(parse(text), a, b, sides, c), a, b, sides, c)
-    key = _signature(text, (a, b, *sides))
-    plan, problem = _plans.get(key) or _remember(key, *_plan_gemm(a, b, sides, text))
+    """The results for a [..., K] times b [K, N], or for a batch of each: fresh and contiguous, on any device.
+
+    `c` is a gated op's second weight.
+    """
+    inputs = (a, b, *sides) if c is None else (a, b, c, *sides)
+    key = _signature((text, c is None), inputs)
+    plan, problem = _plans.get(key) or _remember(key, *_plan_gemm(a, b, sides, text, c))
     if observers and problem:
         for observe in tuple(observers):
             observe(problem)
-    return plan(a, b, *sides)
+    return plan(*inputs)
 
 
 def pointwise(x: torch.Tensor, sides: Sequence[torch.Tensor], epilogue: Epilogue) -> tuple[torch.Tensor, ...]:
     """Like `gemm`, with the accumulator read from x [..., N]."""
-    if "groups" in epilogue.sides:
-        return evaluate(bind_types(epilogue, x.dtype, tuple(map(type_of, sides))), x, sides)
     key = _signature(epilogue, (x, *sides))
     plan, _ = _plans.get(key) or _remember(key, _plan_pointwise(x, sides, epilogue), None)
     return plan(x, *sides)
@@ -83,21 +84,30 @@ def _remember(key: Hashable, plan: Plan, problem: Problem | None) -> tuple[Plan,
     return plan, problem
 
 
+def in_aten(bound: Bound, a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """A plan for any product, once it is given `bound`."""
+    weights = len(rest) - len(bound.side_dtypes)
+    return evaluate_product(bound, a, b, rest[weights:], *rest[:weights])
+
+
 def _card_for(problem: Problem) -> cards.Card | None:
     """None where ATen does the work: the kernels compute in fp32, and an empty product has no tiles."""
-    if any(matrix.dtype == torch.float64 or 0 in (matrix.rows, matrix.columns) for matrix in problem.inputs):
+    if any(
+        matrix.dtype == torch.float64 or 0 in (matrix.batch, matrix.rows, matrix.columns)
+        for matrix in problem.inputs
+    ):
         return None
     return cards.card_of(problem.device)
 
 
 def _plan_gemm(
-    a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor], text: str
+    a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor], text: str, c: torch.Tensor | None
 ) -> tuple[Plan, Problem | None]:
-    bound = bind(parse(text), a, b, sides)
-    problem = describe(bound, (a, b), sides)
+    bound = bind(parse(text), a, b, sides, c)
+    problem = describe(bound, (a, b) if c is None else (a, b, c), sides)
     card = _card_for(problem)
     if card is None:
-        return (lambda a, b, *sides: evaluate_product(bound, a, b, sides)), None
+        return functools.partial(in_aten, bound), None
     from fusepass.triton_kernels import plans  # imports Triton
 
     return plans.product_plan(problem, choice.route(problem, card), card), problem
@@ -106,6 +116,8 @@ def _plan_gemm(
 def _plan_pointwise(x: torch.Tensor, sides: Sequence[torch.Tensor], epilogue: Epilogue) -> Plan:
     if len(sides) != len(epilogue.sides):
         raise EpilogueError(f"the epilogue reads {len(epilogue.sides)} side inputs, but got {len(sides)}")
+    if epilogue.is_gated:
+        raise EpilogueError("an epilogue that reads acc2 needs two products, and this is one")
     bound = bind_types(epilogue, x.dtype, tuple(map(type_of, sides)))
     problem = describe(bound, (x,), sides)
     card = _card_for(problem)

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from fusepass.epilogue.expr import ACC, Expr, substitute, walk
+from fusepass.epilogue.bind import Bound
+from fusepass.epilogue.expr import ACCS, Expr, substitute, walk
 from fusepass.epilogue.program import Output
 from fusepass.triton_kernels import _torch, _triton, pointwise, sums
 from fusepass.triton_kernels.arguments import Launch, Pointer
@@ -75,18 +76,16 @@ def _made_current(index: int) -> Iterator[None]:
 
 def _kernel_plan(problem: Problem, card: Card, launch: Launch, tile_rows: int) -> Plan:
     bound, device, copied = problem.bound, problem.device, problem.copied
-    first, partial_shape = len(problem.inputs), (-(-problem.rows // tile_rows), problem.columns)
-    fresh = [
-        (problem.shape, dtype) if output.kind == "store" else (partial_shape, torch.float32)
-        for output, dtype in zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)
-    ]
+    first, partial_rows = len(problem.inputs), problem.batch * -(-problem.height // tile_rows)
+    fresh = bound.result_types(problem.shape)
     launches, results = [launch], list(range(first, first + len(fresh)))
-    for index, (output, dtype) in enumerate(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)):
-        if output.kind == "colsum":
+    for index, parts in enumerate(bound.epilogue.results):
+        if bound.epilogue.outputs[parts[0]].kind == "colsum":
+            (width,), dtype = fresh[index]
             partials, total = Pointer(first + index, torch.float32), Pointer(first + len(fresh), dtype)
-            launches.append(sums.launch(partials, total, *partial_shape))
-            fresh.append(((problem.columns,), dtype))
-            results[index] = total.tensor
+            launches.append(sums.launch(partials, total, partial_rows, width))
+            fresh.append(fresh[index])
+            fresh[index], results[index] = ((partial_rows, width), torch.float32), total.tensor
     run = _interpreted(launches) if card is INTERPRETER else _on_card(launches, device.index)
 
     def plan(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -128,37 +127,52 @@ def _on_card(launches: list[Launch], index: int) -> Runner:
 
 
 def _cublas_plan(problem: Problem, card: Card) -> Plan:
-    rows, columns, depth, bound = problem.rows, problem.columns, problem.depth, problem.bound
-    bias, bias_index = _leading_bias(problem), None
-    if bias is not None:
-        bias_index = list(bound.epilogue.side_kinds).index(bias.args[1])
-        outputs = tuple(
-            Output(kind, substitute(value, {bias: ACC})) for kind, value in bound.epilogue.outputs
-        )
-        bound = dataclasses.replace(bound, epilogue=dataclasses.replace(bound.epilogue, outputs=outputs))
-    product = Matrix.dense(bound.dtype, rows, columns)
-    copied = tuple(index - 1 for index in problem.copied if index >= 2)
-    finish = pointwise_plan(
-        dataclasses.replace(problem, bound=bound, operands=(product,), copied=copied), card
-    )
+    bound, count = problem.bound, problem.products
+    multiplies = []
+    for acc in ACCS[:count]:
+        # cuBLAS has no batched product with a bias: baddbmm first copies it into the result.
+        bias = _leading_bias(bound, acc) if problem.batch == 1 else None
+        addend = None if bias is None else list(bound.epilogue.side_kinds).index(bias.args[1])
+        multiplies.append(_multiply(problem, addend))
+        bound = bound if bias is None else _substituted(bound, bias, acc)
+    products = (Matrix.dense(bound.dtype, problem.rows, problem.columns),) * count
+    copied = tuple(index - 1 for index in problem.copied if index > count)
+    finish = pointwise_plan(dataclasses.replace(problem, bound=bound, operands=products, copied=copied), card)
+    shape = (problem.height, problem.depth) if problem.batch == 1 else (problem.batch, -1, problem.depth)
 
-    def plan(a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        a = a if a.dim() == 2 else a.reshape(rows, depth)
-        if bias_index is None:
-            return finish(torch.mm(a, b), *sides)
-        addend = sides[bias_index]  # cuBLASLt takes only a 1-D bias into its own epilogue
-        return finish(torch.addmm(addend if addend.dim() == 1 else addend.reshape(columns), a, b), *sides)
+    def plan(a: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        a, sides = a if a.dim() == len(shape) else a.reshape(shape), rest[count:]
+        return finish(*[multiply(a, rest[at], sides) for at, multiply in enumerate(multiplies)], *sides)
 
     return plan
 
 
-def _leading_bias(problem: Problem) -> Expr | None:
-    """The `bias(acc, row)` that all else is computed from, if `addmm` can take it, as it does in eager."""
-    epilogue = problem.bound.epilogue
-    readers = [expr for expr in walk(epilogue.values) if ACC in expr.args]
-    if len(readers) != 1 or readers[0].op != "bias" or ACC in epilogue.values:
+def _multiply(problem: Problem, addend: int | None) -> Callable[..., torch.Tensor]:
+    """One product in cuBLAS, as a function of a, a weight and the sides. It adds side number `addend`."""
+    shape = problem.depth, problem.columns
+
+    def multiply(a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor]) -> torch.Tensor:
+        b = b if b.dim() == a.dim() else b.reshape(*a.shape[:-2], *shape)
+        if addend is None:
+            return torch.mm(a, b) if a.dim() == 2 else torch.bmm(a, b)
+        bias = sides[addend]  # cuBLASLt takes only a 1-D bias into its own epilogue
+        return torch.addmm(bias if bias.dim() == 1 else bias.reshape(-1), a, b)
+
+    return multiply
+
+
+def _substituted(bound: Bound, old: Expr, new: Expr) -> Bound:
+    outputs = tuple(Output(kind, substitute(value, {old: new})) for kind, value in bound.epilogue.outputs)
+    return dataclasses.replace(bound, epilogue=dataclasses.replace(bound.epilogue, outputs=outputs))
+
+
+def _leading_bias(bound: Bound, acc: Expr) -> Expr | None:
+    """The `bias(acc, row)` that is the product's only reader, if `addmm` can take it, as it does in eager."""
+    epilogue = bound.epilogue
+    readers = [expr for expr in walk(epilogue.values) if acc in expr.args]
+    if len(readers) != 1 or readers[0].op != "bias" or acc in epilogue.values:
         return None
-    for (row, kind), dtype in zip(epilogue.side_kinds.items(), problem.bound.side_dtypes, strict=True):
-        if readers[0].args == (ACC, row) and kind == "row" and dtype == problem.bound.dtype:
+    for (row, kind), dtype in zip(epilogue.side_kinds.items(), bound.side_dtypes, strict=True):
+        if readers[0].args == (acc, row) and kind == "row" and dtype == bound.dtype:
             return readers[0]
     return None

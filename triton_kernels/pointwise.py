@@ -1,10 +1,10 @@
-"""Runs an epilogue on a product that is already in memory."""
+"""Runs an epilogue on products that are already in memory."""
 
 import triton
 import triton.language as tl
 
 from fusepass.triton_kernels import steps, tiles
-from fusepass.triton_kernels.arguments import Launch, Strided, epilogue_arguments, strided
+from fusepass.triton_kernels.arguments import Launch, epilogue_arguments, strided
 from fusepass.triton_kernels.cards import INTERPRETER, Card
 from fusepass.triton_kernels.problem import Problem
 
@@ -13,7 +13,7 @@ BLOCK_N = 128
 
 @triton.jit(do_not_specialize=["M"])
 def fusepass_pointwise(
-    x: Strided,
+    products: tl.tuple,
     sides: tl.tuple,
     outputs: tl.tuple,
     M: tl.tensor,
@@ -28,8 +28,10 @@ def fusepass_pointwise(
     i = tile // per_row
     m = i * BLOCK_M + tl.arange(0, BLOCK_M)
     n = tile % per_row * BLOCK_N + tl.arange(0, BLOCK_N)
-    acc = steps.widen(tiles.read(x, m, n, M, N, "tile"))
-    tiles.finish(acc, sides, outputs, i, m, n, M, N, EPILOGUE, WIRING)
+    accs: tl.tuple = ()
+    for p in tl.static_range(len(products)):
+        accs += (steps.widen(tiles.read(products[p], i * BLOCK_M, m, n, M, N, "tile")),)
+    tiles.finish(accs, sides, outputs, i, i * BLOCK_M, m, n, M, N, EPILOGUE, WIRING)
 
 
 def launch(problem: Problem, card: Card) -> tuple[Launch, int]:
@@ -38,8 +40,8 @@ def launch(problem: Problem, card: Card) -> tuple[Launch, int]:
     tall = card is INTERPRETER or any(output.kind == "colsum" for output in problem.bound.epilogue.outputs)
     height, warps = (64, 8) if tall else (16, 4)
     arguments = {
-        "x": strided(0, problem.operands[0]),
-        **epilogue_arguments(problem),
+        "products": tuple(strided(*each) for each in enumerate(problem.operands)),
+        **epilogue_arguments(problem, height),
         "BLOCK_M": height,
         "BLOCK_N": BLOCK_N,
     }

@@ -15,6 +15,8 @@ from fusepass.triton_kernels.routes import Route
 def fusepass_portable(
     a: Strided,
     b: Strided,
+    c: Strided,
+    batch_strides: tl.tuple,
     sides: tl.tuple,
     outputs: tl.tuple,
     M: tl.tensor,
@@ -28,25 +30,58 @@ def fusepass_portable(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    i, j = tiles.position(tiles.offset(tl.program_id(0), WIRING), M, N, BLOCK_M, BLOCK_N)
-    m = i * BLOCK_M + tl.arange(0, BLOCK_M)
+    """`c` is None unless the op is gated. In a batch, each operand has a stride and M is one matrix's."""
+    tile, matrix = tiles.offset(tl.program_id(0), WIRING), 0
+    if len(batch_strides) > 0:
+        per_matrix = ((M - 1) // BLOCK_M + 1) * ((N - 1) // BLOCK_N + 1)
+        matrix, tile = tile // per_matrix, tile % per_matrix
+    i, j = tiles.position(tile, M, N, BLOCK_M, BLOCK_N)
+    top = i * BLOCK_M
+    m = top + tl.arange(0, BLOCK_M)
     n = j * BLOCK_N + tl.arange(0, BLOCK_N)
     k = tiles.offset(tl.arange(0, BLOCK_K), WIRING)
     # Rows and columns past the edge wrap round to real ones, so the loop needs no mask for them.
-    a_tile = a.pointer + ((m % M)[:, None] * a.row_stride + k[None, :] * a.column_stride)
-    b_tile = b.pointer + (k[:, None] * b.row_stride + (n % N)[None, :] * b.column_stride)
+    a_tile = _addresses(a, m % M, k, matrix, batch_strides, 0)
+    b_tile = _addresses(b, k, n % N, matrix, batch_strides, 1)
     a_step = tiles.offset(a.column_stride, WIRING) * BLOCK_K
     b_step = tiles.offset(b.row_stride, WIRING) * BLOCK_K
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    if WIRING.products == 2:
+        c_tile = _addresses(c, k, n % N, matrix, batch_strides, 2)
+        c_step = tiles.offset(c.row_stride, WIRING) * BLOCK_K
+        acc2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for done in range(0, K, BLOCK_K):
-        if EVEN_K:
-            x, w = tl.load(a_tile), tl.load(b_tile)
-        else:
-            x, w = tl.load(a_tile, k[None, :] < K - done, 0.0), tl.load(b_tile, k[:, None] < K - done, 0.0)
-        acc = steps.dot(x, w, acc, PRECISION)
+        x = _load(a_tile, k[None, :] < K - done, EVEN_K)
+        acc = steps.dot(x, _load(b_tile, k[:, None] < K - done, EVEN_K), acc, PRECISION)
         a_tile += a_step
         b_tile += b_step
-    tiles.finish(acc, sides, outputs, i, m, n, M, N, EPILOGUE, WIRING)
+        if WIRING.products == 2:
+            acc2 = steps.dot(x, _load(c_tile, k[:, None] < K - done, EVEN_K), acc2, PRECISION)
+            c_tile += c_step
+    accs = (acc, acc2) if WIRING.products == 2 else (acc,)
+    if len(batch_strides) > 0:
+        # Sides and outputs number their rows through the whole batch.
+        i += matrix * ((M - 1) // BLOCK_M + 1)
+        top, m, M = top + matrix * M, m + matrix * M, M + matrix * M
+    tiles.finish(accs, sides, outputs, i, top, m, n, M, N, EPILOGUE, WIRING)
+
+
+@triton.jit
+def _addresses(
+    operand: Strided,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    matrix: tl.tensor,
+    batch_strides: tl.tuple,
+    INDEX: tl.constexpr,
+) -> tl.tensor:
+    first = operand.pointer + matrix * batch_strides[INDEX] if len(batch_strides) > 0 else operand.pointer
+    return first + (rows[:, None] * operand.row_stride + columns[None, :] * operand.column_stride)
+
+
+@triton.jit
+def _load(addresses: tl.tensor, inside: tl.tensor, EVEN_K: tl.constexpr) -> tl.tensor:
+    return tl.load(addresses) if EVEN_K else tl.load(addresses, inside, 0.0)
 
 
 def launch(problem: Problem, route: Route, card: Card) -> Launch:
@@ -55,13 +90,16 @@ def launch(problem: Problem, route: Route, card: Card) -> Launch:
     arguments = {
         "a": strided(0, problem.operands[0]),
         "b": strided(1, problem.operands[1]),
-        **epilogue_arguments(problem),
+        "c": strided(2, problem.operands[2]) if problem.products == 2 else None,
+        "batch_strides": tuple(each.batch_stride for each in problem.operands if problem.batch > 1),
+        **epilogue_arguments(problem, route.rows),
+        "M": problem.height,
         "K": _triton.loop_bound(problem.depth),
         "PRECISION": fp32_precision if problem.bound.dtype == torch.float32 else None,
         "EVEN_K": problem.depth % route.depth == 0,
         "BLOCK_M": route.rows,
-        "BLOCK_N": route.columns,
+        "BLOCK_N": route.columns // problem.products,
         "BLOCK_K": route.depth,
     }
     options = {"num_warps": route.warps, "num_stages": route.stages}
-    return Launch(fusepass_portable, route.tiles(problem.rows, problem.columns), arguments, options)
+    return Launch(fusepass_portable, route.tiles(problem), arguments, options)

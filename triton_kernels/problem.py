@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from fusepass.epilogue.bind import Bound, side_shape
+from fusepass.epilogue.program import SideKind
 from fusepass.epilogue.text import EpilogueError
 from fusepass.triton_kernels import _torch
 
@@ -19,7 +20,7 @@ _OVERHANG = 256  # the most that a tile reaches past a matrix's edge
 
 
 class Matrix(NamedTuple):
-    """A tensor with its leading dimensions flattened. A dimension of size 1 has stride 0."""
+    """A tensor flattened to a matrix, or to a batch of them. A dimension of size 1 has stride 0."""
 
     dtype: torch.dtype
     rows: int
@@ -27,6 +28,8 @@ class Matrix(NamedTuple):
     row_stride: int
     column_stride: int
     aligned: bool = True
+    batch: int = 1
+    batch_stride: int = 0
 
     @staticmethod
     def dense(dtype: torch.dtype, rows: int, columns: int) -> Matrix:
@@ -34,40 +37,70 @@ class Matrix(NamedTuple):
 
     @property
     def transposed(self) -> Matrix:
-        return Matrix(self.dtype, self.columns, self.rows, self.column_stride, self.row_stride, self.aligned)
+        return self._replace(
+            rows=self.columns, columns=self.rows, row_stride=self.column_stride, column_stride=self.row_stride
+        )
+
+    @property
+    def stacked(self) -> Matrix:
+        """One matrix that holds the whole batch, and any rows that lie between. This is what TMA sees."""
+        return self._replace(rows=(self.batch - 1) * self.batch_rows + self.rows, batch=1, batch_stride=0)
+
+    @property
+    def batch_rows(self) -> int:
+        """How many rows after one matrix the next begins."""
+        return self.batch_stride // max(self.row_stride, 1)
 
     @property
     def vectorises(self) -> bool:
         """Whether Triton can prove that the rows load in 16-byte pieces. It knows only multiples of 16."""
-        return self.aligned and self.column_stride == 1 and self.row_stride % 16 == self.columns % 16 == 0
+        multiples = all(n % 16 == 0 for n in (self.row_stride, self.columns, self.batch_stride))
+        return self.aligned and self.column_stride == 1 and multiples
 
     @property
     def suits_tma(self) -> bool:
         whole_rows = all(n * self.dtype.itemsize % ALIGNMENT == 0 for n in (self.row_stride, self.columns))
-        in_range = self.rows + _OVERHANG < 2**31 and self.columns <= self.row_stride < 2**31 - _OVERHANG
-        return self.aligned and self.column_stride == 1 and whole_rows and in_range
+        in_range = (
+            self.stacked.rows + _OVERHANG < 2**31 and self.columns <= self.row_stride < 2**31 - _OVERHANG
+        )
+        stacks = self.batch_rows * self.row_stride == self.batch_stride
+        return self.aligned and self.column_stride == 1 and whole_rows and in_range and stacks
 
     @property
     def overflows_int32(self) -> bool:
-        reach = (self.rows + _OVERHANG) * max(self.row_stride, 1)
+        reach = (self.batch - 1) * self.batch_stride + (self.rows + _OVERHANG) * max(self.row_stride, 1)
         return reach + (self.columns + _OVERHANG) * max(self.column_stride, 1) >= 2**31
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A kernel's tensors are numbered in this order: operands, sides, then one for each output."""
+    """A kernel's tensors are numbered in this order: operands, sides, then one for each result."""
 
     bound: Bound
     device: torch.device
     shape: tuple[int, ...]  # of a stored output, [..., N]
-    operands: tuple[Matrix, ...]  # a and b, or only the finished product
+    operands: tuple[Matrix, ...]  # a and the weights, or only the finished products
     sides: tuple[Matrix, ...]
     copied: tuple[int, ...] = ()  # the inputs that have to be made contiguous before they flatten
     tf32: bool = False
 
     @property
     def rows(self) -> int:
+        """Over the whole batch, as sides and outputs have them."""
+        return self.batch * self.height
+
+    @property
+    def height(self) -> int:
+        """The rows of one matrix of the batch."""
         return self.operands[0].rows
+
+    @property
+    def batch(self) -> int:
+        return self.operands[0].batch
+
+    @property
+    def products(self) -> int:
+        return 2 if self.bound.epilogue.is_gated else 1
 
     @property
     def columns(self) -> int:
@@ -87,43 +120,62 @@ class Problem:
         return self.operands[1].row_stride == 1
 
     @property
-    def stored_operands(self) -> tuple[Matrix, Matrix]:
-        a, b = self.operands
-        return a, b.transposed if self.k_major else b
+    def stored_operands(self) -> tuple[Matrix, ...]:
+        a, *weights = self.operands
+        return a, *(weight.transposed if self.k_major else weight for weight in weights)
 
     @property
     def overflows_int32(self) -> bool:
-        output = Matrix.dense(self.bound.dtype, self.rows, self.columns)
+        widest = self.columns * (2 if self.bound.epilogue.joined else 1)
+        output = Matrix.dense(self.bound.dtype, self.rows, widest)
         return any(matrix.overflows_int32 for matrix in (*self.inputs, output))
 
 
 def describe(bound: Bound, operands: Sequence[torch.Tensor], sides: Sequence[torch.Tensor]) -> Problem:
-    shape = (*operands[0].shape[:-1], operands[-1].shape[-1])
-    wanted = [(math.prod(operand.shape[:-1]), operand.shape[-1]) for operand in operands]
-    wanted += [side_shape(kind, wanted[0][0], shape[-1]) for kind in bound.epilogue.sides]
-    device, matrices, copied = operands[0].device, [], []
-    for index, (tensor, size) in enumerate(zip((*operands, *sides), wanted, strict=True)):
-        *leading, last = tensor.shape or (1,)
-        # A kernel would read out of bounds where ATen raises.
-        if (math.prod(leading), last) != size or tensor.device != device:
-            raise EpilogueError(
-                f"input {index} must flatten to {list(size)} on {device}; "
-                f"it is {list(tensor.shape)} on {tensor.device}"
-            )
-        matrix = _flattened(tensor, *size)
-        if matrix is None:
-            copied.append(index)
-        matrices.append(matrix or Matrix.dense(tensor.dtype, *size))
+    """`operands` is a and the weights, which `bind` has checked, or one finished product."""
+    first, count = operands[0], len(operands)
+    shape = (*first.shape[:-1], operands[-1].shape[-1])
+    for index, (kind, tensor) in enumerate(zip(bound.epilogue.sides, sides, strict=True)):
+        _check_side(count + index, kind, tensor, shape, first.device)
+    batch_dims = operands[1].dim() - 2 if count > 1 else 0
+    flattened = [_flattened(each, batch_dims) for each in operands] + [_flattened(each, 0) for each in sides]
+    matrices = tuple(matrix for matrix, _ in flattened)
+    copied = tuple(index for index, (_, needs_copy) in enumerate(flattened) if needs_copy)
     tf32 = bound.dtype == torch.float32 and _torch.allows_tf32()
-    count = len(operands)
-    return Problem(bound, device, shape, (*matrices[:count],), (*matrices[count:],), tuple(copied), tf32)
+    return Problem(bound, first.device, shape, matrices[:count], matrices[count:], copied, tf32)
 
 
-def _flattened(tensor: torch.Tensor, rows: int, columns: int) -> Matrix | None:
-    """None if no single stride steps through the leading dimensions."""
-    leading = [(n, step) for n, step in zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True) if n > 1]
-    if any(outer != n * step for (_, outer), (n, step) in itertools.pairwise(leading)):
+def _check_side(
+    index: int, kind: SideKind, tensor: torch.Tensor, shape: Sequence[int], device: torch.device
+) -> None:
+    """A kernel would read out of bounds where ATen raises."""
+    *leading, last = tensor.shape or (1,)
+    rows, height = math.prod(shape[:-1]), math.prod(leading)
+    if kind == "groups" and (rows % height if height else rows):
+        raise EpilogueError(f"input {index} has {height} groups, which do not divide {rows} rows")
+    size = side_shape(kind, rows, shape[-1], height)
+    if (height, last) != size or tensor.device != device:
+        raise EpilogueError(
+            f"input {index} must flatten to {list(size)} on {device}; "
+            f"it is {list(tensor.shape)} on {tensor.device}"
+        )
+
+
+def _flattened(tensor: torch.Tensor, batch_dims: int) -> tuple[Matrix, bool]:
+    """The matrix, and whether it is that of a contiguous copy because the tensor itself does not flatten."""
+    parts = slice(batch_dims), slice(batch_dims, -1), slice(-1, None)
+    batch, rows, columns = (math.prod(tensor.shape[part]) for part in parts)
+    between, down, across = (_stride(tensor.shape[part], tensor.stride()[part]) for part in parts)
+    if between is None or down is None or across is None:
+        dense = Matrix.dense(tensor.dtype, rows, columns)
+        return dense._replace(batch=batch, batch_stride=rows * columns if batch > 1 else 0), True
+    aligned = tensor.data_ptr() % ALIGNMENT == 0
+    return Matrix(tensor.dtype, rows, columns, down, across, aligned, batch, between), False
+
+
+def _stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
+    """The one stride that steps through these dimensions, if there is one."""
+    steps = [(n, step) for n, step in zip(sizes, strides, strict=True) if n > 1]
+    if any(outer != n * step for (_, outer), (n, step) in itertools.pairwise(steps)):
         return None
-    row_stride = leading[-1][1] if leading else 0
-    column_stride = tensor.stride(-1) if columns > 1 else 0
-    return Matrix(tensor.dtype, rows, columns, row_stride, column_stride, tensor.data_ptr() % ALIGNMENT == 0)
+    return steps[-1][1] if steps else 0

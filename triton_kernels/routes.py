@@ -13,7 +13,7 @@ from fusepass.triton_kernels.problem import Problem
 class Route(NamedTuple):
     kernel: Literal["portable", "hopper", "wide", "cublas"]
     rows: int = 0
-    columns: int = 0
+    columns: int = 0  # of the accumulator: a gated op's two products take half each
     depth: int = 0
     warps: int = 0
     stages: int = 0
@@ -23,7 +23,10 @@ class Route(NamedTuple):
             return "cuBLAS + pointwise"
         return f"{self.kernel} {self.rows}x{self.columns}x{self.depth}, {self.stages} stages"
 
-    def tiles(self, rows: int, columns: int) -> int:
+    def tiles(self, problem: Problem) -> int:
+        return problem.batch * self.tiles_in(problem.height, problem.products * problem.columns)
+
+    def tiles_in(self, rows: int, columns: int) -> int:
         return -(-rows // self.rows) * -(-columns // self.columns)
 
     def smaller(self) -> Route:
@@ -53,5 +56,14 @@ def candidates(problem: Problem, card: Card) -> list[Route]:
     """Every route that gives the right result for this problem on this card."""
     if problem.bound.dtype == torch.float32:
         return [CUBLAS, DECODE_FP32, MEDIUM_FP32, LARGE_FP32]
-    by_tma = card.capability == HOPPER and all(matrix.suits_tma for matrix in problem.stored_operands)
-    return [CUBLAS, DECODE, MEDIUM, LARGE, *([TURNS, SHORT_TURNS, WIDE] if by_tma else [])]
+    return [CUBLAS, DECODE, MEDIUM, LARGE, *(_by_tma(problem) if card.capability == HOPPER else [])]
+
+
+def _by_tma(problem: Problem) -> list[Route]:
+    if not all(matrix.suits_tma for matrix in problem.stored_operands):
+        return []
+    # TMA clips at the edge of the whole batch. Between two matrices, a tile has to end there by itself.
+    crosses = problem.height % TURNS.rows or (not problem.k_major and problem.depth % TURNS.depth)
+    if problem.batch > 1 and crosses:
+        return []
+    return [TURNS, SHORT_TURNS, *([WIDE] if problem.batch == problem.products == 1 else [])]

@@ -1,14 +1,13 @@
 """What every kernel does with a tile: find it, read its side inputs, and write its outputs by pointer.
 
 Gluon kernels call these too, so nothing here creates a tensor that would need a layout. `m` and `n` are
-the tile's row and column numbers, and may run past M and N.
+the tile's row and column numbers, and may run past M and N. `top` is its first row.
 """
 
 import triton
 import triton.language as tl
 
 from fusepass.triton_kernels import steps
-from fusepass.triton_kernels.arguments import Strided
 
 BAND = tl.constexpr(8)
 
@@ -32,17 +31,28 @@ def offset(index: tl.tensor, WIRING: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def read(
-    side: Strided, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor, KIND: tl.constexpr
+    side: tl.tuple,
+    top: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    KIND: tl.constexpr,
 ) -> tl.tensor:
     """A side input's part of the tile, as stored, in a shape that broadcasts. Past the edge it is junk."""
     if KIND == "scalar":
         x = tl.load(side.pointer)
     elif KIND == "row":
         x = tl.load(side.pointer + n * side.column_stride, n < N)[None, :]
+    elif KIND == "one group":
+        x = tl.load(
+            side.pointer + (top // side.group_rows * side.row_stride + n * side.column_stride), n < N
+        )[None, :]
     elif KIND == "column":
         x = tl.load(side.pointer + m * side.row_stride, m < M)[:, None]
     else:
-        at = m[:, None] * side.row_stride + n[None, :] * side.column_stride
+        rows = m // side.group_rows if KIND == "groups" else m
+        at = rows[:, None] * side.row_stride + n[None, :] * side.column_stride
         x = tl.load(side.pointer + at, (m[:, None] < M) & (n[None, :] < N))
     return x
 
@@ -60,20 +70,24 @@ def write_all(
 ) -> None:
     """Writes the outputs that go by pointer. Column sums become row `i` of their partial sums."""
     for o in tl.static_range(len(outputs)):
+        # The right half's alignment follows from what the compiler knows of N.
+        first = outputs[o] + N if WIRING.places[o] else outputs[o]
         if WIRING.outputs[o] == "colsum":
             x = tl.where(m[:, None] < M, results[o], 0.0) if WIRING.ragged else results[o]
-            tl.store(outputs[o] + i * N + n, tl.sum(x, 0), n < N)
+            tl.store(first + i * WIRING.parts[o] * N + n, tl.sum(x, 0), n < N)
         elif WIRING.slots[o] < 0:
             x = steps.narrow(results[o], outputs[o].dtype.element_ty)
-            tl.store(outputs[o] + (m[:, None] * N + n[None, :]), x, (m[:, None] < M) & (n[None, :] < N))
+            at = m[:, None] * WIRING.parts[o] * N + n[None, :]
+            tl.store(first + at, x, (m[:, None] < M) & (n[None, :] < N))
 
 
 @triton.jit
 def finish(
-    acc: tl.tensor,
+    accs: tl.tuple,
     sides: tl.tuple,
     outputs: tl.tuple,
     i: tl.tensor,
+    top: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     M: tl.tensor,
@@ -84,7 +98,7 @@ def finish(
     """Runs the epilogue and writes the outputs that go by pointer. Returns all of them, for TMA's sake."""
     values: tl.tuple = ()
     for s in tl.static_range(len(sides)):
-        values += (steps.widen(read(sides[s], m, n, M, N, tl.constexpr(WIRING.sides[s]))),)
-    results = EPILOGUE(acc, values)
+        values += (steps.widen(read(sides[s], top, m, n, M, N, tl.constexpr(WIRING.sides[s]))),)
+    results = EPILOGUE(accs, values)
     write_all(outputs, results, i, m, n, M, N, WIRING)
     return results

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.triton_kernels import cards, choice, launch, routes, tuned
 from fusepass.triton_kernels.cards import Card
 from fusepass.triton_kernels.problem import Matrix, Problem
@@ -114,15 +113,15 @@ def _times(problems: Sequence[Problem], card: Card) -> dict[Route, float | None]
 
 def _wrong(problem: Problem, contenders: Mapping[Route, launch.Plan]) -> set[Route]:
     """The routes with an output much further from ATen's than the cuBLAS route's is."""
-    a, b, *sides = _inputs(problem, 0, exact=True)
-    wanted = evaluate_product(problem.bound, a, b, sides)
-    errors = {route: list(map(_error, plan(a, b, *sides), wanted)) for route, plan in contenders.items()}
-    allowed = [2 * error + 8 * torch.finfo(a.dtype).eps for error in errors[routes.CUBLAS]]
+    inputs = _inputs(problem, 0, exact=True)
+    wanted = launch.in_aten(problem.bound, *inputs)
+    errors = {route: list(map(_error, plan(*inputs), wanted)) for route, plan in contenders.items()}
+    allowed = [2 * error + 8 * torch.finfo(problem.bound.dtype).eps for error in errors[routes.CUBLAS]]
     return {route for route in errors if any(map(float.__gt__, errors[route], allowed))}
 
 
 def _error(got: torch.Tensor, wanted: torch.Tensor) -> float:
-    got, wanted = (each.float().nan_to_num(0, 0, 0) for each in (got, wanted))
+    got, wanted = (each.flatten().float().nan_to_num(0, 0, 0) for each in (got, wanted))
     return float(((got - wanted).norm() / wanted.norm().clamp(min=1e-30)).nan_to_num(torch.inf))
 
 
@@ -135,14 +134,15 @@ def _inputs(problem: Problem, seed: int, exact: bool) -> list[torch.Tensor]:
 
     def filled(matrix: Matrix, scale: float) -> torch.Tensor:
         start = 0 if matrix.aligned else 1
-        end = start + (matrix.rows - 1) * matrix.row_stride + (matrix.columns - 1) * matrix.column_stride + 1
+        size = matrix.batch, matrix.rows, matrix.columns
+        strides = matrix.batch_stride, matrix.row_stride, matrix.column_stride
+        end = start + sum((n - 1) * stride for n, stride in zip(size, strides, strict=True)) + 1
         values = torch.randn(end, generator=generator, device=problem.device)
         values = values > 0 if matrix.dtype == torch.bool else (values.sign() if exact else values) * scale
-        size, strides = (matrix.rows, matrix.columns), (matrix.row_stride, matrix.column_stride)
-        return values.to(matrix.dtype).as_strided(size, strides, start)
+        return values.to(matrix.dtype).as_strided(size, strides, start).squeeze(0)
 
-    weight_scale = 0.5 ** (problem.depth.bit_length() // 2)
-    return [filled(matrix, weight_scale if index == 1 else 1) for index, matrix in enumerate(problem.inputs)]
+    weights, scale = range(1, len(problem.operands)), 0.5 ** (problem.depth.bit_length() // 2)
+    return [filled(matrix, scale if index in weights else 1) for index, matrix in enumerate(problem.inputs)]
 
 
 def _race(contenders: Mapping[Route, Sequence[Call]], device: torch.device) -> dict[Route, float]:

@@ -71,7 +71,8 @@ def _finish(
     else:
         m = tiles.offset(i * HEIGHT + tl.arange(0, HEIGHT), WIRING)
         n = tiles.offset(column + tl.arange(0, WIDTH), WIRING)
-        results = tiles.finish(acc, sides, outputs, tiles.offset(i, WIRING), m, n, M, N, EPILOGUE, WIRING)
+        row = tiles.offset(i, WIRING)
+        results = tiles.finish((acc,), sides, outputs, row, row * HEIGHT, m, n, M, N, EPILOGUE, WIRING)
         for o in tl.static_range(len(outputs)):
             if WIRING.slots[o] >= 0:
                 store = stores[WIRING.slots[o]]
@@ -82,8 +83,8 @@ def launch(problem: Problem, route: Route, card: Card) -> Launch:
     staged = list(tma_stores(problem))[:STAGED]
     arguments = {
         **tma_arguments(problem, route, (route.rows, PIECE.value), staged),
-        **epilogue_arguments(problem, staged=staged),
+        **epilogue_arguments(problem, route.rows, staged=staged),
         "K": problem.depth,
     }
-    programs = min(route.tiles(problem.rows, problem.columns), card.processors)
+    programs = min(route.tiles(problem), card.processors)
     return Launch(fusepass_wide, programs, arguments, {"num_warps": route.warps, "num_stages": route.stages})

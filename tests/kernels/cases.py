@@ -1,6 +1,7 @@
 """Epilogues, inputs and the accuracy check that the kernel tests share."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import torch
@@ -59,6 +60,23 @@ CASES = {
     ),
     "sum only": Case("s0: tile; t0 = add(acc, s0); t1 = add(t0, 1); colsum t1", (None,)),
     "no sides": Case("t0 = relu(acc); store t0"),
+    "gated": Case("t0 = silu(acc); t1 = mul(t0, acc2); store t1", (), False),
+    "gated+slopes": Case(
+        f"s0: row; s1: row; {_BIAS}; t1 = bias(acc2, s1); t2 = silu(t0); t3 = mul(t2, t1); "
+        "t4 = silu_slope(t0); t5 = mul(t4, t1); store t3; store t2; store t5",
+        (None, None),
+    ),
+    "gated dropout": Case(
+        "s0: tile; s1: groups; t0 = bias(acc2, s1); t1 = mul(acc, t0); t2 = mul(t1, s0); "
+        "store t2; store acc, t0",
+        (torch.bool, None),
+    ),
+    "gated backward": Case(
+        "s0: tile; s1: tile; t0 = mul(acc, s0); t1 = mul(acc, s1); store t0, t1; colsum t0, t1",
+        (None, None),
+        False,
+    ),
+    "groups": Case(f"s0: groups; {_BIAS}; t1 = relu(t0); store t1; colsum t1", (None,), False),
     # Every kind of side, more stores than go by TMA, and outputs that do not depend on the product.
     "everything": Case(
         "s0: row; s1: column; s2: scalar; s3: column; t0 = mul(acc, s1); t1 = add(t0, s2); "
@@ -79,29 +97,45 @@ def grid(shape, dtype, limit, step, device="cpu"):
     return values > 0 if dtype == torch.bool else (values * step).to(dtype)
 
 
-def arguments(name, dtype, rows, columns, depth, device="cpu", make=grid):
-    """`a, b, sides, text` for `launch.gemm`."""
+def arguments(name, dtype, rows, columns, depth, device="cpu", make=grid, batch=(), groups=None):
+    """`a, b, sides, text` for `launch.gemm`, and `c` if it is gated: b and c are halves of one weight."""
     case, text = CASES[name], text_of(name, dtype)
-    a = make((rows, depth), dtype, 1, 1.0, device)
-    b = make((columns, depth) if case.k_major else (depth, columns), dtype, 1, 0.25, device)
+    width, total = columns * (2 if parse(text).is_gated else 1), rows * math.prod(batch)
+    groups = groups or (math.prod(batch) if batch else math.gcd(rows, 10))
+    a = make((*batch, rows, depth), dtype, 1, 1.0, device)
+    b = make((*batch, width, depth) if case.k_major else (*batch, depth, width), dtype, 1, 0.25, device)
     sides = [
-        make(() if kind == "scalar" else side_shape(kind, rows, columns), own or dtype, 8, 0.25, device)
+        make(
+            () if kind == "scalar" else side_shape(kind, total, columns, groups),
+            own or dtype,
+            8,
+            0.25,
+            device,
+        )
         for kind, own in zip(parse(text).sides, case.side_dtypes, strict=True)
     ]
-    return a, b.T if case.k_major else b, sides, text
+    b = b.mT if case.k_major else b
+    return (
+        (a, b[..., :columns], sides, text, b[..., columns:]) if parse(text).is_gated else (a, b, sides, text)
+    )
+
+
+def inputs_of(a, b, sides, text, *c):
+    """The tensors in the order that a plan takes them."""
+    return [a, b, *c, *sides]
 
 
 def unfilled(shape, dtype, limit, step, device):
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def problem_of(a, b, sides, text):
-    return describe(bind(parse(text), a, b, sides), (a, b), sides)
+def problem_of(a, b, sides, text, *c):
+    return describe(bind(parse(text), a, b, sides, *c), (a, b, *c), sides)
 
 
-def sketch(name, dtype, rows, columns, depth):
+def sketch(name, dtype, rows, columns, depth, batch=()):
     """A problem of any size, with no memory behind it."""
-    problem = problem_of(*arguments(name, dtype, rows, columns, depth, "meta", unfilled))
+    problem = problem_of(*arguments(name, dtype, rows, columns, depth, "meta", unfilled, batch))
     return dataclasses.replace(problem, device=torch.device("cpu"))
 
 
@@ -115,14 +149,16 @@ def largest(x):
     return float(x.nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0.0
 
 
-def assert_right(outputs, a, b, sides, text):
+def assert_right(outputs, a, b, sides, text, *c):
     """The accuracy rule for each element, so that a single wrong one shows. The product must be exact."""
-    bound = bind(parse(text), a, b, sides)
-    wanted = evaluate_product(unrounded(bound, torch.float64), a.double(), b.double(), sides)
-    atens = evaluate_product(unrounded(bound, F32), a, b, sides)
+    bound = bind(parse(text), a, b, sides, *c)
+    wanted = evaluate_product(unrounded(bound, torch.float64), a.double(), b.double(), sides, *c)
+    atens = evaluate_product(unrounded(bound, F32), a, b, sides, *c)
     fast = is_fast(bound) and "gelu" in text
-    assert [output.dtype for output in outputs] == list(bound.output_dtypes)
-    for (kind, _), got, want, aten in zip(bound.epilogue.outputs, outputs, wanted, atens, strict=True):
+    types = bound.result_types((*a.shape[:-1], b.shape[-1]))
+    assert [(output.shape, output.dtype) for output in outputs] == types
+    for parts, got, want, aten in zip(bound.epilogue.results, outputs, wanted, atens, strict=True):
+        kind = bound.epilogue.outputs[parts[0]].kind
         assert got.is_contiguous()
         if got.dtype == torch.bool:
             assert torch.equal(got, want)

@@ -17,7 +17,7 @@ from types import FunctionType, SimpleNamespace
 import torch
 
 from fusepass.triton_kernels import hopper, tiles
-from fusepass.triton_kernels.arguments import Pointer, Strided, TensorMap
+from fusepass.triton_kernels.arguments import Grouped, Pointer, Strided, TensorMap
 
 
 class Hazard(AssertionError):
@@ -64,9 +64,12 @@ def junk(dtype):
 
 class Descriptor:
     def __init__(self, tensor_map, tensor):
-        matrix, self.dtype, self.layout = tensor_map.matrix, tensor_map.dtype, None
+        matrix, self.dtype = tensor_map.matrix, tensor_map.dtype
+        self.layout = SimpleNamespace(swizzle_byte_width=min(tensor_map.block[1] * self.dtype.itemsize, 128))
+        first = tensor.storage_offset() + tensor_map.start
+        require(first * self.dtype.itemsize % 16 == 0, "a tensor map is not aligned")
         self.matrix = tensor.view(self.dtype).as_strided(
-            (matrix.rows, matrix.columns), (matrix.row_stride, 1)
+            (matrix.rows, matrix.columns), (matrix.row_stride, 1), first
         )
         rows, columns = tensor_map.block
         self.block_type = SimpleNamespace(shape=(rows, columns), nbytes=rows * columns * self.dtype.itemsize)
@@ -85,12 +88,16 @@ class Buffer:
     def __init__(self, shape, dtype, program):
         self.data, self.program = torch.full(shape, junk(dtype), dtype=dtype), program
         self.readers, self.filling, self.unfenced = 0, False, None
+        self.whole, self.shares = self, []
 
     def require_free(self):
-        require(not self.readers and not self.filling, "a buffer was overwritten while in use")
+        require(not self.whole.readers and not self.filling, "a buffer was overwritten while in use")
 
     def require_filled(self):
-        require(not self.filling, "a buffer was read before its copy arrived")
+        require(
+            not any(each.filling for each in (self, *self.shares)),
+            "a buffer was read before its copy arrived",
+        )
 
     def load(self, layout):
         self.program.pause()
@@ -104,6 +111,14 @@ class Buffer:
         require(values.shape == self.data.shape and values.dtype == self.data.dtype, "wrong buffer")
         self.unfenced = threading.current_thread()
         self.data.copy_(values)
+
+    def shared_out(self, block):
+        """The buffer as blocks of this shape, one above another or side by side."""
+        if not self.shares:
+            for data in (part for rows in self.data.split(block[0]) for part in rows.split(block[1], 1)):
+                self.shares.append(Buffer(block, data.dtype, self.program))
+                self.shares[-1].data, self.shares[-1].whole = data, self
+        return self.shares
 
     def permute(self, order):
         return SimpleNamespace(buffer=self, data=self.data.permute(order))
@@ -132,6 +147,12 @@ class Allocation:
     def index(self, at):
         require(0 <= at < len(self.parts), "shared memory out of bounds")
         return self.parts[at]
+
+
+def reinterpret(allocation, dtype, shape, layout):
+    blocks = [share for buffer in allocation.parts for share in buffer.shared_out(shape[1:])]
+    require(len(blocks) == shape[0], "wrong buffer")
+    return Allocation(shape, blocks)
 
 
 class Program:
@@ -277,6 +298,7 @@ def language(program, number, programs):
         program_id=lambda axis: number,
         num_programs=lambda axis: programs,
         static_range=range,
+        static_assert=lambda condition: require(condition, "a static assertion failed"),
         constexpr=lambda value: value,
         cast=lambda value, dtype: value,
         cdiv=lambda x, y: -(-x // y),
@@ -298,6 +320,7 @@ STEPS = SimpleNamespace(
     widen=lambda x: x.float() if x.is_floating_point() else x != 0,
     narrow=torch.Tensor.to,
     fast_tanh=torch.tanh,
+    fast_reciprocal=torch.reciprocal,
 )
 
 
@@ -317,7 +340,7 @@ def bound_to(tensors, value):
         return Address.of(tensors[value.tensor])
     if isinstance(value, TensorMap):
         return Descriptor(value, tensors[value.tensor])
-    if isinstance(value, Strided):
+    if isinstance(value, Strided | Grouped):
         return value._replace(pointer=bound_to(tensors, value.pointer))
     return tuple(map(functools.partial(bound_to, tensors), value)) if isinstance(value, tuple) else value
 
@@ -334,6 +357,7 @@ def simulate(launch, tensors, seed=0, program_type=Program):
             steps=STEPS,
             tiles=rebound(vars(tiles), **shared),
             **dict.fromkeys(["hopper", "mbarrier", "tma"], program),
+            reinterpret=reinterpret,
             tma_load=program.tma_load,
             tma_store=program.tma_store,
         )

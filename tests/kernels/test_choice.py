@@ -15,7 +15,7 @@ from tests.kernels.cases import A100, B200, BF16, F16, F32, H100, sketch
 def reason(monkeypatch, card, problem):
     monkeypatch.setattr(cards, "card_of", lambda device: card)
     return choice.why_slower(
-        problem.bound, problem.rows, problem.columns, problem.depth, torch.device("cuda")
+        problem.bound, problem.rows, problem.columns, problem.depth, torch.device("cuda"), problem.batch
     )
 
 
@@ -38,6 +38,12 @@ def reason(monkeypatch, card, problem):
         (H100, "gelu", F32, (8192, 3072, 768), routes.LARGE_FP32),
         (H100, "gelu", F32, (4096, 4096, 4096), routes.LARGE_FP32),
         (H100, "gelu", F32, (512, 3072, 768), routes.MEDIUM_FP32),
+        (H100, "gated", BF16, (8192, 2816, 1024), routes.TURNS),
+        (H100, "gated+slopes", BF16, (8192, 2816, 1024), routes.TURNS),
+        (H100, "gated backward", BF16, (8192, 2816, 1024), routes.TURNS),
+        (H100, "gated", BF16, (1, 14336, 4096), routes.DECODE),
+        (H100, "groups", BF16, (1024, 3072, 768, (8,)), routes.TURNS),
+        (H100, "groups", BF16, (60, 512, 256, (8,)), routes.MEDIUM),
         (A100, "gelu", BF16, (8192, 3072, 768), routes.LARGE),
     ],
 )
@@ -57,6 +63,8 @@ def test_fuses(card, name, dtype, size, route, monkeypatch):
         (H100, F32, (16, 4096, 4096), "idle"),
         (H100, F16, (8192, 3071, 768), "multiples of 8"),
         (H100, F32, (8192, 3080, 768), "multiples of 16"),
+        (H100, F16, (1000, 3072, 768, (8,)), "multiple of 128"),
+        (H100, F16, (1, 16, 16, (65537,)), "outside its matrix"),
         (A100, F16, (8192, 4096, 4096), "no measurements"),
         (A100, F32, (8192, 3072, 768), "no measurements"),
         (B200, BF16, (8192, 3072, 768), "no measurements"),
@@ -66,6 +74,13 @@ def test_leaves_to_cublas(card, dtype, size, why, monkeypatch):
     problem = sketch("gelu", dtype, *size)
     assert choice.route(problem, card) == routes.CUBLAS
     assert why in reason(monkeypatch, card, problem)
+
+
+@pytest.mark.parametrize("name", ["gated", "gated+slopes"])
+def test_deep_gated_product_goes_to_cublas(name, monkeypatch):
+    problem = sketch(name, BF16, 8192, 14336, 4096)
+    assert choice.route(problem, H100) == routes.CUBLAS
+    assert "cuBLAS gains more" in reason(monkeypatch, H100, problem)
 
 
 def test_tf32_goes_to_cublas_and_changes_the_fingerprint(matmul_settings, monkeypatch):

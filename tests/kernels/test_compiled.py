@@ -116,7 +116,7 @@ PORTABLE = [
     (routes.DECODE, "gelu", F16),
     (routes.MEDIUM, "times slope", BF16),
     (routes.LARGE, "relu+mask", F16),
-    (routes.DECODE_FP32, "gelu", F32),
+    (routes.DECODE_FP32, "gated", F32),
     (routes.MEDIUM_FP32, "times slope", F32),
     (routes.LARGE_FP32, "no sides", F32),
 ]

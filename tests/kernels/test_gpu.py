@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from fusepass.triton_kernels import cards, choice, launch, plans, routes, tuning
-from tests.kernels.cases import BF16, CASES, F16, F32, arguments, assert_right, problem_of, text_of
+from tests.kernels.cases import BF16, CASES, F16, F32, arguments, assert_right, inputs_of, problem_of, text_of
 
 pytestmark = pytest.mark.gpu
 
@@ -23,7 +23,7 @@ def plan_for(route, call, card=None):
     if route not in routes.candidates(problem, card):
         pytest.skip(f"{card.name} does not run this on {route}")
     plan = plans.product_plan(problem, route, card)
-    return lambda: plan(call[0], call[1], *call[2])
+    return lambda: plan(*inputs_of(*call))
 
 
 def dtype_for(route):
@@ -47,7 +47,7 @@ def test_tma_kernel_is_right_and_repeats_itself(route, name, dtype):
             assert all(map(torch.equal, run(), first))
 
 
-@pytest.mark.parametrize("name", ["gelu+slope", "times slope"])
+@pytest.mark.parametrize("name", ["gelu+slope", "times slope", "gated+slopes", "gated backward"])
 @pytest.mark.parametrize("route", KERNELS, ids=str)
 def test_every_tile(route, name):
     call = arguments(name, dtype_for(route), 3000, 2064, 784, "cuda")
@@ -108,6 +108,18 @@ def test_more_than_two_billion_elements(route):
     x[-1] = 1
     (y,) = plan_for(route, (x, ones(4096, 16).T, [ones(4096)], RELU))()
     assert [each.item() for each in (*y[:-1].aminmax(), *y[-1].aminmax())] == [1, 1, 17, 17]
+
+
+@pytest.mark.parametrize("name", ["gated", "gated+slopes", "gated dropout", "gated backward", "groups"])
+@pytest.mark.parametrize("route", [*KERNELS, routes.CUBLAS], ids=str)
+def test_batch(route, name):
+    call = arguments(name, dtype_for(route), 384, 1000, 192, "cuda", batch=(9,))
+    assert_right(plan_for(route, call)(), *call)
+
+
+def test_batch_of_more_than_65535():
+    call = arguments("groups", F16, 2, 3, 4, "cuda", batch=(65537,))
+    assert_right(plan_for(routes.DECODE, call)(), *call)
 
 
 def test_more_than_65535_programs():

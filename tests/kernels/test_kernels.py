@@ -10,13 +10,26 @@ from fusepass.epilogue.expr import ACC, side
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse
 from fusepass.triton_kernels import cards, launch, plans, routes
+from fusepass.triton_kernels.arguments import epilogue_arguments
 from fusepass.triton_kernels.problem import Matrix, Problem
-from tests.kernels.cases import BF16, CASES, F16, F32, arguments, assert_right, grid, problem_of, text_of
+from tests.kernels.cases import (
+    BF16,
+    CASES,
+    F16,
+    F32,
+    arguments,
+    assert_right,
+    grid,
+    inputs_of,
+    problem_of,
+    sketch,
+    text_of,
+)
 
 
-def run(route, a, b, sides, text):
-    plan = plans.product_plan(problem_of(a, b, sides, text), route, cards.card_of(a.device))
-    return plan(a, b, *sides)
+def run(route, *call):
+    plan = plans.product_plan(problem_of(*call), route, cards.card_of(call[0].device))
+    return plan(*inputs_of(*call))
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32])
@@ -42,7 +55,7 @@ def test_portable_tile(route, extra, device):
     assert_right(run(route, *call), *call)
 
 
-@pytest.mark.parametrize("name", ["gelu+slope", "relu+mask", "masked", "everything"])
+@pytest.mark.parametrize("name", ["gelu+slope", "relu+mask", "gated backward", "groups", "everything"])
 def test_wide_kernel(name, device):
     if device == "cuda" and cards.card_of(torch.device(device)).capability != cards.HOPPER:
         pytest.skip("needs Hopper")
@@ -82,11 +95,58 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("route", [routes.MEDIUM, routes.CUBLAS], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", ["everything", "dropout", "gelu"])
+@pytest.mark.parametrize("name", ["everything", "dropout", "gated dropout"])
 def test_strides(name, layout, route, device):
-    a, b, sides, text = arguments(name, F16, 33, 20, 67, device)
+    a, b, sides, text, *c = arguments(name, F16, 30, 20, 67, device)
     a, b, *sides = map(LAYOUTS[layout], (a, b, *sides))
-    assert_right(run(route, a, b, sides, text), a, b, sides, text)
+    assert_right(run(route, a, b, sides, text, *c), a, b, sides, text, *c)
+
+
+@pytest.mark.parametrize("route", [routes.DECODE, routes.CUBLAS], ids=str)
+@pytest.mark.parametrize("batch", [(1,), (3,), (2, 2)], ids=str)
+@pytest.mark.parametrize("name", ["everything", "groups", "gated+slopes", "gated backward"])
+def test_batch(name, batch, route, device):
+    call = arguments(name, F16, 19, 21, 9, device, batch=batch)
+    assert_right(run(route, *call), *call)
+
+
+BATCH_LAYOUTS = {
+    "shared": lambda x: x[:1, :1].expand_as(x),
+    "partly shared": lambda x: x[:1].expand_as(x),
+    "interleaved": lambda x: x.movedim(2, 0).contiguous().movedim(0, 2),
+}
+
+
+@pytest.mark.parametrize("route", [routes.DECODE, routes.CUBLAS], ids=str)
+@pytest.mark.parametrize("operand", [0, 1, 4], ids=["a", "b", "c"])
+@pytest.mark.parametrize("layout", BATCH_LAYOUTS)
+def test_batch_strides(layout, operand, route, device):
+    call = list(arguments("gated dropout", F16, 5, 6, 7, device, batch=(2, 2)))
+    call[operand] = BATCH_LAYOUTS[layout](call[operand])
+    assert_right(run(route, *call), *call)
+
+
+@pytest.mark.parametrize("batch", [(0,), (2, 0)], ids=str)
+def test_empty_batch(batch, device):
+    call = arguments("gated+slopes", F16, 5, 6, 7, device, batch=batch)
+    assert_right(launch.gemm(*call), *call)
+
+
+@pytest.mark.parametrize(
+    ("rows", "batch", "groups", "kind"),
+    [
+        (64, (), 2, "one group"),
+        (48, (), 2, "groups"),
+        (24, (4,), 2, "one group"),
+        (32, (2,), 4, "one group"),
+        (24, (2,), 3, "groups"),
+        (5, (), 5, "groups"),
+    ],
+)
+def test_group_is_read_as_a_row_where_no_tile_straddles_two(rows, batch, groups, kind, device):
+    call = arguments("groups", F16, rows, 6, 7, device, batch=batch, groups=groups)
+    assert epilogue_arguments(problem_of(*call), routes.DECODE.rows)["WIRING"].sides == (kind,)
+    assert_right(run(routes.DECODE, *call), *call)
 
 
 @pytest.mark.parametrize("route", [routes.MEDIUM, routes.CUBLAS], ids=str)
@@ -126,6 +186,8 @@ def test_rows_further_apart_than_int32(device):
 def test_offsets_widen_only_where_they_have_to():
     assert Matrix.dense(F16, 2**19 + 1, 4096).overflows_int32
     assert not Matrix.dense(F16, 2**18, 4096).overflows_int32
+    assert sketch("gated backward", F16, 2**18, 4096, 8).overflows_int32
+    assert sketch("no sides", F16, 1, 4096, 4096, (129,)).overflows_int32
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32])
@@ -187,7 +249,7 @@ def test_cublas_takes_the_bias_only_where_it_can(steps, bias_dtype, product, dev
     assert_right(outputs, *call)
 
 
-@pytest.mark.parametrize("name", ["times slope of", "everything"])
+@pytest.mark.parametrize("name", ["times slope of", "everything", "gated backward", "groups"])
 def test_pointwise_reads_any_strides(name, device):
     a, b, sides, text = arguments(name, F16, 70, 130, 8, device)
     assert_right(launch.pointwise(padded(a @ b), sides, parse(text)), a, b, sides, text)

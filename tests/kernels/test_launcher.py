@@ -12,21 +12,22 @@ import torch
 
 from fusepass.triton_kernels import _triton, launch, plans, routes
 from tests.kernels import stub_card
-from tests.kernels.cases import BF16, F16, F32, H100, arguments, problem_of, unfilled
+from tests.kernels.cases import BF16, F16, F32, H100, arguments, inputs_of, problem_of, unfilled
 
 SIZE = 8192, 3072, 768
 
 
 def call_of(name, dtype, size=SIZE):
-    return arguments(name, dtype, *size, make=unfilled)
+    return arguments(name, dtype, *size[:3], make=unfilled, batch=size[3:])
 
 
 def both_ways(route, name, dtype, size):
     """What the driver gets from a plan, and from Triton's JIT for the same tensors."""
-    a, b, sides, text = call_of(name, dtype, size)
+    call = call_of(name, dtype, size)
+    inputs = inputs_of(*call)
     with mock.patch.object(_triton, "ready", wraps=_triton.ready) as ready:
-        plan = plans.product_plan(problem_of(a, b, sides, text), route, H100)
-    steps, tensors, empty = [call.args[0] for call in ready.call_args_list], [a, b, *sides], torch.empty
+        plan = plans.product_plan(problem_of(*call), route, H100)
+    steps, tensors, empty = [each.args[0] for each in ready.call_args_list], [*inputs], torch.empty
     kernels = [_triton.compiled(step) for step in steps]
 
     def allocate(*args, **kwargs):
@@ -35,7 +36,7 @@ def both_ways(route, name, dtype, size):
 
     with stub_card.pretending(stream=0x5EED):
         with stub_card.launches(kernels) as ours, mock.patch.object(torch, "empty", allocate):
-            plan(a, b, *sides)
+            plan(*inputs)
         with stub_card.launches(kernels) as tritons:
             for step in steps:
                 step.kernel[(step.programs,)](**_triton.jit_arguments(step, tensors))
@@ -48,6 +49,9 @@ def both_ways(route, name, dtype, size):
         (routes.TURNS, "gelu+slope", F16, SIZE),
         (routes.TURNS, "dropout", BF16, (8200, 3072, 776)),
         (routes.TURNS, "everything", BF16, (8200, 3072, 776)),
+        (routes.TURNS, "gated backward", BF16, (8200, 3072, 776)),
+        (routes.TURNS, "gated dropout", BF16, (1024, 2816, 1024, 4)),
+        (routes.MEDIUM, "gated dropout", BF16, (1024, 2816, 1024, 4)),
         (routes.WIDE, "relu+mask", BF16, SIZE),
         (routes.MEDIUM, "times slope", BF16, SIZE),
         (routes.DECODE, "everything", BF16, (33, 37, 67)),

@@ -107,6 +107,45 @@ def test_fast_form_on_every_finite_value(name, dtype, device, monkeypatch):
     assert (slope - want_slope).abs().max() <= FAST_SLOPE_ERROR
 
 
+def swish_slope(z):
+    return z.sigmoid() + z * z.sigmoid() * (-z).sigmoid()
+
+
+def mish_slope(x):
+    softplus = torch.logaddexp(x, x.new_zeros(()))
+    return softplus.tanh() + x * x.sigmoid() / softplus.cosh() ** 2
+
+
+# Slopes with no cancellation in their tails, and the absolute error that each may have where it crosses zero.
+SLOPES = {
+    "sigmoid": (lambda x: x.sigmoid() * (-x).sigmoid(), 0),
+    "tanh": (lambda x: x.cosh() ** -2, 0),
+    "silu": (swish_slope, 3e-7),
+    "quick_gelu": (lambda x: swish_slope(1.702 * x), 3e-7),
+    "mish": (mish_slope, 3e-7),
+    "hardswish": (lambda x: torch.where(x <= -3, 0, torch.where(x < 3, x / 3 + 0.5, 1)), 0),
+    "squared_relu": (lambda x: 2 * x.relu(), 0),
+    "leaky_relu": (lambda x: torch.where(x > 0, 1, 0.01), 0),
+}
+
+
+@pytest.mark.parametrize("name", SLOPES)
+def test_fast_form_has_a_relative_error_on_every_finite_value(name, device, monkeypatch):
+    monkeypatch.setattr(codegen, "is_fast", lambda bound: True)
+    x, (exact_slope, crossing) = (
+        torch.cat([every_finite(each, device).float() for each in (F16, BF16)]),
+        SLOPES[name],
+    )
+    args = (ACC, 0.01) if name == "leaky_relu" else (ACC,)
+    # The factor makes this an epilogue that no other test has printed with the exact forms.
+    epilogue = stores(*(call(op, *args) * 1 for op in (name, f"{name}_slope")))
+    source = codegen.source(bind_types(epilogue, F32, ()))
+    assert source.count("exp2") == source.count("reciprocal") <= 1 and "steps.tanh" not in source
+    value, slope = launch.pointwise(x, [], epilogue)
+    torch.testing.assert_close(value, float64_outputs(epilogue, x)[0].float(), rtol=1e-5, atol=1e-35)
+    torch.testing.assert_close(slope, exact_slope(x.double()).float(), rtol=1e-5, atol=crossing or 1e-35)
+
+
 def source_of(text, dtype, *side_dtypes):
     return codegen.source(bind_types(parse(text), dtype, tuple(map(Type, side_dtypes))))
 

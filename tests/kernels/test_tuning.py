@@ -51,6 +51,14 @@ def test_measure_stores_the_fastest_route_of_each_case(clock, device):
     assert set(tuned.load(cards.card_of(torch.device(device))).values()) == {routes.DECODE}
 
 
+def test_gated_batch_is_a_case_of_its_own(clock, device):
+    with tuning.recording() as calls:
+        launch.gemm(*arguments("gated dropout", F16, 6, 8, 8, device, batch=(3, 1)))
+    rows = tuning.measure(calls)
+    assert {row["case"] for row in rows} == {"float16 M<=8 N=8 K=8 batch<=4 gated tile"}
+    assert all(row["microseconds"] for row in rows)
+
+
 def test_wrong_route_cannot_win(clock, device, monkeypatch):
     calls, right = record(device, "gelu"), plans.product_plan
 
