@@ -60,4 +60,8 @@ def _bound(step: Expr) -> frozenset[Expr]:
 
 def _uncast(root: Expr) -> Expr:
     """Binding also rounds what a comparison reads, unless that is rounded already."""
-    return fold([root], lambda expr, args: args[0] if expr.op in CASTS else rebuilt(expr, args))[root]
+
+    def visit(expr: Expr, args: list[Expr]) -> Expr:
+        return args[0] if expr.op in CASTS else rebuilt(expr, args)
+
+    return fold([root], visit)[root]

@@ -75,7 +75,13 @@ def events(ptx):
 
 
 # Bytes for each thread: the most that any supported Triton spills today. No other epilogue may spill.
-SPILLS = {"gelu+slope": 80, "residual+slope": 176, "fp32 residual": 64, "everything": 384}
+SPILLS = {
+    "gelu+slope": 80,
+    "residual+slope": 176,
+    "fp32 residual": 64,
+    "gated backward": 8,
+    "everything": 384,
+}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -15,7 +15,7 @@ from fusepass.triton_kernels.forms import library_calls
 from tests.kernels.cases import BF16, F32, H100, arguments, problem_of, unfilled
 
 STEPS = "t0 = sin(acc); t1 = gt(acc, 0.1); t2 = where(t1, acc, t0); t3 = activation[bent](t2, acc); store t3"
-TRAINING = to_text(plan_forward(parse(f"v1; {STEPS}"), (True, False)).epilogue)
+TRAINING = to_text(plan_forward(parse(f"v1; {STEPS}"), (True, False), F32).epilogue)
 # Each form is off by this much, which the check allows, so that a result shows what computed it.
 MARK = tl.constexpr(2.0**-10)
 
