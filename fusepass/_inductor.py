@@ -61,6 +61,10 @@ def trace_only(
 
     def inner_compile(graph: GraphModule, inputs: Sequence[Any], is_backward: bool = False, **_: Any) -> Any:
         view_to_reshape(graph)
+        if is_backward:
+            # No generated code will reuse the saved tensors' memory, so retain_graph need not be refused.
+            metadata: Any = torch._guards.TracingContext.get().fw_metadata
+            metadata.bw_donated_idxs = []
         return make_boxed_func(finish(graph, is_backward))
 
     # Eager's random numbers, and no padding that depends on timings of this card.
@@ -73,10 +77,7 @@ def trace_only(
             for op, rule in select_decomp_table().items()
             if getattr(op, "overloadpacket", None) not in products
         }
-    # A backward compiled this early would otherwise count on running only once, and refuse retain_graph.
-    with aot_config.patch(
-        enable_autograd_cache=False, force_non_lazy_backward_lowering=True, donated_buffer=False
-    ):
+    with aot_config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True):
         return compile_fx(module, inputs, inner_compile, patches, table)
 
 

@@ -39,8 +39,12 @@ def activation(
     if not callable(function):
         raise PatternError(f"an activation is a function of one tensor, not {function!r}")
     name = check_name(name or getattr(function, "__name__", type(function).__name__.lower()))
-    formula = _formula(function, name)
-    pattern = Activation(name, match_activation, formula, *_as_compilers_write_it(function))
+
+    def on_a_copy(x: Tensor) -> Tensor:
+        return function(x.clone())  # it may work in place
+
+    formula = _formula(on_a_copy, name)
+    pattern = Activation(name, match_activation, formula, *_as_compilers_write_it(on_a_copy))
     if not Templates((pattern,)).knows(name):
         raise PatternError(f"{name} rounds to 16 bits inside, or is too large a polynomial to recognise")
     _install_forms(name, formula, triton, triton_slope)
@@ -84,4 +88,4 @@ def _as_compilers_write_it(function: Callable[[Tensor], Tensor]) -> tuple[Expr |
         except NotPointwise:
             return None  # then no graph that is written this way can fuse, and its report names the op
 
-    return traced(function, (INPUT,)), traced(gradient, (INPUT, INCOMING))
+    return traced(torch.func.functionalize(function), (INPUT,)), traced(gradient, (INPUT, INCOMING))

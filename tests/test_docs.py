@@ -19,12 +19,19 @@ def words(output):
     return " ".join(re.sub(r"example.py:\d+|--+", "", output).split())
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "deployment"))
+        for page in PAGES
+    ],
+)
 def test_examples(page, tmp_path, monkeypatch, capsys):
     text = page.read_text()
     script = tmp_path / "example.py"
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     runpy.run_path(str(script), run_name="__main__")
     printed = words(capsys.readouterr().out)
     for shown in re.findall(r"```output\n(.*?)```", text, re.DOTALL):

@@ -268,3 +268,11 @@ def test_a_users_activation_hides_nothing_else():
     patterns = with_defaults(fusepass.activation(lambda x: x * x, name="square"))
     program = export(lambda x, w, v: F.silu(x @ w) * (x @ v), *randn((4, 8), (8, 8), (8, 8)))
     assert_node_counts(fusepass.fuse(program, patterns), {"matmul+silu+gate": 1})
+
+
+@pytest.mark.parametrize("route", ["export", "compile"])
+def test_an_activation_that_works_in_place(route, device):
+    act = torch.nn.ELU(inplace=True)
+    model, args = mlp(act, device=device), randn((4, 16), device=device)
+    result = verify(traced(route, model, args), args, backward=True, patterns=[fusepass.activation(act)])
+    assert_node_counts(result.forward, {"matmul+bias+elu": 1})

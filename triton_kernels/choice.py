@@ -15,6 +15,8 @@ from typing import NamedTuple
 import torch
 
 from fusepass.epilogue.bind import Bound
+from fusepass.epilogue.primitives import activation_of
+from fusepass.epilogue.program import Epilogue
 from fusepass.triton_kernels import _torch, cards, routes, tuned, user_forms
 from fusepass.triton_kernels.cards import HOPPER, INTERPRETER, Card
 from fusepass.triton_kernels.forms import library_calls
@@ -35,10 +37,8 @@ BUSY = 0.75
 MANY_WAVES = 24
 # The Hopper kernel's time for a product, over cuBLAS's.
 SLOWDOWN = 1.13
-# The pass over memory that fusing saves takes as long as this much more depth, going forward and backward.
-SAVED_DEPTH, SAVED_DEPTH_BACKWARD = 530, 780
-# After two products that pass moves three tiles, not four.
-SAVED_DEPTH_GATED = SAVED_DEPTH * 3 // 4
+# The pass over memory that fusing saves takes as long as this much more depth.
+SAVED_DEPTH, SAVED_DEPTH_WITH_SUM = 530, 780
 
 
 class Case(NamedTuple):
@@ -53,12 +53,16 @@ class Case(NamedTuple):
     library_calls: tuple[str, ...]
     products: int
     batch: int
+    saved_depth: int
 
     @staticmethod
     def of(bound: Bound, rows: int, columns: int, depth: int, tf32: bool, batch: int) -> Case:
         reads_tile, products = "tile" in bound.epilogue.sides, 2 if bound.epilogue.is_gated else 1
         calls = library_calls(bound)
-        return Case(bound.dtype, tf32, rows // batch, columns, depth, reads_tile, calls, products, batch)
+        sizes = rows // batch, columns, depth
+        return Case(
+            bound.dtype, tf32, *sizes, reads_tile, calls, products, batch, _saved_depth(bound.epilogue)
+        )
 
     @property
     def key(self) -> str:
@@ -82,6 +86,15 @@ class Case(NamedTuple):
         rows = max(self.rows, routes.DECODE.rows) / route.rows
         sizes = rows, self.products * self.columns / route.columns, self.depth / route.depth
         return math.prod(map(_busy_share, sizes))
+
+
+def _saved_depth(epilogue: Epilogue) -> int:
+    if epilogue.is_gated:
+        return SAVED_DEPTH * 3 // 4  # after two products that pass moves three tiles, not four
+    if any(output.kind == "colsum" for output in epilogue.outputs):
+        return SAVED_DEPTH_WITH_SUM
+    # Inductor does a bare residual add in the norm after it, so fusing saves one tile's trip, not two.
+    return SAVED_DEPTH if any(map(activation_of, epilogue.steps)) else SAVED_DEPTH // 2
 
 
 def _power_of_two(count: int) -> int:
@@ -189,10 +202,7 @@ def _hopper_rule(case: Case, card: Card) -> Route | str:
         return routes.MEDIUM if case.depth <= SHALLOW and waves < BUSY else _too_few_tiles(case)
     if case.batch > 1 and (case.rows % routes.TURNS.rows or case.depth % routes.TURNS.depth):
         return f"a large batch is fast only where M is a multiple of 128 and K of 64, not at {_size(case)}"
-    saved = (
-        SAVED_DEPTH_GATED if case.products == 2 else SAVED_DEPTH_BACKWARD if case.reads_tile else SAVED_DEPTH
-    )
-    if SLOWDOWN * case.depth / _busy_share(waves) <= case.depth + saved and case.depth <= DEEPEST:
+    if SLOWDOWN * case.depth / _busy_share(waves) <= case.depth + case.saved_depth and case.depth <= DEEPEST:
         return routes.SHORT_TURNS if case.reads_tile and waves >= MANY_WAVES else routes.TURNS
     # The wide kernel wins by only a few percent, which a short last wave would lose again.
     even = _busy_share(case.waves(routes.WIDE, card)) >= 0.96

@@ -127,3 +127,14 @@ def test_cpu_is_slower_except_in_the_interpreter(monkeypatch):
     assert choice.why_slower(*arguments) is None
     monkeypatch.delenv("TRITON_INTERPRET")
     assert "NVIDIA card" in choice.why_slower(*arguments)
+
+
+def test_a_bare_residual_is_worth_less_than_an_activation(monkeypatch):
+    monkeypatch.setattr(cards, "card_of", lambda device: H100)
+
+    def why(steps):
+        bound = bind_types(parse(f"v1; s0: tile; t0 = add(acc, s0); {steps}"), F16, (Type(F16),))
+        return choice.why_slower(bound, 8192, 768, 3072, torch.device("cuda"))
+
+    assert why("t1 = gelu(t0); store t1") is None
+    assert "cuBLAS gains more" in why("store t0")
