@@ -316,3 +316,14 @@ def test_a_cast_made_before_a_mutation_is_another_operand(fused):
         return relu(before.view(4, 4) @ w) * (x.half().view(4, 4) @ w)
 
     assert_all(fused(model, ones(4, 4), ones(4, 4).half()), 32, torch.float16)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lambda x, w, s: relu(x @ w) * (s + 1), lambda x, w, s: relu(relu(relu(relu(x @ w + s)))) * 2],
+    ids=["a step on the side", "a long chain"],
+)
+def test_a_side_input_that_eager_does_not_save_may_change_before_the_backward(fused, model):
+    w = ones(4, 4, requires_grad=True)
+    y = fused(lambda x, w, s: (model(x, w, s), s.add_(-100))[0], ones(4, 4), w, ones(4, 4))
+    assert_all(torch.autograd.grad(y.sum(), w)[0], 8)

@@ -202,3 +202,13 @@ def test_verify_with_dropout_in_a_checkpoint_and_an_input_that_is_overwritten():
     result = verify(lambda x: checkpoint(layers, x.relu_(), use_reentrant=False), (x,), backward=True)
     assert_node_counts(result.forward, {"matmul+bias+gelu": 2})
     assert max(row["unfused_error"] for row in result.errors) < 1e-5
+
+
+def test_verify_rejects_a_gradient_that_is_always_a_little_off(monkeypatch):
+    reduce = autograd._reduce
+    monkeypatch.setattr(autograd, "_reduce", lambda *args: reduce(*args) * 1.004)
+    args = randn((16, 16), (16, 16), (16,), dtype=torch.float16)
+    with pytest.raises(AssertionError, match=r"differ: grad of args\[2\]\n") as failure:
+        verify(export(lambda *args: F.gelu(F.linear(*args)), *args), backward=True)
+    row = failure.value.result.errors[-1]
+    assert row["allowed"] < row["fused_error"] < 5 * row["allowed"]

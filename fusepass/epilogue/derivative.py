@@ -53,6 +53,8 @@ class Forward(NamedTuple):
     saved: tuple[Source, ...]
     differentiable: tuple[bool, ...]  # for each original output
     stored: Mapping[Expr, Source]
+    # Side inputs that eager would not have saved. The program is free to overwrite those before the backward.
+    copied: frozenset[Source]
 
 
 class Backward(NamedTuple):
@@ -131,12 +133,16 @@ def plan_forward(epilogue: Epilogue, wanted: tuple[bool, ...], dtype: torch.dtyp
         tiles = {acc: Output("store", wide[acc]) for acc in ACCS if acc in inputs(needs)}
     outputs += [tile for tile in tiles.values() if tile not in outputs]
     stored = {value: Source("output", outputs.index(tile)) for value, tile in tiles.items()}
-    read = [each.value for each in inputs(_reading(roots, epilogue, stored))]
+    reading = _reading(roots, epilogue, stored)
+    read = [each.value for each in inputs(reading)]
+    on_grad = downstream(reading, [grad for _, grad in seeds])
+    repeated = inputs(step for step in walk(reading) if step.args and step not in on_grad)
     return Forward(
         dataclasses.replace(epilogue, outputs=tuple(outputs)),
         tuple(source for source in read if source.kind != "grad"),
         tuple(Source("grad", index) in read for index in range(len(epilogue.outputs))),
         stored,
+        frozenset(each.value for each in repeated if each.value.kind == "side"),
     )
 
 

@@ -39,6 +39,9 @@ class FusedProduct(torch.autograd.Function):
 
         places = _places(plan.epilogue)
         saved = [sides[at] if kind == "side" else results[places[at][0]] for kind, at in plan.saved]
+        saved = [
+            x.clone() if source in plan.copied else x for source, x in zip(plan.saved, saved, strict=True)
+        ]
         ctx.save_for_backward(
             a if wants_b or wants_c else None, *((b, c) if wants_a else (None, None)), *saved
         )

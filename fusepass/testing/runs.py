@@ -26,6 +26,7 @@ class Runner:
     _written: list[str] | None = None
     _weights: dict[str, torch.Tensor] | None = None
     _upstream: dict[str, torch.Tensor] = field(default_factory=dict)
+    _generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     def run(
         self,
@@ -58,6 +59,12 @@ class Runner:
                     results |= self._gradients(outputs, inputs)
         return results
 
+    def draw_upstream(self) -> None:
+        """Random, because the gradients of a sum or a mean are too regular or too small to show a fault."""
+        self._upstream = {
+            name: torch.randn(y.shape, generator=self._generator).to(y) for name, y in self._upstream.items()
+        }
+
     def _state(self) -> Iterator[torch.Tensor]:
         if isinstance(self.model, torch.nn.Module):
             yield from itertools.chain(self.model.parameters(), self.model.buffers())
@@ -72,11 +79,8 @@ class Runner:
             if not roots:
                 raise ValueError("no output requires a gradient: pass backward=False, or set requires_grad")
             self._weights = self._find_weights(list(roots.values()), list(inputs.values()))
-            # Random, because the gradients of a sum or a mean are too regular or too small to show a fault.
-            generator = torch.Generator().manual_seed(0)
-            self._upstream = {
-                name: torch.randn(y.shape, generator=generator).to(y) for name, y in roots.items()
-            }
+            self._upstream = roots
+            self.draw_upstream()
         leaves = {name: x for name, x in inputs.items() if x.requires_grad} | self._weights
         ys = [outputs[name] for name in self._upstream]
         upstream = [grad.to(y.dtype) for grad, y in zip(self._upstream.values(), ys, strict=True)]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +18,10 @@ from fusepass.passes import checked_patterns, fuse_module
 from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.programs import is_aten_level, module_of, rewritten
 from fusepass.report import Report
-from fusepass.testing.accuracy import Errors, Run, Tolerance, compare
+from fusepass.testing.accuracy import Errors, Tolerance
 from fusepass.testing.recorder import Recorder
-from fusepass.testing.reference import Float64, Tape
-from fusepass.testing.runs import Results, Runner
+from fusepass.testing.runs import Runner
+from fusepass.testing.sampling import Sample, settle_near_misses
 from fusepass.tracing import check_call
 
 
@@ -69,73 +70,34 @@ def verify(
     runner = Runner(_callable(unfuse(model)) if is_program else model, args, kwargs, backward)
     check_call(runner.model, args, kwargs)
 
-    unfused_tape, fused_tape = Tape(), Tape()
-    unfused = runner.run(runner.model, unfused_tape)
-    if not unfused:
-        raise ValueError("the model returns no tensor that verify can find, and changes none")
-    if is_program:
-        program, report = rewritten(model, lambda module: fuse_module(module, checked))
-        fused = runner.run(_callable(program), fused_tape)
-        graphs = Verification([], [module_of(program)], [], report)
-    else:
-        recorder = Recorder(checked)
-        with _inductor.compiled_once(model, recorder) as compiled:
-            fused = runner.run(compiled, fused_tape)
-        if not recorder.forward:
+    with (_as_program if is_program else _compiled)(model, checked) as (fused_model, result):
+        sample = Sample(runner, fused_model)
+        if not result.forward:
             raise RuntimeError("torch.compile compiled no part of this model, so there is nothing to verify")
-        graphs = Verification([], recorder.forward, recorder.backward, recorder.report)
-
-    graphs.errors = _errors(runner, (fused, fused_tape), (unfused, unfused_tape), tolerance, graphs.report)
-    if failed := [row["tensor"] for row in graphs.errors if row["problem"]]:
-        error = Disagreement(f"fused and unfused results differ: {', '.join(failed)}\n\n{graphs}")
-        error.result = graphs
+        fast = any("gelu" in (row["fused"] or "") and row["dtype"] != "float32" for row in result.report)
+        errors = settle_near_misses(sample.errors(tolerance, fast), sample, runner, fused_model)
+    result.errors = list(errors.values())
+    if failed := [name for name, row in errors.items() if row["problem"]]:
+        error = Disagreement(f"fused and unfused results differ: {', '.join(failed)}\n\n{result}")
+        error.result = result
         raise error
-    return graphs
+    return result
 
 
-def _errors(
-    runner: Runner,
-    fused: tuple[Results, Tape],
-    unfused: tuple[Results, Tape],
-    tolerance: Tolerance | None,
-    report: Report,
-) -> list[Errors]:
-    (results, tape), (expected, unfused_tape) = fused, unfused
-
-    def reference(followed: Tape, fast_gelu: bool = False) -> Results:
-        return runner.run(runner.model, Float64(unfused_tape, followed, fast_gelu), float64=True)
-
-    unfused_reference = reference(unfused_tape)
-    fused_reference = reference(tape) if unfused_tape.relus else unfused_reference
-
-    def rows(shifted: Results) -> list[Errors]:
-        return [
-            compare(
-                name,
-                Run(results.get(name), fused_reference[name]),
-                Run(value, unfused_reference[name]),
-                tolerance,
-                shifted.get(name),
-            )
-            for name, value in expected.items()
-        ]
-
-    errors = rows({})
-    if any(row["unfused_error"] > 0.1 for row in errors):  # with such a yardstick anything would pass
-        _check_repeatable(runner, expected)
-    has_fast_form = any("gelu" in (row["fused"] or "") and row["dtype"] != "float32" for row in report)
-    if has_fast_form and tolerance is None and any(row["problem"] for row in errors):
-        return rows(reference(tape, fast_gelu=True))
-    return errors
+@contextlib.contextmanager
+def _as_program(
+    program: Any, patterns: tuple[Pattern, ...]
+) -> Iterator[tuple[Callable[..., Any], Verification]]:
+    fused, report = rewritten(program, lambda module: fuse_module(module, patterns))
+    yield _callable(fused), Verification([], [module_of(fused)], [], report)
 
 
-def _check_repeatable(runner: Runner, first: Results) -> None:
-    for name, again in runner.run(runner.model).items():
-        if name.startswith("output") and (again.double() - first[name]).norm() > 0.01 * again.double().norm():
-            raise RuntimeError(
-                f"two unfused runs differ in {name}, so nothing can be compared: "
-                "the model keeps some state, or has its own random generator"
-            )
+@contextlib.contextmanager
+def _compiled(model: Any, patterns: tuple[Pattern, ...]) -> Iterator[tuple[Callable[..., Any], Verification]]:
+    """The result's lists fill up when the model is called."""
+    recorder = Recorder(patterns)
+    with _inductor.compiled_once(model, recorder) as compiled:
+        yield compiled, Verification([], recorder.forward, recorder.backward, recorder.report)
 
 
 def _callable(program: ExportedProgram | GraphModule) -> Callable[..., Any]:
