@@ -119,6 +119,7 @@ def test_a_fused_program_can_be_decomposed_and_exported_again(device):
         torch.testing.assert_close(program.module()(x), model(x))
 
 
+@pytest.mark.filterwarnings("ignore:Attempted to insert a get_attr")  # unflatten's own
 def test_preserved_module_signatures_still_unflatten():
     model, x = (
         torch.nn.Sequential(mlp(), torch.nn.ReLU(), torch.nn.Linear(16, 4), torch.nn.ReLU()),

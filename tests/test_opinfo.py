@@ -47,7 +47,7 @@ def agrees_and_fuses(function, tensors):
 def test_product_samples(name, device):
     fused = []
     for op, sample in samples(name, device):
-        tensors = [x for x in (sample.input, *sample.args) if torch.is_tensor(x)]
+        tensors = [x.detach().requires_grad_() for x in (sample.input, *sample.args) if torch.is_tensor(x)]
         fused.append(
             agrees_and_fuses(lambda *xs, op=op, kwargs=sample.kwargs: F.gelu(op(*xs, **kwargs) / 50), tensors)
         )

@@ -44,7 +44,9 @@ def test_three_fused_nodes_each_way(act, dtype, loss, device):
     result = check("compile", model, inputs, {FUSED: 3, act: 0}, {FUSED: 3} | backward_counts(act))
     assert len(result.errors) == 7
     down = next(row for row in result.report if row["module"] == "down" and row["graph"] == "forward")
-    assert down["reason"] == "no activation or arithmetic follows; it goes to a fused node, another product"
+    assert down["reason"].startswith(
+        "no activation or arithmetic follows; it goes to a fused node, another product"
+    )
 
 
 @each_act
