@@ -54,6 +54,14 @@ def test_a_cpu_without_the_interpreter_is_left_to_inductor_with_the_reason(monke
     assert "this is on cpu" in fusepass.backend_report()[0]["reason"]
 
 
+def test_the_interpreter_is_part_of_the_cache_key(monkeypatch):
+    keys = set()
+    for setting in "01":
+        monkeypatch.setenv("TRITON_INTERPRET", setting)
+        keys.add(fusepass.inductor_pass().uuid())
+    assert len(keys - {None}) == 2
+
+
 def test_the_users_own_pass_runs_first(device):
     class Spy(CustomGraphPass):
         seen = ()

@@ -144,9 +144,11 @@ def why_slower(
 
 
 def fingerprint() -> str:
-    """Changes with all else that can change `why_slower`: tunings, the TF32 setting and users' forms."""
+    """Changes with all else that can change `why_slower`: tunings, TF32, the interpreter, users' forms."""
     forms = sorted(f"{form.step.value}={form.step!r}" for form in user_forms.paired())
-    return " ".join([tuned.digest(), f"tf32={_torch.allows_tf32()}", *forms])
+    return " ".join(
+        [tuned.digest(), f"tf32={_torch.allows_tf32()} interpreter={cards.interpreting()}", *forms]
+    )
 
 
 def _rule(case: Case, card: Card) -> Route | str:
