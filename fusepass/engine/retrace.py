@@ -11,7 +11,7 @@ from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from fusepass._torch import FakeTensorMode, size_key
+from fusepass._torch import FakeTensorMode, enable_python_dispatcher, size_key
 
 
 def trace_on(function: Callable[..., Any], vals: Sequence[torch.Tensor], **options: Any) -> Graph:
@@ -19,7 +19,8 @@ def trace_on(function: Callable[..., Any], vals: Sequence[torch.Tensor], **optio
     modes = {getattr(each, "fake_mode", None) for each in vals}
     # make_fx, run on real tensors, gives each value a fake mode of its own.
     mode = (modes.pop() if len(modes) == 1 else None) or FakeTensorMode()
-    with mode, torch.no_grad():
+    # The C++ forms of some composite ops would fix a dynamic size at the example's.
+    with mode, torch.no_grad(), enable_python_dispatcher():
         examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in vals]
         graph = make_fx(lambda *tensors: function(*tensors), **options)(*examples).graph
     graph.eliminate_dead_code()
