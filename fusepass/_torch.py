@@ -22,6 +22,15 @@ FakeTensor = torch._subclasses.FakeTensor
 FakeTensorMode = torch._subclasses.FakeTensorMode
 KeySet = torch._C.DispatchKeySet
 
+SOFTMAX_BACKWARD: dict[str, Any] = {
+    "softmax": torch._softmax_backward_data,
+    "log_softmax": torch._log_softmax_backward_data,
+}
+
+# The calls by which Dynamo's graphs open and close an autocast region.
+enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autocast
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+
 # Outputs made under this guard carry no view history, so callers may write to them in place.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 

@@ -14,6 +14,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from fusepass import _inductor
+from fusepass.early import fuse_heads
 from fusepass.engine.pattern import Pattern
 from fusepass.passes import checked_patterns, fuse_graph
 from fusepass.patterns import DEFAULT_PATTERNS
@@ -40,6 +41,10 @@ class Fusion:
     def run(self, graph: Graph) -> Report:
         name = "backward" if _inductor.is_backward(graph) else "forward"
         return fuse_graph(graph, self.patterns, name, compiled=True, only_faster=not self.always)
+
+    def run_early(self, module: GraphModule) -> None:
+        """Fuses the heads of Dynamo's graph, in place."""
+        fuse_heads(module, self.patterns, only_faster=not self.always)
 
     def uuid(self, others: Sequence[Any]) -> str | None:
         """The cache key of this pass together with the user's own; None turns the cache off."""
@@ -109,6 +114,7 @@ class Backend:
         fusion = _pop_fusion(options)
         settings = _inductor.settings(mode, options)
         self._resets[bool(settings.config.get("triton.cudagraphs"))] = settings.reset
+        fusion.run_early(module)
         return _inductor.compile_fx(module, inputs, config_patches=_with_fusion(settings.config, fusion))
 
     def reset(self) -> None:

@@ -11,9 +11,10 @@ from fusepass.engine.nodes import graph_modules
 from fusepass.engine.pattern import Pattern
 from fusepass.engine.rewrite import LABEL, PARTNER
 from fusepass.engine.run import Outcome, run_patterns
-from fusepass.epilogue.label import label
+from fusepass.epilogue.label import backward_label, label
 from fusepass.epilogue.text import parse
 from fusepass.ops.gemm import is_fused
+from fusepass.ops.recompute import BACKWARD
 from fusepass.patterns.products import is_product, operands
 from fusepass.report import Report, new_row, with_origin
 
@@ -48,7 +49,7 @@ def _fuse(
     graph: Graph, patterns: tuple[Pattern, ...], name: str, compiled: bool, only_faster: bool
 ) -> list[Product]:
     # Read before the rewrite, which takes the arguments off the nodes it erases.
-    reported = (node for node in graph.nodes if is_product(node) or is_fused(node) or LABEL in node.meta)
+    reported = (node for node in graph.nodes if is_product(node) or fused_label(node))
     products = {node: [] if LABEL in node.meta else operands(node) for node in reported}
     outcomes = run_patterns(graph, patterns, compiled=compiled, only_faster=only_faster)
     # A gated node takes the place of two products.
@@ -65,11 +66,16 @@ def _fuse(
     return found
 
 
+def fused_label(node: Node) -> str | None:
+    """The label of a node that fusepass wrote."""
+    if node.target is BACKWARD:
+        return backward_label(parse(str(node.args[-1])))
+    return label(parse(str(node.args[-1]))) if is_fused(node) and node.args else node.meta.get(LABEL)
+
+
 def _untouched(node: Node) -> Outcome:
-    if LABEL in node.meta:
-        return Outcome(node.meta[LABEL], None)
-    if is_fused(node) and node.args:
-        return Outcome(label(parse(str(node.args[-1]))), None)
+    if name := fused_label(node):
+        return Outcome(name, None)
     return Outcome(None, "no pattern in the set applies to it" if node.users else "nothing reads its result")
 
 

@@ -61,10 +61,7 @@ def _store_slope(source: _Written, reader: Node, index: int, saved: dict[Node, N
     names = {side(at): theirs.get(saved.get(node, node)) for at, node in enumerate(_sides(reader))}
     known = {name: value for name, value in names.items() if value} | {side(index): source.value}
     cast = CAST_TO.get(source.node.meta["val"][source.position].dtype)
-    is_tile = (
-        epilogue.sides[index] == "tile" and _epilogue(source.node).outputs[source.position].kind == "store"
-    )
-    if cast is None or not is_tile or any(each not in known for each in inputs([slope])):
+    if cast is None or epilogue.sides[index] != "tile" or any(each not in known for each in inputs([slope])):
         return False
     outputs = list(_epilogue(source.node).outputs)
     outputs[source.position] = Output("store", call(cast, substitute(slope, known)))
@@ -118,7 +115,7 @@ def _written(node: Node) -> _Written | None:
     args: Any = node.args
     # With no joined halves, a result's number is its output's.
     is_result = node.target is operator.getitem and is_fused(args[0]) and not _epilogue(args[0]).joined
-    return _Written(*args) if is_result else None
+    return _Written(*args) if is_result and _epilogue(args[0]).outputs[args[1]].kind == "store" else None
 
 
 def _holds(node: Node, fused: Node, value: Expr) -> bool:

@@ -15,6 +15,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from fusepass import _inductor
 from fusepass._torch import pytree
 from fusepass.drawing.sketch import Sketch
+from fusepass.early import fuse_heads
 from fusepass.engine.pattern import Pattern
 from fusepass.passes import sketch_module
 from fusepass.programs import copy_module
@@ -120,6 +121,7 @@ def trace_report(
         return module.forward
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
+        fuse_heads(module, patterns, only_faster=False)
         return _inductor.trace_only(
             module, inputs, finish, {"fallback_random": _inductor.setting({}, "fallback_random")}
         )

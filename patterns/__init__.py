@@ -3,5 +3,6 @@
 from fusepass.engine.pattern import Pattern
 from fusepass.patterns.gated import GATED
 from fusepass.patterns.gemm_epilogue import ACTIVATION_PATTERNS, ARITHMETIC
+from fusepass.patterns.heads import HEADS
 
-DEFAULT_PATTERNS: tuple[Pattern, ...] = (GATED, *ACTIVATION_PATTERNS, ARITHMETIC)
+DEFAULT_PATTERNS: tuple[Pattern, ...] = (GATED, *ACTIVATION_PATTERNS, ARITHMETIC, *HEADS)

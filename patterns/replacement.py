@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -19,7 +20,7 @@ from fusepass.epilogue.bind import bind_types
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.expr import ACCS, Expr, inputs, side, substitute
 from fusepass.epilogue.label import label
-from fusepass.epilogue.program import MAX_SIDES, Epilogue, Output
+from fusepass.epilogue.program import MAX_OUTPUTS, MAX_SIDES, Epilogue, Output
 from fusepass.epilogue.text import to_text
 from fusepass.ops.gemm import overload_for
 from fusepass.patterns.halves import Half, emit_halves
@@ -36,32 +37,60 @@ _MAX_STEPS = 64
 _MAX_TILES_READ = 4
 
 
+class Labels(NamedTuple):
+    """Stands for a loss's labels as the op reads them: one for each row of the product, and none ignored."""
+
+    node: Node
+    ignored: int | None
+
+
+@dataclass
+class Ending:
+    """What a head puts after the members of a region. A plain region has none of it."""
+
+    nodes: Collection[Node] = ()
+    costly: Collection[Node] = ()
+    results: Sequence[Node] = ()  # the nodes that it replaces
+    outputs: Sequence[Output] = ()  # from which it computes them
+    inputs: Sequence[Node] = ()  # what else it reads for that
+    shapes: Sequence[Sequence[Any]] = ()  # those through which it views them
+
+    def emit_labels(self, labels: Labels, a: Node, sizes: Sizes, emit: Emit) -> Node:
+        raise NotImplementedError
+
+    def emit_results(self, outputs: Sequence[Node], sizes: Sizes, emit: Emit) -> Sequence[Node]:
+        return outputs
+
+
 class Replacement:
-    def __init__(self, region: Region, chosen: list[Node]) -> None:
+    def __init__(self, region: Region, chosen: list[Node], ending: Ending | None = None) -> None:
         self._region, self._product = region, region.products[region.root]
-        self._members = {node: region.members[node] for node in chosen}
+        self._members, self._ending = {node: region.members[node] for node in chosen}, ending or Ending()
         self._nodes = {*chosen, *(node for member in self._members.values() for node in member.absorbed)}
+        self._nodes.update(self._ending.nodes)
 
         read = [each.value for each in self._side_inputs(chosen)]
         self._tensors = [self._product.a, *(product.weight for product in region.products.values())]
-        self._tensors += [each.node if isinstance(each, Half) else each for each in read]
+        self._tensors += [each.node if isinstance(each, Half | Labels) else each for each in read]
         self._sizes = Sizes(self._tensors, self._size_arguments())
-        self._size_readers = [user for node in chosen for user in node.users if self._can_answer(user)]
+        tiles = (*chosen, *self._ending.nodes)
+        self._size_readers = [
+            *dict.fromkeys(user for node in tiles for user in node.users if self._can_answer(user))
+        ]
         self._nodes.update(self._size_readers)
 
         self._stored = self._find_stored()
+        self._results = [*self._stored, *self._ending.results]
         self._sides = self._side_inputs(self._stored)
         self.epilogue = self._write_epilogue()
 
     def _side_inputs(self, nodes: list[Node]) -> list[Expr]:
-        return [
-            each
-            for each in inputs(v for node in nodes for v in self._members[node].values)
-            if each not in ACCS
-        ]
+        values = [value for node in nodes for value in self._members[node].values]
+        values += [output.value for output in self._ending.outputs]
+        return [each for each in inputs(values) if each not in ACCS]
 
     def _size_arguments(self) -> list[Node]:
-        arguments = (each for node in self._members for each in node.all_input_nodes)
+        arguments = (each for node in (*self._members, *self._ending.nodes) for each in node.all_input_nodes)
         numbers = (each for each in arguments if isinstance(each.meta.get("val"), torch.SymInt))
         return [number for number in numbers if self._region.sides.why_late(number) is None]
 
@@ -75,7 +104,7 @@ class Replacement:
     def _find_stored(self) -> list[Node]:
         """The members that something outside still reads. Views stay in the graph, and so does aliasing."""
         computed = [node for node, member in self._members.items() if member.role != "view"]
-        gone = erasable(self._nodes, [*computed, *self._size_readers])
+        gone = erasable(self._nodes, [*computed, *self._size_readers, *self._ending.results])
         stored = [node for node in computed if node not in erasable([node], gone - {node})]
         return sorted(stored, key=lambda node: {"product": 1, "colsum": 2}.get(self._members[node].role, 0))
 
@@ -87,32 +116,40 @@ class Replacement:
             kind: Any = "colsum" if member.role == "colsum" else "store"
             outputs += [Output(kind, substitute(value, names)) for value in member.values]
             joined += [len(outputs) - 1] * (len(member.values) - 1)
-        kinds = tuple(self._region.sides.kinds[each] for each in self._sides)
+        outputs += [Output(kind, substitute(value, names)) for kind, value in self._ending.outputs]
+        known = self._region.sides.kinds
+        kinds = tuple("labels" if isinstance(each.value, Labels) else known[each] for each in self._sides)
         return Epilogue(kinds, tuple(outputs), not self._region.context.compiled, tuple(joined))
 
     def why_unfit(self) -> str | None:
         epilogue = self.epilogue
         if not epilogue.outputs:
             return "nothing reads the result"
-        if len(epilogue.outputs) > _MAX_OUTPUTS:
-            return f"the epilogue would write more than {_MAX_OUTPUTS} results"
+        limit = MAX_OUTPUTS if epilogue.reduces_rows else _MAX_OUTPUTS
+        if len(epilogue.outputs) > limit:
+            return f"the epilogue would write more than {limit} results"
+        if epilogue.joined and self._ending.outputs:
+            return "a head cannot also write a result in two halves"
         if len(epilogue.steps) > _MAX_STEPS:
             return f"the epilogue would take more than {_MAX_STEPS} steps"
         if len(epilogue.sides) > MAX_SIDES or epilogue.sides.count("tile") > _MAX_TILES_READ:
             return "the epilogue would read too many tensors"
-        if not all(self._sizes.can_view(shape(node)) for node in self._stored):
+        if not all(map(self._sizes.can_view, self._shapes())):
             return "the dynamic shape of the result is known only from the product itself"
         return None
 
+    def _shapes(self) -> list[Sequence[Any]]:
+        return [*map(shape, self._results), *self._ending.shapes]
+
     def match(self) -> Match:
-        sizes = [size for node in self._stored for size in shape(node)]
+        sizes = [size for each in self._shapes() for size in each]
         sizes += [size_key(node.meta["val"]) for node in self._size_readers]
         return Match(
             label(self.epilogue),
             nodes=self._nodes,
-            costly=list(self._region.products),
-            inputs=[*self._tensors, *self._sizes.nodes_for(sizes)],
-            outputs=[*self._stored, *self._size_readers],
+            costly=[*self._region.products, *self._ending.costly],
+            inputs=[*self._tensors, *self._ending.inputs, *self._sizes.nodes_for(sizes)],
+            outputs=[*self._results, *self._size_readers],
             build=self._build,
             why_slower=self._why_slower,
         )
@@ -122,22 +159,34 @@ class Replacement:
         weights = [_emit_weight(product, emit) for product in self._region.products.values()]
         weights = halves(weights[0]) if self._region.packed else weights
         a = self._emit_a(weights[0], emit)
-        read = (each.value for each in self._sides)
-        sides = [halves(each.node)[each.right] if isinstance(each, Half) else each for each in read]
 
-        vals = tuple(
-            _viewed(node, () if self._members[node].role == "colsum" else val(a).shape[:-1])
-            for node in self._stored
-        )
+        def emit_side(each: Node | Half | Labels) -> Node:
+            if isinstance(each, Labels):
+                return self._ending.emit_labels(each, a, self._sizes, emit)
+            return halves(each.node)[each.right] if isinstance(each, Half) else each
+
+        sides, vals = [emit_side(each.value) for each in self._sides], self._vals(val(a))
         text = to_text(self.epilogue)
         results = [emit(overload_for(text), a, *weights, sides, text, val=vals if len(vals) > 1 else vals[0])]
         for partner in list(self._region.products)[1:]:
             results[0].meta[PARTNER] = origin(partner)
         if len(vals) > 1:
             results = [emit(operator.getitem, results[0], index, val=each) for index, each in enumerate(vals)]
-        results = [self._shaped_like(old, new, emit) for old, new in zip(self._stored, results, strict=True)]
+        count = len(self._stored)
+        results[count:] = self._ending.emit_results(results[count:], self._sizes, emit)
+        results = [self._shaped_like(old, new, emit) for old, new in zip(self._results, results, strict=True)]
         sizes = [self._sizes.emit(size_key(node.meta["val"]), emit) for node in self._size_readers]
         return [*results, *(size for size in sizes if isinstance(size, Node))]
+
+    def _vals(self, a: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The metadata of the op's results."""
+        vals = [
+            _viewed(node, () if self._members[node].role == "colsum" else a.shape[:-1])
+            for node in self._stored
+        ]
+        if self.epilogue.has_softmax:
+            return *vals, *(_viewed(node, a.shape[:-1]) for node in self._ending.results)
+        return *vals, *(a.new_empty((*a.shape[:-1], 1), dtype=torch.float32) for _ in self._ending.outputs)
 
     def _emit_a(self, weight: Node, emit: Emit) -> Node:
         a = self._product.a
@@ -162,9 +211,8 @@ class Replacement:
         rows, columns, depth, matrices = map(size_hint, sizes)
         if rows is None or columns is None or depth is None or matrices is None:
             return "its size depends on data, so no kernel can be expected to win"
-        bound = bind_types(
-            self.epilogue, result.dtype, tuple(type_of(val(each.value)) for each in self._sides)
-        )
+        read = (each.value.node if isinstance(each.value, Labels) else each.value for each in self._sides)
+        bound = bind_types(self.epilogue, result.dtype, tuple(type_of(val(each)) for each in read))
         columns //= 1 + self._region.packed
         return why_slower(bound, rows, columns, depth, result.device, matrices)
 

@@ -12,14 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.fx.node import map_arg
 
-from fusepass._torch import core_decompositions, outside_tracing
 from fusepass.engine.nodes import is_contiguous, is_dense, shape, val
 from fusepass.engine.pattern import Context, Emit, Match, Pattern, Refusal
-from fusepass.engine.retrace import stand_ins, trace_on
+from fusepass.engine.retrace import emit_graph, stand_ins, trace_at
 from fusepass.engine.rewrite import LABEL
 from fusepass.patterns.defined import DEFINED, PatternError, check_name
 from fusepass.patterns.fusion_checks import check_agreement, check_graphs, check_signatures
@@ -58,17 +56,6 @@ class _UserPattern(Pattern):
         return self.key()
 
 
-def _tracing_options(level: str) -> dict[str, Any]:
-    """A graph holds a function in one of four forms."""
-    if level == "inductor":
-        from fusepass._inductor import select_decomp_table
-
-        return {"decomposition_table": select_decomp_table()}
-    if level == "core":
-        return {"decomposition_table": core_decompositions()}
-    return {"pre_dispatch": level == "export"}
-
-
 class _Fusion:
     def __init__(
         self, name: str, match: Any, replacement: Any, guards: tuple[Guard, ...], example: Sequence[Tensor]
@@ -76,17 +63,11 @@ class _Fusion:
         self.name, self.function, self.replacement, self.guards = name, match, replacement, guards
         self.parameters = check_signatures(match, replacement, guards, example)
         self._example = [x.detach() for x in example]
-        self._outline = functools.cache(lambda level: self._trace(self.function, self._example, level))
-        check_graphs(
-            self.parameters, self._outline("export"), self._trace(replacement, self._example, "export")
-        )
+        self._outline = functools.cache(lambda level: trace_at(self.function, self._example, level))
+        check_graphs(self.parameters, self._outline("export"), trace_at(replacement, self._example, "export"))
         if reason := self.why_not(self._example):
             raise PatternError(f"a guard refuses the example: {reason}")
         check_agreement(match, replacement, self._example)
-
-    def _trace(self, function: Any, vals: Sequence[Tensor], level: str) -> Graph:
-        with outside_tracing():
-            return trace_on(function, vals, **_tracing_options(level))
 
     def match(self, node: Node, context: Context) -> Match | Refusal | None:
         if not is_dense(node) or node.op != "call_function":
@@ -104,7 +85,7 @@ class _Fusion:
             if not all(map(is_dense, inputs)):
                 continue
             try:
-                traced = self._trace(self.function, [val(each) for each in inputs], level)
+                traced = trace_at(self.function, [val(each) for each in inputs], level)
             except _SHAPE_ERRORS:
                 continue  # the function does not take tensors of these shapes, so they are not its inputs
             given = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
@@ -129,7 +110,7 @@ class _Fusion:
 
     def _replace(self, root: Node, inputs: list[Node], level: str) -> Match | Refusal:
         try:
-            traced = self._trace(self.replacement, [val(each) for each in inputs], level)
+            traced = trace_at(self.replacement, [val(each) for each in inputs], level)
         except _SHAPE_ERRORS as error:
             return Refusal(
                 f"{self.name}: the replacement does not take these tensors ({str(error).splitlines()[0]})"
@@ -139,22 +120,16 @@ class _Fusion:
             return Refusal(f"{self.name}: the replacement gives another shape, dtype or layout here")
 
         def build(emit: Emit) -> list[Node]:
-            made = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
-            for node in traced.nodes:
-                if node.op == "call_function":
-                    args, kwargs = map_arg((node.args, node.kwargs), made.__getitem__)
-                    made[node] = emit(node.target, *args, val=node.meta.get("val"), kwargs=kwargs)
-            made[result].meta |= {"val": val(root), LABEL: self.name}
-            return [made[result]]
+            made = emit_graph(traced, inputs, emit)
+            made.meta |= {"val": val(root), LABEL: self.name}
+            return [made]
 
         nodes = between(root, inputs)
         costly = [node for node in nodes if node.all_input_nodes and not is_incidental(node)]
         return Match(self.name, nodes=nodes, costly=costly, inputs=inputs, outputs=[root], build=build)
 
     def fingerprint(self) -> str:
-        traces = [
-            str(self._trace(each, self._example, "export")) for each in (self.function, self.replacement)
-        ]
+        traces = [str(trace_at(each, self._example, "export")) for each in (self.function, self.replacement)]
         functions = (self.function, self.replacement, *self.guards)
         return hashlib.sha256(
             repr((self.name, traces, [_identity(each) for each in functions])).encode()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusepass.epilogue.program import Epilogue
 from fusepass.triton_kernels.codegen import epilogue_function
 from fusepass.triton_kernels.problem import Matrix, Problem
 from fusepass.triton_kernels.routes import Route
@@ -62,11 +63,13 @@ class Wiring:
 
     products: int
     sides: tuple[str, ...]  # their kinds, with "one group" for groups that no tile straddles
-    outputs: tuple[str, ...]
+    fills_tile: tuple[bool, ...]  # for each side, whether reading it gives a whole tile of values
+    outputs: tuple[str, ...]  # see `output_kinds`
     parts: tuple[int, ...]  # for each output, how many outputs lie side by side in its tensor
     places: tuple[int, ...]  # and which of those it is
     slots: tuple[int, ...]  # for each output, the tensor map that stores it, or -1 if pointers do
     ragged: bool  # whether column sums have to leave out rows past the last
+    ragged_columns: bool  # and row reductions columns
     int64: bool
 
 
@@ -94,25 +97,31 @@ def places(problem: Problem) -> list[Place]:
     return [Place(tensor, part, len(parts)) for tensor, parts in results for part in range(len(parts))]
 
 
+def output_kinds(epilogue: Epilogue) -> tuple[str, ...]:
+    """With "pick" for a row sum that needs no partial sums, because it has one term."""
+    return tuple("pick" if epilogue.is_pick(output) else output.kind for output in epilogue.outputs)
+
+
 def epilogue_arguments(
-    problem: Problem, tile_rows: int, ragged: bool = True, staged: Sequence[int] = ()
+    problem: Problem, piece: tuple[int, int], ragged: bool = True, staged: Sequence[int] = ()
 ) -> dict[str, Any]:
-    """`staged` lists the outputs that leave by TMA. A column sum's tensor holds its partial sums."""
-    bound, placed = problem.bound, places(problem)
-    kinds = tuple(output.kind for output in bound.epilogue.outputs)
+    """`staged` lists the outputs that leave by TMA. A reduction's tensor holds its partial results."""
+    bound, placed, kinds = problem.bound, places(problem), output_kinds(problem.bound.epilogue)
     outputs = [
         Pointer(place.tensor, dtype if kind == "store" else torch.float32)
         for place, kind, dtype in zip(placed, kinds, bound.output_dtypes, strict=True)
     ]
-    sides = [_side(problem, index, tile_rows) for index in range(len(problem.sides))]
+    sides = [_side(problem, index, piece[0]) for index in range(len(problem.sides))]
     wiring = Wiring(
         problem.products,
         tuple(kind for kind, _ in sides),
+        tuple(kind in ("tile", "groups", "labels") for kind, _ in sides),
         kinds,
         tuple(place.parts for place in placed),
         tuple(place.part for place in placed),
         tuple(staged.index(index) if index in staged else -1 for index in range(len(kinds))),
         ragged and "colsum" in kinds,
+        bound.epilogue.reduces_rows and problem.columns % piece[1] != 0,
         problem.overflows_int32,
     )
     return {

@@ -1,7 +1,7 @@
 """Picks a route from shape, dtype and card: a stored tuning if there is one, else a small rule.
 
 The thresholds come from prototypes of these kernels, measured on an H100. Gated and batched products
-have no measurements of their own, and count as the plain product with the same tiles.
+and classifier heads have no measurements of their own, and count as the plain product with the same tiles.
 
 Nothing here looks at how many values an epilogue stores: a checkpoint's recompute may store one more than
 its forward did, and must still take the same route to give the same bits.
@@ -39,6 +39,12 @@ MANY_WAVES = 24
 SLOWDOWN = 1.13
 # The pass over memory that fusing saves takes as long as this much more depth.
 SAVED_DEPTH, SAVED_DEPTH_WITH_SUM = 530, 780
+# A softmax reads a shorter row only once, so knowing its maximum and sum beforehand saves nothing.
+LONG_ROW = 2**14
+# Fewer logits stay in L2, and are not worth the launches that finish a head.
+FEW_LOGITS = 2**24
+# Training repeats the product of a loss, for the memory's sake. That costs more the deeper it is.
+DEEPEST_REPEATED = 2048
 
 
 class Case(NamedTuple):
@@ -54,15 +60,15 @@ class Case(NamedTuple):
     products: int
     batch: int
     saved_depth: int
+    head: str  # "softmax", "loss" if it writes no tile, "loss and logits", or ""
 
     @staticmethod
     def of(bound: Bound, rows: int, columns: int, depth: int, tf32: bool, batch: int) -> Case:
         reads_tile, products = "tile" in bound.epilogue.sides, 2 if bound.epilogue.is_gated else 1
         calls = library_calls(bound)
         sizes = rows // batch, columns, depth
-        return Case(
-            bound.dtype, tf32, *sizes, reads_tile, calls, products, batch, _saved_depth(bound.epilogue)
-        )
+        savings = _saved_depth(bound.epilogue), _head(bound.epilogue)
+        return Case(bound.dtype, tf32, *sizes, reads_tile, calls, products, batch, *savings)
 
     @property
     def key(self) -> str:
@@ -71,6 +77,7 @@ class Case(NamedTuple):
         words += [f"M<={_power_of_two(self.rows)}", f"N={self.columns}", f"K={self.depth}"]
         words += [f"batch<={_power_of_two(self.batch)}"] * (self.batch > 1) + ["gated"] * (self.products == 2)
         words += ["tile"] * self.reads_tile + ["library"] * bool(self.library_calls)
+        words += [self.head] * bool(self.head)
         return " ".join(words)
 
     @property
@@ -88,7 +95,15 @@ class Case(NamedTuple):
         return math.prod(map(_busy_share, sizes))
 
 
+def _head(epilogue: Epilogue) -> str:
+    if epilogue.reduces_rows:
+        return "loss and logits" if any(output.kind == "store" for output in epilogue.outputs) else "loss"
+    return "softmax" if epilogue.has_softmax else ""
+
+
 def _saved_depth(epilogue: Epilogue) -> int:
+    if _head(epilogue) == "loss":
+        return 2 * SAVED_DEPTH  # the other route writes and reads its chunks in fp32
     if epilogue.is_gated:
         return SAVED_DEPTH * 3 // 4  # after two products that pass moves three tiles, not four
     if any(output.kind == "colsum" for output in epilogue.outputs):
@@ -137,10 +152,25 @@ def why_slower(
     if 0 in (rows, columns, depth, batch):
         return "the product is empty"
     case = Case.of(bound, rows, columns, depth, bound.dtype == torch.float32 and _torch.allows_tf32(), batch)
+    if case.head and rows * columns < FEW_LOGITS:
+        return f"at {_size(case)} the logits stay in the cache, so fusing the head would only add launches"
     if stored := tuned.load(card).get(case.key):
         return f"tuning on {card.name} found cuBLAS faster at this shape" if stored == routes.CUBLAS else None
     chosen = _rule(case, card)
     return chosen if isinstance(chosen, str) else None
+
+
+def why_not_repeat(epilogue: Epilogue, depth: int, device: torch.device) -> str | None:
+    """Why training should keep a loss's logits, where the fused backward would compute them again."""
+    if not epilogue.reduces_rows or cards.card_of(device) is INTERPRETER:
+        return None
+    if _head(epilogue) != "loss":
+        return "the logits are also read elsewhere, so repeating the product in the backward saves no memory"
+    if depth > DEEPEST_REPEATED:
+        return (
+            f"the backward would repeat the product, which at K={depth} costs more than the memory is worth"
+        )
+    return None
 
 
 def fingerprint() -> str:
@@ -154,6 +184,8 @@ def fingerprint() -> str:
 def _rule(case: Case, card: Card) -> Route | str:
     """The route, or the reason for leaving the product to cuBLAS."""
     fp32 = case.dtype == torch.float32
+    if case.head == "softmax" and case.columns < LONG_ROW:
+        return f"a softmax over {case.columns} columns reads them only once as it is"
     if case.tiny and case.rows <= routes.DECODE.rows:
         return routes.DECODE_FP32 if fp32 else routes.DECODE
     if case.tiny:
@@ -169,7 +201,8 @@ def _rule(case: Case, card: Card) -> Route | str:
     if case.batch > 1 and case.fills(chosen) < BUSY:
         return f"at {_size(case)} much of each tile of the fused kernel would lie outside its matrix"
     multiple = 16 if chosen.kernel == "portable" else 8
-    if case.columns % multiple or case.depth % multiple:
+    # A loss writes no tile, so any number of classes will do.
+    if (case.columns % multiple and case.head != "loss") or case.depth % multiple:
         return (
             f"the fused kernel is fast only where N and K are multiples of {multiple}, not at {_size(case)}"
         )

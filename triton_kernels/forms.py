@@ -18,6 +18,7 @@ import torch
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.expr import Expr, Operand, call, fold, rebuilt, walk
 from fusepass.epilogue.primitives import expand, where
+from fusepass.epilogue.program import ROW_REDUCTIONS
 from fusepass.triton_kernels import user_forms
 from fusepass.triton_kernels.user_forms import UserForm
 
@@ -139,8 +140,10 @@ FAST: Forms = {
 
 def is_fast(bound: Bound) -> bool:
     outputs = zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)
-    stored = [dtype for output, dtype in outputs if output.kind == "store" and dtype != torch.bool]
-    return all(dtype.itemsize <= 2 for dtype in (bound.dtype, *(stored or bound.output_dtypes)))
+    # Row reductions are fp32 whatever they reduce, so they have no say.
+    typed = [(output.kind, dtype) for output, dtype in outputs if output.kind not in ROW_REDUCTIONS]
+    stored = [dtype for kind, dtype in typed if kind != "colsum" and dtype != torch.bool]
+    return all(dtype.itemsize <= 2 for dtype in (bound.dtype, *(stored or [dtype for _, dtype in typed])))
 
 
 def lower(values: Sequence[Expr], fast: bool, users: Sequence[UserForm]) -> list[Expr]:

@@ -241,7 +241,8 @@ def _worker(
             values = _sides(staged, vectors[h], sides, top, m, n + h * HALF_N, M, N, h, HALF, WIRING, STAGING)
             results = EPILOGUE(halves[h], values)
             _send(staged, results, i * BLOCK_M, j * BLOCK_N + h * HALF_N, h, STAGING)
-            tiles.write_all(outputs, results, tiles.offset(i, WIRING), m, n + h * HALF_N, M, N, WIRING)
+            row, column = tiles.offset(i, WIRING), tiles.offset(2 * j + h, WIRING)
+            tiles.write_all(outputs, results, row, column, m, n + h * HALF_N, M, N, WIRING)
         lap += 1  # noqa: SIM113 (a kernel has no enumerate)
     tma.store_wait(0)  # shared memory must outlive the copies that read it
 
@@ -328,7 +329,7 @@ def _vectors(
     for s in gl.static_range(len(sides)):
         values += (
             n
-            if WIRING.sides[s] == "tile" or WIRING.sides[s] == "groups"
+            if WIRING.fills_tile[s]
             else tiles.read(sides[s], top, m, n, M, N, gl.constexpr(WIRING.sides[s])),
         )
     return values
@@ -354,7 +355,7 @@ def _sides(
     for s in gl.static_range(len(sides)):
         if STAGING.slots[s] >= 0:
             x = staged.load_buffers[STAGING.slots[s]].index(H % STAGING.ahead).load(LAYOUT)
-        elif WIRING.sides[s] == "tile" or WIRING.sides[s] == "groups":
+        elif WIRING.fills_tile[s]:
             x = tiles.read(sides[s], top, m, n, M, N, gl.constexpr(WIRING.sides[s]))
         else:
             x = vectors[s]
@@ -394,7 +395,7 @@ def launch(problem: Problem, route: Route, card: Card) -> Launch:
         "batch": batch if problem.batch > 1 else (),
         **tma_arguments(problem, route, half, staging.stores),
         **{f"load{slot}": loads[slot] if slot < len(loads) else None for slot in range(LOAD_SLOTS)},
-        **epilogue_arguments(problem, route.rows, problem.rows % route.rows != 0, staging.stores),
+        **epilogue_arguments(problem, half, problem.rows % route.rows != 0, staging.stores),
         "K": problem.depth,
         "STAGING": staging,
         "STAGES": route.stages if staging.roomy else min(route.stages, 4),

@@ -10,11 +10,12 @@ import torch
 
 from fusepass.epilogue.bind import Bound, bind, bind_types
 from fusepass.epilogue.dtypes import type_of
-from fusepass.epilogue.evaluate import evaluate, evaluate_product
+from fusepass.epilogue.evaluate import check_labels, evaluate, evaluate_product
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.text import EpilogueError, parse
-from fusepass.triton_kernels import _torch, cards, choice
+from fusepass.triton_kernels import _torch, cards, choice, chunks
 from fusepass.triton_kernels.problem import ALIGNMENT, Problem, describe
+from fusepass.triton_kernels.routes import CUBLAS, MEDIUM, Route, candidates
 
 MAX_PLANS = 1024
 
@@ -48,6 +49,31 @@ def pointwise(x: torch.Tensor, sides: Sequence[torch.Tensor], epilogue: Epilogue
     key = _signature(epilogue, (x, *sides))
     plan, _ = _plans.get(key) or _remember(key, _plan_pointwise(x, sides, epilogue), None)
     return plan(x, *sides)
+
+
+def route_of(bound: Bound, a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor]) -> Route | None:
+    """The route that `gemm` takes for these tensors; None for ATen."""
+    problem = describe(bound, (a, b), sides)
+    card = _card_for(problem)
+    return choice.route(problem, card) if card else None
+
+
+def on_route(
+    bound: Bound, route: Route | None, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """One chunk of a product with row reductions, or of its backward.
+
+    Its product is never rounded to 16 bits, on any route. The backward subtracts the forward's maximum from
+    it, and takes the exponential of any difference between the two.
+    """
+    if route is None:
+        return in_aten(bound, a, b, *sides)
+    operands: tuple[torch.Tensor, ...] = (a, b)
+    if route == CUBLAS:
+        operands = (chunks.wide_product(a.reshape(-1, a.shape[-1]), b).view(*a.shape[:-1], -1),)
+    key = _signature((bound, route), (*operands, *sides))
+    plan, _ = _plans.get(key) or _remember(key, _plan_on_route(describe(bound, operands, sides), route), None)
+    return plan(*operands, *sides)
 
 
 def forget_plans() -> None:
@@ -106,11 +132,45 @@ def _plan_gemm(
     bound = bind(parse(text), a, b, sides, c)
     problem = describe(bound, (a, b) if c is None else (a, b, c), sides)
     card = _card_for(problem)
-    if card is None:
-        return functools.partial(in_aten, bound), None
+    if card:
+        plan = plan_for(problem, choice.route(problem, card), card)
+    else:
+        plan = _in_chunks(bound, None) if bound.epilogue.reduces_rows else functools.partial(in_aten, bound)
+    if "labels" in bound.epilogue.sides:
+        plan = functools.partial(_with_checked_labels, bound.epilogue, plan)
+    return plan, problem if card else None
+
+
+def _with_checked_labels(
+    epilogue: Epilogue, plan: Plan, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    check_labels(epilogue, sides, b.shape[-1], at_once=a.is_cpu)
+    return plan(a, b, *sides)
+
+
+def plan_for(problem: Problem, route: Route, card: cards.Card) -> Plan:
+    from fusepass.triton_kernels import plans, softmax  # imports Triton
+
+    if problem.bound.epilogue.has_softmax:
+        return softmax.plan(problem, route, card)
+    if problem.bound.epilogue.reduces_rows and route == CUBLAS:
+        return _in_chunks(problem.bound, route)
+    return plans.product_plan(problem, route, card)
+
+
+def _in_chunks(bound: Bound, route: Route | None) -> Plan:
+    return functools.partial(chunks.forward, functools.partial(on_route, bound, route), bound.epilogue)
+
+
+def _plan_on_route(problem: Problem, route: Route) -> Plan:
     from fusepass.triton_kernels import plans  # imports Triton
 
-    return plans.product_plan(problem, choice.route(problem, card), card), problem
+    card = cards.card_of(problem.device)
+    assert card is not None
+    if route == CUBLAS:
+        return plans.pointwise_plan(problem, card)
+    # TMA cannot serve the last few of an odd number of columns.
+    return plans.product_plan(problem, route if route in candidates(problem, card) else MEDIUM, card)
 
 
 def _plan_pointwise(x: torch.Tensor, sides: Sequence[torch.Tensor], epilogue: Epilogue) -> Plan:

@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from fusepass.epilogue.bind import Bound
-from fusepass.epilogue.expr import ACCS, Expr, substitute, walk
+from fusepass.epilogue.expr import ACC, ACCS, Expr, substitute, walk
 from fusepass.epilogue.program import Output
-from fusepass.triton_kernels import _torch, _triton, pointwise, sums
-from fusepass.triton_kernels.arguments import Launch, Pointer
+from fusepass.triton_kernels import _torch, _triton, pointwise
+from fusepass.triton_kernels.arguments import Launch
 from fusepass.triton_kernels.cards import INTERPRETER, Card
 from fusepass.triton_kernels.problem import Matrix, Problem
+from fusepass.triton_kernels.results import Results
 from fusepass.triton_kernels.routes import CUBLAS, Route
 
 Plan = Callable[..., tuple[torch.Tensor, ...]]  # takes the operands, then the sides
@@ -36,7 +37,7 @@ def product_plan(problem: Problem, route: Route, card: Card) -> Plan:
     if route == CUBLAS:
         return _cublas_plan(problem, card)
     with _preparing(problem.device, card):
-        return _kernel_plan(problem, card, fitted(problem, route, card), route.rows)
+        return _kernel_plan(problem, card, fitted(problem, route, card), route.piece)
 
 
 def pointwise_plan(problem: Problem, card: Card) -> Plan:
@@ -74,28 +75,19 @@ def _made_current(index: int) -> Iterator[None]:
         yield
 
 
-def _kernel_plan(problem: Problem, card: Card, launch: Launch, tile_rows: int) -> Plan:
-    bound, device, copied = problem.bound, problem.device, problem.copied
-    first, partial_rows = len(problem.inputs), problem.batch * -(-problem.height // tile_rows)
-    fresh = bound.result_types(problem.shape)
-    launches, results = [launch], list(range(first, first + len(fresh)))
-    for index, parts in enumerate(bound.epilogue.results):
-        if bound.epilogue.outputs[parts[0]].kind == "colsum":
-            (width,), dtype = fresh[index]
-            partials, total = Pointer(first + index, torch.float32), Pointer(first + len(fresh), dtype)
-            launches.append(sums.launch(partials, total, partial_rows, width))
-            fresh.append(fresh[index])
-            fresh[index], results[index] = ((partial_rows, width), torch.float32), total.tensor
+def _kernel_plan(problem: Problem, card: Card, launch: Launch, piece: tuple[int, int]) -> Plan:
+    device, copied, results = problem.device, problem.copied, Results(problem, piece)
+    launches, fresh, returned = [launch, *results.launches], results.fresh, results.returned
     run = _interpreted(launches) if card is INTERPRETER else _on_card(launches, device.index)
 
     def plan(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         tensors = list(inputs)
         for index in copied:
             tensors[index] = tensors[index].contiguous()
-        for shape, dtype in fresh:
-            tensors.append(torch.empty(shape, dtype=dtype, device=device))
+        for shape, dtype, make in fresh:
+            tensors.append(make(shape, dtype=dtype, device=device))
         run(tensors)
-        return tuple([tensors[index] for index in results])
+        return tuple([tensors[index] for index in returned])
 
     return plan
 
@@ -137,7 +129,7 @@ def _cublas_plan(problem: Problem, card: Card) -> Plan:
         bound = bound if bias is None else _substituted(bound, bias, acc)
     products = (Matrix.dense(bound.dtype, problem.rows, problem.columns),) * count
     copied = tuple(index - 1 for index in problem.copied if index > count)
-    finish = pointwise_plan(dataclasses.replace(problem, bound=bound, operands=products, copied=copied), card)
+    finish = _finish(dataclasses.replace(problem, bound=bound, operands=products, copied=copied), card)
     shape = (problem.height, problem.depth) if problem.batch == 1 else (problem.batch, -1, problem.depth)
 
     def plan(a: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -145,6 +137,13 @@ def _cublas_plan(problem: Problem, card: Card) -> Plan:
         return finish(*[multiply(a, rest[at], sides) for at, multiply in enumerate(multiplies)], *sides)
 
     return plan
+
+
+def _finish(problem: Problem, card: Card) -> Plan:
+    bound = problem.bound
+    if bound.epilogue.outputs == (Output("store", ACC),) and bound.output_dtypes == (bound.dtype,):
+        return lambda product, *sides: (product.view(problem.shape),)  # as before a plain softmax
+    return pointwise_plan(problem, card)
 
 
 def _multiply(problem: Problem, addend: int | None) -> Callable[..., torch.Tensor]:

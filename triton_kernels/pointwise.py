@@ -25,25 +25,25 @@ def fusepass_pointwise(
 ) -> None:
     tile = tiles.offset(tl.program_id(0), WIRING)
     per_row = (N - 1) // BLOCK_N + 1
-    i = tile // per_row
+    i, j = tile // per_row, tile % per_row
     m = i * BLOCK_M + tl.arange(0, BLOCK_M)
-    n = tile % per_row * BLOCK_N + tl.arange(0, BLOCK_N)
+    n = j * BLOCK_N + tl.arange(0, BLOCK_N)
     accs: tl.tuple = ()
     for p in tl.static_range(len(products)):
         accs += (steps.widen(tiles.read(products[p], i * BLOCK_M, m, n, M, N, "tile")),)
-    tiles.finish(accs, sides, outputs, i, i * BLOCK_M, m, n, M, N, EPILOGUE, WIRING)
+    tiles.finish(accs, sides, outputs, i, j, i * BLOCK_M, m, n, M, N, EPILOGUE, WIRING)
 
 
-def launch(problem: Problem, card: Card) -> tuple[Launch, int]:
-    """The launch, and the height of its tiles."""
+def launch(problem: Problem, card: Card) -> tuple[Launch, tuple[int, int]]:
+    """The launch, and the size of its tiles."""
     # Tall tiles leave few partial sums to finish, and the interpreter pays by the program.
     tall = card is INTERPRETER or any(output.kind == "colsum" for output in problem.bound.epilogue.outputs)
     height, warps = (64, 8) if tall else (16, 4)
     arguments = {
         "products": tuple(strided(*each) for each in enumerate(problem.operands)),
-        **epilogue_arguments(problem, height),
+        **epilogue_arguments(problem, (height, BLOCK_N)),
         "BLOCK_M": height,
         "BLOCK_N": BLOCK_N,
     }
     programs = -(-problem.rows // height) * -(-problem.columns // BLOCK_N)
-    return Launch(fusepass_pointwise, programs, arguments, {"num_warps": warps}), height
+    return Launch(fusepass_pointwise, programs, arguments, {"num_warps": warps}), (height, BLOCK_N)

@@ -63,7 +63,7 @@ def fusepass_portable(
         # Sides and outputs number their rows through the whole batch.
         i += matrix * ((M - 1) // BLOCK_M + 1)
         top, m, M = top + matrix * M, m + matrix * M, M + matrix * M
-    tiles.finish(accs, sides, outputs, i, top, m, n, M, N, EPILOGUE, WIRING)
+    tiles.finish(accs, sides, outputs, i, j, top, m, n, M, N, EPILOGUE, WIRING)
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def launch(problem: Problem, route: Route, card: Card) -> Launch:
         "b": strided(1, problem.operands[1]),
         "c": strided(2, problem.operands[2]) if problem.products == 2 else None,
         "batch_strides": tuple(each.batch_stride for each in problem.operands if problem.batch > 1),
-        **epilogue_arguments(problem, route.rows),
+        **epilogue_arguments(problem, route.piece),
         "M": problem.height,
         "K": _triton.loop_bound(problem.depth),
         "PRECISION": fp32_precision if problem.bound.dtype == torch.float32 else None,

@@ -23,6 +23,11 @@ class Route(NamedTuple):
             return "cuBLAS + pointwise"
         return f"{self.kernel} {self.rows}x{self.columns}x{self.depth}, {self.stages} stages"
 
+    @property
+    def piece(self) -> tuple[int, int]:
+        """The rows and columns of one product that the epilogue finishes at a time."""
+        return self.rows, self.columns // {"hopper": 2, "wide": 4}.get(self.kernel, 1)
+
     def tiles(self, problem: Problem) -> int:
         return problem.batch * self.tiles_in(problem.height, problem.products * problem.columns)
 

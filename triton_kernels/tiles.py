@@ -1,7 +1,8 @@
 """What every kernel does with a tile: find it, read its side inputs, and write its outputs by pointer.
 
 Gluon kernels call these too, so nothing here creates a tensor that would need a layout. `m` and `n` are
-the tile's row and column numbers, and may run past M and N. `top` is its first row.
+the tile's row and column numbers, and may run past M and N. `top` is its first row. Counted in the
+pieces that a kernel finishes at a time, it lies at `i` and `j`.
 """
 
 import triton
@@ -50,6 +51,8 @@ def read(
         )[None, :]
     elif KIND == "column":
         x = tl.load(side.pointer + m * side.row_stride, m < M)[:, None]
+    elif KIND == "labels":
+        x = tl.cast(tl.load(side.pointer + m * side.row_stride, m < M), n.dtype)[:, None] == n[None, :]
     else:
         rows = m // side.group_rows if KIND == "groups" else m
         at = rows[:, None] * side.row_stride + n[None, :] * side.column_stride
@@ -62,23 +65,49 @@ def write_all(
     outputs: tl.tuple,
     results: tl.tuple,
     i: tl.tensor,
+    j: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     WIRING: tl.constexpr,
 ) -> None:
-    """Writes the outputs that go by pointer. Column sums become row `i` of their partial sums."""
+    """Writes the outputs that go by pointer. A reduction writes one row of its partial results."""
     for o in tl.static_range(len(outputs)):
         # The right half's alignment follows from what the compiler knows of N.
         first = outputs[o] + N if WIRING.places[o] else outputs[o]
         if WIRING.outputs[o] == "colsum":
             x = tl.where(m[:, None] < M, results[o], 0.0) if WIRING.ragged else results[o]
             tl.store(first + i * WIRING.parts[o] * N + n, tl.sum(x, 0), n < N)
-        elif WIRING.slots[o] < 0:
+        elif WIRING.outputs[o] == "pick":
+            picked = tl.sum(results[o], 1)
+            tl.store(first + m, picked, (m < M) & (picked != 0))
+        elif WIRING.outputs[o] == "rowsum":
+            _write_partial(first, tl.sum(_inside(results[o], n, N, 0.0, WIRING), 1), j, m, n, M, N)
+        elif WIRING.outputs[o] == "rowmax":  # with the rowsumexp that follows it
+            x = _inside(results[o], n, N, -float("inf"), WIRING)
+            maximum = tl.max(x, 1)
+            # A piece may be all -inf, where its row is not.
+            shift = tl.where(tl.abs(maximum) == float("inf"), 0.0, maximum)
+            _write_partial(first, maximum, j, m, n, M, N)
+            _write_partial(outputs[o + 1], tl.sum(tl.exp(x - shift[:, None]), 1), j, m, n, M, N)
+        elif WIRING.outputs[o] == "store" and WIRING.slots[o] < 0:
             x = steps.narrow(results[o], outputs[o].dtype.element_ty)
             at = m[:, None] * WIRING.parts[o] * N + n[None, :]
             tl.store(first + at, x, (m[:, None] < M) & (n[None, :] < N))
+
+
+@triton.jit
+def _inside(x: tl.tensor, n: tl.tensor, N: tl.tensor, OTHER: tl.constexpr, WIRING: tl.constexpr) -> tl.tensor:
+    return tl.where(n[None, :] < N, x, OTHER) if WIRING.ragged_columns else x
+
+
+@triton.jit
+def _write_partial(
+    partials: tl.tensor, x: tl.tensor, j: tl.tensor, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor
+) -> None:
+    # The last piece of a tile may lie wholly past the edge.
+    tl.store(partials + j * M + m, x, (m < M) & (j * n.shape[0] < N))
 
 
 @triton.jit
@@ -87,6 +116,7 @@ def finish(
     sides: tl.tuple,
     outputs: tl.tuple,
     i: tl.tensor,
+    j: tl.tensor,
     top: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -100,5 +130,5 @@ def finish(
     for s in tl.static_range(len(sides)):
         values += (steps.widen(read(sides[s], top, m, n, M, N, tl.constexpr(WIRING.sides[s]))),)
     results = EPILOGUE(accs, values)
-    write_all(outputs, results, i, m, n, M, N, WIRING)
+    write_all(outputs, results, i, j, m, n, M, N, WIRING)
     return results

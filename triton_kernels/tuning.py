@@ -89,13 +89,11 @@ def _card(device: torch.device) -> Card:
 
 
 def _times(problems: Sequence[Problem], card: Card) -> dict[Route, float | None]:
-    from fusepass.triton_kernels import plans  # imports Triton
-
     able = [routes.candidates(problem, card) for problem in problems]
     totals = {route: 0.0 for route in able[0] if all(route in each for each in able)}
     wrong: set[Route] = set()
     for problem in problems:
-        contenders = {route: plans.product_plan(problem, route, card) for route in totals}
+        contenders = {route: launch.plan_for(problem, route, card) for route in totals}
         wrong |= _wrong(problem, contenders)
         inputs = [_inputs(problem, seed, exact=False) for seed in range(INPUT_SETS)]
         calls = {
@@ -138,7 +136,9 @@ def _inputs(problem: Problem, seed: int, exact: bool) -> list[torch.Tensor]:
         strides = matrix.batch_stride, matrix.row_stride, matrix.column_stride
         end = start + sum((n - 1) * stride for n, stride in zip(size, strides, strict=True)) + 1
         values = torch.randn(end, generator=generator, device=problem.device)
-        values = values > 0 if matrix.dtype == torch.bool else (values.sign() if exact else values) * scale
+        values = (
+            (values.sign() if exact else values) * scale if matrix.dtype.is_floating_point else values > 0
+        )
         return values.to(matrix.dtype).as_strided(size, strides, start).squeeze(0)
 
     weights, scale = range(1, len(problem.operands)), 0.5 ** (problem.depth.bit_length() // 2)

@@ -11,9 +11,9 @@ from fusepass.triton_kernels import steps, tiles
 from fusepass.triton_kernels.arguments import Launch, epilogue_arguments, tma_arguments, tma_stores
 from fusepass.triton_kernels.cards import Card
 from fusepass.triton_kernels.problem import Problem
-from fusepass.triton_kernels.routes import Route
+from fusepass.triton_kernels.routes import WIDE, Route
 
-PIECE = tl.constexpr(64)  # columns finished at a time
+PIECE = tl.constexpr(WIDE.piece[1])
 STAGED = 2  # the outputs whose pieces fit in shared memory beside four stages
 
 
@@ -71,8 +71,8 @@ def _finish(
     else:
         m = tiles.offset(i * HEIGHT + tl.arange(0, HEIGHT), WIRING)
         n = tiles.offset(column + tl.arange(0, WIDTH), WIRING)
-        row = tiles.offset(i, WIRING)
-        results = tiles.finish((acc,), sides, outputs, row, row * HEIGHT, m, n, M, N, EPILOGUE, WIRING)
+        row, j = tiles.offset(i, WIRING), tiles.offset(column // WIDTH, WIRING)
+        results = tiles.finish((acc,), sides, outputs, row, j, row * HEIGHT, m, n, M, N, EPILOGUE, WIRING)
         for o in tl.static_range(len(outputs)):
             if WIRING.slots[o] >= 0:
                 store = stores[WIRING.slots[o]]
@@ -82,8 +82,8 @@ def _finish(
 def launch(problem: Problem, route: Route, card: Card) -> Launch:
     staged = list(tma_stores(problem))[:STAGED]
     arguments = {
-        **tma_arguments(problem, route, (route.rows, PIECE.value), staged),
-        **epilogue_arguments(problem, route.rows, staged=staged),
+        **tma_arguments(problem, route, route.piece, staged),
+        **epilogue_arguments(problem, route.piece, staged=staged),
         "K": problem.depth,
     }
     programs = min(route.tiles(problem), card.processors)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -43,8 +43,10 @@ class Turn(enum.IntEnum):
 
     USERS = 0
     GATED = 1
-    ACTIVATIONS = 2
-    ARITHMETIC = 3
+    LOSSES = 2
+    SOFTMAXES = 3
+    ACTIVATIONS = 4
+    ARITHMETIC = 5
 
 
 Matcher = Callable[[Node, "Context"], Match | Refusal | None]
@@ -109,6 +111,15 @@ class Context:
         if not all(is_movable(each) or reads_metadata_only(each) for each in waiting):
             return "is computed after a random or ordered op that reads the product"
         return None
+
+
+def reached(first: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], limit: int) -> list[Node]:
+    """The nodes found by going from neighbour to neighbour, nearest first, until there are about `limit`."""
+    found = list(dict.fromkeys(first))
+    for node in found:
+        if len(found) < limit:
+            found += [each for each in neighbours(node) if each not in found]
+    return found
 
 
 def users_up_to(nodes: Sequence[Node], last: Node) -> set[Node]:

@@ -7,11 +7,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.node import map_arg
 
-from fusepass._torch import FakeTensorMode, enable_python_dispatcher, size_key
+from fusepass._torch import (
+    FakeTensorMode,
+    core_decompositions,
+    enable_python_dispatcher,
+    outside_tracing,
+    size_key,
+)
+from fusepass.engine.nodes import val
+from fusepass.engine.pattern import Emit
 
 
 def trace_on(function: Callable[..., Any], vals: Sequence[torch.Tensor], **options: Any) -> Graph:
@@ -25,6 +34,34 @@ def trace_on(function: Callable[..., Any], vals: Sequence[torch.Tensor], **optio
         graph = make_fx(lambda *tensors: function(*tensors), **options)(*examples).graph
     graph.eliminate_dead_code()
     return graph
+
+
+def trace_at(function: Callable[..., Any], vals: Sequence[torch.Tensor], level: str) -> Graph:
+    """A graph holds a function in one of four forms: "export", "aten", "core" and "inductor"."""
+    options: dict[str, Any] = {"pre_dispatch": level == "export"}
+    if level == "inductor":
+        from fusepass._inductor import select_decomp_table
+
+        options["decomposition_table"] = select_decomp_table()
+    if level == "core":
+        options["decomposition_table"] = core_decompositions()
+    with outside_tracing():
+        return trace_on(function, vals, **options)
+
+
+def emit_graph(traced: Graph, inputs: Sequence[Node], emit: Emit) -> Node:
+    """Adds the nodes of a traced function of one result, and returns that."""
+    made = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in traced.nodes:
+        if node.op == "call_function":
+            args, kwargs = map_arg((node.args, node.kwargs), made.__getitem__)
+            made[node] = emit(node.target, *args, val=node.meta.get("val"), kwargs=kwargs)
+    result: Any = traced.output_node().args[0]
+    return made[result]
+
+
+def emit_traced(function: Callable[..., Any], inputs: Sequence[Node], emit: Emit, level: str) -> Node:
+    return emit_graph(trace_at(function, [val(each) for each in inputs], level), inputs, emit)
 
 
 def stand_ins(vals: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fusepass.epilogue.dtypes import FLOATS, Type, infer, promote, type_of
 from fusepass.epilogue.expr import ACCS, Expr, call, const, fold, rebuilt, side
 from fusepass.epilogue.primitives import CAST_TO, CASTS, COMPARISONS, LOGIC
-from fusepass.epilogue.program import Epilogue, Output, SideKind
+from fusepass.epilogue.program import ROW_REDUCTIONS, Epilogue, Output, SideKind
 from fusepass.epilogue.text import EpilogueError
 
 
@@ -34,8 +34,10 @@ class Bound:
         """The shape and dtype of each tensor that the op returns for a product of this shape."""
         types = []
         for parts in self.epilogue.results:
-            leading = shape[:-1] if self.epilogue.outputs[parts[0]].kind == "store" else ()
-            types.append(((*leading, shape[-1] * len(parts)), self.output_dtypes[parts[0]]))
+            kind = self.epilogue.outputs[parts[0]].kind
+            leading = () if kind == "colsum" else shape[:-1]
+            width = 1 if kind in ROW_REDUCTIONS else shape[-1] * len(parts)
+            types.append(((*leading, width), self.output_dtypes[parts[0]]))
         return types
 
 
@@ -57,6 +59,8 @@ def bind(
             raise EpilogueError(f"a fused product takes dense tensors, not {tensor.layout}")
     for weight in weights:
         _check_operands(a, weight, b.shape[-1:])
+    if epilogue.reduces_rows or epilogue.has_softmax:
+        _check_whole_rows(b)
     if len(sides) != len(epilogue.sides):
         raise EpilogueError(f"the epilogue reads {len(epilogue.sides)} side inputs, but got {len(sides)}")
     for index, (kind, tensor) in enumerate(zip(epilogue.sides, sides, strict=True)):
@@ -66,8 +70,13 @@ def bind(
 
 def side_shape(kind: SideKind, rows: int, columns: int, groups: int = 1) -> tuple[int, int]:
     """A side input's shape with its leading dimensions flattened. Only it knows its number of groups."""
-    height = {"column": rows, "tile": rows, "groups": groups}.get(kind, 1)
-    return height, 1 if kind in ("column", "scalar") else columns
+    height = {"column": rows, "labels": rows, "tile": rows, "groups": groups}.get(kind, 1)
+    return height, 1 if kind in ("column", "labels", "scalar") else columns
+
+
+def _check_whole_rows(b: torch.Tensor) -> None:
+    if b.dim() > 2 or statically_known_true(b.shape[-1] == 0):
+        raise EpilogueError(f"row reductions and softmax take one weight with columns, not {list(b.shape)}")
 
 
 def _check_operands(a: torch.Tensor, b: torch.Tensor, columns: Sequence[int]) -> None:
@@ -88,7 +97,9 @@ def _differ(x: int | torch.SymInt, y: int | torch.SymInt) -> bool:
 
 
 def _check_side(index: int, kind: SideKind, tensor: torch.Tensor, rows: int, columns: int) -> None:
-    if tensor.dtype not in (*FLOATS, torch.float64, torch.bool):
+    if kind == "labels" and tensor.dtype != torch.int64:
+        raise EpilogueError(f"side input {index} holds labels, and must be int64, not {tensor.dtype}")
+    if kind != "labels" and tensor.dtype not in (*FLOATS, torch.float64, torch.bool):
         raise EpilogueError(f"side input {index} must be floating-point or bool, not {tensor.dtype}")
     *leading, last = tensor.shape or (1,)
     groups = math.prod(leading)
@@ -104,13 +115,16 @@ def _check_side(index: int, kind: SideKind, tensor: torch.Tensor, rows: int, col
 @functools.lru_cache(maxsize=1024)
 def bind_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, ...]) -> Bound:
     known = dict.fromkeys(ACCS, Type(dtype)) | {side(index): each for index, each in enumerate(side_types)}
+    known |= {name: Type(torch.bool) for name, kind in epilogue.side_kinds.items() if kind == "labels"}
     types = infer(epilogue.values, known)
     settled = fold(epilogue.values, lambda expr, args: _settle(expr, args, types))
     outputs, dtypes = [], []
     for kind, value in epilogue.outputs:
         result, result_dtype = settled[value], types[value].dtype
-        if kind == "colsum" and result_dtype == torch.bool:
-            raise EpilogueError("colsum needs floating-point values, not bool")
+        if kind != "store" and result_dtype == torch.bool:
+            raise EpilogueError(f"{kind} needs floating-point values, not bool")
+        if kind in ROW_REDUCTIONS:
+            result_dtype = functools.reduce(torch.promote_types, (result_dtype, dtype, torch.float32))
         if kind == "store" and result.op == CAST_TO.get(result_dtype) and result.op != "to_f32":
             result = result.args[0]  # storing rounds it anyway
         outputs.append(Output(kind, result))

@@ -10,10 +10,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusepass.epilogue.bind import round_to
 from fusepass.epilogue.dtypes import step_type, type_of
-from fusepass.epilogue.evaluate import flat_side, join
+from fusepass.epilogue.evaluate import along_rows, flat_side, join
 from fusepass.epilogue.expr import ACC, ACCS, Expr, leaf, substitute, walk
 from fusepass.epilogue.primitives import CASTS, PRIMITIVES, activation_of, expand, is_gradient, is_slope
-from fusepass.epilogue.program import Epilogue
+from fusepass.epilogue.program import ROW_REDUCTIONS, Epilogue
 
 _GELU_FORMS = {"gelu_slope": "none", "gelu_tanh_slope": "tanh"}
 
@@ -25,7 +25,8 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
     batched = weights[ACC].dim() > 2
     left = a if batched else _reshaped(a, (rows, a.shape[-1]))
     values = {acc: _reshaped(left @ weight, (rows, columns)) for acc, weight in weights.items()}
-    for (name, kind), tensor in zip(epilogue.side_kinds.items(), tensors[len(weights) :], strict=True):
+    sides = dict(zip(epilogue.side_kinds, tensors[len(weights) :], strict=True))
+    for (name, kind), tensor in zip(epilogue.side_kinds.items(), sides.values(), strict=True):
         broadcasts = tensor.dim() < 2 and kind in ("row", "scalar")
         values[name] = tensor if broadcasts else flat_side(kind, tensor, rows, columns)
     for expr in walk(epilogue.values):
@@ -39,9 +40,15 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
         tile = values[output.value]
         if output.kind == "colsum":
             outputs.append(tile.sum(0))
-        else:
-            tile = tile.clone() if epilogue.outputs.count(output) > 1 else tile
-            outputs.append(_reshaped(tile.contiguous(), (*a.shape[:-1], columns)))
+            continue
+        if epilogue.is_pick(output):  # gather also checks the labels' range
+            labels, value, _ = output.value.args
+            tile = values[value].gather(1, _reshaped(sides[labels], (rows, 1))).float()
+        elif output.kind != "store":
+            tile = along_rows(output.kind, tile.float() if output.kind in ROW_REDUCTIONS else tile)
+        elif epilogue.outputs.count(output) > 1:
+            tile = tile.clone()
+        outputs.append(_reshaped(tile.contiguous(), (*a.shape[:-1], tile.shape[-1])))
     return join(epilogue, outputs)
 
 

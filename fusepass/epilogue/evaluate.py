@@ -10,7 +10,7 @@ import torch
 from fusepass.epilogue.bind import Bound, round_to, side_shape
 from fusepass.epilogue.expr import ACC, ACC2, Expr, side, walk
 from fusepass.epilogue.primitives import PRIMITIVES, expand
-from fusepass.epilogue.program import Epilogue, SideKind
+from fusepass.epilogue.program import ROW_REDUCTIONS, SOFTMAXES, Epilogue, OutputKind, SideKind
 
 
 def evaluate_product(
@@ -24,8 +24,19 @@ def evaluate_product(
     return evaluate(bound, a @ b.to(a.dtype), sides, None if c is None else a @ c.to(a.dtype))
 
 
+def check_labels(epilogue: Epilogue, sides: Sequence[torch.Tensor], classes: int, at_once: bool) -> None:
+    """Without `at_once` the host reads no value, and a card asserts as it does in PyTorch's own losses."""
+    for labels in (x for kind, x in zip(epilogue.sides, sides, strict=True) if kind == "labels"):
+        if not at_once:
+            torch.empty(classes, dtype=torch.bool, device=labels.device).gather(0, labels.flatten())
+        elif (wrong := labels[(labels < 0) | (labels >= classes)]).numel():
+            raise IndexError(f"Target {int(wrong[0])} is out of bounds: there are {classes} classes")
+
+
 def flat_side(kind: SideKind, tensor: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     """A side input as a matrix that broadcasts against the flattened product."""
+    if kind == "labels":
+        return tensor.reshape(rows, 1) == torch.arange(columns, device=tensor.device)
     if kind != "groups":
         return tensor.reshape(side_shape(kind, rows, columns))
     groups = math.prod(tensor.shape[:-1])
@@ -34,6 +45,17 @@ def flat_side(kind: SideKind, tensor: torch.Tensor, rows: int, columns: int) -> 
         .expand(-1, rows // torch.sym_max(groups, 1), -1)
         .reshape(rows, columns)
     )
+
+
+def along_rows(kind: OutputKind, tile: torch.Tensor) -> torch.Tensor:
+    """A row reduction or a softmax of a matrix."""
+    if kind in SOFTMAXES:
+        return getattr(torch, kind)(tile, -1)
+    if kind == "rowsum":
+        return tile.sum(-1, keepdim=True)
+    # The maximum is a shift that cancels wherever it is used, so no gradient flows through it.
+    maximum = tile.detach().amax(-1, keepdim=True)
+    return maximum if kind == "rowmax" else (tile - maximum).exp().sum(-1, keepdim=True)
 
 
 def join(epilogue: Epilogue, outputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -63,6 +85,9 @@ def evaluate(
         tile = values[roots[index]].expand(rows, columns)
         if output.kind == "colsum":
             results.append(tile.sum(0).to(dtype))
+        elif output.kind != "store":
+            width = 1 if output.kind in ROW_REDUCTIONS else columns
+            results.append(along_rows(output.kind, tile).reshape(*acc.shape[:-1], width).to(dtype))
         else:
             # An output never shares memory with an input or with another output.
             shared = roots[index].op == "input" or roots[index] in roots[:index]

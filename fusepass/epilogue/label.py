@@ -15,16 +15,22 @@ from fusepass.epilogue.primitives import (
     activation_of,
     full_name,
 )
-from fusepass.epilogue.program import Epilogue
+from fusepass.epilogue.program import SOFTMAXES, Epilogue
 
 # Casts, masks and stored slopes come and go with the dtype and with training; the label stays.
 _UNNAMED = {*CASTS, *COMPARISONS, *LOGIC, "type_as", "slope", *(f"{name}_slope" for name in ACTIVATIONS)}
 
 WORDS = frozenset({"residual", "bias_grad", "gate", *PRIMITIVES} - _UNNAMED - set(NAMED))
+# Apart from the rest, because users' patterns may have these names.
+HEAD_WORDS = frozenset(SOFTMAXES).union(
+    *((name, f"{name}_grad") for name in ("cross_entropy", "logsumexp", "rowsum"))
+)
 
 
 def label(epilogue: Epilogue) -> str:
-    on_first, on_second = (downstream(epilogue.values, [acc]) for acc in ACCS)
+    # What only a row sum computes picks or weighs logits, and is a part of the loss.
+    values = [value for kind, value in epilogue.outputs if kind != "rowsum"]
+    on_first, on_second = (downstream(values, [acc]) for acc in ACCS)
     if epilogue.is_gated and not any(map(activation_of, on_first)):
         on_first, on_second = on_second, on_first  # a packed weight may have its gate on the right
     named = on_first - _parts_of_activations(epilogue)
@@ -40,7 +46,20 @@ def label(epilogue: Epilogue) -> str:
         else:
             words.append(full_name(step))
     words += ["bias_grad" for output in epilogue.outputs if output.kind == "colsum"]
+    words += [output.kind for output in epilogue.outputs if output.kind in SOFTMAXES]
+    words += [_reduction(epilogue)] * epilogue.reduces_rows
     return "+".join(word for word, _ in itertools.groupby(words))
+
+
+def backward_label(epilogue: Epilogue) -> str:
+    """Of the node that differentiates a product with row reductions."""
+    return f"matmul+{_reduction(epilogue)}_grad"
+
+
+def _reduction(epilogue: Epilogue) -> str:
+    if not any(output.kind == "rowmax" for output in epilogue.outputs):
+        return "rowsum"
+    return "cross_entropy" if any(map(epilogue.is_pick, epilogue.outputs)) else "logsumexp"
 
 
 def _addition(kinds: set[str]) -> str:

@@ -5,13 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from fusepass.epilogue.expr import ACC2, Expr, side, walk
+from fusepass.epilogue.expr import ACC2, Expr, const, side, walk
 
 # For a product of M rows and N columns: a row has N values, a column M, a tile M * N, a scalar one.
 # Groups are G rows of N values, each shared by M / G consecutive rows: one bias for each expert, say.
-SideKind = Literal["row", "column", "tile", "scalar", "groups"]
+# Labels name one column for each row, and read as the mask of those places.
+SideKind = Literal["row", "column", "tile", "scalar", "groups", "labels"]
 # A store writes an M x N tile; a colsum writes the N sums over its rows.
-OutputKind = Literal["store", "colsum"]
+OutputKind = Literal["store", "colsum", "rowsum", "rowmax", "rowsumexp", "softmax", "log_softmax"]
+# These give one number for each row. A rowsumexp is the sum of exp(x - rowmax), and follows that rowmax.
+ROW_REDUCTIONS = ("rowsum", "rowmax", "rowsumexp")
+SOFTMAXES = ("softmax", "log_softmax")
 
 MAX_STEPS = 128
 MAX_SIDES = 8
@@ -43,6 +47,21 @@ class Epilogue:
     @property
     def is_gated(self) -> bool:
         return ACC2 in walk(self.values)
+
+    @property
+    def reduces_rows(self) -> bool:
+        return any(output.kind in ROW_REDUCTIONS for output in self.outputs)
+
+    @property
+    def has_softmax(self) -> bool:
+        return any(output.kind in SOFTMAXES for output in self.outputs)
+
+    def is_pick(self, output: Output) -> bool:
+        """Whether this is `rowsum where(labels, x, 0)`, to which one column of each row contributes."""
+        kind, value = output
+        if kind != "rowsum" or value.op != "where":
+            return False
+        return self.side_kinds.get(value.args[0]) == "labels" and value.args[2] is const(0)
 
     @property
     def values(self) -> list[Expr]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import cast
+from typing import cast, get_args
 
 from fusepass.epilogue.expr import ACC, ACC2, Expr, const, side
 from fusepass.epilogue.primitives import NAMED, PRIMITIVES
@@ -23,13 +23,13 @@ from fusepass.epilogue.program import (
     SideKind,
 )
 
-VERSION = 1
+VERSION = 2
 MAX_LENGTH = 16384
 
 _VERSION = re.compile(r"v([0-9]{1,6})")
-_SIDE = re.compile(r"(\w+): (row|column|tile|scalar|groups)", re.ASCII)
+_SIDE = re.compile(rf"(\w+): ({'|'.join(get_args(SideKind))})", re.ASCII)
 _STEP = re.compile(r"(\w+) = (\w+)(?:\[(\w{1,64})\])?\(([^()]*)\)", re.ASCII)
-_OUTPUT = re.compile(r"(store|colsum) (\w+)(?:, (\w+))?", re.ASCII)
+_OUTPUT = re.compile(rf"({'|'.join(get_args(OutputKind))}) (\w+)(?:, (\w+))?", re.ASCII)
 _NUMBER = re.compile(r"nan|-?(inf|[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?)")
 
 
@@ -43,7 +43,7 @@ def to_text(epilogue: Epilogue) -> str:
     def name(expr: Expr) -> str:
         return names.get(expr) or str(expr.value)
 
-    statements = [f"v{VERSION}"] if epilogue.autocast else [f"v{VERSION}", "no_autocast"]
+    statements = [f"v{_oldest_version(epilogue)}", *([] if epilogue.autocast else ["no_autocast"])]
     statements += [f"{name(value)}: {kind}" for value, kind in epilogue.side_kinds.items()]
     for step in names:
         op = f"{step.op}[{step.value}]" if step.value else step.op
@@ -54,12 +54,21 @@ def to_text(epilogue: Epilogue) -> str:
     return "; ".join(statements)
 
 
+def _oldest_version(epilogue: Epilogue) -> int:
+    """Text is written in the oldest version that can say it, so that older releases open what they can."""
+    return 2 if _works_along_rows(epilogue) else 1
+
+
+def _works_along_rows(epilogue: Epilogue) -> bool:
+    return epilogue.reduces_rows or epilogue.has_softmax or "labels" in epilogue.sides
+
+
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Epilogue:
     if len(text) > MAX_LENGTH:
         raise EpilogueError(f"the epilogue text has {len(text)} characters; the limit is {MAX_LENGTH}")
     header, *statements = (part.strip() for part in text.split(";"))
-    _check_version(header)
+    version = _read_version(header)
     reader = _Reader()
     for statement in statements:
         try:
@@ -68,10 +77,29 @@ def parse(text: str) -> Epilogue:
             raise EpilogueError(f"bad epilogue statement {statement[:60]!r}: {error}") from None
     if not reader.outputs:
         raise EpilogueError("the epilogue has no output: it needs a `store` or a `colsum`")
-    return Epilogue(tuple(reader.sides), tuple(reader.outputs), reader.autocast, tuple(reader.joined))
+    epilogue = Epilogue(tuple(reader.sides), tuple(reader.outputs), reader.autocast, tuple(reader.joined))
+    if version < _oldest_version(epilogue):
+        raise EpilogueError("labels, row reductions and softmax need format v2")
+    _check_rows(epilogue)
+    return epilogue
 
 
-def _check_version(header: str) -> None:
+def _check_rows(epilogue: Epilogue) -> None:
+    if _works_along_rows(epilogue) and (epilogue.is_gated or epilogue.joined):
+        raise EpilogueError("labels, row reductions and softmax take one product, and no result in halves")
+    if epilogue.has_softmax and epilogue.reduces_rows:
+        raise EpilogueError("an epilogue has either softmaxes or row reductions")
+    if "labels" in epilogue.sides and not epilogue.reduces_rows:
+        raise EpilogueError("labels need a row reduction")
+    maxima, sums = (
+        [(index + shift, value) for index, (kind, value) in enumerate(epilogue.outputs) if kind == wanted]
+        for wanted, shift in (("rowmax", 1), ("rowsumexp", 0))
+    )
+    if maxima != sums:
+        raise EpilogueError("`rowmax x` and `rowsumexp x` stand together, in that order")
+
+
+def _read_version(header: str) -> int:
     found = _VERSION.fullmatch(header)
     if not found or int(found[1]) == 0:
         raise EpilogueError(f"epilogue text starts with a version such as 'v1', not {header[:60]!r}")
@@ -79,6 +107,7 @@ def _check_version(header: str) -> None:
         raise EpilogueError(
             f"this epilogue has format {header}, and this fusepass reads up to v{VERSION}: upgrade fusepass"
         )
+    return int(found[1])
 
 
 class _Reader:

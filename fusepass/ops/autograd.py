@@ -14,12 +14,12 @@ from fusepass.epilogue.bind import bind, bind_types
 from fusepass.epilogue.derivative import Backward, Source, plan_backward, plan_forward
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import evaluate, evaluate_product
-from fusepass.epilogue.program import MAX_OUTPUTS, MAX_STEPS, Epilogue, SideKind
+from fusepass.epilogue.program import MAX_OUTPUTS, MAX_STEPS, SOFTMAXES, Epilogue
 from fusepass.epilogue.text import parse, to_text
 from fusepass.ops.gemm import LIBRARY, OVERLOADS, Tensors, as_returned, in_aten, in_kernels, run_fused
+from fusepass.ops.gradients import Optionals, refuse_second_derivative, side_gradient
+from fusepass.ops.recompute import RecomputedProduct
 from fusepass.triton_kernels import launch
-
-Optionals = Sequence[torch.Tensor | None]
 
 _SUBCLASS = torch.DispatchKey.Python
 
@@ -42,6 +42,7 @@ class FusedProduct(torch.autograd.Function):
         saved = [
             x.clone() if source in plan.copied else x for source, x in zip(plan.saved, saved, strict=True)
         ]
+        saved += [results[index] for index in _softmaxes(ctx.epilogue)]
         ctx.save_for_backward(
             a if wants_b or wants_c else None, *((b, c) if wants_a else (None, None)), *saved
         )
@@ -56,20 +57,18 @@ class FusedProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *result_grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "a fused product has no second derivative, so create_graph=True cannot pass through it; "
-                "use torch.func, or the program from fusepass.unfuse"
-            )
+        refuse_second_derivative()
         a, b, c, *saved = ctx.saved_tensors
-        tensors, given = _backward_inputs(ctx, saved, result_grads)
+        count = len(ctx.plan.saved)
+        logit_grads = _through_softmaxes(ctx.epilogue, result_grads, saved[count:])
+        tensors, given = _backward_inputs(ctx, saved[:count], logit_grads)
         grads = _pointwise_backward(plan_backward(ctx.epilogue, ctx.wanted, given, ctx.dtype), tensors)
         grad, grad2 = (None if each is None else each.to(ctx.dtype) for each in grads[:2])
         weight_grads = (
             _weight_gradient(each, a, ctx.batched) if wanted else None
             for each, wanted in zip((grad, grad2), ctx.needs_input_grad[2:4], strict=True)
         )
-        side_grads = map(_reduce, grads[2:], ctx.epilogue.sides, ctx.side_shapes)
+        side_grads = map(side_gradient, grads[2:], ctx.epilogue.sides, ctx.side_shapes)
         return None, _input_gradient((grad, grad2), (b, c)), *weight_grads, *side_grads
 
 
@@ -88,6 +87,20 @@ def _places(epilogue: Epilogue) -> list[tuple[int, int | None]]:
         for at, parts in enumerate(epilogue.results)
         for half in range(len(parts))
     ]
+
+
+@functools.lru_cache(maxsize=256)
+def _softmaxes(epilogue: Epilogue) -> list[int]:
+    return [index for index, output in enumerate(epilogue.outputs) if output.kind in SOFTMAXES]
+
+
+def _through_softmaxes(epilogue: Epilogue, grads: Optionals, results: Sequence[torch.Tensor]) -> Optionals:
+    """Gives each softmax's logits their gradient. From there on it is as if they had been stored."""
+    through = list(grads)
+    for index, y in zip(_softmaxes(epilogue), results, strict=True):
+        if (grad := grads[index]) is not None:
+            through[index] = _torch.SOFTMAX_BACKWARD[epilogue.outputs[index].kind](grad, y, -1, y.dtype)
+    return through
 
 
 def _backward_inputs(
@@ -141,15 +154,6 @@ def _weight_gradient(grad: torch.Tensor | None, a: torch.Tensor, batched: bool) 
     return (grad.reshape(rows, grad.shape[-1]).t() @ a.reshape(rows, a.shape[-1])).t()
 
 
-def _reduce(grad: torch.Tensor | None, kind: SideKind, shape: torch.Size) -> torch.Tensor | None:
-    if grad is None:
-        return None
-    if kind == "groups":
-        groups = math.prod(shape[:-1])
-        grad = grad.reshape(groups, math.prod(grad.shape[:-1]) // torch.sym_max(groups, 1), shape[-1]).sum(1)
-    return (grad.sum(-1) if kind in ("column", "scalar") else grad).reshape(shape)
-
-
 def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.Tensor | Tensors:
     a, b, *c, side, text = args
     tensors = (a, b, *c, *side)
@@ -160,6 +164,8 @@ def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.T
             from fusepass.ops.sharding import on_shards  # imports DTensor
 
             return on_shards(op, *args)
+        if parse(text).reduces_rows:
+            return as_returned(op, text, RecomputedProduct.apply(text, a, b, *side))
         return as_returned(op, text, FusedProduct.apply(text, a, b, *(c or [None]), *side))
     return _torch.redispatch(op, keys, in_kernels, *args)
 

@@ -17,7 +17,7 @@ import torch
 
 from fusepass._torch import OpOverload
 from fusepass.epilogue.bind import bind
-from fusepass.epilogue.evaluate import evaluate_product
+from fusepass.epilogue.evaluate import check_labels, evaluate_product
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.triton_kernels import launch
 
@@ -76,7 +76,9 @@ def _implementation(
 
 
 def _evaluate(a: torch.Tensor, b: torch.Tensor, side: Tensors, text: str, *c: torch.Tensor) -> Tensors:
-    return evaluate_product(bind(parse(text), a, b, side, *c), a, b, side, *c)
+    bound = bind(parse(text), a, b, side, *c)
+    check_labels(bound.epilogue, side, b.shape[-1], at_once=False)
+    return evaluate_product(bound, a, b, side, *c)
 
 
 def _allocate(a: torch.Tensor, b: torch.Tensor, side: Tensors, text: str, *c: torch.Tensor) -> Tensors:

@@ -76,7 +76,8 @@ def _like_rows(call: Call, index: int, side: DTensor) -> DTensor:
     mesh, shape = side.device_mesh, (*call.leading, side.shape[-1])
     everywhere = (Replicate(),) * mesh.ndim
     whole = ToLocal.apply(side, everywhere, everywhere)
-    flat = flat_side(call.epilogue.sides[index], whole, math.prod(call.leading), side.shape[-1])
+    kind = call.epilogue.sides[index]
+    flat = flat_side(kind, whole, math.prod(call.leading), side.shape[-1]) if kind == "groups" else whole
     return FromLocal.apply(flat.reshape(shape), mesh, everywhere, shape)
 
 

@@ -12,17 +12,16 @@ from tabulate import tabulate
 from torch.fx import GraphModule
 
 from fusepass._torch import HigherOrderOperator, OpOverload, OpOverloadPacket
-from fusepass.engine.nodes import arguments, graph_modules, op_name, overload_name
-from fusepass.engine.rewrite import LABEL
-from fusepass.epilogue.label import WORDS, label
+from fusepass.engine.nodes import graph_modules, op_name, overload_name
+from fusepass.epilogue.label import HEAD_WORDS, WORDS
 from fusepass.epilogue.primitives import ACTIVATIONS
-from fusepass.epilogue.text import parse
-from fusepass.ops.gemm import is_fused
-from fusepass.passes import REPORT, fuse_module
+from fusepass.epilogue.program import SOFTMAXES
+from fusepass.passes import REPORT, fuse_module, fused_label
 from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.patterns.activations import Activation
 from fusepass.patterns.defined import DEFINED
 from fusepass.patterns.recognise import Activations
+from fusepass.patterns.softmaxes import read_softmax
 from fusepass.programs import copy_module, module_of
 from fusepass.report import Report, Row
 from fusepass.testing.recorder import Recorder
@@ -48,10 +47,11 @@ class NodeCounts(Counter[str]):
                 if isinstance(node.target, OpOverload | HigherOrderOperator):
                     found[op_name(node) or _name(node.target)] += 1
                     self._overloads[overload_name(node)] += 1
-                if LABEL in node.meta:
-                    found[node.meta[LABEL]] += 1
-                if is_fused(node):
-                    found[label(parse(arguments(node)[-1]))] += 1
+                if name := fused_label(node):
+                    found[name] += 1
+                # A user's pattern may have this name, and is counted by it.
+                if (softmax := read_softmax(node)) and softmax.kind not in DEFINED:
+                    found[softmax.kind] += 1
             # Looked for separately, so that a user's name for GELU does not hide it from `gelu`.
             for users in ([], *([each] for each in _user_activations())):
                 names = _names_and_gradients([each.name for each in users] or ACTIVATIONS)
@@ -76,7 +76,7 @@ def count_nodes(graphs: Any) -> NodeCounts:
     """Counts over a program, a GraphModule, a list of them, or all graphs of a Recorder, with subgraphs.
 
     The keys are ops (`"aten.gelu"`), labels of fused nodes (`"matmul+bias+gelu"`), and labels of the
-    activations that are left, in any spelling (`"gelu"`, `"relu_grad"`).
+    activations and softmaxes that are left, in any spelling (`"gelu"`, `"relu_grad"`).
     """
     return NodeCounts([each for module in _modules(graphs) for _, each in graph_modules(module)])
 
@@ -135,7 +135,8 @@ def _name(key: Any) -> str:
         )
     name = key.replace("::", ".").removeprefix("torch.ops.")
     users = _names_and_gradients(pattern.name for pattern in _user_activations())
-    words, labels = WORDS | users, _names_and_gradients(ACTIVATIONS) | users | set(DEFINED)
+    words = WORDS | HEAD_WORDS | users
+    labels = _names_and_gradients(ACTIVATIONS) | users | {*DEFINED, *SOFTMAXES}
     if "." in name:
         _check_op(name)
     elif name.startswith("matmul+"):

@@ -29,6 +29,7 @@ class Recorder:
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None) -> Any:
         """`mode` has no effect: it only steers code generation."""
+        self._fusion.run_early(module)
         patches = {"custom_partitioner_fn": Partitioner(self._fusion)}
         return _inductor.trace_only(module, inputs, self._record, patches)
 

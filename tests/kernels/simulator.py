@@ -291,7 +291,8 @@ def language(program, number, programs):
         **{
             name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "int64", "where", "sum")
         },
-        **{name: getattr(torch, name) for name in ("reshape", "permute", "erf", "exp2")},
+        **{name: getattr(torch, name) for name in ("reshape", "permute", "erf", "exp", "exp2", "abs")},
+        max=torch.amax,
         **dict.fromkeys(["NVMMADistributedLayout", "SliceLayout"], lambda *_: None),
         allocate_shared_memory=program.allocate_shared_memory,
         warp_specialize=program.warp_specialize,

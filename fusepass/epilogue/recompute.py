@@ -1,0 +1,72 @@
+"""Differentiates an epilogue with row reductions. Its backward is an epilogue on the same product again.
+
+Storing slopes, as other epilogues do, would take a tile as large as the logits, which is what fusing avoids.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from fusepass.epilogue.derivative import Source, gradients
+from fusepass.epilogue.expr import ACC, Expr, call, inputs, leaf, side, substitute
+from fusepass.epilogue.primitives import CAST_TO, exp, where
+from fusepass.epilogue.program import Epilogue, Output, OutputKind, SideKind
+
+# How the gradient of each kind of output lines up with the product, and how each side input's is gathered.
+_SPREAD: dict[str, SideKind] = {"store": "tile", "colsum": "row"}
+_GATHERED: dict[str, OutputKind] = {"row": "colsum", "scalar": "colsum", "column": "rowsum"}
+
+
+class Recompute(NamedTuple):
+    epilogue: Epilogue
+    sources: tuple[Source, ...]  # its side inputs
+    # For the product and each side input of the forward: the output that is its gradient, if it has one.
+    results: tuple[int | None, ...]
+
+
+@functools.lru_cache(maxsize=256)
+def plan_recompute(
+    forward: Epilogue, wanted: tuple[bool, ...], given: tuple[bool, ...], dtype: torch.dtype
+) -> Recompute:
+    """`wanted` is for the product and then each side input; `given` says which outputs have a gradient."""
+    grads = gradients(_seeds(forward, given), [ACC, *forward.side_kinds])
+    kinds: list[OutputKind] = ["store", *(_GATHERED.get(kind, "store") for kind in forward.sides)]
+    if grads[0] is not None and dtype in CAST_TO:
+        grads[0] = call(CAST_TO[dtype], grads[0])
+    outputs: list[Output] = []
+    results: list[int | None] = []
+    for kind, grad, flag in zip(kinds, grads, wanted, strict=True):
+        results.append(len(outputs) if flag and grad else None)
+        outputs += [Output(kind, grad)] if flag and grad else []
+    own = {name: Source("side", index) for index, name in enumerate(forward.side_kinds)}
+    read = [each for each in inputs(output.value for output in outputs) if each is not ACC]
+    sources = tuple(own.get(each, each.value) for each in read)
+    names = {each: side(index) for index, each in enumerate(read)}
+    epilogue = Epilogue(
+        tuple(_kind(forward, source) for source in sources),
+        tuple(Output(kind, substitute(value, names)) for kind, value in outputs),
+    )
+    return Recompute(epilogue, sources, tuple(results))
+
+
+def _seeds(forward: Epilogue, given: tuple[bool, ...]) -> Iterator[tuple[Expr, Expr]]:
+    for index, (kind, value) in enumerate(forward.outputs):
+        if not given[index] or kind == "rowmax":
+            continue
+        grad = leaf(Source("grad", index))
+        if kind == "rowsumexp":
+            shifted = value - leaf(Source("output", index - 1))
+            # Unlike `minimum` this drops a NaN. A row that has one and counts has it in its gradient already,
+            # and a row that nothing read must get zeros.
+            grad = grad * exp(where(call("lt", shifted, 0), shifted, 0))
+        yield value, grad
+
+
+def _kind(forward: Epilogue, source: Source) -> SideKind:
+    if source.kind == "side":
+        return forward.sides[source.position]
+    return _SPREAD.get(forward.outputs[source.position].kind, "column")

@@ -1,0 +1,209 @@
+"""Heads under torch.compile, where they fuse in Dynamo's graph, before it is split."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import fusepass
+from fusepass.testing import Recorder, assert_node_counts, verify
+from fusepass.triton_kernels import cards
+from tests.heads import CLASSES, LOSSES, head_inputs, plain_loss, saved_tensors
+from tests.helpers import ALWAYS, FUSED, check, epilogues
+from tests.kernels.cases import H100
+
+BOTH_WAYS = ["matmul+bias+cross_entropy", "matmul+cross_entropy_grad"]
+
+
+def labels(report):
+    return [row["fused"] for row in report]
+
+
+def assert_same_step(compiled, model, args, **tolerance):
+    floats = [x for x in args if x.requires_grad]
+    got, wanted = compiled(*args), model(*args)
+    torch.testing.assert_close(got, wanted, **tolerance)
+    upstream = torch.randn_like(wanted)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, floats, upstream) for y in (got, wanted)), **tolerance
+    )
+
+
+def test_backend_saves_no_logits(device):
+    args = head_inputs(device, classes=600, rows=(4, 16))
+    compiled = torch.compile(LOSSES["upcast"], backend="fusepass", options=ALWAYS)
+    with saved_tensors() as saved:
+        compiled(*args)
+    assert max(x.numel() for x in saved) == args[1].numel() < 4 * 16 * 600
+    assert_same_step(compiled, LOSSES["upcast"], args)
+    assert labels(fusepass.backend_report()) == BOTH_WAYS
+    assert "F.linear" in fusepass.backend_report()[0]["code"]
+
+
+def test_backend_raises_for_a_label_out_of_range():
+    *floats, y = head_inputs("cpu")
+    with pytest.raises(IndexError, match=f"Target {CLASSES} is out of bounds"):
+        torch.compile(plain_loss, backend="fusepass", options=ALWAYS)(*floats, y.fill_(CLASSES))
+
+
+@pytest.mark.parametrize("name", ["upcast", "shifted logits", "gathered", "classes in the middle"])
+def test_dynamic_sizes_compile_once(name, device):
+    recorder = Recorder()
+    compiled = torch.compile(LOSSES[name], backend=recorder)
+    for rows in [(3, 5), (4, 9), (7, 6)]:
+        args = head_inputs(device, rows=rows)
+        for x in (args[0], args[3]):
+            torch._dynamo.maybe_mark_dynamic(x, (0, 1))
+        assert_same_step(compiled, LOSSES[name], args)
+    assert_node_counts(recorder, {FUSED: 1, "matmul+cross_entropy_grad": 1})
+    assert "store" not in epilogues(recorder.forward[0])[0]
+
+
+@pytest.mark.parametrize("name", ["upcast", "shifted logits"])
+def test_everything_dynamic_through_inductor(name, device):
+    compiled = torch.compile(LOSSES[name], backend="fusepass", options=ALWAYS, dynamic=True)
+    for rows, classes in [((3, 5), 37), ((4, 9), 50)]:
+        assert_same_step(compiled, LOSSES[name], head_inputs(device, classes=classes, rows=rows))
+    assert labels(fusepass.backend_report()) == BOTH_WAYS
+
+
+@pytest.mark.parametrize("region", ["around the call", "around the product", "around both", "switched off"])
+def test_autocast(region, device):
+    def autocast(*regions):
+        return torch.autocast(device, torch.bfloat16, enabled=region in regions)
+
+    def model(x, w, b, y, weight):
+        with autocast("around the call", "around the product", "around both"):
+            logits = F.linear(x, w, b)
+        with autocast("around the call", "around both"):
+            logits = logits.float() if region == "around the product" else logits
+            return F.cross_entropy(logits.flatten(0, 1), y.flatten(), weight)
+
+    args = *head_inputs(device), torch.rand(CLASSES, device=device)
+    recorder = Recorder()
+    around = autocast("around the call", "switched off")
+    tolerance = {} if region == "switched off" else {"atol": 2e-2, "rtol": 2e-2}
+    assert_same_step(around(torch.compile(model, backend=recorder)), around(model), args, **tolerance)
+    assert labels(recorder.report) == BOTH_WAYS
+    assert recorder.report[0]["dtype"] == ("float32" if region == "switched off" else "bfloat16")
+
+
+def test_inside_a_checkpoint(device):
+    def model(*args):
+        return checkpoint(plain_loss, *args, use_reentrant=False)
+
+    check("compile", model, head_inputs(device), {BOTH_WAYS[0]: 1}, {BOTH_WAYS[1]: 1})
+
+
+def test_two_heads_after_a_fused_layer(device):
+    def model(x, w, b, y):
+        hidden = F.gelu(x @ w[:16])
+        return plain_loss(hidden, w, b, y) + plain_loss(hidden, w[:9], b[:9], y % 9)
+
+    check("compile", model, head_inputs(device), {BOTH_WAYS[0]: 2, "matmul+gelu": 1}, {BOTH_WAYS[1]: 2})
+
+
+def test_labels_written_in_between_and_metrics_afterwards(device):
+    def model(x, w, b, y):
+        logits = F.linear(x, w, b).flatten(0, 1)
+        y = y.flatten().clone()
+        y[y < 9] = -100
+        loss = F.cross_entropy(logits, y)
+        with torch.no_grad():
+            return loss, logits.max(-1).values, logits.sum(-1)
+
+    check("compile", model, head_inputs(device), {BOTH_WAYS[0]: 1}, {BOTH_WAYS[1]: 1})
+
+
+def test_inference_with_the_pass_alone(device):
+    """`inductor_pass` sees only Inductor's decomposition of the loss."""
+    args = [x.detach() for x in head_inputs(device)]
+    options = {"post_grad_custom_pre_pass": fusepass.inductor_pass(always=True)}
+    model = LOSSES["shifted logits"]
+    torch.testing.assert_close(torch.compile(model, options=options)(*args), model(*args))
+    assert labels(fusepass.backend_report()) == BOTH_WAYS[:1]
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def weight_overwritten(x, w, y):
+    w = w * 1
+    logits = F.linear(x.detach(), w)
+    w.zero_()
+    return F.cross_entropy(logits, y)
+
+
+def without_gradients_in_between(x, w, y):
+    logits = F.linear(x, w)
+    with torch.no_grad():
+        return F.cross_entropy(logits, y) + 0 * x.requires_grad, logits
+
+
+LEFT_WHOLE = {
+    "own backward": (lambda x, w, y: F.cross_entropy(Reversed.apply(F.linear(x, w)), y), None),
+    "detached": (lambda x, w, y: F.cross_entropy(F.linear(x, w).detach(), y) + x.sum(), "aten.detach"),
+    "dropout": (lambda x, w, y: F.cross_entropy(F.dropout(F.linear(x, w)), y), "goes to aten.native_dropout"),
+    "weight overwritten": (weight_overwritten, "zero_ may change a tensor or a mode"),
+    "no_grad": (without_gradients_in_between, "may change a tensor or a mode"),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_WHOLE)
+def test_what_cannot_be_brought_together(name, device):
+    model, reason = LEFT_WHOLE[name]
+    x, w, _, y = head_inputs(device, rows=(6,))
+    result = verify(model, (x, w, y), backward=True)
+    assert_node_counts(result.backward, {BOTH_WAYS[1]: 0})
+    assert result.report[0]["fused"] is None
+    assert (reason or "") in result.report[0]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "reason"),
+    [
+        ("upcast", (8192, 768, 50_257), None),
+        ("upcast", (8192, 2048, 128_256), None),
+        ("soft-capped", (8192, 2048, 128_256), None),
+        ("upcast", (8192, 4096, 128_256), "would repeat the product"),
+        ("logits returned", (8192, 768, 50_304), "also read elsewhere"),
+        ("upcast", (256, 768, 1000), "stay in the cache"),
+    ],
+    ids=str,
+)
+def test_what_the_backend_trains_on_an_h100(name, size, reason, monkeypatch):
+    monkeypatch.setattr(cards, "card_of", lambda device: H100)
+    rows, depth, classes = size
+    shapes = (2, rows // 2, depth), (classes, depth), (classes,)
+    floats = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    graphs = []
+
+    def backend(module, inputs):
+        fusepass.backend.Fusion(fusepass.DEFAULT_PATTERNS, always=False).run_early(module)
+        graphs.append(module)
+        return lambda *_: (None, None)
+
+    torch.compile(LOSSES[name], backend=backend)(*floats, torch.empty(2, rows // 2, dtype=torch.int64))
+    reasons = [text for node in graphs[0].graph.nodes for text in node.meta.get("custom", {}).values()]
+    assert len(epilogues(graphs[0])) == (reason is None)
+    assert [reason in text for text in reasons] == ([True] if reason else [])
+
+
+def test_the_reason_reaches_the_report(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    args = head_inputs("cpu")
+    assert_same_step(torch.compile(plain_loss, backend="fusepass"), plain_loss, args)
+    assert "the kernels need an NVIDIA card" in fusepass.backend_report()[0]["reason"]
+
+
+def test_explain_shows_both_directions(device):
+    report = fusepass.explain(plain_loss, *head_inputs(device), backward=True)
+    assert labels(report) == BOTH_WAYS
+    assert report[0]["shapes"] == report[1]["shapes"] == [[3, 5, 16], [16, CLASSES]]

@@ -1,0 +1,106 @@
+"""Runs a product with row reductions a few columns at a time, so that its whole result never exists.
+
+Splitting the columns lets each chunk write its own rows of the weight's gradient. Splitting the rows would
+need an fp32 copy of that gradient to add to, which for a language model is as large as the logits.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from fusepass.epilogue.program import Epilogue, SideKind
+
+Tensors = tuple[torch.Tensor, ...]
+Run = Callable[..., Tensors]  # takes a, some columns of b, and the side inputs for those
+
+# A kernel keeps the product in registers. cuBLAS and ATen write it in fp32 too, so their chunks are narrower.
+PARTS, PARTS_UNFUSED = 8, 32
+# In elements. A card needs more of them than a CPU does to outlast the launches.
+SMALLEST = {True: 2**23, False: 2**16}
+LARGEST = 2**28
+TILE_COLUMNS, ALIGNED_COLUMNS = 256, 64
+
+
+def column_chunks(a: torch.Tensor, columns: int, parts: int) -> list[slice]:
+    rows = max(a.shape[:-1].numel(), 1)
+    width = max(min(columns // parts, LARGEST // rows), SMALLEST[a.is_cuda] // rows, 1)
+    edges = list(range(0, columns, width + -width % TILE_COLUMNS))
+    # Rows of an odd length, as with 50,257 classes, would slow TMA and cuBLAS down for a whole chunk.
+    edges += [columns - columns % ALIGNED_COLUMNS] * (len(edges) > 1)
+    return [slice(*pair) for pair in itertools.pairwise(sorted({*edges, columns}))]
+
+
+def _results(
+    run: Run, kinds: Sequence[SideKind], chunk: slice, a: torch.Tensor, b: torch.Tensor, sides: Tensors
+) -> Tensors:
+    def part(kind: SideKind, tensor: torch.Tensor) -> torch.Tensor:
+        if kind == "labels":
+            return tensor - chunk.start
+        return tensor if kind in ("column", "scalar") or not tensor.dim() else tensor[..., chunk]
+
+    return run(a, b[:, chunk], *map(part, kinds, sides))
+
+
+def forward(run: Run, epilogue: Epilogue, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Tensors:
+    chunks = column_chunks(a, b.shape[1], PARTS_UNFUSED)
+    parts = [_results(run, epilogue.sides, chunk, a, b, sides) for chunk in chunks]
+    if len(parts) == 1:
+        return parts[0]
+    return tuple(_joined(epilogue, [torch.cat(each, -1) for each in zip(*parts, strict=True)]))
+
+
+def _joined(epilogue: Epilogue, results: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """`results` have a column for each chunk where an output reduces the rows."""
+    for index, (output, result) in enumerate(zip(epilogue.outputs, results, strict=True)):
+        if output.kind == "rowmax":
+            result = result.amax(-1, keepdim=True)
+        elif output.kind == "rowsumexp":
+            maxima = results[index - 1]
+            # A chunk of nothing but -inf has a sum of NaN, and adds nothing.
+            result = result.where(maxima != -torch.inf, 0) * (maxima - maxima.amax(-1, keepdim=True)).exp()
+        yield result.sum(-1, keepdim=True) if output.kind in ("rowsum", "rowsumexp") else result
+
+
+def backward(
+    run: Run,
+    epilogue: Epilogue,
+    parts: int,
+    wanted: tuple[bool, bool],
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *sides: torch.Tensor,
+) -> list[torch.Tensor | None]:
+    """The gradients of a and b, then the epilogue's other outputs, with a column of row sums for each chunk.
+
+    If a or b is wanted, the first output is the product's gradient, which is used up chunk by chunk.
+    """
+    flat = a.reshape(a.shape[:-1].numel(), a.shape[-1])
+    grad_a, grad_b = None, b.new_empty(b.shape[::-1]) if wanted[1] else None
+    others = []
+    for chunk in column_chunks(a, b.shape[1], parts):
+        results = list(_results(run, epilogue.sides, chunk, flat, b, sides))
+        if wanted[0]:
+            grad_a = wide_product(results[0], b[:, chunk].t(), grad_a)
+        if grad_b is not None:
+            torch.mm(results[0].t(), flat, out=grad_b[chunk])
+        del results[: any(wanted)]  # so that the next chunk can have its memory
+        others.append(results)
+    return [
+        None if grad_a is None else grad_a.to(a.dtype),
+        None if grad_b is None else grad_b.t(),
+        *(torch.cat(each, -1) for each in zip(*others, strict=True)),
+    ]
+
+
+def wide_product(a: torch.Tensor, b: torch.Tensor, total: torch.Tensor | None = None) -> torch.Tensor:
+    """a @ b, not rounded to 16 bits. If there is a `total`, it is added to that in place."""
+    if a.dtype.itemsize == 2 and a.is_cuda:
+        if total is None:
+            return torch.mm(a, b, torch.float32)
+        return torch.addmm(total, a, b, torch.float32, out=total)
+    if a.dtype.itemsize == 2:  # only CUDA has a 16-bit product with an fp32 result
+        a, b = a.float(), b.float()
+    return a @ b if total is None else total.addmm_(a, b)

@@ -1,0 +1,73 @@
+"""A product that ends in a softmax: its kernel stores the logits with their row reductions, and a second
+step normalises them."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+from fusepass.epilogue.bind import bind_types
+from fusepass.epilogue.dtypes import Type
+from fusepass.epilogue.evaluate import along_rows
+from fusepass.epilogue.expr import ACC, call, side
+from fusepass.epilogue.primitives import CAST_TO, exp
+from fusepass.epilogue.program import SOFTMAXES, Epilogue, Output
+from fusepass.triton_kernels import plans
+from fusepass.triton_kernels.cards import Card
+from fusepass.triton_kernels.problem import Matrix, Problem
+from fusepass.triton_kernels.routes import CUBLAS, Route
+
+_NORMALISED = {
+    "softmax": exp(ACC - side(0)) / side(1),
+    # Adding the two column vectors first would round the logarithm away beside a large maximum.
+    "log_softmax": ACC - side(0) - call("log", side(1)),
+}
+
+
+def plan(problem: Problem, route: Route, card: Card) -> plans.Plan:
+    outputs = problem.bound.epilogue.outputs
+    places = [index for index, output in enumerate(outputs) if output.kind in SOFTMAXES]
+    # After cuBLAS the reductions would take a pass of their own, and PyTorch's kernel needs none.
+    reduced = [] if route == CUBLAS else places
+    product = plans.product_plan(with_reductions(problem, reduced), route, card)
+    finishes = {index: _finish(problem, index, card) for index in reduced}
+
+    def run(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        results = list(product(*inputs))
+        for index in reversed(places):
+            if index in finishes:
+                *results, maximum, total = results
+                (results[index],) = finishes[index](results[index], maximum, total)
+            else:
+                results[index] = along_rows(outputs[index].kind, results[index])
+        return tuple(results)
+
+    return run
+
+
+def with_reductions(problem: Problem, reduced: list[int]) -> Problem:
+    """Each softmax's logits are stored in its place. The reductions of the `reduced` ones come last."""
+    bound = problem.bound
+    outputs = [Output("store" if kind in SOFTMAXES else kind, x) for kind, x in bound.epilogue.outputs]
+    for index in reduced:
+        value, dtype = outputs[index].value, bound.output_dtypes[index]
+        # The second step reads the logits as they were stored, and the maximum must be one of those.
+        value = value if dtype == torch.float32 else call(CAST_TO[dtype], value)
+        outputs += [Output("rowmax", value), Output("rowsumexp", value)]
+    epilogue = dataclasses.replace(bound.epilogue, outputs=tuple(outputs))
+    dtypes = bound.output_dtypes + (torch.float32,) * 2 * len(reduced)
+    return dataclasses.replace(
+        problem, bound=dataclasses.replace(bound, epilogue=epilogue, output_dtypes=dtypes)
+    )
+
+
+def _finish(problem: Problem, index: int, card: Card) -> plans.Plan:
+    kind, dtype = problem.bound.epilogue.outputs[index].kind, problem.bound.output_dtypes[index]
+    epilogue = Epilogue(("column", "column"), (Output("store", call(CAST_TO[dtype], _NORMALISED[kind])),))
+    bound = bind_types(epilogue, dtype, (Type(torch.float32),) * 2)
+    logits = Matrix.dense(dtype, problem.rows, problem.columns)
+    column = Matrix.dense(torch.float32, problem.rows, 1)
+    return plans.pointwise_plan(
+        Problem(bound, problem.device, problem.shape, (logits,), (column, column)), card
+    )
