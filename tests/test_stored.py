@@ -28,13 +28,20 @@ V1_ACTIVATIONS = "gelu gelu_tanh quick_gelu silu mish hardswish squared_relu lea
 
 
 @pytest.mark.parametrize("unfused", [False, True])
-def test_a_v1_program_gives_the_stored_outputs_and_gradient(unfused):
-    program = torch.export.load(STORED / "v1.pt2")
-    assert_node_counts(program, {FUSED: 3, "fusepass.gated_epilogue": 1})
+@pytest.mark.parametrize(("version", "plain", "gated"), [("v1", 3, 1), ("v2", 3, 0)])
+def test_a_stored_program_gives_the_stored_outputs_and_gradient(version, plain, gated, unfused):
+    program = torch.export.load(STORED / f"{version}.pt2")
+    assert_node_counts(program, {FUSED: plain, "fusepass.gated_epilogue": gated})
     module = (fusepass.unfuse(program) if unfused else program).module()
     outputs = module(*program.example_inputs[0])
     found = [*outputs, *torch.autograd.grad(outputs[1].sum(), module.first.weight)]
-    torch.testing.assert_close(found, [torch.from_numpy(x) for x in np.load(STORED / "v1.npz").values()])
+    stored = np.load(STORED / f"{version}.npz").values()
+    torch.testing.assert_close(found, [torch.from_numpy(x) for x in stored])
+
+
+def test_text_is_written_in_the_oldest_version_that_can_say_it():
+    assert to_text(parse("v2; store acc")) == "v1; store acc"
+    assert to_text(parse("v2; softmax acc")) == "v2; softmax acc"
 
 
 def test_no_schema_or_step_of_v1_has_changed():
@@ -69,9 +76,9 @@ torch.export.load({str(STORED / "v1.pt2")!r})
 def test_a_program_from_a_newer_fusepass_says_to_upgrade(tmp_path):
     with zipfile.ZipFile(STORED / "v1.pt2") as old, zipfile.ZipFile(tmp_path / "new.pt2", "w") as new:
         for name in old.namelist():
-            new.writestr(name, old.read(name).replace(b'"v1; ', b'"v2; '))
+            new.writestr(name, old.read(name).replace(b'"v1; ', b'"v3; '))
     program = torch.export.load(tmp_path / "new.pt2")
-    with pytest.raises(EpilogueError, match="format v2, and this fusepass reads up to v1: upgrade"):
+    with pytest.raises(EpilogueError, match="format v3, and this fusepass reads up to v2: upgrade"):
         program.module()(*program.example_inputs[0])
 
 
@@ -99,6 +106,14 @@ def chain(steps):
         ("v1; t0 = leaky_relu(acc, acc); store t0", "must be a number"),
         ("v1; t0 = relu[mine](acc); store t0", "take a name in brackets"),
         ("v1; s0: cube; store acc", "expected `s0: row`"),
+        ("v1; softmax acc", "need format v2"),
+        ("v2; rowmax acc", "stand together"),
+        ("v2; t0 = relu(acc); rowmax acc; rowsumexp t0", "stand together"),
+        ("v2; softmax acc; rowsum acc", "either softmaxes or row reductions"),
+        ("v2; rowsum acc, acc", "no result in halves"),
+        ("v2; softmax acc2", "take one product"),
+        ("v2; s0: labels; store s0", "labels need a row reduction"),
+        ("v2; t0 = gt(acc, 0); softmax t0", "softmax needs floating-point values"),
         pytest.param("v1; " + "store acc; " * 6 + "store acc", "the limit is 6 outputs", id="outputs"),
         pytest.param(
             "v1; " + "; ".join(f"s{i}: row" for i in range(9)), "the limit is 8 side inputs", id="sides"
@@ -121,6 +136,8 @@ def test_the_longest_epilogue_runs(monkeypatch):
 TEXTS = [
     "v1; s0: row; s1: tile; t0 = bias(acc, s0); t1 = gelu(t0); t2 = add(t1, s1); store t2; colsum t2",
     "v1; no_autocast; s0: row; t0 = le(acc, -0.5); t1 = where(t0, s0, 1e-05); t2 = to_f16(t1); store t2, t2",
+    "v2; s0: row; t0 = bias(acc, s0); t1 = mul(t0, s0); rowmax t0; rowsumexp t0; rowsum t1; store t1",
+    "v2; s0: row; s1: tile; t0 = mul(acc, s1); softmax t0; log_softmax s0; colsum t0",
     "v1; s0: row; t0 = sin(acc); t1 = activation[mine](t0, acc); t2 = leaky_relu(t1, 0.1); store t2",
 ]
 WORDS = [
@@ -136,6 +153,9 @@ WORDS = [
     "1e999",
     "store",
     "colsum",
+    "rowsum",
+    "softmax",
+    "labels",
     "groups",
     "scalar",
 ]

@@ -84,8 +84,10 @@ def _kernel_plan(problem: Problem, card: Card, launch: Launch, piece: tuple[int,
         tensors = list(inputs)
         for index in copied:
             tensors[index] = tensors[index].contiguous()
-        for shape, dtype, make in fresh:
-            tensors.append(make(shape, dtype=dtype, device=device))
+        for shape, dtype in fresh:
+            tensors.append(torch.empty(shape, dtype=dtype, device=device))
+        for index in results.zeroed:
+            tensors[index].zero_()
         run(tensors)
         return tuple([tensors[index] for index in returned])
 

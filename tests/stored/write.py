@@ -1,6 +1,6 @@
 """Writes a fused program and what eager computes for it. Run it once for each new version of the format:
 
-    python -m tests.stored.write v1
+    python -m tests.stored.write v2
 
 Use the oldest supported torch, and never write a released version's files again.
 """
@@ -39,10 +39,25 @@ class Everything(torch.nn.Module):
         return both, out, out.sum((0, 1)), torch.relu(self.first(out)).half()
 
 
+class Heads(torch.nn.Module):
+    """What v2 adds: both softmaxes, labels, and each row reduction."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = torch.nn.Linear(8, 11)
+
+    def forward(self, x):
+        labels, weight = x[:, 1:].argmax(-1).flatten(), torch.linspace(1, 2, 11)
+        logits = self.first(x).tanh()[:, :-1].flatten(0, 1)
+        loss = F.cross_entropy(logits, labels, weight, ignore_index=3, label_smoothing=0.1)
+        return self.first(x).softmax(-1), loss, self.first(x).log_softmax(-1)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    model, x, stem = Everything(), torch.randn(2, 3, 8), Path(__file__).with_name(sys.argv[1])
-    program = torch.export.export(model, (x,), dynamic_shapes=({1: torch.export.Dim("rows")},))
+    model = {"v1": Everything, "v2": Heads}[sys.argv[1]]()
+    x, stem = torch.randn(2, 3, 8), Path(__file__).with_name(sys.argv[1])
+    program = torch.export.export(model, (x,), dynamic_shapes=({1: torch.export.Dim.DYNAMIC},))
     fused = fusepass.fuse(program, [fusepass.activation(snake), *fusepass.DEFAULT_PATTERNS])
     for node in fused.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds the paths of whoever runs this
