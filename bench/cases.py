@@ -27,6 +27,11 @@ def _layer(kind: str, activation: str, dtype: str, rows: int, hidden: int, inner
     return Case(name, partial(workloads.layer, kind, activation, rows, hidden, inner), DTYPES[dtype], train)
 
 
+def _head(kind: str, hidden: int, classes: int, train: bool) -> Case:
+    name = f"head-{kind}-bf16-8192x{hidden}x{classes}" + "-train" * train
+    return Case(name, partial(workloads.head, kind, 8192, hidden, classes), torch.bfloat16, train)
+
+
 def _model(build: Callable[[bool], workloads.Workload], dtype: str, train: bool) -> Case:
     return Case(f"{build.__name__}-{dtype}" + "-train" * train, build, DTYPES[dtype], train)
 
@@ -40,6 +45,7 @@ def _sweep() -> Iterator[Case]:
             if rows >= 512:
                 yield _layer("mlp", "gelu", dtype, rows, hidden, 4 * hidden, train=True)
     yield _layer("linear", "relu", "fp16", 8192, 768, 3072, train=False)
+    yield from (_head("log_softmax", 768, classes, train=False) for classes in (32_000, 50_257))
     for train in (False, True):
         yield from (_model(workloads.reference, dtype, train) for dtype in ("fp16", "fp32"))
         yield from (_model(build, "bf16", train) for build in (workloads.bert, workloads.vit, workloads.gpt2))
@@ -53,6 +59,9 @@ GATED = _layer("gated", "silu", "bf16", 8192, 1024, 2816, train=True)
 GATED_LARGE = _layer("gated", "silu", "bf16", 8192, 4096, 14336, train=True)
 BERT = _model(workloads.bert, "bf16", train=True)
 VIT = _model(workloads.vit, "bf16", train=True)
+LOSSES, TRAINED_LOSSES = (
+    [_head("loss", *size, train) for size in [(768, 50_257), (2048, 128_256)]] for train in (False, True)
+)
 # Where fusing is most likely to lose: decoding, few tiles, and a deep product.
 EXTREMES = [
     _layer("linear", "gelu", "bf16", rows, hidden, 4 * hidden, train=False)
@@ -60,7 +69,19 @@ EXTREMES = [
 ]
 
 # The models come last: compiling them takes longest, and a run that is cut short keeps all the rest.
-QUICK = [LINEAR, LINEAR_FP32, GELU_MLP, RELU_MLP, GATED, GATED_LARGE, *EXTREMES, BERT, VIT]
+QUICK = [
+    LINEAR,
+    LINEAR_FP32,
+    GELU_MLP,
+    RELU_MLP,
+    GATED,
+    GATED_LARGE,
+    *EXTREMES,
+    *LOSSES,
+    *TRAINED_LOSSES,
+    BERT,
+    VIT,
+]
 CASES = {case.name: case for case in (*QUICK, *_sweep())}
 
 

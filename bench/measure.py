@@ -32,7 +32,9 @@ def measure(case: Case, wanted: Sequence[str], device: str) -> Figures:
             _add(figures, "host_us", _host_times(trial))
         if device == "cuda":
             peaks = {name: cuda.peak_bytes(partial(step, trial.inputs)) for name, step in steps.items()}
+            returned = sum(result.nbytes for result in steps[EAGER](trial.inputs))
             _add(figures, "peak_bytes", peaks)
+            _add(figures, "extra_bytes", {name: peak - returned for name, peak in peaks.items()})
             replays = {name: _checked_replay(name, run, check) for name, run in runs.items()}
             _add(figures, "graph_us", timing.race(replays, calls, device))
     return figures

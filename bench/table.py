@@ -52,6 +52,7 @@ def _row(name: str, figures: Figures) -> dict[str, str]:
         "first call, s": cell("first_call_s", "{:.1f}".format),
         "cold, s": cell("cold_s", "{:.1f}".format),
         "peak, MiB": cell("peak_bytes", lambda size: f"{size / 2**20:.1f}"),
+        "extra, MiB": cell("extra_bytes", lambda size: f"{size / 2**20:.1f}"),
         "error": cell("error", "{:.1e}".format),
         "fused": cell("fused", lambda fused: f"{len(fused)} of {len(fused) + len(own['not_fused'])}"),
     }

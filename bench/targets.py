@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import NamedTuple
 
@@ -36,6 +36,7 @@ class Target(NamedTuple):
     figure: Figure
     at_least: float | None = None
     at_most: float | None = None
+    apart_from: Sequence[cases.Case] = ()  # those with a target of their own
 
 
 class Verdict(NamedTuple):
@@ -65,6 +66,7 @@ MEMORY = Figure(
     lambda ours, peer: (ours - peer) / 2**20,
     " MiB",
 )
+EXTRA = Figure("extra memory over inductor's", "extra_bytes", (INDUCTOR,), _ratio)
 
 TARGETS = [
     Target(cases.LINEAR, SPEEDUP, at_least=1.45),
@@ -81,7 +83,11 @@ TARGETS = [
     Target(cases.GATED_LARGE, _speedup(INDUCTOR), at_least=0.97),
     Target(cases.BERT, SPEEDUP, at_least=1.05),
     Target(cases.VIT, SPEEDUP, at_least=1.05),
-    Target(None, SPEEDUP, at_least=0.97),
+    *(Target(case, _speedup(INDUCTOR), at_least=1.2) for case in cases.LOSSES),
+    *(Target(case, EXTRA, at_most=1 / 10) for case in cases.LOSSES),
+    *(Target(case, _speedup(INDUCTOR), at_least=0.95) for case in cases.TRAINED_LOSSES),
+    *(Target(case, EXTRA, at_most=1 / 5) for case in cases.TRAINED_LOSSES),
+    Target(None, SPEEDUP, at_least=0.97, apart_from=cases.TRAINED_LOSSES),
     Target(None, MEMORY, at_most=0),
 ]
 
@@ -89,7 +95,7 @@ TARGETS = [
 def judge(target: Target, results: Results) -> Verdict:
     """One case is enough to miss a target, but meeting it takes all of its cases."""
     every = {case.name for case in cases.QUICK} | results["cases"].keys() | results["failed"].keys()
-    names = [target.case.name] if target.case else sorted(every)
+    names = [target.case.name] if target.case else sorted(every - {case.name for case in target.apart_from})
     measured = results["cases"] if results["machine"]["device"] == "cuda" else {}
     values = {
         name: value for name in names if (value := target.figure.of(measured.get(name, {}))) is not None

@@ -59,7 +59,8 @@ class Trial:
         output = forward(*inputs)
         if not self.case.train:
             return (output,)
-        return output.detach(), *torch.autograd.grad(output, parameters or inputs, upstream)
+        trained = parameters or [x for x in inputs if x.requires_grad]
+        return output.detach(), *torch.autograd.grad(output, trained, upstream)
 
     def _cast(self, inputs: Tensors, dtype: torch.dtype) -> Tensors:
         # A model trains its parameters. A layer has none, and trains all its arguments.

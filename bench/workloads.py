@@ -42,6 +42,19 @@ class GatedMLP(Layer):
         return F.linear(self.act(F.linear(x, gate)) * F.linear(x, up), down)
 
 
+class Head(nn.Module):
+    """A language model's last product and its loss, with the upcast that transformers makes."""
+
+    def forward(self, x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        logits = F.linear(x, weight)
+        return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), labels)
+
+
+class LogSoftmax(nn.Module):
+    def forward(self, x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        return F.linear(x, weight).log_softmax(-1)
+
+
 class HiddenStates(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -65,6 +78,17 @@ def layer(kind: str, activation: str, rows: int, hidden: int, inner: int, tiny: 
         return torch.randn(rows, hidden), *(torch.randn(shape) / shape[-1] ** 0.5 for shape in shapes)
 
     return Workload(module(activation), draw)
+
+
+def head(kind: str, rows: int, hidden: int, classes: int, tiny: bool) -> Workload:
+    if tiny:
+        rows, hidden, classes = 16, 32, 101
+
+    def draw() -> Tensors:
+        weight = torch.randn(classes, hidden) / hidden**0.5
+        return torch.randn(rows, hidden), weight, torch.randint(classes, (rows,))
+
+    return Workload({"loss": Head, "log_softmax": LogSoftmax}[kind](), draw)
 
 
 def reference(tiny: bool) -> Workload:

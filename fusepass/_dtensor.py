@@ -5,11 +5,11 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 from typing import Any
 
 import torch
+
+from fusepass._imports import after_import
 
 _NAME = "torch.distributed.tensor"
 
@@ -25,25 +25,5 @@ def check_counts_as_replicated(op: Any, tensor: torch.Tensor, mesh: Any) -> None
 
 
 def import_after(name: str) -> None:
-    """Imports a module as soon as DTensor has been imported, which may be now or never."""
-    if _NAME in sys.modules:
-        importlib.import_module(name)
-    else:
-        sys.meta_path.insert(0, _Follower(name))
-
-
-class _Follower:
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name == _NAME else None
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_both(module: ModuleType) -> None:
-                execute(module)
-                importlib.import_module(self.name)
-
-            spec.loader.exec_module = execute_both
-        return spec
+    """Imports a module as soon as DTensor has been imported."""
+    after_import(_NAME, lambda: importlib.import_module(name))

@@ -47,6 +47,11 @@ def replayed_counter() -> Counter[str]:
     return counters["inductor"]
 
 
+def skip_when_compiling(log: Callable[..., Any]) -> None:
+    """For every backend: Dynamo asks nothing of a backend before it traces."""
+    torch._dynamo.config.ignore_logging_functions.add(log)
+
+
 def is_backward(graph: Graph) -> bool:
     return any(node.name.startswith("tangents_") for node in graph.find_nodes(op="placeholder"))
 

@@ -125,6 +125,15 @@ def test_a_target_for_every_case_needs_them_all_and_names_the_worst():
     assert (missed.figure, missed.status) == ("0.800x at slow, the worst of 2", MISSED)
 
 
+def test_a_head_is_checked_with_its_gradients_and_judged_by_its_extra_memory():
+    case = cases.TRAINED_LOSSES[0]
+    figures = measure(case, ["fusepass-export"], "cpu")
+    assert figures["fusepass-export"]["fused"] == ["matmul+cross_entropy"]
+    results = on_a_card({case.name: {"inductor": {"extra_bytes": 1000}, "fusepass": {"extra_bytes": 150}}})
+    verdicts = [judge(target, results) for target in TARGETS if target.case == case]
+    assert [(each.figure, each.status) for each in verdicts] == [("", NOT_MEASURED), ("0.150x", MET)]
+
+
 def test_the_quick_set_holds_every_target():
     assert {target.case for target in TARGETS} - {None} <= set(cases.select([]))
 

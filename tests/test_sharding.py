@@ -15,11 +15,13 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.testing import assert_close
 
+import fusepass
 from fusepass.epilogue.linearity import addends
 from fusepass.epilogue.text import parse
 from fusepass.ops.gemm import OVERLOADS, overload_for, run_fused
 from fusepass.testing import Recorder
-from tests.helpers import ROOT, randn
+from tests.heads import LOSSES, head_inputs
+from tests.helpers import ROOT, export, randn
 from tests.ranks import TIMEOUT, group, mesh_of
 
 PLACEMENTS = {"R": Replicate(), "P": Partial(), "0": Shard(0), "1": Shard(1), "2": Shard(2)}
@@ -55,6 +57,10 @@ CASES = {
     ),
     "colsum": Case("v1; s0: tile; t0 = relu_grad(acc, s0); store t0; colsum t0", [*MATRICES, (8, 8)]),
     "gated": Case("v1; t0 = silu(acc); t1 = mul(t0, acc2); store t1", [*MATRICES, (4, 8)]),
+    "softmax": Case("v2; s0: row; t0 = bias(acc, s0); log_softmax t0", [*MATRICES, (8,)]),
+    "row sums": Case(
+        "v2; s0: row; t0 = bias(acc, s0); rowmax t0; rowsumexp t0; rowsum t0", [*SEQUENCES, (8,)]
+    ),
     "joined": Case("v1; t0 = tanh(acc); store t0, acc; colsum t0, acc", MATRICES),
 }
 
@@ -106,6 +112,9 @@ TABLE = [
     ("gated", "0R R1 R1", "01", 0),
     ("gated", "1 0 0", "R", 2),
     ("joined", "0 R", "0 P", 0),
+    ("softmax", "0 R R", "0", 0),
+    ("softmax", "R 1 0", "R", 2),
+    ("row sums", "1 R R", "1 1 1", 0),
 ]
 
 
@@ -144,13 +153,35 @@ def compare(case, words, dtype=torch.float64):
     with CommDebugMode() as collectives:
         results = fused(case.text, *parts)
     expected = fused(case.text, *wholes)
-    upstream = [torch.randn_like(y) for y in expected]
+    trained = [index for index, y in enumerate(expected) if y.requires_grad]
+    upstream = [torch.randn_like(expected[index]) for index in trained]
     scattered = [placed(g, random.Random(words).choice("RP0") * parts[0].device_mesh.ndim) for g in upstream]
-    found = [*results, *torch.autograd.grad(results, parts, scattered, allow_unused=True)]
-    wanted = [*expected, *torch.autograd.grad(expected, wholes, upstream, allow_unused=True)]
+    found = [
+        *results,
+        *torch.autograd.grad([results[at] for at in trained], parts, scattered, allow_unused=True),
+    ]
+    wanted = [
+        *expected,
+        *torch.autograd.grad([expected[at] for at in trained], wholes, upstream, allow_unused=True),
+    ]
     gathered = [None if x is None else x.full_tensor() for x in found]
     assert_close(gathered, wanted, msg=lambda error: f"{words}: {error}")
     return " ".join(map(word_of, results)), collectives.get_total_counts()
+
+
+def sharded_loss(name, words):
+    wholes = head_inputs("cpu", rows=(4, 6), classes=8)
+    module = fusepass.fuse(export(LOSSES[name], *wholes)).graph_module
+    parts = list(map(placed, wholes, words.split()))
+    (loss,), expected = module(*parts), LOSSES[name](*wholes)
+    found = [loss, *torch.autograd.grad(loss, parts[:3])]
+    assert_close([x.full_tensor() for x in found], [expected, *torch.autograd.grad(expected, wholes[:3])])
+
+
+@pytest.mark.parametrize("words", ["0 R R 0", "R 0 0 R"], ids=["by batch", "by class"])
+@pytest.mark.parametrize("name", ["plain", "shifted logits"])
+def test_loss(ranks, name, words):
+    ranks(sharded_loss, name, words)
 
 
 @pytest.mark.parametrize(("name", "words", "results", "collectives"), TABLE)

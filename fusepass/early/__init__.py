@@ -4,6 +4,9 @@ The patterns read ATen, and Dynamo's graph calls torch functions. So the few cal
 softmax or loss are traced on their own, and if a head fuses there, the result takes their place.
 """
 
+from fusepass.early.graph_breaks import keep_heads_whole
 from fusepass.early.splice import fuse_heads
 
 __all__ = ["fuse_heads"]
+
+keep_heads_whole()

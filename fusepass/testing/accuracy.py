@@ -36,8 +36,13 @@ class Run(NamedTuple):
     reference: Any  # in float64, with this run's ReLU masks
 
 
-def compare(name: str, fused: Run, unfused: Run, tolerance: Tolerance | None, shifted: Any = None) -> Errors:
-    """`shifted` is the fused run's reference again, moved by the documented error of the fast forms."""
+def compare(
+    name: str, fused: Run, unfused: Run, tolerance: Tolerance | None, shifted: Any = None, eps: float = 0.0
+) -> Errors:
+    """`shifted` is the fused run's reference again, moved by the documented error of the fast forms.
+
+    `eps` is that of the narrowest fused product.
+    """
     dtype = unfused.result.dtype
     row = Errors(
         tensor=name,
@@ -72,7 +77,9 @@ def compare(name: str, fused: Run, unfused: Run, tolerance: Tolerance | None, sh
         row["problem"] = f"{int(outside.sum())} values outside atol and rtol" if outside.any() else None
     elif dtype.is_floating_point or dtype.is_complex:
         factor = _NOISE_FACTOR if row["unfused_error"] > _ALL_NOISE else 2
-        allowed = factor * row["unfused_error"] + torch.finfo(dtype).eps * float(got_reference.norm()) / scale
+        # One number, such as a loss, has one error, and by chance eager's is often far below its usual size.
+        eps = max(torch.finfo(dtype).eps, eps if got.numel() == 1 else 0.0)
+        allowed = factor * row["unfused_error"] + eps * float(got_reference.norm()) / scale
         if shifted is not None:
             allowed += float((_flat(shifted)[~special] - got_reference).norm()) / scale
         row["allowed"] = allowed

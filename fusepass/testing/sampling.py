@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fusepass.report import Report
 from fusepass.testing.accuracy import Errors, Run, Tolerance, compare
 from fusepass.testing.reference import Float64, Tape
 from fusepass.testing.runs import Results, Runner
@@ -34,13 +35,16 @@ class Sample:
         mode = Float64(self._unfused_tape, followed, fast_gelu)
         return self._runner.run(self._runner.model, mode, float64=True)
 
-    def errors(self, tolerance: Tolerance | None, has_fast_gelu: bool) -> dict[str, Errors]:
-        errors = {name: compare(name, *runs, tolerance) for name, runs in self.runs.items()}
+    def errors(self, tolerance: Tolerance | None, report: Report) -> dict[str, Errors]:
+        fused = [(row["fused"], getattr(torch, row["dtype"] or "float32")) for row in report if row["fused"]]
+        has_fast_gelu = any("gelu" in label and dtype != torch.float32 for label, dtype in fused)
+        eps = max((torch.finfo(dtype).eps for _, dtype in fused if dtype.is_floating_point), default=0.0)
+        errors = {name: compare(name, *runs, tolerance, eps=eps) for name, runs in self.runs.items()}
         if any(row["unfused_error"] > 0.1 for row in errors.values()):  # by such a yardstick anything passes
             self._check_repeatable()
         if has_fast_gelu and tolerance is None and any(row["problem"] for row in errors.values()):
             shifted = self._reference(self._fused_tape, fast_gelu=True)
-            return {name: compare(name, *runs, None, shifted[name]) for name, runs in self.runs.items()}
+            return {name: compare(name, *runs, None, shifted[name], eps) for name, runs in self.runs.items()}
         return errors
 
     def _check_repeatable(self) -> None:

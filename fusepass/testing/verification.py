@@ -74,8 +74,7 @@ def verify(
         sample = Sample(runner, fused_model)
         if not result.forward:
             raise RuntimeError("torch.compile compiled no part of this model, so there is nothing to verify")
-        fast = any("gelu" in (row["fused"] or "") and row["dtype"] != "float32" for row in result.report)
-        errors = settle_near_misses(sample.errors(tolerance, fast), sample, runner, fused_model)
+        errors = settle_near_misses(sample.errors(tolerance, result.report), sample, runner, fused_model)
     result.errors = list(errors.values())
     if failed := [name for name, row in errors.items() if row["problem"]]:
         error = Disagreement(f"fused and unfused results differ: {', '.join(failed)}\n\n{result}")

@@ -48,7 +48,9 @@ def assert_right(results, a, b, sides, text):
 @pytest.mark.parametrize("name", TEXTS)
 @pytest.mark.parametrize("size", [(130, 512, 16), (70, 333, 24)], ids=["whole", "ragged"])
 @pytest.mark.parametrize(
-    "route", [routes.CUBLAS, routes.DECODE, routes.LARGE, routes.MEDIUM_FP32, routes.WIDE, routes.TURNS], ids=str
+    "route",
+    [routes.CUBLAS, routes.DECODE, routes.LARGE, routes.MEDIUM_FP32, routes.WIDE, routes.TURNS],
+    ids=str,
 )
 def test_route(route, size, name, device, monkeypatch):
     monkeypatch.setattr(chunks, "SMALLEST", {True: 1, False: 1})
@@ -119,7 +121,9 @@ def test_a_language_models_loss_runs_on_the_hopper_kernel_in_a_tenth_of_the_memo
     problem = sketch("loss", BF16, *size)
     assert choice.route(problem, H100) == routes.TURNS
     fresh = Results(problem, routes.TURNS.piece).fresh
-    assert sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in fresh) < 2 * size[0] * size[1] / 10
+    assert (
+        sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in fresh) < 2 * size[0] * size[1] / 10
+    )
 
 
 def test_a_short_softmax_is_left_to_cublas_and_pytorch():
@@ -128,7 +132,10 @@ def test_a_short_softmax_is_left_to_cublas_and_pytorch():
 
 
 def test_tuning_checks_every_route_of_a_head(device):
-    problem, card = problem_of(*call_of("loss", BF16, 20, 64, 16, device)), cards.card_of(torch.device(device))
+    problem, card = (
+        problem_of(*call_of("loss", BF16, 20, 64, 16, device)),
+        cards.card_of(torch.device(device)),
+    )
     plans = {route: launch.plan_for(problem, route, card) for route in routes.candidates(problem, card)}
     assert not tuning._wrong(problem, plans)
     assert choice.case_of(problem).key.endswith(" loss")
