@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from fusepass._torch import OpOverload, schema
 from fusepass.engine.effects import is_private_write
-from fusepass.engine.nodes import arguments, is_dense, op_name, overload_name, val
+from fusepass.engine.nodes import arguments, is_dense, op_name, val
 from fusepass.epilogue.bind import round_to
 from fusepass.epilogue.dtypes import FLOATS
 from fusepass.epilogue.expr import Expr, Operand, call, const, inputs, leaf
@@ -120,6 +120,7 @@ _BOOL_RULES: dict[str, Rule] = {
     **dict.fromkeys(("logical_or.default", "bitwise_or.Tensor", "__or__.Tensor"), partial(call, "or")),
 }
 _CASTS = {"aten.to", "aten._to_copy", "aten.type_as", "prims.convert_element_type"}
+_ALGEBRAIC = {"add", "sub", "rsub", "mul", "div", "neg", "reciprocal", "square", "pow", "sqrt", "rsqrt"}
 # For each op that fills a tensor with one number: that number, from the op's arguments.
 _FILLS: dict[str, Callable[[list[Any]], Any]] = {
     "aten.scalar_tensor": lambda args: args[0],
@@ -133,12 +134,12 @@ def read_step(node: Node) -> Expr | None:
     """What this one node computes, over `leaf(input node)`; None if an epilogue cannot compute it."""
     if not isinstance(node.target, OpOverload):
         return None
-    name = _functional_name(node)
-    if name not in _RULES and name not in _BOOL_RULES and op_name(node) not in _CASTS:
+    name, is_cast = _rule_name(node.target), op_name(node) in _CASTS
+    if not is_cast and (name is None or (schema(node.target).is_mutable and not is_private_write(node))):
         return None
-    if not all(is_dense(each) for each in (node, *node.all_input_nodes)):
+    if not is_dense(node) or not all(map(is_dense, node.all_input_nodes)):
         return None
-    if op_name(node) in _CASTS:
+    if name is None:
         return _cast(node)
     if name in _BOOL_RULES and any(val(each).dtype != torch.bool for each in node.all_input_nodes):
         return None
@@ -153,15 +154,18 @@ def read_step(node: Node) -> Expr | None:
     return (_RULES.get(name) or _BOOL_RULES[name])(*operands)
 
 
-def _functional_name(node: Node) -> str:
-    """The key of the rule for this node. An in-place op counts as functional if nothing sees the write."""
-    assert isinstance(node.target, OpOverload)
-    namespace, name, overload = overload_name(node).split(".")
-    if namespace != "aten":
-        return ""
-    if schema(node.target).is_mutable:
-        return f"{name[:-1]}.{overload}" if is_private_write(node) else ""
-    return f"{name}.{overload}"
+@functools.cache
+def _rule_name(op: OpOverload) -> str | None:
+    """The key of the op's rule. An in-place op has its functional form's, for when nothing sees the write."""
+    namespace, name, overload = str(op).split(".")
+    key = f"{name[:-1] if schema(op).is_mutable else name}.{overload}"
+    return key if namespace == "aten" and (key in _RULES or key in _BOOL_RULES) else None
+
+
+def calls_function(node: Node) -> bool:
+    """Whether this is an allow-listed op beyond arithmetic, square roots and casts. It reads no step."""
+    name = _rule_name(node.target) if isinstance(node.target, OpOverload) else None
+    return name is not None and name.partition(".")[0] not in _ALGEBRAIC
 
 
 def _cast(node: Node) -> Expr | None:
@@ -179,16 +183,29 @@ def _saved(node: Node) -> Node:
     return node
 
 
+def possible_readers(node: Node) -> list[Node]:
+    """The nodes whose steps may read this one: its users, and those that see it through a detach."""
+    found = list(node.users)
+    for user in found:
+        if op_name(user) == "aten.detach":
+            found += user.users
+    return found
+
+
 def _operand(node: Node) -> Expr:
+    return _constant(node) or leaf(node)
+
+
+def _constant(node: Node) -> Expr | None:
     fill = _FILLS.get(op_name(node))
     if fill and val(node).dtype in FLOATS and isinstance(number := fill(arguments(node)), int | float):
         return const(round_to(float(number), val(node).dtype))
-    return leaf(node)
+    return None
 
 
 def constants(node: Node) -> list[Node]:
     """The inputs that `read_step` turned into numbers."""
-    return [each for each in node.all_input_nodes if _operand(each).op == "const"]
+    return [each for each in node.all_input_nodes if _constant(each)]
 
 
 def nodes_read(step: Expr) -> list[Node]:

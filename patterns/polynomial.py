@@ -89,6 +89,11 @@ class Atoms:
         (basic,) = expand([expr])
         return fold([basic], visit)[basic]
 
+    def is_algebraic(self, p: Polynomial) -> bool:
+        """Whether arithmetic and square roots alone can compute it."""
+        atoms = (self._known[variable - 2] for term in p for variable in term if variable >= 2)
+        return all(op in ("inverse", "sqrt") and all(map(self.is_algebraic, args)) for op, args in atoms)
+
     def _step(self, op: str, args: list[Polynomial], learn: bool) -> Polynomial | None:
         if op == "add":
             return _add(*args)

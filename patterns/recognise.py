@@ -13,9 +13,9 @@ from fusepass.engine.nodes import op_name, shape, val
 from fusepass.epilogue.expr import Expr, leaf
 from fusepass.epilogue.primitives import CAST_TO, CASTS, activation_of, full_name
 from fusepass.patterns.activations import Activation
-from fusepass.patterns.pointwise import constants, is_widening, nodes_read, read_step
+from fusepass.patterns.pointwise import constants, is_widening, nodes_read, possible_readers, read_step
 from fusepass.patterns.polynomial import GRAD, Polynomial, X, is_one
-from fusepass.patterns.short_forms import Found, short_form
+from fusepass.patterns.short_forms import Found, may_be_short_form, short_form
 from fusepass.patterns.templates import templates
 from fusepass.patterns.views import same_rows
 
@@ -33,13 +33,10 @@ class Activations:
         self._templates = templates(tuple(each for each in patterns if each.formula))
         self.found: dict[Node, Found] = {}  # by the last node of the spelling
         self.roots: dict[Node, list[Node]] = defaultdict(list)  # for each interior node
-        self._steps = {node: step for node in graph.nodes if (step := _step_or_alias(node))}
-        self._readers: dict[Node, list[Node]] = defaultdict(list)
-        for node, step in self._steps.items():
-            for source in nodes_read(step):
-                self._readers[source].append(node)
-        for node in graph.nodes:
-            if node in self._steps and node not in self.roots and (found := short_form(node, self._steps)):
+        # Filled on demand, but only during this call: later the graph may have been rewritten.
+        self._steps: dict[Node, Expr | None] = {}
+        for node in self._candidates(graph):
+            if node not in self.roots and (found := short_form(node, self._step)):
                 self._add(node, found)
             if self._may_be_input(node) and node not in self.roots:
                 self._search_from(node)
@@ -50,12 +47,38 @@ class Activations:
         whole = (node for node in self.found if node not in self.roots or node in self.escaping)
         return [full_name(step) for node in whole if activation_of(step := self.found[node].step)]
 
+    def _candidates(self, graph: Graph) -> Iterable[Node]:
+        """The nodes at which a spelling may start, in graph order. Most spellings lead to a function call."""
+        if self._templates.any_algebraic:
+            return graph.nodes
+        stack = list(filter(may_be_short_form, graph.nodes))
+        found = set(stack)
+        while stack:
+            sources = set(self._sources(stack.pop())) - found
+            found |= sources
+            stack += sources
+        return sorted(found)
+
+    def _step(self, node: Node) -> Expr | None:
+        if node not in self._steps:
+            self._steps[node] = _step_or_alias(node)
+        return self._steps[node]
+
+    def _sources(self, node: Node) -> list[Node]:
+        step = self._step(node)
+        return nodes_read(step) if step else []
+
+    def _readers(self, node: Node) -> dict[Node, Expr]:
+        """The steps that read this node."""
+        steps = ((each, self._step(each)) for each in possible_readers(node))
+        return {each: step for each, step in steps if step and node in nodes_read(step)}
+
     def _may_be_input(self, node: Node) -> bool:
         """A built-in spelling reads its input twice, or squares a ReLU. A user's may do anything."""
-        readers = self._readers.get(node, [])
+        readers = self._readers(node)
         if self._templates.users:
             return bool(readers)
-        return len(readers) > 1 or any(self._steps[reader].op == "relu" for reader in readers)
+        return len(readers) > 1 or any(step.op == "relu" for step in readers.values())
 
     def _find_escaping(self) -> set[Node]:
         """The interior nodes that lead to something besides their activations, such as a saved mask."""
@@ -78,21 +101,22 @@ class Activations:
         own_cast = CAST_TO.get(val(source).dtype)
         if own_cast is None:
             return
-        forms, seen = {x: _Form(X, None)}, set(self._readers[x])
+        forms, seen = {x: _Form(X, None)}, self._readers(x)
         pending = sorted(seen)
         while pending and len(forms) < _MAX_NODES:
             node = heapq.heappop(pending)
-            form = None if node in self.found else self._form(node, forms, own_cast)
+            form = None if node in self.found else self._form(seen[node], forms, own_cast)
             if form is None:
                 continue
             # The search goes on past a match: SiLU is also a part of Mish's gradient.
-            passes_on = self._steps[node].op in ("input", *CASTS)
+            passes_on = seen[node].op in ("input", *CASTS)
             if not passes_on and (step := self._collapse(form, source)):
                 self._add(node, Found(step, self._interior(node, {*forms, *casts} - {source})))
             forms[node] = form
-            for reader in set(self._readers.get(node, ())) - seen:
-                seen.add(reader)
+            readers = self._readers(node)
+            for reader in readers.keys() - seen.keys():
                 heapq.heappush(pending, reader)
+            seen |= readers
 
     def _collapse(self, form: _Form, x: Node) -> Expr | None:
         if form.grad is None:
@@ -105,8 +129,7 @@ class Activations:
         grad = leaf(form.grad) if is_one(factor) else leaf(form.grad) * factor
         return self._templates.gradient_step(name, grad, leaf(x))
 
-    def _form(self, node: Node, forms: dict[Node, _Form], own_cast: str) -> _Form | None:
-        step = self._steps[node]
+    def _form(self, step: Expr, forms: dict[Node, _Form], own_cast: str) -> _Form | None:
         sources = nodes_read(step)
         for each in sources:
             self._note_scaled_gradient(each, forms)
@@ -120,7 +143,7 @@ class Activations:
 
     def _note_scaled_gradient(self, node: Node, forms: dict[Node, _Form]) -> None:
         """Autograd may multiply the incoming gradient by the activation's constants before it meets x."""
-        step = self._steps.get(node)
+        step = self._step(node)
         if (
             node not in forms
             and step
@@ -134,8 +157,8 @@ class Activations:
     def _widenings(self, node: Node) -> list[Node]:
         """The node, then each one before it that it only widens."""
         chain = [node]
-        while chain[-1] in self._steps and is_widening(chain[-1], self._steps[chain[-1]]):
-            chain += nodes_read(self._steps[chain[-1]])
+        while (step := self._step(chain[-1])) and is_widening(chain[-1], step):
+            chain += nodes_read(step)
         return chain
 
     def _interior(self, root: Node, visited: set[Node]) -> frozenset[Node]:
@@ -143,9 +166,7 @@ class Activations:
         stack = [root]
         while stack:
             node = stack.pop()
-            found = [
-                each for each in nodes_read(self._steps[node]) if each in visited and each not in interior
-            ]
+            found = [each for each in self._sources(node) if each in visited and each not in interior]
             interior.update(found, constants(node))
             stack += found
         return frozenset(interior)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch.fx import Node
 
 from fusepass.epilogue.expr import Expr, call, const
 from fusepass.epilogue.primitives import activation_of
-from fusepass.patterns.pointwise import constants
+from fusepass.patterns.pointwise import calls_function, constants
 
-Steps = Mapping[Node, Expr]
+Steps = Callable[[Node], Expr | None]
+
+# The activations whose gradients autograd computes from their results.
+_BY_RESULT = ("sigmoid", "tanh")
 
 
 class Found(NamedTuple):
@@ -19,13 +22,20 @@ class Found(NamedTuple):
     interior: frozenset[Node] = frozenset()  # the other nodes of the spelling
 
 
+def may_be_short_form(node: Node) -> bool:
+    """A test that reads no step."""
+    return calls_function(node) or ("original_aten" in node.meta and _gradient_of(node) in _BY_RESULT)
+
+
 def short_form(node: Node, steps: Steps) -> Found | None:
-    step = steps[node]
+    step = steps(node)
+    if step is None:
+        return None
     if activation_of(step):
         return Found(step)
     if step.op == "where" and step.args[0].op == step.args[2].op == "input":
         return (_relu if step.args[1] is const(0) else _leaky_relu)(node, steps, *step.args)
-    if step.op == "mul" and _gradient_of(node) in ("sigmoid", "tanh") and _is_slope(step.args[1], steps):
+    if step.op == "mul" and _gradient_of(node) in _BY_RESULT and _is_slope(step.args[1], steps):
         return Found(call(f"{_gradient_of(node)}_grad", *step.args))
     return None
 
@@ -37,7 +47,7 @@ def _gradient_of(node: Node) -> str:
 
 def _behind(value: Expr, steps: Steps) -> Expr:
     """The step that computes an input, or the input itself."""
-    return steps.get(value.value, value) if value.op == "input" else value
+    return (steps(value.value) or value) if value.op == "input" else value
 
 
 def _with_constants(*values: Expr) -> frozenset[Node]:

@@ -35,6 +35,7 @@ class Templates:
             self._learn(name, [value], [gradient_form])
             if name not in GRADIENT_SPELLINGS:  # the partitioner may move a slope into the forward graph
                 self._learn(f"{name}_slope", [call(f"{name}_slope", INPUT)], [])
+        self.any_algebraic = any(self.atoms.is_algebraic(form) for _, form in self._values + self._gradients)
 
     def _learn(self, name: str, values: list[Expr | None], gradient_forms: list[Expr | None]) -> None:
         for known, exprs in ((self._values, values), (self._gradients, gradient_forms)):
