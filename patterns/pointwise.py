@@ -17,7 +17,7 @@ from fusepass.engine.effects import is_private_write
 from fusepass.engine.nodes import arguments, is_dense, op_name, val
 from fusepass.epilogue.bind import round_to
 from fusepass.epilogue.dtypes import FLOATS
-from fusepass.epilogue.expr import Expr, Operand, call, const, inputs, leaf
+from fusepass.epilogue.expr import Expr, Operand, call, const, inputs_of, leaf
 from fusepass.epilogue.primitives import CAST_TO, COMPARISONS, exp, softplus, where
 
 # Takes the op's arguments, with tensors as Exprs. Answers None for arguments it cannot express.
@@ -209,7 +209,7 @@ def constants(node: Node) -> list[Node]:
 
 
 def nodes_read(step: Expr) -> list[Node]:
-    return [each.value for each in inputs([step])]
+    return [each.value for each in inputs_of(step)]
 
 
 def is_widening(node: Node, step: Expr) -> bool:

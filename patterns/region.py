@@ -21,7 +21,7 @@ from fusepass.engine.nodes import (
 )
 from fusepass.engine.pattern import Context
 from fusepass.epilogue.dtypes import FLOATS
-from fusepass.epilogue.expr import ACC, ACC2, ACCS, Expr, call, inputs, leaf, substitute
+from fusepass.epilogue.expr import ACC, ACC2, ACCS, Expr, call, inputs_of, leaf, substitute
 from fusepass.epilogue.primitives import CAST_TO, is_gradient
 from fusepass.patterns.halves import half_taken, joined_halves, splits_in_two
 from fusepass.patterns.pointwise import is_widening, nodes_read
@@ -176,7 +176,7 @@ class Region:
             each: self.members[each.value].values
             if each.value in parents
             else self.sides.parts(self.sides.read(each.value, node, name, absorbed), count)
-            for each in inputs([step.expr])
+            for each in inputs_of(step.expr)
         }
         if any(len(parts) != count for parts in read.values()):
             raise Blocked(f"the columns are regrouped before {name} reads them")
@@ -203,7 +203,7 @@ class Region:
 def _role(node: Node, step: Step, parent: Node, value: Expr) -> Role:
     if step.activation:
         return "activation"
-    if step.expr.op == "mul" and {frozenset(inputs([arg])) & {ACC, ACC2} for arg in value.args} == _ONE_EACH:
+    if step.expr.op == "mul" and {frozenset(inputs_of(arg)) & {ACC, ACC2} for arg in value.args} == _ONE_EACH:
         return "gate"
     if step.expr.op not in CAST_TO.values():
         return "step"

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch.fx import Node
 
 from fusepass.engine.effects import is_private_write
 from fusepass.engine.nodes import op_name, shape, short_dtype, val, why_not_dense, without_leading_ones
 from fusepass.engine.pattern import Context
-from fusepass.epilogue.dtypes import FLOATS, Type, infer, type_of
-from fusepass.epilogue.expr import ACCS, Expr, call, inputs, leaf, substitute, walk
+from fusepass.epilogue.dtypes import FLOATS, NUMBER, Type, step_type, type_of
+from fusepass.epilogue.expr import ACCS, Expr, call, inputs_of, leaf, substitute, walk
 from fusepass.epilogue.primitives import CAST_TO, CASTS
 from fusepass.epilogue.program import SideKind
 from fusepass.patterns.halves import Half
@@ -49,6 +51,7 @@ class Sides:
         self._steps = context.analysis(steps_of)
         self._not_worth_pulling = context.analysis(_not_worth_pulling)
         self.kinds: dict[Expr, SideKind] = {}
+        self._types = dict.fromkeys(ACCS, Type(val(self._root).dtype))
 
     def tiles(self) -> list[Node]:
         return [each.value for each, kind in self.kinds.items() if kind == "tile"]
@@ -57,7 +60,7 @@ class Sides:
         """A value of side inputs whole, or as the left and right halves of a packed product see it."""
         if count == 1:
             return (value,)
-        wide = [each for each in inputs([value]) if self.kinds[each] not in ("column", "scalar")]
+        wide = [each for each in inputs_of(value) if self.kinds[each] not in ("column", "scalar")]
         return tuple(
             substitute(value, {each: self.add(Half(each.value, right), self.kinds[each]) for each in wide})
             for right in (False, True)
@@ -67,18 +70,27 @@ class Sides:
         """The value, cast if its steps alone would not give it the node's dtype. None if no cast can."""
         if value.op in CASTS and value.args[0].op == "to_f32":
             value = call(value.op, value.args[0].args[0])
-        product, dtype = Type(val(self._root).dtype), val(node).dtype
-        known = {each: product if each in ACCS else type_of(val(each.value)) for each in inputs([value])}
-        if infer([value], known)[value].dtype == dtype:
+        dtype = val(node).dtype
+        if self._type(value).dtype == dtype:
             return value
         return call(CAST_TO[dtype], value) if dtype in CAST_TO else None
+
+    def _type(self, value: Expr) -> Type:
+        """Each value is built on earlier ones, so only its last few steps are new."""
+        if value not in self._types:
+            if value.args:
+                self._types[value] = _step_type(value.op, *map(self._type, value.args))
+            else:
+                self._types[value] = type_of(val(value.value)) if value.op == "input" else NUMBER
+        return self._types[value]
 
     def why_late(self, node: Node) -> str | None:
         return next(filter(None, (self._context.why_not_wait(each, node) for each in self._products)), None)
 
     def add(self, node: Node | Half, kind: SideKind) -> Expr:
-        self.kinds[leaf(node)] = kind
-        return leaf(node)
+        value = leaf(node)
+        self.kinds[value] = kind
+        return value
 
     def read(self, node: Node, reader: Node, name: str, absorbed: set[Node]) -> Expr:
         """The value of `node` inside the epilogue. Upstream nodes that it takes over go into `absorbed`."""
@@ -88,7 +100,7 @@ class Sides:
                 f"{name} broadcasts {list(shape(node))} over only part of the rows {list(shape(reader))}"
             )
         value, pulled = self._pull(node, kind, _MAX_PULLED)
-        for each in inputs([value]):
+        for each in inputs_of(value):
             if problem := self._why_unreadable(each.value) or self.why_late(each.value):
                 raise Blocked(f"an input of {name} {problem}")
         absorbed |= pulled
@@ -132,7 +144,7 @@ class Sides:
         return as_it_is
 
     def _pays(self, node: Node, value: Expr) -> bool:
-        sources = [each.value for each in inputs([value])]
+        sources = [each.value for each in inputs_of(value)]
         if any(self._why_unreadable(source) for source in sources):
             return False
         tiles = [source for source in sources if self.kinds[leaf(source)] == "tile"]
@@ -140,6 +152,11 @@ class Sides:
             return False
         only_reader = len(self._steps.readers(node)) == 1 and len(tiles) <= 2
         return only_reader or sum(val(tile).dtype.itemsize for tile in tiles) <= val(node).dtype.itemsize
+
+
+@functools.cache
+def _step_type(op: str, *args: Type) -> Type:
+    return step_type(op, list(args))
 
 
 def _not_worth_pulling(context: Context) -> set[Node]:

@@ -39,7 +39,7 @@ class Steps:
 
     def step(self, node: Node) -> Step | None:
         step = self._cache.get(node)
-        if node not in self._cache or (step and any(each in self._context.replaced for each in step.nodes)):
+        if node not in self._cache or (step and not self._context.replaced.keys().isdisjoint(step.nodes)):
             step = self._cache[node] = self._read(node)
         return step
 
@@ -57,6 +57,8 @@ class Steps:
     def readers(self, node: Node) -> list[Node]:
         """The node's users, with each one inside an activation standing for the whole."""
         roots, escaping = self._activations.roots, self._activations.escaping
+        if roots.keys().isdisjoint(node.users):
+            return list(node.users)
         # A root that has no users was erased by an earlier rewrite.
         wholes = [root for user in node.users for root in roots.get(user, ()) if root.users]
         return [

@@ -33,8 +33,8 @@ _PARTS = {"aten.slice", "aten.select", "aten.split", "aten.split_with_sizes", "a
 
 def same_order(node: Node) -> Node | None:
     """The input whose elements this node holds in the same order, whatever its shape."""
-    source = node.args[0] if node.args else None
-    if op_name(node) not in _MAY_KEEP_ORDER or not isinstance(source, Node):
+    source = node.args[0] if op_name(node) in _MAY_KEEP_ORDER and node.args else None
+    if not isinstance(source, Node):
         return None
     if not is_dense(source) or not is_dense(node) or not _keeps_order(node, source):
         return None

@@ -63,9 +63,9 @@ def is_tensor(node: object) -> bool:
 
 def why_not_dense(node: Node) -> str | None:
     """What keeps a kernel from reading this node's value as plain strided memory."""
-    if not is_tensor(node):
+    tensor = node.meta.get("val")
+    if not isinstance(tensor, torch.Tensor):
         return "has no dense tensor metadata (it may be sparse)"
-    tensor = val(node)
     if tensor.is_nested:
         return "is a nested tensor"
     if tensor.layout != torch.strided:
@@ -81,18 +81,28 @@ def is_dense(node: object) -> bool:
 
 def shape(node: Node) -> tuple[Any, ...]:
     """The node's sizes as values that can be compared freely."""
-    return tuple(map(size_key, val(node).shape))
+    return _keys(node.meta["val"].shape)
+
+
+def _keys(sizes: Sequence[Size]) -> tuple[Any, ...]:
+    for size in sizes:
+        if type(size) is not int:
+            return tuple(map(size_key, sizes))
+    return tuple(sizes)
 
 
 def without_leading_ones(sizes: Sequence[Any]) -> tuple[Any, ...]:
-    start = next((index for index, size in enumerate(sizes) if size != 1), len(sizes))
-    return tuple(sizes[start:])
+    for start, size in enumerate(sizes):
+        if size != 1:
+            return tuple(sizes[start:])
+    return ()
 
 
 def is_contiguous(node: Node) -> bool:
     tensor = val(node)
     expected: Size = 1
-    if 0 in shape(node):
+    sizes = shape(node)
+    if 0 in sizes or _keys(tensor.stride()) == _dense_strides(sizes):
         return True
     for size, stride in reversed(list(zip(tensor.shape, tensor.stride(), strict=True))):
         if size_key(size) == 1:
@@ -101,6 +111,16 @@ def is_contiguous(node: Node) -> bool:
             return False
         expected = stride * torch.sym_max(size, 1)
     return True
+
+
+def _dense_strides(sizes: tuple[Any, ...]) -> tuple[int, ...] | None:
+    """The usual strides for static sizes."""
+    strides = [1]
+    for size in reversed(sizes):
+        if type(size) is not int:
+            return None
+        strides.append(strides[-1] * size)
+    return tuple(strides[-2::-1])
 
 
 def short_dtype(dtype: torch.dtype) -> str:

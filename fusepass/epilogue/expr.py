@@ -14,11 +14,12 @@ _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictio
 class Expr:
     """A named input, a constant, or a primitive applied to other expressions."""
 
-    __slots__ = ("__weakref__", "args", "op", "value")
+    __slots__ = ("__weakref__", "_inputs", "args", "op", "value")
 
     op: str  # "input", "const" or the name of a primitive
     args: tuple[Expr, ...]
     value: Any  # an input's name, a constant's number, or the name of a user's activation
+    _inputs: tuple[Expr, ...] | None  # kept by `inputs_of`
 
     def __new__(cls, op: str, args: tuple[Expr, ...] = (), value: Any = None) -> Expr:
         # As keys, floats would confuse 0.0 with -0.0 and never find NaN again.
@@ -26,7 +27,7 @@ class Expr:
         self = _interned.get(key)
         if self is None:
             self = super().__new__(cls)
-            self.op, self.args, self.value = op, args, value
+            self.op, self.args, self.value, self._inputs = op, args, value, None
             self = _interned.setdefault(key, self)
         return self
 
@@ -68,7 +69,7 @@ Operand = Expr | float
 
 
 def leaf(name: Hashable) -> Expr:
-    return Expr("input", value=name)
+    return Expr("input", (), name)
 
 
 def const(number: float) -> Expr:
@@ -114,6 +115,15 @@ def inputs(roots: Iterable[Expr]) -> list[Expr]:
     return [expr for expr in walk(roots) if expr.op == "input"]
 
 
+def inputs_of(root: Expr) -> tuple[Expr, ...]:
+    """`inputs([root])`, found once: an expression never changes."""
+    if not root.args:  # a leaf that held itself would be freed only by the garbage collector
+        return (root,) if root.op == "input" else ()
+    if root._inputs is None:
+        root._inputs = tuple(inputs([root]))
+    return root._inputs
+
+
 def fold(roots: Iterable[Expr], visit: Callable[[Expr, list[T]], T]) -> dict[Expr, T]:
     """Calls `visit` on each expression with the results for its arguments."""
     results: dict[Expr, T] = {}
@@ -123,7 +133,8 @@ def fold(roots: Iterable[Expr], visit: Callable[[Expr, list[T]], T]) -> dict[Exp
 
 
 def rebuilt(expr: Expr, args: Iterable[Expr]) -> Expr:
-    return Expr(expr.op, tuple(args), expr.value)
+    args = tuple(args)
+    return expr if args == expr.args else Expr(expr.op, args, expr.value)
 
 
 def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
