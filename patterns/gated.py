@@ -46,7 +46,7 @@ def _regions(node: Node, product: Product, context: Context) -> Iterator[Region]
     after = _followers(node, context)
     if any(splits_in_two(each) or half_taken(each) is not None for each in after):
         yield Region({node: product}, context, packed=True)
-    if not any((step := context.analysis(steps_of).step(each)) and step.activation for each in after):
+    if not any(map(context.analysis(steps_of).is_activation, after)):
         return
     for side in Region({node: product}, context).sides.tiles():
         partner = _product_behind(side, context)
@@ -60,11 +60,15 @@ def _regions(node: Node, product: Product, context: Context) -> Iterator[Region]
 
 
 def _followers(node: Node, context: Context) -> set[Node]:
-    steps, found, last = context.analysis(steps_of), set[Node](), {node}
-    for _ in range(_REACH):
-        readers = {reader for each in last for reader in steps.readers(each)} - found
-        found |= readers
-        last = {reader for reader in readers if steps.step(reader) or same_order(reader)}
+    steps = context.analysis(steps_of)
+    found = set(steps.readers(node))
+    last = set(found)
+    for _ in range(_REACH - 1):
+        passing = (each for each in last if steps.step(each) or same_order(each))
+        last = {reader for each in passing for reader in steps.readers(each)} - found
+        if not last:
+            break
+        found |= last
     return found
 
 

@@ -163,7 +163,7 @@ def _rule_name(op: OpOverload) -> str | None:
 
 
 def calls_function(node: Node) -> bool:
-    """Whether this is an allow-listed op beyond arithmetic, square roots and casts. It reads no step."""
+    """Whether this is an allow-listed op beyond arithmetic, square roots and casts."""
     name = _rule_name(node.target) if isinstance(node.target, OpOverload) else None
     return name is not None and name.partition(".")[0] not in _ALGEBRAIC
 

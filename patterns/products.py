@@ -99,8 +99,7 @@ def read_product(node: Node, context: Context) -> Product | Refusal:
     if product is None:
         unknown = f"{overload_name(node)} is not a form of product that fusepass reads"
         return Refusal(_UNREAD.get(op_name(node).removeprefix("aten."), unknown))
-    reason = _why_no_kernel(node, product) or _why_invalid(product)
-    if reason:
+    if reason := _why_refused(node, product, context):
         return Refusal(reason)
     product = _with_one_matrix(product, node, context) or dataclasses.replace(product, batched=True)
     rows = shape(product.a)[:-1]
@@ -112,6 +111,19 @@ def read_product(node: Node, context: Context) -> Product | Refusal:
     if without_leading_ones(shape(node)[:-1]) != without_leading_ones(rows):
         return Refusal("the result has more rows than the left operand, which is broadcast")
     return product
+
+
+def _why_refused(node: Node, product: Product, context: Context) -> str | None:
+    # Only these nodes' metadata decides, so the answer holds until a rewrite replaces one of them.
+    known, key = context.analysis(_refusals), (node, product.a, product.weight, product.bias)
+    if key not in known:
+        known[key] = _why_no_kernel(node, product) or _why_invalid(product)
+    return known[key]
+
+
+def _refusals(context: Context) -> dict[tuple[Node | None, ...], str | None]:
+    """Shared by all patterns, each of which reads every product."""
+    return {}
 
 
 def _why_no_kernel(node: Node, product: Product) -> str | None:
@@ -150,6 +162,8 @@ def _why_invalid(product: Product) -> str | None:
 
 def _with_one_matrix(product: Product, node: Node, context: Context) -> Product | None:
     """Follows a broadcast batch of weights back to the single matrix, if there is one."""
+    if val(product.weight).dim() == 2:
+        return product
     weight, transposed = product.weight, product.transposed
     while any(size != 1 for size in shape(weight)[:-2]):
         step = same_matrices(weight)

@@ -48,9 +48,10 @@ class Activations:
         return [full_name(step) for node in whole if activation_of(step := self.found[node].step)]
 
     def _candidates(self, graph: Graph) -> Iterable[Node]:
-        """The nodes at which a spelling may start, in graph order. Most spellings lead to a function call."""
+        """The nodes at which a spelling may start, in graph order."""
         if self._templates.any_algebraic:
             return graph.nodes
+        # Every spelling holds a call such as erf or a comparison, so it starts at one or leads to one.
         stack = list(filter(may_be_short_form, graph.nodes))
         found = set(stack)
         while stack:

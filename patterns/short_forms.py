@@ -23,7 +23,7 @@ class Found(NamedTuple):
 
 
 def may_be_short_form(node: Node) -> bool:
-    """A test that reads no step."""
+    """Cheaper than reading the step. True of every function call, whether or not it is an activation."""
     return calls_function(node) or ("original_aten" in node.meta and _gradient_of(node) in _BY_RESULT)
 
 

@@ -43,6 +43,11 @@ class Steps:
             step = self._cache[node] = self._read(node)
         return step
 
+    def is_activation(self, node: Node) -> bool:
+        """Whether the node's step is an activation or its gradient. Most are ruled out without reading it."""
+        step = self.step(node) if node in self._activations.found else None
+        return bool(step and step.activation)
+
     def _read(self, node: Node) -> Step | None:
         found = self._activations.found.get(node)
         # If a part of the spelling has been fused away, its input may be gone too.

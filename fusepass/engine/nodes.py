@@ -14,6 +14,9 @@ from fusepass._torch import FakeTensor, OpOverload, schema, size_key
 
 Size = int | torch.SymInt
 
+# By the operator's id, because its hash runs in Python. Each entry holds its operator, so no id is reused.
+_NAMES: dict[int, tuple[str, str, object]] = {}
+
 
 def graph_modules(module: GraphModule) -> Iterator[tuple[str, GraphModule]]:
     """A module and the subgraphs in it: branches of `torch.cond`, autocast and no_grad regions."""
@@ -22,17 +25,18 @@ def graph_modules(module: GraphModule) -> Iterator[tuple[str, GraphModule]]:
 
 def op_name(node: Node) -> str:
     """Such as "aten.addmm", whatever the overload. Empty for a node that calls no operator."""
-    return _names(node.target)[0] if isinstance(node.target, OpOverload) else ""
+    return (_NAMES.get(id(node.target)) or _names(node.target))[0]
 
 
 def overload_name(node: Node) -> str:
     """Such as "aten.add.Tensor"."""
-    return _names(node.target)[1] if isinstance(node.target, OpOverload) else ""
+    return (_NAMES.get(id(node.target)) or _names(node.target))[1]
 
 
-@functools.cache
-def _names(op: OpOverload) -> tuple[str, str]:
-    return str(op.overloadpacket), str(op)
+def _names(target: object) -> tuple[str, str, object]:
+    if not isinstance(target, OpOverload):
+        return "", "", target
+    return _NAMES.setdefault(id(target), (str(target.overloadpacket), str(target), target))
 
 
 def describe(node: Node) -> str:
