@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from fusepass._torch import OpOverload, schema
 from fusepass.engine.effects import is_private_write
-from fusepass.engine.nodes import arguments, is_dense, op_name, val
+from fusepass.engine.nodes import CAST_OPS, arguments, is_dense, op_name, val
 from fusepass.epilogue.bind import round_to
 from fusepass.epilogue.dtypes import FLOATS
 from fusepass.epilogue.expr import Expr, Operand, call, const, inputs_of, leaf
@@ -119,7 +119,6 @@ _BOOL_RULES: dict[str, Rule] = {
     **dict.fromkeys(("logical_and.default", "bitwise_and.Tensor", "__and__.Tensor"), partial(call, "and")),
     **dict.fromkeys(("logical_or.default", "bitwise_or.Tensor", "__or__.Tensor"), partial(call, "or")),
 }
-_CASTS = {"aten.to", "aten._to_copy", "aten.type_as", "prims.convert_element_type"}
 _ALGEBRAIC = {"add", "sub", "rsub", "mul", "div", "neg", "reciprocal", "square", "pow", "sqrt", "rsqrt"}
 # For each op that fills a tensor with one number: that number, from the op's arguments.
 _FILLS: dict[str, Callable[[list[Any]], Any]] = {
@@ -134,7 +133,7 @@ def read_step(node: Node) -> Expr | None:
     """What this one node computes, over `leaf(input node)`; None if an epilogue cannot compute it."""
     if not isinstance(node.target, OpOverload):
         return None
-    name, is_cast = _rule_name(node.target), op_name(node) in _CASTS
+    name, is_cast = _rule_name(node.target), op_name(node) in CAST_OPS
     if not is_cast and (name is None or (schema(node.target).is_mutable and not is_private_write(node))):
         return None
     if not is_dense(node) or not all(map(is_dense, node.all_input_nodes)):
@@ -214,4 +213,4 @@ def nodes_read(step: Expr) -> list[Node]:
 
 def is_widening(node: Node, step: Expr) -> bool:
     """Whether this is a cast that changes no value."""
-    return step.op == "to_f32" and op_name(node) in _CASTS
+    return step.op == "to_f32" and op_name(node) in CAST_OPS

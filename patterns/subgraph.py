@@ -13,13 +13,14 @@ import torch
 from torch.fx import Graph, Node
 
 from fusepass._torch import OpOverload, size_key
-from fusepass.engine.nodes import arguments, is_tensor, op_name, shape
+from fusepass.engine.nodes import CAST_OPS, arguments, is_tensor, op_name, shape
 from fusepass.patterns.views import same_order
 
 # From the traced function's nodes to the graph's.
 Binding = dict[Node, Node]
 
-_CASTS = {"aten.to", "aten._to_copy", "prims.convert_element_type"}
+# Looking through type_as would leave its second tensor unbound, which may be an input of the pattern.
+_PLAIN_CASTS = CAST_OPS - {"aten.type_as"}
 _VIEWS = {"aten.view", "aten.reshape", "aten._unsafe_view", "aten.alias"}
 
 
@@ -46,7 +47,7 @@ def is_tensor_op(node: Node) -> bool:
 
 def is_incidental(node: Node) -> bool:
     """Ranks bring views, and 16-bit dtypes bring casts."""
-    return op_name(node) in _CASTS or same_order(node) is not None
+    return op_name(node) in _PLAIN_CASTS or same_order(node) is not None
 
 
 class _Matcher:

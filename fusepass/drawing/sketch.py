@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fusepass._torch import pytree
-from fusepass.engine.nodes import describe, op_name
+from fusepass.engine.nodes import CAST_OPS, describe, op_name
 from fusepass.patterns.views import is_view
 
 if TYPE_CHECKING:
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 # A replacement inherits its product's metadata, so this key leads from a new node to its row.
 _ORIGIN = "fusepass_origin"
-_CASTS = {"prims.convert_element_type", "aten._to_copy", "aten.to", "aten.type_as"}
 
 
 class Step(NamedTuple):
@@ -48,7 +47,7 @@ def steps_of(graph: Graph) -> dict[str, Step]:
         origin = node.meta.setdefault(_ORIGIN, node.name)
         if not node.op.startswith("call") or not _gives_tensors(node):
             sources[node] = ()
-        elif node.target is operator.getitem or is_view(node) or op_name(node) in _CASTS:
+        elif node.target is operator.getitem or is_view(node) or op_name(node) in CAST_OPS:
             sources[node] = sources[node.all_input_nodes[0]]
         else:
             inputs = dict.fromkeys(name for each in node.all_input_nodes for name in sources[each])

@@ -14,6 +14,8 @@ from fusepass._torch import FakeTensor, OpOverload, schema, size_key
 
 Size = int | torch.SymInt
 
+CAST_OPS = frozenset({"aten.to", "aten._to_copy", "aten.type_as", "prims.convert_element_type"})
+
 # By the operator's id, because its hash runs in Python. Each entry holds its operator, so no id is reused.
 _NAMES: dict[int, tuple[str, str, object]] = {}
 
