@@ -39,9 +39,14 @@ class Steps:
 
     def step(self, node: Node) -> Step | None:
         step = self._cache.get(node)
-        if node not in self._cache or (step and any(each in self._context.replaced for each in step.nodes)):
+        if node not in self._cache or (step and not self._context.replaced.keys().isdisjoint(step.nodes)):
             step = self._cache[node] = self._read(node)
         return step
+
+    def is_activation(self, node: Node) -> bool:
+        """Whether the node's step is an activation or its gradient. Most are ruled out without reading it."""
+        step = self.step(node) if node in self._activations.found else None
+        return bool(step and step.activation)
 
     def _read(self, node: Node) -> Step | None:
         found = self._activations.found.get(node)
@@ -57,6 +62,8 @@ class Steps:
     def readers(self, node: Node) -> list[Node]:
         """The node's users, with each one inside an activation standing for the whole."""
         roots, escaping = self._activations.roots, self._activations.escaping
+        if roots.keys().isdisjoint(node.users):
+            return list(node.users)
         # A root that has no users was erased by an earlier rewrite.
         wholes = [root for user in node.users for root in roots.get(user, ()) if root.users]
         return [

@@ -14,6 +14,11 @@ from fusepass._torch import FakeTensor, OpOverload, schema, size_key
 
 Size = int | torch.SymInt
 
+CAST_OPS = frozenset({"aten.to", "aten._to_copy", "aten.type_as", "prims.convert_element_type"})
+
+# By the operator's id, because its hash runs in Python. Each entry holds its operator, so no id is reused.
+_NAMES: dict[int, tuple[str, str, object]] = {}
+
 
 def graph_modules(module: GraphModule) -> Iterator[tuple[str, GraphModule]]:
     """A module and the subgraphs in it: branches of `torch.cond`, autocast and no_grad regions."""
@@ -22,17 +27,18 @@ def graph_modules(module: GraphModule) -> Iterator[tuple[str, GraphModule]]:
 
 def op_name(node: Node) -> str:
     """Such as "aten.addmm", whatever the overload. Empty for a node that calls no operator."""
-    return _names(node.target)[0] if isinstance(node.target, OpOverload) else ""
+    return (_NAMES.get(id(node.target)) or _names(node.target))[0]
 
 
 def overload_name(node: Node) -> str:
     """Such as "aten.add.Tensor"."""
-    return _names(node.target)[1] if isinstance(node.target, OpOverload) else ""
+    return (_NAMES.get(id(node.target)) or _names(node.target))[1]
 
 
-@functools.cache
-def _names(op: OpOverload) -> tuple[str, str]:
-    return str(op.overloadpacket), str(op)
+def _names(target: object) -> tuple[str, str, object]:
+    if not isinstance(target, OpOverload):
+        return "", "", target
+    return _NAMES.setdefault(id(target), (str(target.overloadpacket), str(target), target))
 
 
 def describe(node: Node) -> str:
@@ -63,9 +69,9 @@ def is_tensor(node: object) -> bool:
 
 def why_not_dense(node: Node) -> str | None:
     """What keeps a kernel from reading this node's value as plain strided memory."""
-    if not is_tensor(node):
+    tensor = node.meta.get("val")
+    if not isinstance(tensor, torch.Tensor):
         return "has no dense tensor metadata (it may be sparse)"
-    tensor = val(node)
     if tensor.is_nested:
         return "is a nested tensor"
     if tensor.layout != torch.strided:
@@ -81,18 +87,28 @@ def is_dense(node: object) -> bool:
 
 def shape(node: Node) -> tuple[Any, ...]:
     """The node's sizes as values that can be compared freely."""
-    return tuple(map(size_key, val(node).shape))
+    return _keys(node.meta["val"].shape)
+
+
+def _keys(sizes: Sequence[Size]) -> tuple[Any, ...]:
+    for size in sizes:
+        if type(size) is not int:
+            return tuple(map(size_key, sizes))
+    return tuple(sizes)
 
 
 def without_leading_ones(sizes: Sequence[Any]) -> tuple[Any, ...]:
-    start = next((index for index, size in enumerate(sizes) if size != 1), len(sizes))
-    return tuple(sizes[start:])
+    for start, size in enumerate(sizes):
+        if size != 1:
+            return tuple(sizes[start:])
+    return ()
 
 
 def is_contiguous(node: Node) -> bool:
     tensor = val(node)
     expected: Size = 1
-    if 0 in shape(node):
+    sizes = shape(node)
+    if 0 in sizes or _keys(tensor.stride()) == _dense_strides(sizes):
         return True
     for size, stride in reversed(list(zip(tensor.shape, tensor.stride(), strict=True))):
         if size_key(size) == 1:
@@ -101,6 +117,16 @@ def is_contiguous(node: Node) -> bool:
             return False
         expected = stride * torch.sym_max(size, 1)
     return True
+
+
+def _dense_strides(sizes: tuple[Any, ...]) -> tuple[int, ...] | None:
+    """The usual strides for static sizes."""
+    strides = [1]
+    for size in reversed(sizes):
+        if type(size) is not int:
+            return None
+        strides.append(strides[-1] * size)
+    return tuple(strides[-2::-1])
 
 
 def short_dtype(dtype: torch.dtype) -> str:
