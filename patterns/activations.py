@@ -7,15 +7,17 @@ is listed only if it calls other functions than the rest do.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
-from fusepass.engine.pattern import Pattern, Turn
+from fusepass.engine.pattern import Context, Pattern, Turn
 from fusepass.epilogue.expr import Expr
+from fusepass.patterns.products import products_of
 
 Spelling = Callable[..., Tensor]
 
@@ -25,6 +27,7 @@ class Activation(Pattern):
     """Lets regions hold the activation of this name, and its gradient."""
 
     turn: Turn = field(default=Turn.ACTIVATIONS, repr=False, kw_only=True)
+    roots: Callable[[Context], Iterable[Node]] = field(default=products_of, repr=False, kw_only=True)
     # A user's activation is no step of the language, so it brings its own formula, and the forms in which
     # compilers write it and its gradient.
     formula: Expr | None = field(default=None, repr=False)

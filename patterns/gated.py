@@ -15,7 +15,7 @@ from fusepass.engine.pattern import Context, Match, Pattern, Refusal, Turn
 from fusepass.epilogue.primitives import CASTS
 from fusepass.patterns.halves import half_taken, splits_in_two
 from fusepass.patterns.pointwise import nodes_read, read_step
-from fusepass.patterns.products import Product, is_product, read_product
+from fusepass.patterns.products import Product, is_product, products_of, read_product
 from fusepass.patterns.region import Region
 from fusepass.patterns.replacement import Replacement
 from fusepass.patterns.selection import selections
@@ -29,7 +29,7 @@ _REACH = 6
 
 def match_gated(node: Node, context: Context) -> Match | None:
     """Never refuses: what is not gated is for the other patterns to fuse, or to explain."""
-    product = read_product(node, context) if is_product(node) else None
+    product = read_product(node, context) if node in context.analysis(steps_of).before_activations else None
     if not isinstance(product, Product):
         return None
     try:
@@ -39,7 +39,7 @@ def match_gated(node: Node, context: Context) -> Match | None:
         return None
 
 
-GATED = Pattern("gated", match_gated, turn=Turn.GATED)
+GATED = Pattern("gated", match_gated, turn=Turn.GATED, roots=products_of)
 
 
 def _regions(node: Node, product: Product, context: Context) -> Iterator[Region]:

@@ -16,15 +16,18 @@ from fusepass.engine.nodes import describe
 from fusepass.engine.pattern import Context, Match, Pattern, Refusal, Turn
 from fusepass.ops.gemm import is_fused
 from fusepass.patterns.activations import SPELLINGS, Activation
-from fusepass.patterns.products import is_product, read_product
+from fusepass.patterns.products import is_product, products_of, read_product
 from fusepass.patterns.region import Region
 from fusepass.patterns.replacement import Replacement
 from fusepass.patterns.selection import selections
 from fusepass.patterns.sides import Blocked
+from fusepass.patterns.steps import steps_of
 from fusepass.patterns.views import is_view
 
 
 def match_activation(node: Node, context: Context) -> Match | Refusal | None:
+    if ARITHMETIC in context.patterns and node not in context.analysis(steps_of).before_activations:
+        return None
     return _match(node, context, with_activation=True)
 
 
@@ -33,12 +36,10 @@ def match_arithmetic(node: Node, context: Context) -> Match | Refusal | None:
 
 
 ACTIVATION_PATTERNS = tuple(Activation(name, match_activation) for name in SPELLINGS)
-ARITHMETIC = Pattern("arithmetic", match_arithmetic, turn=Turn.ARITHMETIC)
+ARITHMETIC = Pattern("arithmetic", match_arithmetic, turn=Turn.ARITHMETIC, roots=products_of)
 
 
 def _match(node: Node, context: Context, *, with_activation: bool) -> Match | Refusal | None:
-    if not is_product(node):
-        return None
     product = read_product(node, context)
     if isinstance(product, Refusal):
         return product

@@ -20,7 +20,7 @@ from fusepass.patterns.endings import LossEnding, softmax_ending, unwidened
 from fusepass.patterns.logits import OTHER_DIMENSION, Logits, read_logits
 from fusepass.patterns.losses import Loss, read_loss
 from fusepass.patterns.pointwise import read_step
-from fusepass.patterns.products import is_product, read_product
+from fusepass.patterns.products import is_product, products_of, read_product
 from fusepass.patterns.region import Region
 from fusepass.patterns.replacement import Ending, Replacement
 from fusepass.patterns.sides import Blocked
@@ -46,8 +46,8 @@ def match_softmax(node: Node, context: Context) -> Match | Refusal | None:
 
 
 HEADS = (
-    Pattern("cross_entropy", match_loss, turn=Turn.LOSSES),
-    Pattern("softmax", match_softmax, turn=Turn.SOFTMAXES),
+    Pattern("cross_entropy", match_loss, turn=Turn.LOSSES, roots=products_of),
+    Pattern("softmax", match_softmax, turn=Turn.SOFTMAXES, roots=products_of),
 )
 
 

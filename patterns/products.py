@@ -89,6 +89,15 @@ def is_product(node: Node) -> bool:
     return op_name(node) in _PRODUCTS
 
 
+def products_of(context: Context) -> list[Node]:
+    """The roots of every built-in pattern. Only users' patterns, whose turn is first, add products."""
+    return sorted(node for node in context.analysis(_products) if node.users)
+
+
+def _products(context: Context) -> list[Node]:
+    return list(filter(is_product, context.graph.nodes))
+
+
 def _as_written(node: Node) -> Product | None:
     reader = _READERS.get(overload_name(node))
     return reader(*arguments(node)) if reader else None
@@ -99,7 +108,7 @@ def read_product(node: Node, context: Context) -> Product | Refusal:
     if product is None:
         unknown = f"{overload_name(node)} is not a form of product that fusepass reads"
         return Refusal(_UNREAD.get(op_name(node).removeprefix("aten."), unknown))
-    if reason := _why_refused(node, product, context):
+    if reason := _why_no_kernel(node, product) or _why_invalid(product):
         return Refusal(reason)
     product = _with_one_matrix(product, node, context) or dataclasses.replace(product, batched=True)
     rows = shape(product.a)[:-1]
@@ -111,19 +120,6 @@ def read_product(node: Node, context: Context) -> Product | Refusal:
     if without_leading_ones(shape(node)[:-1]) != without_leading_ones(rows):
         return Refusal("the result has more rows than the left operand, which is broadcast")
     return product
-
-
-def _why_refused(node: Node, product: Product, context: Context) -> str | None:
-    # Only these nodes' metadata decides, so the answer holds until a rewrite replaces one of them.
-    known, key = context.analysis(_refusals), (node, product.a, product.weight, product.bias)
-    if key not in known:
-        known[key] = _why_no_kernel(node, product) or _why_invalid(product)
-    return known[key]
-
-
-def _refusals(context: Context) -> dict[tuple[Node | None, ...], str | None]:
-    """Shared by all patterns, each of which reads every product."""
-    return {}
 
 
 def _why_no_kernel(node: Node, product: Product) -> str | None:

@@ -43,6 +43,17 @@ class Steps:
             step = self._cache[node] = self._read(node)
         return step
 
+    @functools.cached_property
+    def before_activations(self) -> set[Node]:
+        """The nodes that lead to an activation with no product between. Other products need no search."""
+        found = set(self._activations.found)
+        pending = list(found)
+        while pending:
+            new = [each for each in pending.pop().all_input_nodes if each not in found]
+            found.update(new)
+            pending += [each for each in new if not is_product(each)]
+        return found
+
     def is_activation(self, node: Node) -> bool:
         """Whether the node's step is an activation or its gradient. Most are ruled out without reading it."""
         step = self.step(node) if node in self._activations.found else None

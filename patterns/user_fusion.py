@@ -81,7 +81,8 @@ class _Fusion:
     def _occurrences(self, node: Node, level: str) -> Iterator[list[Node]]:
         outline = self._outline(level)
         for loose in itertools.islice(bindings(outline, node, exact=False), _MAX_BINDINGS):
-            inputs = [loose[each] for each in outline.find_nodes(op="placeholder")]
+            # An input that gives only its dtype, as to type_as, is gone from a decomposed graph.
+            inputs: Any = [loose.get(each) for each in outline.find_nodes(op="placeholder")]
             if not all(map(is_dense, inputs)):
                 continue
             try:

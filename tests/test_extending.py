@@ -279,3 +279,26 @@ def test_an_activation_that_works_in_place(route, device):
     model, args = mlp(act, device=device), randn((4, 16), device=device)
     result = verify(traced(route, model, args), args, backward=True, patterns=[fusepass.activation(act)])
     assert_node_counts(result.forward, {"matmul+bias+elu": 1})
+
+
+def test_a_fusion_with_an_input_that_gives_only_its_dtype():
+    def match(x, like):
+        return x.cos().type_as(like)
+
+    def replacement(x, like):
+        return (-x).cos().type_as(like)
+
+    args = torch.randn(4), torch.randn(4).half()
+    patterns = [fusepass.pattern("mirrored", match, replacement, args)]
+    program = export(match, *args)
+    assert_node_counts(verify(program, patterns=patterns).forward, {"mirrored": 1})
+    assert_node_counts(verify(program.run_decompositions(), patterns=patterns).forward, {"mirrored": 0})
+
+
+def test_a_users_pattern_may_have_the_name_of_a_head():
+    def match(x):
+        return x.softmax(-1)
+
+    args = (torch.randn(3, 4),)
+    patterns = [fusepass.pattern("softmax", match, lambda x: x.log_softmax(-1).exp(), args)]
+    assert_node_counts(verify(export(match, *args), patterns=patterns).forward, {"softmax": 1})

@@ -52,14 +52,19 @@ class Turn(enum.IntEnum):
 Matcher = Callable[[Node, "Context"], Match | Refusal | None]
 
 
+def every_node(context: Context) -> list[Node]:
+    return list(context.graph.nodes)
+
+
 @dataclass(frozen=True)
 class Pattern:
     """One thing that fusepass can fuse. A set of patterns is any list or tuple of them."""
 
     name: str
-    # Offered every node; answers None for those that are not its business.
+    # Offered each of the roots, in graph order; answers None for those that are not its business.
     match: Matcher = field(repr=False)
     turn: Turn = field(default=Turn.USERS, repr=False, kw_only=True)
+    roots: Callable[[Context], Iterable[Node]] = field(default=every_node, repr=False, kw_only=True)
 
     def fingerprint(self) -> str | None:
         """Changes whenever the pattern's effect could. With None, nothing compiled with it is cached."""

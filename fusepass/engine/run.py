@@ -23,8 +23,9 @@ def run_patterns(
     """Each pattern sees the whole graph before the next one does, so it chooses first."""
     context = Context(graph, patterns, compiled)
     outcomes: dict[Node, Outcome] = {}
-    for matcher in dict.fromkeys(pattern.match for pattern in sorted(patterns, key=lambda each: each.turn)):
-        for node in list(graph.nodes):
+    in_turn = sorted(patterns, key=lambda each: each.turn)
+    for matcher, roots in dict.fromkeys((pattern.match, pattern.roots) for pattern in in_turn):
+        for node in roots(context):
             if not node.users:  # erased by an earlier rewrite, or dead from the start
                 continue
             answer = matcher(node, context)
