@@ -114,7 +114,8 @@ class Backend:
         fusion = _pop_fusion(options)
         settings = _inductor.settings(mode, options)
         self._resets[bool(settings.config.get("triton.cudagraphs"))] = settings.reset
-        fusion.run_early(module)
+        if not _inductor.setting(settings.config, "post_grad_custom_pre_pass"):  # see `_with_fusion`
+            fusion.run_early(module)
         return _inductor.compile_fx(module, inputs, config_patches=_with_fusion(settings.config, fusion))
 
     def reset(self) -> None:

@@ -49,7 +49,7 @@ def test_regions_are_marked_and_refusals_labelled():
 
 def test_views_casts_and_parameters_are_left_out():
     def model(x, w):
-        return (x.half().flatten(0, 1) @ w.t().half()).relu().view(2, 2, 8).softmax(-1)
+        return (x.half().flatten(0, 1) @ w.t().half()).relu().view(2, 2, 8).softmax(0)
 
     drawing = fusepass.explain(export(model, torch.randn(2, 2, 8), torch.randn(8, 8))).draw()
     assert boxes(drawing, "other") == ["softmax", "softmax"]

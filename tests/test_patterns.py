@@ -137,8 +137,8 @@ REFUSALS = {
     "only a bias": (lambda x, w, b: x @ w + b, "only a bias and casts follow it"),
     "only a cast": (lambda x, w, b: (x @ w).half(), "no activation or arithmetic follows"),
     "nothing": (
-        lambda x, w, b: (x @ w).softmax(0),
-        "no activation or arithmetic follows; it goes to aten.softmax",
+        lambda x, w, b: (x @ w).cumsum(0),
+        "no activation or arithmetic follows; it goes to aten.cumsum",
     ),
     "returned": (lambda x, w, b: x @ w, "it goes to the graph's output"),
     "norm": (lambda x, w, b: F.layer_norm(x @ w + x, (8,)), "the steps after it feed aten.layer_norm"),

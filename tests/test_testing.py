@@ -83,7 +83,9 @@ def test_verify_tells_the_two_gelus_apart(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_verify_rejects_a_zeroed_gradient_however_small(dtype, monkeypatch):
-    monkeypatch.setattr(autograd, "_reduce", lambda grad, kind, shape: torch.zeros_like(grad).reshape(shape))
+    monkeypatch.setattr(
+        autograd, "side_gradient", lambda grad, kind, shape: torch.zeros_like(grad).reshape(shape)
+    )
     args = randn((64, 16), (16, 16), (16,), dtype=dtype)
     with pytest.raises(AssertionError, match=r"differ: grad of args\[2\]\n"):
         verify(export(lambda *args: F.gelu(F.linear(*args)).mean() / 100, *args), backward=True)
@@ -205,8 +207,8 @@ def test_verify_with_dropout_in_a_checkpoint_and_an_input_that_is_overwritten():
 
 
 def test_verify_rejects_a_gradient_that_is_always_a_little_off(monkeypatch):
-    reduce = autograd._reduce
-    monkeypatch.setattr(autograd, "_reduce", lambda *args: reduce(*args) * 1.004)
+    reduce = autograd.side_gradient
+    monkeypatch.setattr(autograd, "side_gradient", lambda *args: reduce(*args) * 1.004)
     args = randn((16, 16), (16, 16), (16,), dtype=torch.float16)
     with pytest.raises(AssertionError, match=r"differ: grad of args\[2\]\n") as failure:
         verify(export(lambda *args: F.gelu(F.linear(*args)), *args), backward=True)

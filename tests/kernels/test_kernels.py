@@ -145,7 +145,7 @@ def test_empty_batch(batch, device):
 )
 def test_group_is_read_as_a_row_where_no_tile_straddles_two(rows, batch, groups, kind, device):
     call = arguments("groups", F16, rows, 6, 7, device, batch=batch, groups=groups)
-    assert epilogue_arguments(problem_of(*call), routes.DECODE.rows)["WIRING"].sides == (kind,)
+    assert epilogue_arguments(problem_of(*call), routes.DECODE.piece)["WIRING"].sides == (kind,)
     assert_right(run(routes.DECODE, *call), *call)
 
 
