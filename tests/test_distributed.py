@@ -127,6 +127,43 @@ def test_inductor_compiles_the_rest(ranks, prepare):
         assert {("forward", "matmul+bias+gelu"), ("backward", "matmul+gelu_grad+bias_grad")} <= set(rows)
 
 
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block, self.head = Block(), nn.Linear(16, 10)
+        self.table = nn.Embedding(17_000, 16)  # it fills the smallest bucket
+
+    def forward(self, x, labels):
+        logits = self.head(self.block(x) + self.table(labels))
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def ddp_in_buckets(model):
+    """Dynamo then splits its graph, and hands the backend one piece for each bucket."""
+    return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), 0
+
+
+def split_classes(model):
+    return parallelize_module(model, mesh_of(2), {"head": ColwiseParallel(output_layouts=Replicate())}), None
+
+
+def train_classifier(prepare):
+    model, x, labels, recorder = Classifier(), torch.randn(SHAPE), torch.randint(10, SHAPE[:2]), Recorder()
+    alone = copy.deepcopy(model)
+    alone(x, labels).backward()
+    parallel, dim = prepare(model)
+    torch.compile(parallel, backend=recorder)(own(x, dim), own(labels, dim)).backward()
+    assert_close(gradients(model), gradients(alone))
+    return count_nodes(recorder)["matmul+cross_entropy_grad"], len(recorder.forward) > 1
+
+
+@pytest.mark.parametrize(
+    ("prepare", "heads", "split"), [(ddp_in_buckets, 1, True), (fsdp, 1, False), (split_classes, 0, False)]
+)
+def test_a_head_trains(ranks, prepare, heads, split):
+    assert ranks(train_classifier, prepare) == [(heads, split)] * 2
+
+
 def train_on_ones():
     model = nn.Sequential(nn.Linear(3, 4), nn.ReLU())
     for parameter in model.parameters():

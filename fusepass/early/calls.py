@@ -59,8 +59,12 @@ def heads(graph: Graph) -> list[Node]:
     for node in graph.nodes:
         if name(node) in _NORMALISERS | _MAXIMA:
             before = reached(node.all_input_nodes[:1], _sources, _REACH)
-            found.update(each for each in before if name(each) in _PRODUCTS and _tensors(each)[-1].dim() <= 2)
+            found.update(each for each in before if _has_one_weight(each))
     return sorted(found)
+
+
+def _has_one_weight(node: Node) -> bool:
+    return name(node) in _PRODUCTS and any(x.dim() <= 2 for x in _tensors(node)[-1:])
 
 
 def _sources(node: Node) -> list[Node]:
