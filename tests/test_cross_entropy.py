@@ -59,7 +59,11 @@ def test_only_some_gradients(trained, device):
 
 
 @pytest.mark.parametrize("interpreted", [True, False], ids=["kernels", "ATen"])
-@pytest.mark.parametrize(("classes", "rows"), [(1, (3,)), (2, ()), (5, (0,)), (50_257, (2, 2))], ids=str)
+@pytest.mark.parametrize(
+    ("classes", "rows"),
+    [(1, (3,)), (2, ()), (5, (0,)), pytest.param(50_257, (2, 2), marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_any_size(classes, rows, interpreted, device, monkeypatch):
     if not interpreted:
         device = "cpu"

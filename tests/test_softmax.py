@@ -99,7 +99,9 @@ def test_infinities_and_nan_are_eagers(kind, device):
     torch.testing.assert_close(fused.module()(x, w, mask), model(x, w, mask), equal_nan=True)
 
 
-@pytest.mark.parametrize(("classes", "rows"), [(1, 3), (2, 3), (129, 0), (50_257, 2)])
+@pytest.mark.parametrize(
+    ("classes", "rows"), [(1, 3), (2, 3), (129, 0), pytest.param(50_257, 2, marks=pytest.mark.slow)]
+)
 def test_any_number_of_classes(classes, rows, device):
     def model(x, w, b):
         return F.linear(x, w, b).log_softmax(-1)
