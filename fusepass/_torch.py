@@ -54,6 +54,11 @@ def is_transformed(tensors: Sequence[torch.Tensor]) -> bool:
     )
 
 
+def was_written(tensor: torch.Tensor) -> bool:
+    """Whether an in-place op may have changed this tensor, or one that shares its memory."""
+    return tensor.is_inference() or tensor._version > 0
+
+
 def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether a kernel may read these tensors directly: they have memory, and nothing is tracing them."""
     return not torch._C._len_torch_dispatch_stack() and all(

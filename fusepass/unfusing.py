@@ -2,31 +2,57 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
-from fusepass.engine.nodes import arguments, graph_modules, val
+from fusepass.engine.nodes import arguments, describe, val
 from fusepass.engine.retrace import trace_on
 from fusepass.engine.rewrite import erase_unused, origin, replace
 from fusepass.epilogue.eager import as_eager
-from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.text import parse
 from fusepass.ops.gemm import is_fused
 
 
 def unfuse_module(module: GraphModule) -> None:
-    for _, each in graph_modules(module):
-        for node in [node for node in each.graph.nodes if is_fused(node)]:
-            _unfuse(node)
-        each.recompile()
+    _unfuse_all(module, {})
 
 
-def _unfuse(node: Node) -> None:
+def _unfuse_all(module: GraphModule, autocast: Mapping[str, torch.dtype | None]) -> None:
+    """`autocast` has, for each type of device, the dtype of the autocast region that the module lies in."""
+    for node in list(module.graph.nodes):
+        if is_fused(node):
+            _unfuse(node, autocast)
+    module.recompile()
+    named = {node.target: node for node in module.graph.find_nodes(op="get_attr")}
+    for path, inner in _subgraphs(module):
+        _unfuse_all(inner, {**autocast, **(_region(named[path]) if path in named else {})})
+
+
+def _subgraphs(module: torch.nn.Module) -> Iterator[tuple[str, GraphModule]]:
+    for name, child in module.named_children():
+        yield from [(name, child)] if isinstance(child, GraphModule) else _subgraphs(child)
+
+
+def _region(subgraph: Node) -> dict[str, torch.dtype | None]:
+    regions: list[Any] = [user.args for user in subgraph.users if describe(user) == "wrap_with_autocast"]
+    return {
+        device: (dtype or torch.get_autocast_dtype(device)) if enabled else None
+        for device, dtype, enabled, *_ in regions
+    }
+
+
+def _unfuse(node: Node, autocast: Mapping[str, torch.dtype | None]) -> None:
     *operands, sides, text = arguments(node)
     sources = [*operands, *sides]
-    traced = _trace(parse(text), [val(each) for each in operands], [val(each) for each in sides])
+    epilogue, vals = parse(text), [val(each) for each in operands]
+    # In an autocast region the operands get their dtype only when the product runs.
+    narrow = min((each.dtype for each in vals), key=lambda dtype: dtype.itemsize)
+    dtype = (autocast.get(vals[0].device.type) if epilogue.autocast else None) or narrow
+    vals = [*(each.to(dtype) for each in vals), *map(val, sides)]
+    traced = trace_on(lambda *tensors: as_eager(epilogue, *tensors), vals)
     copies = dict(zip(traced.find_nodes(op="placeholder"), sources, strict=True))
     with node.graph.inserting_before(node):
         results: Any = node.graph.graph_copy(traced, copies)
@@ -37,10 +63,3 @@ def _unfuse(node: Node) -> None:
         results[index].meta["val"] = val(old)
         replace(old, results[index])
     erase_unused([*results, *readers])
-
-
-def _trace(epilogue: Epilogue, operands: list[torch.Tensor], sides: list[torch.Tensor]) -> Graph:
-    # In an autocast region the operands' dtypes may differ until the product runs.
-    narrow = min((each.dtype for each in operands), key=lambda dtype: dtype.itemsize)
-    vals = [*(each.to(narrow) for each in operands), *sides]
-    return trace_on(lambda *tensors: as_eager(epilogue, *tensors), vals)

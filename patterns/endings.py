@@ -15,7 +15,7 @@ from torch.fx import Node
 from fusepass.engine.nodes import op_name, shape, val
 from fusepass.engine.pattern import Emit
 from fusepass.engine.retrace import emit_traced
-from fusepass.epilogue.expr import Expr, call, leaf
+from fusepass.epilogue.expr import Expr, call, const, leaf
 from fusepass.epilogue.primitives import CAST_TO, where
 from fusepass.epilogue.program import Output, OutputKind
 from fusepass.patterns.logits import Logits
@@ -23,19 +23,23 @@ from fusepass.patterns.losses import Loss, Rows
 from fusepass.patterns.region import Region
 from fusepass.patterns.replacement import Ending, Labels
 from fusepass.patterns.row_order import RowOrder
+from fusepass.patterns.sides import Blocked
 from fusepass.patterns.sizes import Sizes
 from fusepass.patterns.softmaxes import Softmax
 
 
 def softmax_ending(node: Node, softmax: Softmax, logits: Logits) -> Ending:
     dtype, nodes = val(node).dtype, (node, *softmax.interior)
-    value = logits.value if val(softmax.source).dtype == dtype else call(CAST_TO[dtype], logits.value)
-    return Ending(
-        _with_unread((*logits.nodes, *nodes)),
-        softmax.interior,
-        [node],
-        [Output(cast(OutputKind, softmax.kind), value)],
+    # A `dtype` argument holds after `.half()` too, even if it changed nothing for the example.
+    casts = val(softmax.source).dtype != dtype or (_names_dtype(node) and not softmax.interior)
+    output = Output(
+        cast(OutputKind, softmax.kind), call(CAST_TO[dtype], logits.value) if casts else logits.value
     )
+    return Ending(_with_unread((*logits.nodes, *nodes)), softmax.interior, [node], [output])
+
+
+def _names_dtype(node: Node) -> bool:
+    return any(isinstance(each, torch.dtype) for each in (*node.args, *node.kwargs.values()))
 
 
 def _with_unread(nodes: Iterable[Node]) -> list[Node]:
@@ -63,27 +67,36 @@ class LossEnding(Ending):
 
     def __init__(self, region: Region, readers: Sequence[tuple[Loss, Logits]]) -> None:
         self._region, self._readers, self._moves = region, readers, readers[0][1].moves
-        x, absorbed = unwidened(readers[0][1].value), set[Node]()
-        self._picks: dict[Loss, Output] = {}
-        self._sums: dict[Loss, Output] = {}
-        for loss, logits in readers:
-            if loss.labels:
-                self._picks[loss] = Output("rowsum", where(leaf(Labels(loss.labels, loss.ignored)), x, 0))
-            if loss.sums:
-                weight = loss.weight or logits.weight
-                factor = weight and region.sides.read(weight, logits.member, "the loss", absorbed)
-                self._sums[loss] = Output("rowsum", x * factor if factor else x)
-        outputs = [Output("rowmax", x), Output("rowsumexp", x), *self._picks.values(), *self._sums.values()]
+        x = unwidened(readers[0][1].value)
+        self._reductions = [self._reductions_for(x, *each) for each in readers]
+        # Each dict has its outputs in the order that the format wants, and at most one has a shifted sum.
+        in_order = sorted(self._reductions, key=lambda each: "share" not in each)
+        outputs = [output for each in in_order for output in each.values()]
+        if len({output for output in outputs if output.kind == "rowshifted"}) > 1:
+            raise Blocked("two losses smooth their labels with different class weights")
         tensors = (each for loss, logits in readers for each in (loss.labels, loss.weight, logits.weight))
         paths = ((loss.result, *loss.interior, *logits.nodes) for loss, logits in readers)
         super().__init__(
-            nodes=_with_unread([*absorbed, *itertools.chain(*paths)]),
+            nodes=_with_unread(itertools.chain(*paths)),
             costly=[node for loss, logits in readers for node in (*loss.interior, *logits.softmax)],
             results=[loss.result for loss, _ in readers],
             outputs=list(dict.fromkeys(outputs)),
             inputs=[*filter(None, tensors), *(n for move in self._moves for n in move.all_input_nodes[1:])],
             shapes=[shape(each)[:-1] for move in self._moves for each in (move, move.all_input_nodes[0])],
         )
+
+    def _reductions_for(self, x: Expr, loss: Loss, logits: Logits) -> dict[str, Output]:
+        """By the names of `_rows`'s parameters."""
+        found = {"maximum": Output("rowmax", x), "total": Output("rowsumexp", x)}
+        if loss.sums and (loss.normalises or logits.softmax):
+            weight = loss.weight or logits.weight
+            factor = self._region.sides.add(weight, "row") if weight else const(1)
+            found |= {"summed": Output("rowshifted", factor), "share": Output("rowsum", factor)}
+        elif loss.sums:
+            found["summed"] = Output("rowsum", x)
+        if loss.labels:
+            found["picked"] = Output("rowsum", where(leaf(Labels(loss.labels, loss.ignored)), x, 0))
+        return found
 
     def emit_labels(self, labels: Labels, a: Node, sizes: Sizes, emit: Emit) -> Node:
         column = self._traced(lambda x: _in_range(x, labels.ignored).reshape(-1, 1), [labels.node], emit)
@@ -96,12 +109,9 @@ class LossEnding(Ending):
         # Rows are dropped before any arithmetic, or a NaN in one of them would reach the gradients.
         moved = dict(zip(self.outputs, map(RowOrder(self._moves, sizes, emit).forward, columns), strict=True))
         results = []
-        for loss, logits in self._readers:
+        for (loss, logits), reductions in zip(self._readers, self._reductions, strict=True):
             tensors = {
-                "maximum": moved[self.outputs[0]],
-                "total": moved[self.outputs[1]],
-                "picked": moved[self._picks[loss]] if loss.labels else None,
-                "summed": moved[self._sums[loss]] if loss.sums else None,
+                **{name: moved[output] for name, output in reductions.items()},
                 "labels": loss.labels,
                 "weight": loss.weight or logits.weight,
                 "matrix": self._region.products[self._region.root].weight,
@@ -125,16 +135,19 @@ class LossEnding(Ending):
 
     def _follows_weight(self, loss: Loss, matrix: Tensor) -> bool:
         """Where no cast fixes its dtype, a loss follows `.half()`, and stays fp32 under autocast."""
-        nodes = (*self._region.members, *self.nodes)
-        is_cast = any(op_name(node) in ("aten.to", "aten._to_copy") for node in nodes)
+        is_cast = any(map(_names_dtype, (*self._region.members, *self.nodes)))
         return val(loss.result).dtype == matrix.dtype and not is_cast
 
     def _traced(self, function: Any, inputs: list[Node], emit: Emit) -> Node:
         return emit_traced(function, inputs, emit, "inductor" if self._region.context.compiled else "export")
 
 
+def _as_int64(labels: Tensor) -> Tensor:
+    return labels if labels.dtype == torch.int64 else labels.long()
+
+
 def _in_range(labels: Tensor, ignored: int | None) -> Tensor:
-    labels = labels if labels.dtype == torch.int64 else labels.long()
+    labels = _as_int64(labels)
     return labels if ignored is None else torch.where(labels == ignored, 0, labels)
 
 
@@ -144,22 +157,20 @@ def _rows(
     classes: int,
     maximum: Tensor,
     total: Tensor,
-    picked: Any = None,
     summed: Any = None,
+    share: Any = None,
+    picked: Any = None,
     labels: Any = None,
     weight: Any = None,
 ) -> Rows:
     log_total, weights = total.log(), None
-    weight = None if weight is None else weight.float()
     if picked is not None:
         # The maximum first: beside a large one, the logarithm would be rounded away.
         picked = picked - maximum - log_total if normalised else picked
-        weights = None if weight is None else weight.gather(0, _in_range(labels, loss.ignored))
+        labels = _as_int64(labels)
+        weights = None if weight is None else weight.float().gather(0, _in_range(labels, loss.ignored))
         picked = picked if weights is None else picked * weights
-    if summed is not None and normalised:
-        share = classes if weight is None else weight.sum()
-        summed = summed - share * maximum - share * log_total
+    if share is not None:
+        summed = summed - share * log_total
     logsumexp = torch.where(maximum.isinf(), maximum, maximum + log_total)
-    return Rows(
-        logsumexp, None if labels is None else _in_range(labels, None), weights, picked, summed, classes
-    )
+    return Rows(logsumexp, labels, weights, picked, summed, classes)

@@ -101,9 +101,11 @@ def _kind(node: Node) -> str | None:
 def _loss(region: Region, normalisers: list[Node]) -> Fit | None:
     """Every loss that reads the same logits as the first that normalises them."""
     readers, stops = _readers(region, normalisers)
-    first = next((logits for loss, logits in readers if loss.normalises or logits.softmax), None)
-    same = first and (unwidened(first.value), first.moves)
-    alike = [(loss, logits) for loss, logits in readers if (unwidened(logits.value), logits.moves) == same]
+    keys = [(unwidened(logits.value), logits.moves) for _, logits in readers]
+    normalised = [
+        key for key, (loss, logits) in zip(keys, readers, strict=True) if loss.normalises or logits.softmax
+    ]
+    alike = [reader for key, reader in zip(keys, readers, strict=True) if key in normalised[:1]]
     # A mean of log-probabilities alone is no loss: that softmax is for the other pattern.
     if any(loss.labels or loss.normalises for loss, _ in alike):
         return max(logits.member for _, logits in alike), LossEnding(region, alike)
@@ -122,7 +124,8 @@ def _readers(region: Region, normalisers: list[Node]) -> tuple[list[tuple[Loss, 
             if node.users and (loss := read_loss(node)):
                 readers.append((loss, _checked(loss, read_logits(loss.source, loss.dim, region), region)))
         except Blocked as stop:
-            stops += [stop] * (op_name(node) not in ("aten.sum", "aten.mean"))
+            if op_name(node) not in ("aten.sum", "aten.mean"):  # those may have nothing to do with a loss
+                stops.append(stop)
     return readers, stops
 
 
@@ -136,8 +139,10 @@ def _checked(loss: Loss, logits: Logits, region: Region) -> Logits:
     for tensor in filter(None, (loss.result, loss.labels, loss.weight, logits.weight)):
         if not is_dense(tensor) or val(tensor).device != val(region.root).device:
             raise Blocked("the loss's labels and weights must be dense, and on the product's device")
-    if val(loss.result).dtype not in FLOATS or not is_contiguous(loss.result):
-        raise Blocked("the loss is float64, or not contiguous")
+    if any(val(each).dtype not in FLOATS for each in (loss.result, loss.weight, logits.weight) if each):
+        raise Blocked("the loss or its weights are not float16, bfloat16 or float32")
+    if not is_contiguous(loss.result):
+        raise Blocked("the loss's result is not contiguous")
     return logits
 
 
@@ -147,11 +152,14 @@ def _softmax(region: Region, normalisers: list[Node]) -> Fit | None:
     )
     if node is None or softmax is None:
         return None
-    node, softmax = with_casts(node, softmax)
+    if region.context.compiled:  # elsewhere a backward may follow, and would read the rounded result
+        node, softmax = with_casts(node, softmax)
+    if softmax.interior and any(op_name(user).endswith("_") for user in node.users):
+        raise Blocked("the softmax's result is overwritten, and a fused backward would need it")
     if softmax.dim != -1:
         raise Blocked(OTHER_DIMENSION)
     if softmax.kind == "softmax" and any(map(is_product, reached(node.users, _mixing_users, _REACH))):
-        raise Blocked(_ATTENTION)
+        raise Blocked(f"its softmax goes into another product, and {_ATTENTION}")
     logits = read_logits(softmax.source, -1, region)
     if logits.moves:
         raise Blocked("the softmax reads only some of the product's rows, or in another order")

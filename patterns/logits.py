@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from fusepass.engine.nodes import describe, is_dense, op_name, shape, val
+from fusepass.engine.nodes import describe, is_dense, op_name, shape, short_dtype, val
 from fusepass.epilogue.dtypes import FLOATS
 from fusepass.epilogue.expr import Expr, leaf, substitute
 from fusepass.epilogue.primitives import CASTS
@@ -37,12 +37,14 @@ class Logits(NamedTuple):
 
 def read_logits(node: Node, dim: int, region: Region, budget: int = _MAX_NODES) -> Logits:
     """`dim` is the node's dimension of classes, counted from the end."""
+    if is_dense(node) and val(node).dtype not in FLOATS:
+        raise Blocked(f"{describe(node)} gives {short_dtype(val(node).dtype)} before the softmax")
     member = region.members.get(node)
     if member and member.role != "colsum":
         if dim != -1 or shape(node)[-1:] != (region.columns,) or len(member.values) != 1:
             raise Blocked(OTHER_DIMENSION)
         return Logits(node, member.values[0])
-    if not budget or not is_dense(node) or val(node).dtype not in FLOATS:
+    if not budget or not is_dense(node):
         raise _no_way(node, region)
 
     def before(source: Node, dim: int = dim) -> Logits:
@@ -55,15 +57,15 @@ def read_logits(node: Node, dim: int, region: Region, budget: int = _MAX_NODES) 
         takes_all = op_name(node) == "aten.slice" and shape(node) == shape(source)  # [..., :]
         if (takes_all or same_order(node)) and (same := _same_dim(node, dim, source)):
             return before(source, same)
-        if dim == -2 and same_matrices(node) == (
-            source,
-            True,
-        ):  # cross_entropy wants [batch, classes, sequence]
+        # cross_entropy wants [batch, classes, sequence].
+        if dim == -2 and same_matrices(node) == (source, True):
             return before(source, -1)
         if dim == -1 and moves_rows(node):
             logits = before(source)
             return logits._replace(moves=(*logits.moves, node))
-        raise Blocked(f"{describe(node)} drops or rearranges columns before the softmax")
+        raise Blocked(
+            f"{describe(node)} splits the logits, or drops or rearranges columns, before the softmax"
+        )
     step = region.steps.step(node)
     tiles = [each for each in nodes_read(step.expr) if shape(each) == shape(node)] if step else []
     if step is None or not tiles:
@@ -98,8 +100,8 @@ def _after_step(logits: Logits, node: Node, step: Step, source: Node, dim: int, 
     if logits.softmax and step.expr.op in CASTS:
         return logits
     if logits.softmax and not logits.weight and len(others) == 1 and dim == -1:
-        is_product = set(step.expr.args) == {leaf(source), leaf(others[0])} and step.expr.op == "mul"
-        if is_product and side_kind(others[0], node) == "row":  # as a weighted loss is decomposed
+        multiplies = set(step.expr.args) == {leaf(source), leaf(others[0])} and step.expr.op == "mul"
+        if multiplies and side_kind(others[0], node) == "row":  # as a weighted loss is decomposed
             return logits._replace(weight=others[0])
     if logits.softmax or others or (step.activation and step.activation not in region.steps.enabled):
         raise _no_way(node, region)

@@ -123,6 +123,45 @@ def test_a_row_that_the_shift_drops_does_not_reach_the_gradients(device):
     check("export", model, (x, w, mask, y), {"matmul+residual+cross_entropy": 1})
 
 
+@pytest.mark.parametrize("interpreted", [True, False], ids=["kernels", "ATen"])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_smoothing_of_rows_that_are_masked_throughout(weighted, interpreted, device, monkeypatch):
+    if not interpreted:
+        device = "cpu"
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+    def model(x, w, mask, y, weight):
+        logits = F.linear(x, w) + mask
+        return F.cross_entropy(logits, y, weight if weighted else None, reduction="none", label_smoothing=0.1)
+
+    x, w, _, y = head_inputs(device, classes=1000, rows=(80,))
+    mask, y[3] = torch.zeros(80, 1000, device=device), 999
+    mask[0], mask[1], mask[2], mask[3, :600] = -1e9, torch.finfo(torch.float32).min, 1e4, -torch.inf
+    args = x, w, mask, y, torch.rand(1000, device=device)
+    fused = fusepass.fuse(export(model, *args))
+    assert_node_counts(fused, {"matmul+residual+cross_entropy": 1})
+    for program in (fused, fusepass.unfuse(fused)):
+        torch.testing.assert_close(program.module()(*args), model(*args), rtol=2e-4, atol=0)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_class_weights_that_are_cast(route, device):
+    def model(x, w, b, y, weight):
+        return F.cross_entropy(F.linear(x, w, b).float(), y, weight.float(), label_smoothing=0.1)
+
+    args = *head_inputs(device, torch.bfloat16, rows=(12,)), torch.rand(CLASSES, device=device).bfloat16()
+    check(route, model, args, {"matmul+bias+cross_entropy": 1})
+
+
+def test_a_loss_whose_recorded_shape_is_wrong_still_runs(device):
+    def model(x, w, b, y):
+        return F.cross_entropy(F.linear(x, w, b), y, reduction="none")
+
+    args, rows = head_inputs(device, rows=(6,)), {0: torch.export.Dim("rows")}
+    program = export(model, *args, dynamic_shapes=((rows, None, None, rows),)).run_decompositions({})
+    torch.testing.assert_close(fusepass.fuse(program).module()(*args), model(*args))
+
+
 def test_every_label_ignored(device):
     *floats, y = head_inputs(device)
     y.fill_(-100)
@@ -236,7 +275,7 @@ def flat(z, y, **options):
 REFUSED = {
     "probabilities": (lambda z, y: F.cross_entropy(z[0], F.one_hot(y[0], 8).float()), "are probabilities"),
     "classes are the rows": (lambda z, y: F.cross_entropy(z, y), "over another dimension"),
-    "some columns": (lambda z, y: flat(z[..., :7], y % 7), "drops or rearranges columns"),
+    "some columns": (lambda z, y: flat(z[..., :7], y % 7), "or rearranges columns"),
     "labels from the logits": (lambda z, y: flat(z, z.argmax(-1)), "computed from one of its results"),
     "a tile after the shift": (lambda z, y: flat(z[:, 1:] + y[:, 1:, None] / 8, y[:, 1:]), "aten.add stands"),
 }

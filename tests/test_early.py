@@ -1,8 +1,11 @@
 """Heads under torch.compile, where they fuse in Dynamo's graph, before it is split."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
@@ -124,6 +127,69 @@ def test_inference_with_the_pass_alone(device):
     assert labels(fusepass.backend_report()) == BOTH_WAYS[:1]
 
 
+def test_two_products_before_their_losses_with_a_norm_between(device):
+    def model(x, w, b, y):
+        first, second = F.linear(x, w, b), F.linear(F.layer_norm(x, (16,)), F.normalize(w))
+        return F.cross_entropy(first.mT, y) + F.cross_entropy(second.mT, y)
+
+    check("compile", model, head_inputs(device), {FUSED: 2}, {BOTH_WAYS[1]: 2})
+
+
+def test_a_temperature_that_changes(device):
+    def model(x, w, b, y, temperature):
+        return F.cross_entropy((F.linear(x, w, b) / temperature).mT, y)
+
+    args, recorder = head_inputs(device), Recorder()
+    compiled = torch.compile(model, backend=recorder, dynamic=True)
+    for temperature in (0.5, 0.7, 0.9):
+        bound = (functools.partial(each, temperature=temperature) for each in (compiled, model))
+        assert_same_step(*bound, args)
+    assert_node_counts(recorder, {"matmul+bias+div+cross_entropy": 1, BOTH_WAYS[1]: 1})
+
+
+def test_inside_a_nested_region(device):
+    region = torch.compiler.nested_compile_region(plain_loss)
+
+    def model(x, w, b, y):
+        return region(x, w, b, y) + region(x * 2, w, b, y)
+
+    assert_same_step(torch.compile(model, backend="fusepass", options=ALWAYS), model, head_inputs(device))
+
+
+def test_inference_mode_inside(device):
+    model, args = torch.inference_mode()(plain_loss), head_inputs(device)
+    torch.testing.assert_close(torch.compile(model, backend=Recorder())(*args), model(*args))
+
+
+def test_forward_mode_inside(device):
+    def model(x, w, b, y):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(plain_loss(forward_ad.make_dual(x, x * 2), w, b, y)).tangent
+
+    args = [x.detach() for x in head_inputs(device)]
+    torch.testing.assert_close(torch.compile(model, backend=Recorder())(*args), model(*args))
+
+
+def test_a_hook_on_the_logits_sees_the_losss_gradient(device):
+    def model(x, w, b, y):
+        logits = F.linear(x, w, b)
+        loss = F.cross_entropy(logits.mT, y)
+        logits.register_hook(lambda grad: grad * 2)
+        return loss + logits.mean()
+
+    assert_same_step(torch.compile(model, backend=Recorder()), model, head_inputs(device))
+
+
+def test_calls_that_only_autocast_makes_valid(device):
+    def model(x, w, b, y):
+        logits = F.linear(x, w, b).flatten(0, 1)
+        return F.cross_entropy(F.prelu(logits, b[:1]), y.flatten())
+
+    autocast = torch.autocast(device, torch.bfloat16)
+    compiled = torch.compile(model, backend=Recorder())
+    assert_same_step(autocast(compiled), autocast(model), head_inputs(device), atol=2e-2, rtol=2e-2)
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -147,7 +213,27 @@ def without_gradients_in_between(x, w, y):
         return F.cross_entropy(logits, y) + 0 * x.requires_grad, logits
 
 
+def renormalised(x, w, y):
+    w = w * 1
+    logits = F.linear(x.detach(), w)
+    rows = F.embedding(y, w, max_norm=0.5)
+    return F.cross_entropy(logits, y) + rows.sum()
+
+
+def reshaped_afterwards(x, w, y):
+    y = y.clone()
+    return F.cross_entropy(F.linear(x, w), y, reduction="none").detach() * y.unsqueeze_(1) + x.sum()
+
+
+def mask_overwritten_afterwards(x, w, y):
+    mask = w[:, 0].detach().repeat(6, 1)
+    return F.cross_entropy(F.linear(x, w) + mask, y), mask.zero_()
+
+
 LEFT_WHOLE = {
+    "renormalised": (renormalised, "embedding may change a tensor"),
+    "reshaped afterwards": (reshaped_afterwards, "unsqueeze_ may later change"),
+    "mask overwritten afterwards": (mask_overwritten_afterwards, "zero_ may later change"),
     "own backward": (lambda x, w, y: F.cross_entropy(Reversed.apply(F.linear(x, w)), y), None),
     "detached": (lambda x, w, y: F.cross_entropy(F.linear(x, w).detach(), y) + x.sum(), "aten.detach"),
     "dropout": (lambda x, w, y: F.cross_entropy(F.dropout(F.linear(x, w)), y), "goes to aten.native_dropout"),

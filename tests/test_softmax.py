@@ -118,13 +118,42 @@ def test_activation_before_and_logits_kept(route, device):
     check(route, model, layer(device), {"matmul+bias+gelu+log_softmax": 1, "gelu": 0})
 
 
+@pytest.mark.parametrize("route", ["export", "compile"])
+def test_soft_targets_after_a_cast_back_keep_fp32_gradients(route, device):
+    def model(x, w, b, targets):
+        logits = F.linear(x, w, b)
+        return (targets * logits.float().log_softmax(-1).type_as(logits)).float().sum(-1)
+
+    args = layer(device, torch.bfloat16, classes=300)
+    check(route, model, (*args, F.linear(*args).detach().softmax(-1)), {"matmul+bias+log_softmax": 1})
+
+
+def test_a_dtype_argument_holds_under_autocast_and_so_does_a_cast_once_unfused(device):
+    def model(x, w, b):
+        return F.linear(x, w, b).softmax(-1, dtype=torch.float32)
+
+    def region(x, w, b):
+        with torch.autocast(device, torch.bfloat16):
+            return F.linear(x, w, b).relu().float()
+
+    args = layer(device)
+    fused = fusepass.fuse(export(model, *args)).module()
+    with torch.autocast(device, torch.bfloat16):
+        assert fused(*args).dtype == torch.float32
+    plain = fusepass.unfuse(fusepass.fuse(export(region, *args)))
+    assert_node_counts(plain, {FUSED: 0})
+    torch.testing.assert_close(plain.module()(*args), region(*args))
+
+
 REFUSED = {
     "another dimension": (lambda z: z.log_softmax(1), "over another dimension"),
-    "square, transposed": (lambda z: z[0].t().softmax(-1), "drops or rearranges columns"),
+    "square, transposed": (lambda z: z[0].t().softmax(-1), "or rearranges columns"),
     "regrouped": (lambda z: z.view(3, 8, 2, 4).softmax(-1), "over another dimension"),
     "some rows": (lambda z: z[:, -1].softmax(-1), "only some of the product's rows"),
-    "some columns": (lambda z: z[..., :5].softmax(-1), "drops or rearranges columns"),
+    "some columns": (lambda z: z[..., :5].softmax(-1), "or rearranges columns"),
     "float64": (lambda z: z.softmax(-1, dtype=torch.float64), "float64"),
+    "overwritten": (lambda z: (z - z.logsumexp(-1, True)).mul_(2), "is overwritten"),
+    "bool": (lambda z: (z > 0).logsumexp(-1) + z.sum(), "gives bool"),
     "no maximum": (lambda z: z.exp() / z.exp().sum(-1, keepdim=True), "itself computed from the product"),
     "its sum is kept": (
         lambda z: ((e := shifted(z).exp()) / (total := e.sum(-1, keepdim=True)), total),

@@ -109,6 +109,8 @@ def chain(steps):
         ("v1; softmax acc", "need format v2"),
         ("v2; rowmax acc", "stand together"),
         ("v2; t0 = relu(acc); rowmax acc; rowsumexp t0", "stand together"),
+        ("v2; rowmax acc; rowsumexp acc; rowshifted 1.0", "between a `rowsumexp` and `rowsum w`"),
+        ("v2; store 1.0", "'1.0' is not defined"),
         ("v2; softmax acc; rowsum acc", "either softmaxes or row reductions"),
         ("v2; rowsum acc, acc", "no result in halves"),
         ("v2; softmax acc2", "take one product"),

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from fusepass.epilogue.program import Epilogue, SideKind
+from fusepass.triton_kernels import cards
 
 Tensors = tuple[torch.Tensor, ...]
 Run = Callable[..., Tensors]  # takes a, some columns of b, and the side inputs for those
@@ -19,14 +20,16 @@ Run = Callable[..., Tensors]  # takes a, some columns of b, and the side inputs 
 # A kernel keeps the product in registers. cuBLAS and ATen write it in fp32 too, so their chunks are narrower.
 PARTS, PARTS_UNFUSED = 8, 32
 # In elements. A card needs more of them than a CPU does to outlast the launches.
-SMALLEST = {True: 2**23, False: 2**16}
+SMALLEST_ON_CARD, SMALLEST = 2**23, 2**16
 LARGEST = 2**28
 TILE_COLUMNS, ALIGNED_COLUMNS = 256, 64
 
 
 def column_chunks(a: torch.Tensor, columns: int, parts: int) -> list[slice]:
     rows = max(a.shape[:-1].numel(), 1)
-    width = max(min(columns // parts, LARGEST // rows), SMALLEST[a.is_cuda] // rows, 1)
+    width = max(
+        min(columns // parts, LARGEST // rows), (SMALLEST_ON_CARD if a.is_cuda else SMALLEST) // rows, 1
+    )
     edges = list(range(0, columns, width + -width % TILE_COLUMNS))
     # Rows of an odd length, as with 50,257 classes, would slow TMA and cuBLAS down for a whole chunk.
     edges += [columns - columns % ALIGNED_COLUMNS] * (len(edges) > 1)
@@ -56,12 +59,14 @@ def _joined(epilogue: Epilogue, results: list[torch.Tensor]) -> Iterator[torch.T
     """`results` have a column for each chunk where an output reduces the rows."""
     for index, (output, result) in enumerate(zip(epilogue.outputs, results, strict=True)):
         if output.kind == "rowmax":
-            result = result.amax(-1, keepdim=True)
+            maximum = result.amax(-1, keepdim=True)
+            # A chunk of nothing but -inf has NaN for its sums.
+            gaps, counts, result = result - maximum, result != -torch.inf, maximum
         elif output.kind == "rowsumexp":
-            maxima = results[index - 1]
-            # A chunk of nothing but -inf has a sum of NaN, and adds nothing.
-            result = result.where(maxima != -torch.inf, 0) * (maxima - maxima.amax(-1, keepdim=True)).exp()
-        yield result.sum(-1, keepdim=True) if output.kind in ("rowsum", "rowsumexp") else result
+            result = result.where(counts, 0) * gaps.exp()
+        elif output.kind == "rowshifted":
+            result = result.where(counts, 0) + results[index + 1] * gaps
+        yield result.sum(-1, keepdim=True) if output.kind in ("rowsum", "rowsumexp", "rowshifted") else result
 
 
 def backward(
@@ -97,10 +102,10 @@ def backward(
 
 def wide_product(a: torch.Tensor, b: torch.Tensor, total: torch.Tensor | None = None) -> torch.Tensor:
     """a @ b, not rounded to 16 bits. If there is a `total`, it is added to that in place."""
-    if a.dtype.itemsize == 2 and a.is_cuda:
+    if a.dtype.itemsize == 2 and a.is_cuda and cards.card_of(a.device):
         if total is None:
             return torch.mm(a, b, torch.float32)
         return torch.addmm(total, a, b, torch.float32, out=total)
-    if a.dtype.itemsize == 2:  # only CUDA has a 16-bit product with an fp32 result
+    if a.dtype.itemsize == 2:  # only the kernels' cards have a 16-bit product with an fp32 result
         a, b = a.float(), b.float()
     return a @ b if total is None else total.addmm_(a, b)

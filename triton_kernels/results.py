@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 from fusepass.triton_kernels import rows, sums
@@ -19,18 +21,28 @@ class Results:
         self.zeroed: list[int] = []
         self.launches: list[Launch] = []
         down, across = problem.batch * -(-problem.height // piece[0]), -(-problem.columns // piece[1])
-        kinds = output_kinds(problem.bound.epilogue)
+        kinds, by_rows = output_kinds(problem.bound.epilogue), (across, problem.rows)
         for index, parts in enumerate(problem.bound.epilogue.results):
             kind = kinds[parts[0]]
             if kind == "pick":  # only the piece that holds a row's label writes, unless its value is zero
                 self.zeroed.append(self._first + index)
             elif kind in ("colsum", "rowsum"):
-                size = (down, problem.columns * len(parts)) if kind == "colsum" else (across, problem.rows)
+                size = (down, problem.columns * len(parts)) if kind == "colsum" else by_rows
                 self.launches.append(sums.launch(*self._in_parts(index, size), *size))
             elif kind == "rowmax":
-                size = across, problem.rows
-                partials, totals = zip(*(self._in_parts(at, size) for at in (index, index + 1)), strict=True)
-                self.launches.append(rows.launch(list(partials), list(totals), *size))
+                (maxima, maximum), (parts_of_sum, total) = (
+                    self._in_parts(index + at, by_rows) for at in (0, 1)
+                )
+                join = functools.partial(
+                    rows.launch, pieces=across, rows=problem.rows, maxima=maxima, maximum=maximum
+                )
+                self.launches.append(join(rows.fusepass_rows, sums=parts_of_sum, total=total))
+            elif kind == "rowshifted":
+                parts_of_sum, total = self._in_parts(index, by_rows)
+                weights = Pointer(self._first + index + 1, torch.float32)
+                self.launches.append(
+                    join(rows.fusepass_shifted, sums=parts_of_sum, weights=weights, total=total)
+                )
 
     def _in_parts(self, index: int, size: tuple[int, int]) -> tuple[Pointer, Pointer]:
         """Gives the kernel fp32 partial results to write in this result's place. Returns both tensors."""

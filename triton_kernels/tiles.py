@@ -87,14 +87,21 @@ def write_all(
         elif WIRING.outputs[o] == "rowmax":  # with the rowsumexp that follows it
             x = _inside(results[o], n, N, -float("inf"), WIRING)
             maximum = tl.max(x, 1)
-            # A piece may be all -inf, where its row is not.
-            shift = tl.where(tl.abs(maximum) == float("inf"), 0.0, maximum)
+            shifted = x - finite(maximum)[:, None]
             _write_partial(first, maximum, j, m, n, M, N)
-            _write_partial(outputs[o + 1], tl.sum(tl.exp(x - shift[:, None]), 1), j, m, n, M, N)
+            _write_partial(outputs[o + 1], tl.sum(tl.exp(shifted), 1), j, m, n, M, N)
+        elif WIRING.outputs[o] == "rowshifted":
+            _write_partial(first, tl.sum(_inside(results[o] * shifted, n, N, 0.0, WIRING), 1), j, m, n, M, N)
         elif WIRING.outputs[o] == "store" and WIRING.slots[o] < 0:
             x = steps.narrow(results[o], outputs[o].dtype.element_ty)
             at = m[:, None] * WIRING.parts[o] * N + n[None, :]
             tl.store(first + at, x, (m[:, None] < M) & (n[None, :] < N))
+
+
+@triton.jit
+def finite(maximum: tl.tensor) -> tl.tensor:
+    """What a piece is shifted by. It may be all -inf, where its row is not."""
+    return tl.where(tl.abs(maximum) == float("inf"), 0.0, maximum)
 
 
 @triton.jit
@@ -107,7 +114,7 @@ def _write_partial(
     partials: tl.tensor, x: tl.tensor, j: tl.tensor, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor
 ) -> None:
     # The last piece of a tile may lie wholly past the edge.
-    tl.store(partials + j * M + m, x, (m < M) & (j * n.shape[0] < N))
+    tl.store(partials + j * M + m, x, m < tl.where(j * n.shape[0] < N, M, 0))
 
 
 @triton.jit

@@ -1,30 +1,23 @@
-"""Traces a head's calls to ATen, runs the patterns on that, and puts the result into Dynamo's graph."""
+"""Runs the patterns on each head of Dynamo's graph, and puts what they fuse in the place of its calls."""
 
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.fx.node import map_arg
 
-from fusepass._torch import (
-    FakeTensor,
-    enable_python_dispatcher,
-    enter_autocast,
-    exit_autocast,
-    outside_tracing,
-    pytree,
-    size_hint,
-    size_key,
-)
-from fusepass.early.calls import Immovable, calls_of, computes_in_one_dtype, heads, name, value
-from fusepass.engine.effects import is_movable, reads_metadata_only
-from fusepass.engine.nodes import describe, graph_modules, op_name, shape, val
+from fusepass._torch import enter_autocast, exit_autocast, size_hint
+from fusepass.early.calls import Head, LeftWhole, head_of, head_products
+from fusepass.early.lowering import becomes_tensor, is_plain, lower
+from fusepass.early.nodes import value
+from fusepass.early.obstacles import has_special_autograd
+from fusepass.engine.effects import reads_metadata_only
+from fusepass.engine.nodes import graph_modules, val
 from fusepass.engine.pattern import Pattern
 from fusepass.engine.rewrite import origin
 from fusepass.engine.run import run_patterns
@@ -37,133 +30,77 @@ from fusepass.triton_kernels.choice import why_not_repeat
 
 
 def fuse_heads(module: GraphModule, patterns: Sequence[Pattern], only_faster: bool) -> None:
-    if not any(pattern in HEADS for pattern in patterns):
+    """A head that is left here with no reason is one that the pass can still fuse or explain."""
+    modules = [each for _, each in graph_modules(module)]
+    if not any(each in HEADS for each in patterns) or any(has_special_autograd(m.graph) for m in modules):
         return
-    for _, each in graph_modules(module):
-        products = heads(each.graph)
+    for each in modules:
+        products = head_products(each.graph)
         for product in products:
-            # One with no users was a part of an earlier head.
-            if product.users and (reason := _fuse_head(product, patterns, only_faster)):
-                product.meta["custom"] = {**product.meta.get("custom", {}), LEFT_WHOLE: reason}
+            try:
+                # One with no users was a part of an earlier head.
+                head = head_of(product) if product.users else None
+                if (
+                    head
+                    and head.outputs
+                    and is_plain(head)
+                    and (fused := _fused(head, patterns, only_faster))
+                ):
+                    _splice(fused, head)
+            except LeftWhole as reason:
+                product.meta["custom"] = {**product.meta.get("custom", {}), LEFT_WHOLE: str(reason)}
         if products:
             each.recompile()
 
 
-def _fuse_head(product: Node, patterns: Sequence[Pattern], only_faster: bool) -> str | None:
-    """Returns why the head stays as it is, unless the pass will find that out by itself."""
-    try:
-        calls = calls_of(product)
-    except Immovable as obstacle:
-        return str(obstacle)
-    inputs = [*dict.fromkeys(each for node in calls for each in node.all_input_nodes if each not in calls)]
-    outputs = [node for node in calls if any(user not in calls for user in node.users)]
-    if not outputs or not all(map(_is_plain, pytree.tree_leaves([*map(value, (*inputs, *calls))]))):
-        return None
-    for node in calls:
-        _equate_rows(node)
-    graph = _trace(calls, inputs, outputs)
-    if fixed := next(filter(_is_fixed, graph.nodes), None):
-        return f"{describe(fixed)} is random, or has an effect, between the product and the loss"
+def _fused(head: Head, patterns: Sequence[Pattern], only_faster: bool) -> Graph | None:
+    graph = lower(head)
     root = next(filter(is_product, graph.nodes))
     outcome = run_patterns(graph, patterns, only_faster=only_faster).get(root)
+    if outcome and outcome.reason:
+        raise LeftWhole(outcome.reason)
     # Any other fusion is better made later, with the whole graph in view.
-    fused = [node for node in graph.nodes if is_fused(node)]
-    if len(fused) != 1 or not (_epilogue(fused[0]).reduces_rows or _epilogue(fused[0]).has_softmax):
-        return outcome.reason if outcome else None
-    if only_faster and any(each.requires_grad for each in map(value, calls) if torch.is_tensor(each)):
-        a = val(fused[0].all_input_nodes[0])
-        if reason := why_not_repeat(_epilogue(fused[0]), size_hint(a.shape[-1]) or 0, a.device):
-            return reason
-    _splice(graph, calls, inputs, outputs)
-    return None
+    nodes = [node for node in graph.nodes if is_fused(node)]
+    if len(nodes) != 1 or not (_epilogue(nodes[0]).reduces_rows or _epilogue(nodes[0]).has_softmax):
+        return None
+    if only_faster and any(each.requires_grad for each in map(value, head.calls) if torch.is_tensor(each)):
+        a = val(nodes[0].all_input_nodes[0])
+        if reason := why_not_repeat(_epilogue(nodes[0]), size_hint(a.shape[-1]) or 0, a.device):
+            raise LeftWhole(reason)
+    return graph
 
 
 def _epilogue(node: Node) -> Epilogue:
     return parse(str(node.args[-1]))
 
 
-def _is_plain(x: Any) -> bool:
-    """Tensor subclasses and torch.func's wrappers are unwrapped only later."""
-    if isinstance(x, torch.Tensor):
-        return type(x) is FakeTensor and x.layout == torch.strided and not (x.is_nested or x.is_meta)
-    return isinstance(x, int | float | torch.SymInt | torch.SymFloat | torch.Size)
+def _splice(traced: Graph, head: Head) -> None:
+    graph, product = head.calls[0].graph, head.calls[0]
+    device, made = value(product).device, dict[Node, Node]()
 
+    def add(target: Any, args: Any, kwargs: Any, like: Node) -> Node:
+        node = graph.call_function(target, args, kwargs)
+        node.meta = origin(product) | {"example_value": like.meta.get("val")}
+        return node
 
-def _is_fixed(node: Node) -> bool:
-    return node.op in ("call_function", "get_attr") and not is_movable(node) and not reads_metadata_only(node)
-
-
-def _equate_rows(node: Node) -> None:
-    """Unlike a loss's labels, gather's index may have fewer rows. Here a guard can rule that out."""
-    if name(node) == "gather":
-        x, index = [each for each in map(value, node.all_input_nodes) if torch.is_tensor(each)][:2]
-        for size, own in zip(x.shape[:-1], index.shape[:-1], strict=False):
-            guard_or_false(size == own)
-
-
-def _trace(calls: list[Node], inputs: list[Node], outputs: list[Node]) -> Graph:
-    def run(*given: Any) -> list[Any]:
-        known = dict(zip(inputs, given, strict=True))
-        for node in calls:
-            known[node] = _call(node, *map_arg((node.args, node.kwargs), known.__getitem__))
-        return [known[node] for node in outputs]
-
-    mode = value(calls[0]).fake_mode
-    with outside_tracing(), mode, torch.no_grad(), enable_python_dispatcher():
-        graph = make_fx(run, pre_dispatch=True)(*(_fresh(value(node)) for node in inputs)).graph
-    _size_from_inputs(graph)
-    graph.eliminate_dead_code()
-    return graph
-
-
-def _fresh(x: Any) -> Any:
-    is_tensor = isinstance(x, torch.Tensor)
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) if is_tensor else x
-
-
-def _call(node: Node, args: Any, kwargs: Any) -> Any:
-    """Runs with autocast off. The dtype that Dynamo saw tells which casts autocast would have made."""
-
-    def call(args: Any, kwargs: Any) -> Any:
-        if isinstance(node.target, str):
-            return getattr(args[0], node.target)(*args[1:], **kwargs)
-        return node.target(*args, **kwargs)
-
-    def cast(x: torch.Tensor) -> torch.Tensor:
-        return x.to(seen.dtype) if x.is_floating_point() and x.dtype != seen.dtype else x
-
-    seen = value(node)
-    if not isinstance(seen, torch.Tensor):
-        return call(args, kwargs)
-    if not computes_in_one_dtype(node) and (result := call(args, kwargs)).dtype == seen.dtype:
-        return result
-    return call(*pytree.tree_map_only(torch.Tensor, cast, (args, kwargs)))
-
-
-def _size_from_inputs(graph: Graph) -> None:
-    """Labels are often viewed with the logits' sizes, which must not make them wait for the logits."""
-    tensors = [node for node in graph.find_nodes(op="placeholder") if torch.is_tensor(node.meta.get("val"))]
-    dims = {size: (node, dim) for node in tensors for dim, size in enumerate(shape(node))}
-    for node in graph.nodes:
-        if op_name(node) == "aten.sym_size":
-            node.args = dims.get(size_key(node.meta["val"]), node.args)
-
-
-def _splice(traced: Graph, calls: list[Node], inputs: list[Node], outputs: list[Node]) -> None:
-    graph, product = calls[0].graph, calls[0]
-    made = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
-    with graph.inserting_before(calls[-1].next):
-        region = graph.call_function(enter_autocast, (value(product).device.type, None, False, None))
+    with graph.inserting_before(head.calls[-1].next):
+        # The traced graph already has the casts that autocast made.
+        region = graph.call_function(enter_autocast, (device.type, None, False, None))
+        for placeholder, node in zip(traced.find_nodes(op="placeholder"), head.inputs, strict=True):
+            if becomes_tensor(node, head):  # by a product: `torch.tensor` would fix its value
+                one = add(torch.ones, ((),), {"dtype": torch.float32, "device": device}, placeholder)
+                node = add(operator.mul, (one, node), {}, placeholder)
+            made[placeholder] = node
         for node in traced.nodes:
             if node.op == "call_function" and (node.users or not reads_metadata_only(node)):
                 args, kwargs = map_arg((node.args, node.kwargs), made.__getitem__)
                 if is_fused(node):
                     args = (*args[:-1], to_text(dataclasses.replace(_epilogue(node), autocast=False)))
-                made[node] = graph.call_function(node.target, args, kwargs)
-                made[node].meta = origin(product) | {"example_value": node.meta.get("val")}
+                made[node] = add(node.target, args, kwargs, node)
         graph.call_function(exit_autocast, (region,))
     results: Any = map_arg(traced.output_node().args[0], made.__getitem__)
-    for old, new in zip(outputs, results, strict=True):
+    for old, new in zip(head.outputs, results, strict=True):
+        new.meta["example_value"] = value(old)  # a nested region reads from it whether a gradient flows
         old.replace_all_uses_with(new)
-    for node in reversed(calls):
+    for node in reversed(head.calls):
         graph.erase_node(node)

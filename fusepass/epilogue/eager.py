@@ -35,7 +35,7 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
         elif expr.op != "input":
             values[expr] = _compute(expr, values)
 
-    outputs = []
+    outputs, logits = [], None
     for output in epilogue.outputs:
         tile = values[output.value]
         if output.kind == "colsum":
@@ -44,8 +44,12 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
         if epilogue.is_pick(output):  # gather also checks the labels' range
             labels, value, _ = output.value.args
             tile = values[value].gather(1, _reshaped(sides[labels], (rows, 1))).float()
+        elif output.kind in ROW_REDUCTIONS:
+            tile = tile.float().expand(rows, columns)
+            logits = tile if output.kind == "rowmax" else logits
+            tile = along_rows(output.kind, tile, logits)
         elif output.kind != "store":
-            tile = along_rows(output.kind, tile.float() if output.kind in ROW_REDUCTIONS else tile)
+            tile = along_rows(output.kind, tile)
         elif epilogue.outputs.count(output) > 1:
             tile = tile.clone()
         outputs.append(_reshaped(tile.contiguous(), (*a.shape[:-1], tile.shape[-1])))

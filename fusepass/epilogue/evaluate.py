@@ -47,13 +47,16 @@ def flat_side(kind: SideKind, tensor: torch.Tensor, rows: int, columns: int) -> 
     )
 
 
-def along_rows(kind: OutputKind, tile: torch.Tensor) -> torch.Tensor:
-    """A row reduction or a softmax of a matrix."""
+def along_rows(kind: OutputKind, tile: torch.Tensor, logits: torch.Tensor | None = None) -> torch.Tensor:
+    """A row reduction or a softmax of a matrix. `logits` is what the last `rowmax` reduced."""
     if kind in SOFTMAXES:
         return getattr(torch, kind)(tile, -1)
     if kind == "rowsum":
         return tile.sum(-1, keepdim=True)
     # The maximum is a shift that cancels wherever it is used, so no gradient flows through it.
+    if kind == "rowshifted":
+        assert logits is not None
+        return (tile * (logits - along_rows("rowmax", logits))).sum(-1, keepdim=True)
     maximum = tile.detach().amax(-1, keepdim=True)
     return maximum if kind == "rowmax" else (tile - maximum).exp().sum(-1, keepdim=True)
 
@@ -80,14 +83,15 @@ def evaluate(
     roots = expand(bound.epilogue.values, keep=lambda op: PRIMITIVES[op].aten is not None)
     values = _run(roots, known)
 
-    results = []
+    results, logits = [], None
     for index, (output, dtype) in enumerate(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)):
         tile = values[roots[index]].expand(rows, columns)
         if output.kind == "colsum":
             results.append(tile.sum(0).to(dtype))
         elif output.kind != "store":
+            logits = tile if output.kind == "rowmax" else logits
             width = 1 if output.kind in ROW_REDUCTIONS else columns
-            results.append(along_rows(output.kind, tile).reshape(*acc.shape[:-1], width).to(dtype))
+            results.append(along_rows(output.kind, tile, logits).reshape(*acc.shape[:-1], width).to(dtype))
         else:
             # An output never shares memory with an input or with another output.
             shared = roots[index].op == "input" or roots[index] in roots[:index]

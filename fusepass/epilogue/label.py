@@ -29,7 +29,7 @@ HEAD_WORDS = frozenset(SOFTMAXES).union(
 
 def label(epilogue: Epilogue) -> str:
     # What only a row sum computes picks or weighs logits, and is a part of the loss.
-    values = [value for kind, value in epilogue.outputs if kind != "rowsum"]
+    values = [value for kind, value in epilogue.outputs if kind not in ("rowsum", "rowshifted")]
     on_first, on_second = (downstream(values, [acc]) for acc in ACCS)
     if epilogue.is_gated and not any(map(activation_of, on_first)):
         on_first, on_second = on_second, on_first  # a packed weight may have its gate on the right

@@ -12,9 +12,12 @@ from fusepass.epilogue.expr import ACC2, Expr, const, side, walk
 # Labels name one column for each row, and read as the mask of those places.
 SideKind = Literal["row", "column", "tile", "scalar", "groups", "labels"]
 # A store writes an M x N tile; a colsum writes the N sums over its rows.
-OutputKind = Literal["store", "colsum", "rowsum", "rowmax", "rowsumexp", "softmax", "log_softmax"]
-# These give one number for each row. A rowsumexp is the sum of exp(x - rowmax), and follows that rowmax.
-ROW_REDUCTIONS = ("rowsum", "rowmax", "rowsumexp")
+OutputKind = Literal[
+    "store", "colsum", "rowsum", "rowmax", "rowsumexp", "rowshifted", "softmax", "log_softmax"
+]
+# These give one number for each row. After `rowmax x` with its result m comes `rowsumexp x`, the sum of
+# exp(x - m). Next may come `rowshifted w`, the sum of w * (x - m), and then comes `rowsum w`.
+ROW_REDUCTIONS = ("rowsum", "rowmax", "rowsumexp", "rowshifted")
 SOFTMAXES = ("softmax", "log_softmax")
 
 MAX_STEPS = 128

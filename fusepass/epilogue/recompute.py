@@ -63,6 +63,8 @@ def _seeds(forward: Epilogue, given: tuple[bool, ...]) -> Iterator[tuple[Expr, E
             # Unlike `minimum` this drops a NaN. A row that has one and counts has it in its gradient already,
             # and a row that nothing read must get zeros.
             grad = grad * exp(where(call("lt", shifted, 0), shifted, 0))
+        if kind == "rowshifted":
+            value = value * (forward.outputs[index - 2].value - leaf(Source("output", index - 2)))
         yield value, grad
 
 

@@ -29,7 +29,7 @@ MAX_LENGTH = 16384
 _VERSION = re.compile(r"v([0-9]{1,6})")
 _SIDE = re.compile(rf"(\w+): ({'|'.join(get_args(SideKind))})", re.ASCII)
 _STEP = re.compile(r"(\w+) = (\w+)(?:\[(\w{1,64})\])?\(([^()]*)\)", re.ASCII)
-_OUTPUT = re.compile(rf"({'|'.join(get_args(OutputKind))}) (\w+)(?:, (\w+))?", re.ASCII)
+_OUTPUT = re.compile(rf"({'|'.join(get_args(OutputKind))}) (\w+|1\.0)(?:, (\w+))?", re.ASCII)
 _NUMBER = re.compile(r"nan|-?(inf|[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?)")
 
 
@@ -76,7 +76,7 @@ def parse(text: str) -> Epilogue:
         except EpilogueError as error:
             raise EpilogueError(f"bad epilogue statement {statement[:60]!r}: {error}") from None
     if not reader.outputs:
-        raise EpilogueError("the epilogue has no output: it needs a `store` or a `colsum`")
+        raise EpilogueError("the epilogue has no output: it needs one such as `store acc`")
     epilogue = Epilogue(tuple(reader.sides), tuple(reader.outputs), reader.autocast, tuple(reader.joined))
     if version < _oldest_version(epilogue):
         raise EpilogueError("labels, row reductions and softmax need format v2")
@@ -91,12 +91,16 @@ def _check_rows(epilogue: Epilogue) -> None:
         raise EpilogueError("an epilogue has either softmaxes or row reductions")
     if "labels" in epilogue.sides and not epilogue.reduces_rows:
         raise EpilogueError("labels need a row reduction")
-    maxima, sums = (
-        [(index + shift, value) for index, (kind, value) in enumerate(epilogue.outputs) if kind == wanted]
-        for wanted, shift in (("rowmax", 1), ("rowsumexp", 0))
-    )
-    if maxima != sums:
-        raise EpilogueError("`rowmax x` and `rowsumexp x` stand together, in that order")
+    for index, (kind, value) in enumerate(epilogue.outputs):
+        before, after = (None, *epilogue.outputs)[index], (*epilogue.outputs, None)[index + 1]
+        if (kind == "rowmax" and after != ("rowsumexp", value)) or (
+            kind == "rowsumexp" and before != ("rowmax", value)
+        ):
+            raise EpilogueError("`rowmax x` and `rowsumexp x` stand together, in that order")
+        if kind == "rowshifted" and not (
+            before and before.kind == "rowsumexp" and after == ("rowsum", value)
+        ):
+            raise EpilogueError("`rowshifted w` stands between a `rowsumexp` and `rowsum w`")
 
 
 def _read_version(header: str) -> int:
@@ -141,7 +145,8 @@ class _Reader:
         self.names[name] = value
 
     def _output(self, kind: OutputKind, names: list[str]) -> None:
-        self.outputs += [Output(kind, self._lookup(name)) for name in names]
+        is_one = names == ["1.0"] and kind in ("rowshifted", "rowsum")  # every class has the same weight
+        self.outputs += [Output(kind, const(1) if is_one else self._lookup(name)) for name in names]
         if len(self.outputs) > MAX_OUTPUTS:
             raise EpilogueError(f"the limit is {MAX_OUTPUTS} outputs")
         if len(names) == 2:

@@ -44,7 +44,9 @@ class RecomputedProduct(torch.autograd.Function):
         ctx.save_for_backward(a if ctx.needs_input_grad[2] else a.clone(), b, *kept, *maxima)
         ctx.text = text
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*maxima, *(each for each in results if each.dtype == torch.bool))
+        wanted = (any(ctx.needs_input_grad[1:3]), *ctx.needs_input_grad[3:])
+        flows = plan_recompute(epilogue, wanted, (True,) * len(results), a.dtype).epilogue.outputs
+        ctx.mark_non_differentiable(*maxima, *(y for y in results if y.dtype == torch.bool or not flows))
         return results
 
     @staticmethod
@@ -101,8 +103,15 @@ def _like(x: torch.Tensor, index: int) -> torch.Tensor:
     return x.new_empty(x.shape[::-1]).t() if index == 1 else x.new_empty(x.shape)
 
 
-def _allocate(a: torch.Tensor, b: torch.Tensor, sides: Tensors, *rest: Any) -> list[torch.Tensor]:
-    _, _, wanted, _ = rest
+def _allocate(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    sides: Tensors,
+    maxima: Tensors,
+    grads: Optionals,
+    wanted: Sequence[bool],
+    text: str,
+) -> list[torch.Tensor]:
     return [_like(x, index) for index, x in enumerate((a, b, *sides)) if wanted[index]]
 
 

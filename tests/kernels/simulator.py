@@ -288,11 +288,10 @@ def language(program, number, programs):
     """What the kernel uses of `gl` and `tl`. Tiles are torch tensors, and layouts mean nothing."""
     tensor = torch.as_tensor
     return SimpleNamespace(
-        **{
-            name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "int64", "where", "sum")
-        },
+        **{name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "int64", "sum")},
         **{name: getattr(torch, name) for name in ("reshape", "permute", "erf", "exp", "exp2", "abs")},
         max=torch.amax,
+        where=lambda condition, x, y: torch.where(tensor(condition), x, y),
         **dict.fromkeys(["NVMMADistributedLayout", "SliceLayout"], lambda *_: None),
         allocate_shared_memory=program.allocate_shared_memory,
         warp_specialize=program.warp_specialize,

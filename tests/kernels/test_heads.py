@@ -19,15 +19,20 @@ from tests.kernels.cases import A100, B200, BF16, F16, F32, H100, grid, problem_
 from tests.kernels.simulator import simulate
 from tests.kernels.test_compiled import compile_product, summary
 
-_PICK = "t1 = where(s1, t0, 0); rowmax t0; rowsumexp t0; rowsum t1"
+_PICK = "t1 = where(s1, t0, 0); rowmax t0; rowsumexp t0"
 TEXTS = {
-    "loss": f"v2; s0: row; s1: labels; t0 = bias(acc, s0); {_PICK}",
+    "loss": f"v2; s0: row; s1: labels; t0 = bias(acc, s0); {_PICK}; rowsum t1",
     "bare": "v2; s0: row; s1: labels; t0 = where(s1, acc, 0); rowmax acc; rowsumexp acc; rowsum t0",
-    "smoothed": f"v2; s0: row; s1: labels; t0 = tanh(acc); {_PICK}; t2 = mul(t0, s0); rowsum t2",
-    "with logits": f"v2; s0: row; s1: labels; t0 = bias(acc, s0); {_PICK}; store t0; colsum t0",
+    "smoothed": f"v2; s0: row; s1: labels; t0 = tanh(acc); {_PICK}; rowshifted s0; rowsum s0; rowsum t1",
+    "with logits": f"v2; s0: row; s1: labels; t0 = bias(acc, s0); {_PICK}; rowsum t1; store t0; colsum t0",
     "softmax": "v2; s0: row; t0 = bias(acc, s0); softmax t0",
     "log_softmax": "v2; s0: row; t0 = bias(acc, s0); t1 = relu(t0); log_softmax t0; store t1",
 }
+
+
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "SMALLEST", 1)
+    monkeypatch.setattr(chunks, "SMALLEST_ON_CARD", 1)
 
 
 def call_of(name, dtype, rows, columns, depth, device="cpu", make=grid):
@@ -53,7 +58,7 @@ def assert_right(results, a, b, sides, text):
     ids=str,
 )
 def test_route(route, size, name, device, monkeypatch):
-    monkeypatch.setattr(chunks, "SMALLEST", {True: 1, False: 1})
+    small_chunks(monkeypatch)
     call = call_of(name, F32 if route == routes.MEDIUM_FP32 else BF16, *size, device)
     problem, card = problem_of(*call), cards.card_of(torch.device(device))
     if route not in routes.candidates(problem, card) and (device, route) != ("cpu", routes.WIDE):
@@ -79,6 +84,8 @@ def test_hopper_kernel_in_the_simulator(size, name):
         got = written[index]
         if output.kind == "rowsumexp":
             got = got * (written[index - 1] - written[index - 1].amax(0)).exp()
+        if output.kind == "rowshifted":
+            got = got + written[index + 1] * (written[index - 2] - written[index - 2].amax(0))
         if output.kind != "store" and not problem.bound.epilogue.is_pick(output):
             got = got.amax(0) if output.kind == "rowmax" else got.sum(0)
         torch.testing.assert_close(got.view(want.shape).to(want.dtype), want, rtol=1e-3, atol=1e-4)
@@ -93,7 +100,7 @@ def test_chunks_cover_the_columns_and_only_a_few_are_odd():
 
 @pytest.mark.parametrize("route", [routes.CUBLAS, routes.MEDIUM, routes.WIDE, routes.TURNS], ids=str)
 def test_backward_takes_the_forwards_route_in_chunks(route, device, monkeypatch):
-    monkeypatch.setattr(chunks, "SMALLEST", {True: 1, False: 1})
+    small_chunks(monkeypatch)
     a, b, sides, text = call_of("loss", BF16, 40, 769, 16, device)
     if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
         pytest.skip(f"this card does not run {route}")
