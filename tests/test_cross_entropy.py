@@ -268,6 +268,15 @@ def test_inputs_that_eager_does_not_keep_may_be_overwritten(device):
     torch.testing.assert_close(*grads)
 
 
+def test_logits_may_be_overwritten_after_the_loss_once_unfused(device):
+    def model(x, w, b, y):
+        logits = F.linear(x, w, b)
+        return F.cross_entropy(logits.mT, y), logits.mul_(2)
+
+    fused = fusepass.fuse(export(model, *head_inputs(device)))
+    assert_node_counts(verify(fused, backward=True).forward, {"matmul+bias+cross_entropy": 1})
+
+
 def flat(z, y, **options):
     return F.cross_entropy(z.flatten(0, 1), y.flatten(), **options)
 

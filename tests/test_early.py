@@ -147,6 +147,19 @@ def test_a_temperature_that_changes(device):
     assert_node_counts(recorder, {"matmul+bias+div+cross_entropy": 1, BOTH_WAYS[1]: 1})
 
 
+def test_sizes_of_the_logits_that_are_read_afterwards(device):
+    def model(x, w, b, y):
+        logits = F.linear(x, w, b)
+        sizes = logits.shape
+        return F.cross_entropy(logits.view(-1, sizes[-1]), y.view(-1), reduction="none").view(
+            sizes[:-1]
+        ), sizes
+
+    args, recorder = head_inputs(device), Recorder()
+    torch.testing.assert_close(torch.compile(model, backend=recorder, dynamic=True)(*args), model(*args))
+    assert labels(recorder.report) == BOTH_WAYS
+
+
 def test_inside_a_nested_region(device):
     region = torch.compiler.nested_compile_region(plain_loss)
 

@@ -10,7 +10,10 @@ from torch.fx import Node
 
 from fusepass._torch import OpOverload, OpOverloadPacket
 
-_MODULES = {"torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "_operator", "builtins"}
+_MODULES = {
+    *("torch", "torch.functional", "torch.nn.functional", "_operator", "builtins"),
+    *("torch._C._nn", "torch._C._linalg", "torch._C._special"),
+}
 
 
 def value(node: Node) -> Any:

@@ -100,7 +100,8 @@ def _splice(traced: Graph, head: Head) -> None:
         graph.call_function(exit_autocast, (region,))
     results: Any = map_arg(traced.output_node().args[0], made.__getitem__)
     for old, new in zip(head.outputs, results, strict=True):
-        new.meta["example_value"] = value(old)  # a nested region reads from it whether a gradient flows
+        if isinstance(new, Node):  # and not the sizes of the logits
+            new.meta["example_value"] = value(old)  # a nested region reads from it whether a gradient flows
         old.replace_all_uses_with(new)
     for node in reversed(head.calls):
         graph.erase_node(node)

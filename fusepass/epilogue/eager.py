@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -35,6 +36,11 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
         elif expr.op != "input":
             values[expr] = _compute(expr, values)
 
+    @functools.cache
+    def wide(value: Expr) -> torch.Tensor:
+        """A copy, because autograd keeps what is reduced, and the program may overwrite stored logits."""
+        return values[value].to(torch.float32, copy=True).expand(rows, columns)
+
     outputs, logits = [], None
     for output in epilogue.outputs:
         tile = values[output.value]
@@ -43,9 +49,9 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
             continue
         if epilogue.is_pick(output):  # gather also checks the labels' range
             labels, value, _ = output.value.args
-            tile = values[value].gather(1, _reshaped(sides[labels], (rows, 1))).float()
+            tile = wide(value).gather(1, _reshaped(sides[labels], (rows, 1)))
         elif output.kind in ROW_REDUCTIONS:
-            tile = tile.float().expand(rows, columns)
+            tile = wide(output.value)
             logits = tile if output.kind == "rowmax" else logits
             tile = along_rows(output.kind, tile, logits)
         elif output.kind != "store":
