@@ -60,14 +60,16 @@ class Case(NamedTuple):
     products: int
     batch: int
     saved_depth: int
-    head: str  # "softmax", "loss" if it writes no tile, "loss and logits", or ""
+    head: str  # "softmax", "fp32 softmax" of a 16-bit product, "loss" if it writes no tile, "loss and logits", or ""
 
     @staticmethod
     def of(bound: Bound, rows: int, columns: int, depth: int, tf32: bool, batch: int) -> Case:
         reads_tile, products = "tile" in bound.epilogue.sides, 2 if bound.epilogue.is_gated else 1
         calls = library_calls(bound)
         sizes = rows // batch, columns, depth
-        savings = _saved_depth(bound.epilogue), _head(bound.epilogue)
+        widens = any(each.itemsize > bound.dtype.itemsize for each in bound.output_dtypes)
+        head = "fp32 softmax" if bound.epilogue.has_softmax and widens else _head(bound.epilogue)
+        savings = _saved_depth(bound.epilogue), head
         return Case(bound.dtype, tf32, *sizes, reads_tile, calls, products, batch, *savings)
 
     @property
@@ -184,6 +186,8 @@ def fingerprint() -> str:
 def _rule(case: Case, card: Card) -> Route | str:
     """The route, or the reason for leaving the product to cuBLAS."""
     fp32 = case.dtype == torch.float32
+    if case.head == "fp32 softmax":
+        return "a fused fp32 softmax would also write its logits in fp32, where cuBLAS writes 16 bits"
     if case.head == "softmax" and case.columns < LONG_ROW:
         return f"a softmax over {case.columns} columns reads them only once as it is"
     if case.tiny and case.rows <= routes.DECODE.rows:

@@ -138,6 +138,11 @@ def test_a_short_softmax_is_left_to_cublas_and_pytorch():
     assert choice.route(sketch("softmax", BF16, 8192, 32_000, 768), H100) == routes.TURNS
 
 
+def test_an_fp32_softmax_of_a_16_bit_product_is_left_to_cublas():
+    a, b, _, _ = call_of("softmax", BF16, 8192, 32_000, 768, "meta", unfilled)
+    assert choice.route(problem_of(a, b, [], "v2; t0 = to_f32(acc); softmax t0"), H100) == routes.CUBLAS
+
+
 def test_tuning_checks_every_route_of_a_head(device):
     problem, card = (
         problem_of(*call_of("loss", BF16, 20, 64, 16, device)),
