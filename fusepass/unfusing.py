@@ -6,14 +6,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 
-from fusepass.engine.nodes import arguments, describe, val
+from fusepass.engine.nodes import arguments, describe, is_tensor, val
 from fusepass.engine.retrace import trace_on
 from fusepass.engine.rewrite import erase_unused, origin, replace
 from fusepass.epilogue.eager import as_eager
 from fusepass.epilogue.text import parse
 from fusepass.ops.gemm import is_fused
+from fusepass.ops.recompute import BACKWARD, backward_in_aten
 
 
 def unfuse_module(module: GraphModule) -> None:
@@ -25,6 +27,8 @@ def _unfuse_all(module: GraphModule, autocast: Mapping[str, torch.dtype | None])
     for node in list(module.graph.nodes):
         if is_fused(node):
             _unfuse(node, autocast)
+        elif node.target is BACKWARD:
+            _unfuse_backward(node)
     module.recompile()
     named = {node.target: node for node in module.graph.find_nodes(op="get_attr")}
     for path, inner in _subgraphs(module):
@@ -46,19 +50,31 @@ def _region(subgraph: Node) -> dict[str, torch.dtype | None]:
 
 def _unfuse(node: Node, autocast: Mapping[str, torch.dtype | None]) -> None:
     *operands, sides, text = arguments(node)
-    sources = [*operands, *sides]
     epilogue, vals = parse(text), [val(each) for each in operands]
     # In an autocast region the operands get their dtype only when the product runs.
     narrow = min((each.dtype for each in vals), key=lambda dtype: dtype.itemsize)
     dtype = (autocast.get(vals[0].device.type) if epilogue.autocast else None) or narrow
     vals = [*(each.to(dtype) for each in vals), *map(val, sides)]
-    traced = trace_on(lambda *tensors: as_eager(epilogue, *tensors), vals)
+    _inline(node, trace_on(lambda *tensors: as_eager(epilogue, *tensors), vals), [*operands, *sides])
+
+
+def _unfuse_backward(node: Node) -> None:
+    sources = node.all_input_nodes
+
+    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        args: Any = map_arg(arguments(node), dict(zip(sources, tensors, strict=True)).__getitem__)
+        return backward_in_aten(*args)
+
+    _inline(node, trace_on(run, [val(each) for each in sources]), sources)
+
+
+def _inline(node: Node, traced: Graph, sources: list[Node]) -> None:
     copies = dict(zip(traced.find_nodes(op="placeholder"), sources, strict=True))
     with node.graph.inserting_before(node):
         results: Any = node.graph.graph_copy(traced, copies)
     for new in set(copies.values()) - set(sources):
         new.meta = origin(node) | {"val": new.meta["val"]}
-    readers: dict[Node, Any] = {node: 0} if len(results) == 1 else {user: user.args[1] for user in node.users}
+    readers: dict[Node, Any] = {node: 0} if is_tensor(node) else {user: user.args[1] for user in node.users}
     for old, index in readers.items():
         results[index].meta["val"] = val(old)
         replace(old, results[index])

@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusepass
 from fusepass.testing import assert_node_counts, verify
@@ -275,6 +276,19 @@ def test_logits_may_be_overwritten_after_the_loss_once_unfused(device):
 
     fused = fusepass.fuse(export(model, *head_inputs(device)))
     assert_node_counts(verify(fused, backward=True).forward, {"matmul+bias+cross_entropy": 1})
+
+
+@pytest.mark.parametrize("trained", [slice(3), slice(1)], ids=["all", "one"])
+def test_a_traced_training_step_unfuses_whole(trained, device):
+    args = head_inputs(device)
+    args = [x if index < trained.stop else x.detach() for index, x in enumerate(args)]
+    module = fusepass.fuse(export(LOSSES["soft-capped"], *args)).module()
+    step = make_fx(lambda *args: torch.autograd.grad(module(*args), args[trained]))(*args)
+    assert_node_counts(step, {FUSED: 1, "fusepass.gemm_epilogue_backward": 1})
+    plain = fusepass.unfuse(step)
+    assert not epilogues(plain)
+    wanted = torch.autograd.grad(LOSSES["soft-capped"](*args), args[trained])
+    torch.testing.assert_close(plain(*args), wanted)
 
 
 def flat(z, y, **options):

@@ -60,7 +60,8 @@ class Case(NamedTuple):
     products: int
     batch: int
     saved_depth: int
-    head: str  # "softmax", "fp32 softmax" of a 16-bit product, "loss" if it writes no tile, "loss and logits", or ""
+    # "softmax", "fp32 softmax" of a 16-bit product, "loss" if it writes no tile, "loss and logits", or ""
+    head: str
 
     @staticmethod
     def of(bound: Bound, rows: int, columns: int, depth: int, tf32: bool, batch: int) -> Case:

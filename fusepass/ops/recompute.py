@@ -10,14 +10,15 @@ one for a, b and each side input. It returns the wanted gradients.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from fusepass.epilogue.bind import bind, bind_types
+from fusepass.epilogue.bind import Bound, bind, bind_types
 from fusepass.epilogue.derivative import Source
 from fusepass.epilogue.dtypes import type_of
+from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.recompute import plan_recompute
 from fusepass.epilogue.text import parse
@@ -63,6 +64,7 @@ def _maxima(epilogue: Epilogue) -> list[int]:
 
 
 def _backward(
+    multiply: Callable[..., Optionals],
     a: torch.Tensor,
     b: torch.Tensor,
     sides: Sequence[torch.Tensor],
@@ -78,16 +80,11 @@ def _backward(
     known |= {Source("grad", index): x for index, x in enumerate(grads) if x is not None}
     read = [known[source] for source in plan.sources]
 
-    # On the forward's route, and in its chunks if it had any, the product comes out bit for bit the same.
-    route = launch.route_of(bind(forward, a, b, sides), a, b, sides)
-    run = functools.partial(
-        launch.on_route, bind_types(plan.epilogue, a.dtype, tuple(map(type_of, read))), route
-    )
-    parts = chunks.PARTS_UNFUSED if route in (None, CUBLAS) else chunks.PARTS
+    bound = bind_types(plan.epilogue, a.dtype, tuple(map(type_of, read)))
     has_gradient = plan.results[0] is not None
     operands = wanted[0] and has_gradient, wanted[1] and has_gradient
     with torch.autocast(a.device.type, enabled=False):
-        grad_a, grad_b, *others = chunks.backward(run, plan.epilogue, parts, operands, a, b, *read)
+        grad_a, grad_b, *others = multiply(bind(forward, a, b, sides), sides, bound, operands, a, b, *read)
     found = [grad_a, grad_b]
     for at, kind, x in zip(plan.results[1:], forward.sides, sides, strict=True):
         found.append(None if at is None else side_gradient(others[at - has_gradient], kind, x.shape))
@@ -96,6 +93,33 @@ def _backward(
         for index, (grad, x) in enumerate(zip(found, (a, b, *sides), strict=True))
         if wanted[index]
     ]
+
+
+def _in_chunks(
+    forward: Bound, sides: Tensors, bound: Bound, wanted: tuple[bool, bool], *tensors: torch.Tensor
+) -> Optionals:
+    # On the forward's route, and in its chunks if it had any, the product comes out bit for bit the same.
+    route = launch.route_of(forward, tensors[0], tensors[1], sides)
+    parts = chunks.PARTS_UNFUSED if route in (None, CUBLAS) else chunks.PARTS
+    run = functools.partial(launch.on_route, bound, route)
+    return chunks.backward(run, bound.epilogue, parts, wanted, *tensors)
+
+
+def _at_once(
+    forward: Bound, sides: Tensors, bound: Bound, wanted: tuple[bool, bool], *tensors: torch.Tensor
+) -> Optionals:
+    a, b, *read = tensors
+    flat = a.reshape(-1, a.shape[-1])
+    results = evaluate_product(bound, flat, b, read)
+    grad_a, grad_b = (
+        results[0] @ b.t() if wanted[0] else None,
+        (results[0].t() @ flat).t() if wanted[1] else None,
+    )
+    return [grad_a, grad_b, *results[any(wanted) :]]
+
+
+# Takes the op's arguments. It holds the whole gradient of the logits, and can be traced.
+backward_in_aten = functools.partial(_backward, _at_once)
 
 
 def _like(x: torch.Tensor, index: int) -> torch.Tensor:
@@ -115,5 +139,5 @@ def _allocate(
     return [_like(x, index) for index, x in enumerate((a, b, *sides)) if wanted[index]]
 
 
-LIBRARY.impl(BACKWARD, _backward, "CompositeExplicitAutograd")
+LIBRARY.impl(BACKWARD, functools.partial(_backward, _in_chunks), "CompositeExplicitAutograd")
 torch.library.register_fake(BACKWARD, _allocate, lib=LIBRARY)
