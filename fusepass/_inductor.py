@@ -49,7 +49,21 @@ def replayed_counter() -> Counter[str]:
 
 def skip_when_compiling(log: Callable[..., Any]) -> None:
     """For every backend: Dynamo asks nothing of a backend before it traces."""
-    torch._dynamo.config.ignore_logging_functions.add(log)
+    entry: Any = _AsText(log.__qualname__)
+    entry.function = log
+    torch._dynamo.config.ignore_logging_functions.add(entry)
+
+
+class _AsText(str):
+    """Equals a function. torch 2.11 writes that setting as JSON at each compile, which a function breaks."""
+
+    function: Callable[..., Any]
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self.function
+
+    def __hash__(self) -> int:
+        return hash(self.function)
 
 
 def is_backward(graph: Graph) -> bool:

@@ -1,6 +1,8 @@
 """Heads under torch.compile, where they fuse in Dynamo's graph, before it is split."""
 
 import functools
+import json
+import logging
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
+from fusepass import _inductor
 from fusepass.testing import Recorder, assert_node_counts, verify
 from fusepass.triton_kernels import cards
 from tests.heads import CLASSES, LOSSES, head_inputs, plain_loss, saved_tensors
@@ -169,6 +172,7 @@ def test_inside_a_nested_region(device):
     assert_same_step(torch.compile(model, backend="fusepass", options=ALWAYS), model, head_inputs(device))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="Inductor itself fails on this in torch 2.11")
 def test_inference_mode_inside(device):
     model, args = torch.inference_mode()(plain_loss), head_inputs(device)
     torch.testing.assert_close(torch.compile(model, backend=Recorder())(*args), model(*args))
@@ -300,6 +304,19 @@ def test_the_reason_reaches_the_report(monkeypatch):
     args = head_inputs("cpu")
     assert_same_step(torch.compile(plain_loss, backend="fusepass"), plain_loss, args)
     assert "the kernels need an NVIDIA card" in fusepass.backend_report()[0]["reason"]
+
+
+@torch._dynamo.config.patch(ignore_logging_functions=set())
+def test_a_skipped_log_call_breaks_no_graph_and_leaves_dynamos_settings_writable():
+    logger = logging.getLogger("a library")
+    _inductor.skip_when_compiling(logger.warning)
+
+    def model(x):
+        logger.warning("in between")
+        return x + 1
+
+    assert torch.compile(model, backend="eager", fullgraph=True)(torch.ones(())) == 2
+    assert json.loads(torch._dynamo.utils._get_dynamo_config_for_logging())
 
 
 def test_explain_shows_both_directions(device):
