@@ -23,6 +23,7 @@ from fusepass.patterns.pointwise import read_step
 from fusepass.patterns.products import is_product, products_of, read_product
 from fusepass.patterns.region import Region
 from fusepass.patterns.replacement import Ending, Replacement
+from fusepass.patterns.selection import with_ancestors
 from fusepass.patterns.sides import Blocked
 from fusepass.patterns.softmaxes import find_all, read_logsumexp, read_softmax, with_casts
 from fusepass.patterns.views import is_view
@@ -72,7 +73,8 @@ def _match(
         return Refusal(str(stop))
     if found is None:
         return None
-    replacement = Replacement(region, _with_ancestors(found[0], region), found[1])
+    last, ending = found
+    replacement = Replacement(region, sorted(with_ancestors([last], region)), ending)
     reason = replacement.why_unfit()
     return Refusal(reason) if reason else replacement.match()
 
@@ -173,11 +175,3 @@ def _mixing_users(node: Node) -> Iterable[Node]:
     step = read_step(node)
     passes = is_view(node) or "dropout" in op_name(node) or not op_name(node)
     return node.users if passes or (step and step.op in ("mul", *CASTS)) else ()
-
-
-def _with_ancestors(last: Node, region: Region) -> list[Node]:
-    chosen = {last}
-    for node in reversed(region.members):
-        if node in chosen:
-            chosen.update(region.members[node].parents)
-    return sorted(chosen)

@@ -72,10 +72,10 @@ def _classification(
     fits = fits and (weight is None or _may_match(val(weight).shape, [sizes[dim]]))
     if not fits or val(target).dtype not in (torch.int64, torch.uint8) or not 0 <= smoothing <= 1:
         raise Blocked("the loss's targets, weights or smoothing do not fit its logits")
-    if reduction == _NONE and len(shape(_first_result(node)[0])) != len(sizes) - 1:
+    result, interior = _first_result(node)
+    if reduction == _NONE and len(shape(result)) != len(sizes) - 1:
         raise Blocked("PyTorch has recorded a wrong shape for this loss; fuse before run_decompositions({})")
     finish = partial(_nll, reduction=reduction, ignored=ignored, smoothing=smoothing)
-    result, interior = _first_result(node)
     normalises = op_name(node) == "aten.cross_entropy_loss"
     return Loss(result, x, dim, finish, normalises, target, ignored, weight, smoothing > 0, interior)
 

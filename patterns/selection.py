@@ -20,7 +20,7 @@ def selections(region: Region) -> Iterator[list[Node]]:
         or (member.role not in ("view", "colsum") and reaches_memory(node))
     ]
     for count in range(len(goals), 0, -1):
-        chosen = _with_ancestors([*region.products, *goals[:count]], region)
+        chosen = with_ancestors([*region.products, *goals[:count]], region)
         written = set(goals[:count])
         for node, member in members.items():
             # These cost no further tile: a view, a sum of what is written anyway, a cast that shrinks it.
@@ -31,7 +31,7 @@ def selections(region: Region) -> Iterator[list[Node]]:
         yield sorted(chosen | written)
 
 
-def _with_ancestors(goals: list[Node], region: Region) -> set[Node]:
+def with_ancestors(goals: list[Node], region: Region) -> set[Node]:
     chosen = set(goals)
     for node in reversed(region.members):
         if node in chosen:

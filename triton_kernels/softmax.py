@@ -27,7 +27,7 @@ _NORMALISED = {
 
 def plan(problem: Problem, route: Route, card: Card) -> plans.Plan:
     outputs = problem.bound.epilogue.outputs
-    places = [index for index, output in enumerate(outputs) if output.kind in SOFTMAXES]
+    places = problem.bound.epilogue.positions(*SOFTMAXES)
     # After cuBLAS the reductions would take a pass of their own, and PyTorch's kernel needs none.
     reduced = [] if route == CUBLAS else places
     product = plans.product_plan(with_reductions(problem, reduced), route, card)

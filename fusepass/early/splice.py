@@ -61,7 +61,7 @@ def _fused(head: Head, patterns: Sequence[Pattern], only_faster: bool) -> Graph 
         raise LeftWhole(outcome.reason)
     # Any other fusion is better made later, with the whole graph in view.
     nodes = [node for node in graph.nodes if is_fused(node)]
-    if len(nodes) != 1 or not (_epilogue(nodes[0]).reduces_rows or _epilogue(nodes[0]).has_softmax):
+    if len(nodes) != 1 or not _epilogue(nodes[0]).needs_whole_rows:
         return None
     if only_faster and any(each.requires_grad for each in map(value, head.calls) if torch.is_tensor(each)):
         a = val(nodes[0].all_input_nodes[0])

@@ -59,7 +59,7 @@ def bind(
             raise EpilogueError(f"a fused product takes dense tensors, not {tensor.layout}")
     for weight in weights:
         _check_operands(a, weight, b.shape[-1:])
-    if epilogue.reduces_rows or epilogue.has_softmax:
+    if epilogue.needs_whole_rows:
         _check_whole_rows(b)
     if len(sides) != len(epilogue.sides):
         raise EpilogueError(f"the epilogue reads {len(epilogue.sides)} side inputs, but got {len(sides)}")

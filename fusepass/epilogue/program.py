@@ -59,6 +59,14 @@ class Epilogue:
     def has_softmax(self) -> bool:
         return any(output.kind in SOFTMAXES for output in self.outputs)
 
+    @property
+    def needs_whole_rows(self) -> bool:
+        return self.reduces_rows or self.has_softmax
+
+    def positions(self, *kinds: str) -> list[int]:
+        """Of the outputs of these kinds."""
+        return [index for index, output in enumerate(self.outputs) if output.kind in kinds]
+
     def is_pick(self, output: Output) -> bool:
         """Whether this is `rowsum where(labels, x, 0)`, to which one column of each row contributes."""
         kind, value = output

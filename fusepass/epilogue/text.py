@@ -60,7 +60,7 @@ def _oldest_version(epilogue: Epilogue) -> int:
 
 
 def _works_along_rows(epilogue: Epilogue) -> bool:
-    return epilogue.reduces_rows or epilogue.has_softmax or "labels" in epilogue.sides
+    return epilogue.needs_whole_rows or "labels" in epilogue.sides
 
 
 @functools.lru_cache(maxsize=1024)

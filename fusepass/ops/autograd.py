@@ -42,7 +42,7 @@ class FusedProduct(torch.autograd.Function):
         saved = [
             x.clone() if source in plan.copied else x for source, x in zip(plan.saved, saved, strict=True)
         ]
-        saved += [results[index] for index in _softmaxes(ctx.epilogue)]
+        saved += [results[index] for index in ctx.epilogue.positions(*SOFTMAXES)]
         ctx.save_for_backward(
             a if wants_b or wants_c else None, *((b, c) if wants_a else (None, None)), *saved
         )
@@ -89,15 +89,10 @@ def _places(epilogue: Epilogue) -> list[tuple[int, int | None]]:
     ]
 
 
-@functools.lru_cache(maxsize=256)
-def _softmaxes(epilogue: Epilogue) -> list[int]:
-    return [index for index, output in enumerate(epilogue.outputs) if output.kind in SOFTMAXES]
-
-
 def _through_softmaxes(epilogue: Epilogue, grads: Optionals, results: Sequence[torch.Tensor]) -> Optionals:
     """Gives each softmax's logits their gradient. From there on it is as if they had been stored."""
     through = list(grads)
-    for index, y in zip(_softmaxes(epilogue), results, strict=True):
+    for index, y in zip(epilogue.positions(*SOFTMAXES), results, strict=True):
         if (grad := grads[index]) is not None:
             through[index] = _torch.SOFTMAX_BACKWARD[epilogue.outputs[index].kind](grad, y, -1, y.dtype)
     return through

@@ -136,7 +136,7 @@ def choose_split(call: Call) -> Split:
 @functools.lru_cache(maxsize=1024)
 def _choose_split(call: Call) -> Split:
     axes: list[Axis] = [None, *range(len(call.leading))]
-    if not (call.epilogue.reduces_rows or call.epilogue.has_softmax):  # those need whole rows on one rank
+    if not call.epilogue.needs_whole_rows:
         axes += ["columns", "depth"]
     chosen: tuple[Axis, ...] = ()
     for mesh_dim in range(len(call.mesh_shape)):

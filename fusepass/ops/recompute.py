@@ -19,7 +19,6 @@ from fusepass.epilogue.bind import Bound, bind, bind_types
 from fusepass.epilogue.derivative import Source
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import evaluate_product
-from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.recompute import plan_recompute
 from fusepass.epilogue.text import parse
 from fusepass.ops.gemm import LIBRARY, Tensors, run_fused
@@ -39,7 +38,7 @@ class RecomputedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, text: str, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Tensors:
         epilogue, results = parse(text), run_fused((a, b), sides, text)
-        maxima = [results[index] for index in _maxima(epilogue)]
+        maxima = [results[index] for index in epilogue.positions("rowmax")]
         # Eager would not keep these, so the program is free to overwrite them. A tile is too large to copy.
         kept = [x if kind == "tile" else x.clone() for kind, x in zip(epilogue.sides, sides, strict=True)]
         ctx.save_for_backward(a if ctx.needs_input_grad[2] else a.clone(), b, *kept, *maxima)
@@ -59,10 +58,6 @@ class RecomputedProduct(torch.autograd.Function):
         return None, *(next(found) if flag else None for flag in wanted)
 
 
-def _maxima(epilogue: Epilogue) -> list[int]:
-    return [index for index, output in enumerate(epilogue.outputs) if output.kind == "rowmax"]
-
-
 def _backward(
     multiply: Callable[..., Optionals],
     a: torch.Tensor,
@@ -75,7 +70,7 @@ def _backward(
 ) -> list[torch.Tensor]:
     forward, given = parse(text), tuple(grad is not None for grad in grads)
     plan = plan_recompute(forward, (wanted[0] or wanted[1], *wanted[2:]), given, a.dtype)
-    known = {Source("output", index): x for index, x in zip(_maxima(forward), maxima, strict=True)}
+    known = {Source("output", index): x for index, x in zip(forward.positions("rowmax"), maxima, strict=True)}
     known |= {Source("side", index): x for index, x in enumerate(sides)}
     known |= {Source("grad", index): x for index, x in enumerate(grads) if x is not None}
     read = [known[source] for source in plan.sources]
