@@ -55,11 +55,8 @@ def with_reductions(problem: Problem, reduced: list[int]) -> Problem:
         # The second step reads the logits as they were stored, and the maximum must be one of those.
         value = value if dtype == torch.float32 else call(CAST_TO[dtype], value)
         outputs += [Output("rowmax", value), Output("rowsumexp", value)]
-    epilogue = dataclasses.replace(bound.epilogue, outputs=tuple(outputs))
     dtypes = bound.output_dtypes + (torch.float32,) * 2 * len(reduced)
-    return dataclasses.replace(
-        problem, bound=dataclasses.replace(bound, epilogue=epilogue, output_dtypes=dtypes)
-    )
+    return dataclasses.replace(problem, bound=bound.writing(outputs, dtypes))
 
 
 def _finish(problem: Problem, index: int, card: Card) -> plans.Plan:

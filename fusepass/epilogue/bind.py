@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusepass.epilogue.dtypes import FLOATS, Type, infer, promote, type_of
-from fusepass.epilogue.expr import ACCS, Expr, call, const, fold, rebuilt, side
+from fusepass.epilogue.expr import ACCS, Expr, call, const, fold, rebuilt, side, substitute
 from fusepass.epilogue.primitives import CAST_TO, CASTS, COMPARISONS, LOGIC
 from fusepass.epilogue.program import ROW_REDUCTIONS, Epilogue, Output, SideKind
 from fusepass.epilogue.text import EpilogueError
@@ -39,6 +39,14 @@ class Bound:
             width = 1 if kind in ROW_REDUCTIONS else shape[-1] * len(parts)
             types.append(((*leading, width), self.output_dtypes[parts[0]]))
         return types
+
+    def substituted(self, old: Expr, new: Expr) -> Bound:
+        outputs = tuple(Output(kind, substitute(value, {old: new})) for kind, value in self.epilogue.outputs)
+        return self.writing(outputs, self.output_dtypes)
+
+    def writing(self, outputs: Sequence[Output], dtypes: Sequence[torch.dtype]) -> Bound:
+        epilogue = replace(self.epilogue, outputs=tuple(outputs))
+        return replace(self, epilogue=epilogue, output_dtypes=tuple(dtypes))
 
 
 def bind(

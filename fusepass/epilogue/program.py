@@ -56,6 +56,12 @@ class Epilogue:
         return any(output.kind in ROW_REDUCTIONS for output in self.outputs)
 
     @property
+    def is_by_rows(self) -> bool:
+        """Whether it only reduces rows, and reads nothing that has both rows and columns."""
+        reduces = all(output.kind in ROW_REDUCTIONS for output in self.outputs)
+        return reduces and {"tile", "groups"}.isdisjoint(self.sides)
+
+    @property
     def has_softmax(self) -> bool:
         return any(output.kind in SOFTMAXES for output in self.outputs)
 
@@ -66,6 +72,12 @@ class Epilogue:
     def positions(self, *kinds: str) -> list[int]:
         """Of the outputs of these kinds."""
         return [index for index, output in enumerate(self.outputs) if output.kind in kinds]
+
+    def linear(self, acc: Expr) -> Expr:
+        """What `linear` would have written: the product, with its bias if nothing reads it without."""
+        readers = [expr for expr in walk(self.values) if acc in expr.args]
+        is_biased = len(readers) == 1 and readers[0].op == "bias" and readers[0].args[0] is acc
+        return readers[0] if is_biased and acc not in self.values else acc
 
     def is_pick(self, output: Output) -> bool:
         """Whether this is `rowsum where(labels, x, 0)`, to which one column of each row contributes."""

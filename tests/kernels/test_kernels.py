@@ -234,19 +234,57 @@ def test_fp32_keeps_the_bits_that_tf32_drops(device):
     ],
 )
 def test_cublas_takes_the_bias_only_where_it_can(steps, bias_dtype, product, device):
+    a, b, (bias,), _ = arguments("gelu", F16, 5, 6, 7, device)
+    assert products_in_cublas(a, b, [bias.to(bias_dtype)], f"v1; s0: row; {steps}")[0] == [product]
+
+
+def products_in_cublas(*call):
+    """Checks the results. Returns the products' names, and whether each result is one of those products."""
     seen = []
 
     class Products(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            seen.append(op.overloadpacket.__name__)
-            return op(*args, **kwargs or {})
+            seen.append((op.overloadpacket.__name__, op(*args, **kwargs or {})))
+            return seen[-1][1]
 
-    a, b, (bias,), _ = arguments("gelu", F16, 5, 6, 7, device)
-    call = a, b, [bias.to(bias_dtype)], f"v1; s0: row; {steps}"
     with Products():
         outputs = run(routes.CUBLAS, *call)
-    assert [name for name in seen if name.endswith("mm")] == [product]
     assert_right(outputs, *call)
+    products = {x.data_ptr(): name for name, x in seen if name.endswith("mm")}
+    return list(products.values()), [x.data_ptr() in products for x in outputs]
+
+
+def test_cublas_returns_its_product_without_a_copy_and_only_once(device):
+    a, b, sides, _ = arguments("gelu", F16, 6, 5, 7, device)
+    text = "v1; s0: row; t0 = bias(acc, s0); t1 = relu(t0); store t1; store t0; store t0"
+    assert products_in_cublas(a.view(2, 3, 7), b, sides, text) == (["addmm"], [False, True, False])
+
+
+@pytest.mark.parametrize("size", [(1, 16, 8), (5, 1, 8), (70, 133, 24)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "apart", "products"),
+    [
+        ("gated", None, ["mm"]),
+        ("gated", "weights", ["mm", "mm"]),
+        ("gated", "swapped", ["mm", "mm"]),
+        ("gated+slopes", None, ["addmm"]),
+        ("gated+slopes", "biases", ["addmm", "addmm"]),
+        ("gated dropout", None, ["mm"]),
+    ],
+    ids=str,
+)
+def test_cublas_runs_a_packed_weight_as_one_product(name, apart, products, size, device):
+    a, b, sides, text, c = arguments(name, F16, *size, device)
+    if apart == "weights":  # where the second half would be, but in other memory
+        c = arguments(name, F16, *size, device)[-1]
+    if name == "gated+slopes" and apart != "biases":
+        sides = torch.cat(sides, -1).chunk(2, -1)
+    b, c = (c, b) if apart == "swapped" else (b, c)
+    assert products_in_cublas(a, b, sides, text, c)[0] == products
+
+
+def test_cublas_runs_a_batch_of_packed_weights_as_one_product(device):
+    assert products_in_cublas(*arguments("gated", F16, 5, 12, 8, device, batch=(2, 3)))[0] == ["bmm"]
 
 
 @pytest.mark.parametrize("name", ["times slope of", "everything", "gated backward", "groups"])

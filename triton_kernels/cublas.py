@@ -1,0 +1,116 @@
+"""The route for shapes where no fused kernel wins: cuBLAS, and then one pointwise kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fusepass.epilogue.bind import Bound
+from fusepass.epilogue.expr import ACC, ACCS, Expr
+from fusepass.epilogue.program import Output
+from fusepass.triton_kernels.problem import ALIGNMENT, Matrix, Problem
+
+Tensors = tuple[torch.Tensor, ...]
+Plan = Callable[..., Tensors]
+
+
+def plan(problem: Problem, pointwise: Callable[[Problem], Plan]) -> Plan:
+    """`pointwise` plans an epilogue on products that are in memory."""
+    count, (after, addends) = problem.products, _after_products(problem)
+    # Each is compiled only if a call needs it: where the weights lie is no part of a signature.
+    finish = functools.cache(lambda: _finish(after, pointwise))
+    finish_packed = functools.cache(lambda: pointwise(_on_halves(after)))
+    shape = (problem.height, problem.depth) if problem.batch == 1 else (problem.batch, -1, problem.depth)
+
+    def run(a: torch.Tensor, *rest: torch.Tensor) -> Tensors:
+        a, weights, sides = a if a.dim() == len(shape) else a.reshape(shape), rest[:count], rest[count:]
+        biases = [None if at is None else sides[at] for at in addends]
+        if count == 2 and (packed := _packed(weights, biases)):
+            return finish_packed()(*_multiply(a, *packed).chunk(2, -1), *sides)
+        return finish()(*[_multiply(a, b, biases[at]) for at, b in enumerate(weights)], *sides)
+
+    return run
+
+
+def _after_products(problem: Problem) -> tuple[Problem, list[int | None]]:
+    """What is left for the pointwise kernel, and for each product the side input that cuBLAS adds."""
+    bound, count, addends = problem.bound, problem.products, []
+    for acc in ACCS[:count]:
+        # cuBLAS has no batched product with a bias: baddbmm first copies it into the result.
+        bias = _leading_bias(bound, acc) if problem.batch == 1 else None
+        addends.append(None if bias is None else list(bound.epilogue.side_kinds).index(bias.args[1]))
+        bound = bound if bias is None else bound.substituted(bias, acc)
+    products = (Matrix.dense(bound.dtype, problem.rows, problem.columns),) * count
+    copied = tuple(index - 1 for index in problem.copied if index > count)
+    return dataclasses.replace(problem, bound=bound, operands=products, copied=copied), addends
+
+
+def _leading_bias(bound: Bound, acc: Expr) -> Expr | None:
+    """The `bias(acc, row)` that is the product's only reader, if `addmm` can take it, as it does in eager."""
+    biased = bound.epilogue.linear(acc)
+    for (row, kind), dtype in zip(bound.epilogue.side_kinds.items(), bound.side_dtypes, strict=True):
+        if biased.args == (acc, row) and kind == "row" and dtype == bound.dtype:
+            return biased
+    return None
+
+
+def _multiply(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    b = b if b.dim() == a.dim() else b.reshape(*a.shape[:-2], *b.shape[-2:])
+    if bias is None:
+        return torch.mm(a, b) if a.dim() == 2 else torch.bmm(a, b)
+    # cuBLASLt takes only a 1-D bias into its own epilogue.
+    return torch.addmm(bias if bias.dim() == 1 else bias.reshape(-1), a, b)
+
+
+def _packed(
+    weights: Sequence[torch.Tensor], biases: Sequence[torch.Tensor | None]
+) -> tuple[torch.Tensor, torch.Tensor | None] | None:
+    """The one weight and bias of which a gated op's are the halves. Eager runs those as one product."""
+    weight, bias = _whole(*weights), _whole(*biases)
+    fits = bias is not None or all(each is None for each in biases)
+    return (weight, bias) if weight is not None and fits else None
+
+
+def _whole(left: torch.Tensor | None, right: torch.Tensor | None) -> torch.Tensor | None:
+    if (
+        left is None
+        or right is None
+        or not left.dim()
+        or (left.shape, left.stride()) != (right.shape, right.stride())
+    ):
+        return None
+    *leading, columns = left.shape
+    follows = right.storage_offset() == left.storage_offset() + columns * left.stride(-1)
+    if not follows or left.untyped_storage().data_ptr() != right.untyped_storage().data_ptr():
+        return None
+    return left.as_strided((*leading, 2 * columns), left.stride())
+
+
+def _on_halves(problem: Problem) -> Problem:
+    whole = Matrix.dense(problem.bound.dtype, problem.rows, 2 * problem.columns)
+    left = problem.operands[0]._replace(row_stride=whole.row_stride)
+    right = left._replace(aligned=problem.columns * left.dtype.itemsize % ALIGNMENT == 0)
+    return dataclasses.replace(problem, operands=(left, right))
+
+
+def _finish(problem: Problem, pointwise: Callable[[Problem], Plan]) -> Plan:
+    """A result that is the product itself is not written again."""
+    bound = problem.bound
+    written = list(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True))
+    itself = Output("store", ACC), bound.dtype
+    if itself not in written or bound.epilogue.joined:
+        return pointwise(problem)
+    del written[(at := written.index(itself))]
+    if not written:
+        return lambda product, *sides: (product.resize_(problem.shape),)
+    rest = pointwise(dataclasses.replace(problem, bound=bound.writing(*zip(*written, strict=True))))
+
+    def run(product: torch.Tensor, *others: torch.Tensor) -> Tensors:
+        results = rest(product, *others)
+        # Not a view, which autograd would forbid the caller to overwrite.
+        return *results[:at], product.resize_(problem.shape), *results[at:]
+
+    return run
