@@ -46,6 +46,7 @@ def _sweep() -> Iterator[Case]:
                 yield _layer("mlp", "gelu", dtype, rows, hidden, 4 * hidden, train=True)
     yield _layer("linear", "relu", "fp16", 8192, 768, 3072, train=False)
     yield from (_head("log_softmax", 768, classes, train=False) for classes in (32_000, 50_257))
+    yield _head("row_losses", 768, 50_257, train=True)  # this one repeats its product
     for train in (False, True):
         yield from (_model(workloads.reference, dtype, train) for dtype in ("fp16", "fp32"))
         yield from (_model(build, "bf16", train) for build in (workloads.bert, workloads.vit, workloads.gpt2))

@@ -45,9 +45,14 @@ class GatedMLP(Layer):
 class Head(nn.Module):
     """A language model's last product and its loss, with the upcast that transformers makes."""
 
+    def __init__(self, reduction: str) -> None:
+        super().__init__()
+        self.reduction = reduction
+
     def forward(self, x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         logits = F.linear(x, weight)
-        return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), labels)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return F.cross_entropy(logits, labels, reduction=self.reduction)
 
 
 class LogSoftmax(nn.Module):
@@ -88,7 +93,9 @@ def head(kind: str, rows: int, hidden: int, classes: int, tiny: bool) -> Workloa
         weight = torch.randn(classes, hidden) / hidden**0.5
         return torch.randn(rows, hidden), weight, torch.randint(classes, (rows,))
 
-    return Workload({"loss": Head, "log_softmax": LogSoftmax}[kind](), draw)
+    return Workload(
+        {"loss": Head("mean"), "row_losses": Head("none"), "log_softmax": LogSoftmax()}[kind], draw
+    )
 
 
 def reference(tiny: bool) -> Workload:

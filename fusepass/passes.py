@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
@@ -11,8 +12,9 @@ from fusepass.engine.nodes import graph_modules
 from fusepass.engine.pattern import Pattern
 from fusepass.engine.rewrite import LABEL, PARTNER
 from fusepass.engine.run import Outcome, run_patterns
-from fusepass.epilogue.label import backward_label, label
+from fusepass.epilogue.label import backward_label, label, label_with_grads
 from fusepass.epilogue.text import parse
+from fusepass.ops.ahead import WITH_GRADS
 from fusepass.ops.gemm import is_fused
 from fusepass.ops.recompute import BACKWARD
 from fusepass.patterns.products import is_product, operands
@@ -20,6 +22,8 @@ from fusepass.report import Report, new_row, with_origin
 
 # The key under which a fused module's `meta` keeps its report, for the message of a failed count.
 REPORT = "fusepass_report"
+
+_LABELS: dict[Any, Any] = {BACKWARD: backward_label, WITH_GRADS: label_with_grads}
 
 
 def checked_patterns(patterns: Iterable[Pattern]) -> tuple[Pattern, ...]:
@@ -68,9 +72,8 @@ def _fuse(
 
 def fused_label(node: Node) -> str | None:
     """The label of a node that fusepass wrote."""
-    if node.target is BACKWARD:
-        return backward_label(parse(str(node.args[-1])))
-    return label(parse(str(node.args[-1]))) if is_fused(node) and node.args else node.meta.get(LABEL)
+    name = label if is_fused(node) else _LABELS.get(node.target)
+    return name(parse(str(node.args[-1]))) if name and node.args else node.meta.get(LABEL)
 
 
 def _untouched(node: Node) -> Outcome:

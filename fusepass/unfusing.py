@@ -14,8 +14,11 @@ from fusepass.engine.retrace import trace_on
 from fusepass.engine.rewrite import erase_unused, origin, replace
 from fusepass.epilogue.eager import as_eager
 from fusepass.epilogue.text import parse
+from fusepass.ops.ahead import WITH_GRADS, with_grads_in_aten
 from fusepass.ops.gemm import is_fused
 from fusepass.ops.recompute import BACKWARD, backward_in_aten
+
+_GRADIENTS_IN_ATEN: dict[Any, Any] = {BACKWARD: backward_in_aten, WITH_GRADS: with_grads_in_aten}
 
 
 def unfuse_module(module: GraphModule) -> None:
@@ -27,8 +30,8 @@ def _unfuse_all(module: GraphModule, autocast: Mapping[str, torch.dtype | None])
     for node in list(module.graph.nodes):
         if is_fused(node):
             _unfuse(node, autocast)
-        elif node.target is BACKWARD:
-            _unfuse_backward(node)
+        elif node.target in _GRADIENTS_IN_ATEN:
+            _unfuse_gradients(node)
     module.recompile()
     named = {node.target: node for node in module.graph.find_nodes(op="get_attr")}
     for path, inner in _subgraphs(module):
@@ -58,12 +61,12 @@ def _unfuse(node: Node, autocast: Mapping[str, torch.dtype | None]) -> None:
     _inline(node, trace_on(lambda *tensors: as_eager(epilogue, *tensors), vals), [*operands, *sides])
 
 
-def _unfuse_backward(node: Node) -> None:
+def _unfuse_gradients(node: Node) -> None:
     sources = node.all_input_nodes
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         args: Any = map_arg(arguments(node), dict(zip(sources, tensors, strict=True)).__getitem__)
-        return backward_in_aten(*args)
+        return _GRADIENTS_IN_ATEN[node.target](*args)
 
     _inline(node, trace_on(run, [val(each) for each in sources]), sources)
 

@@ -100,10 +100,36 @@ class LossEnding(Ending):
 
     def emit_labels(self, labels: Labels, a: Node, sizes: Sizes, emit: Emit) -> Node:
         column = self._traced(lambda x: _in_range(x, labels.ignored).reshape(-1, 1), [labels.node], emit)
+        return self._for_all_rows(column, a, sizes, emit)
+
+    def _for_all_rows(self, column: Node, a: Node, sizes: Sizes, emit: Emit) -> Node:
+        """From a value for each of the loss's rows, one for each of the product's. The rest get zero."""
         if not self._moves:
             return column
-        blank = self._traced(lambda a: a.new_zeros((*a.shape[:-1], 1), dtype=torch.int64), [a], emit)
+        blank = self._traced(lambda a: a.new_zeros((*a.shape[:-1], 1), dtype=val(column).dtype), [a], emit)
         return RowOrder(self._moves, sizes, emit).back(column, blank)
+
+    @property
+    def knows_derivatives(self) -> bool:
+        """Whether `emit_factors` can be called. Two losses may be weighted in any way later on."""
+        return len(self._readers) == 1 and self._readers[0][0].derivatives is not None
+
+    def emit_factors(self, a: Node, sizes: Sizes, emit: Emit) -> list[Node | None]:
+        """For each output, the loss's derivative by it; for the sum of exponentials, by its logarithm."""
+        ((loss, _),), (reductions,) = self._readers, self._reductions
+        inputs = [self._matrix, *filter(None, (loss.labels, loss.weight))]
+
+        def factor(name: str, matrix: Tensor, *given: Tensor) -> Tensor:
+            return _factors(loss, self._classes(matrix), *given)[name].reshape(-1, 1)
+
+        columns = {
+            output: self._for_all_rows(
+                self._traced(functools.partial(factor, name), inputs, emit), a, sizes, emit
+            )
+            for name, output in reductions.items()
+            if name not in ("maximum", "share")
+        }
+        return [columns.get(output) for output in self.outputs]
 
     def emit_results(self, columns: Sequence[Node], sizes: Sizes, emit: Emit) -> list[Node]:
         # Rows are dropped before any arithmetic, or a NaN in one of them would reach the gradients.
@@ -114,7 +140,7 @@ class LossEnding(Ending):
                 **{name: moved[output] for name, output in reductions.items()},
                 "labels": loss.labels,
                 "weight": loss.weight or logits.weight,
-                "matrix": self._region.products[self._region.root].weight,
+                "matrix": self._matrix,
             }
             given = {name: node for name, node in tensors.items() if node}
             finish = functools.partial(self._finish, loss, logits, list(given))
@@ -124,7 +150,7 @@ class LossEnding(Ending):
     def _finish(self, loss: Loss, logits: Logits, names: list[str], *tensors: Tensor) -> Tensor:
         given = dict(zip(names, tensors, strict=True))
         matrix = given.pop("matrix")
-        classes = matrix.shape[-2 if self._region.products[self._region.root].transposed else -1]
+        classes = self._classes(matrix)
         vectors = {name: tensor.reshape(-1) for name, tensor in given.items()}
         result = loss.finish(_rows(loss, loss.normalises or bool(logits.softmax), classes, **vectors))
         return (
@@ -132,6 +158,13 @@ class LossEnding(Ending):
             if self._follows_weight(loss, matrix)
             else result.to(val(loss.result).dtype)
         )
+
+    @property
+    def _matrix(self) -> Node:
+        return self._region.products[self._region.root].weight
+
+    def _classes(self, matrix: Tensor) -> int:
+        return matrix.shape[-2 if self._region.products[self._region.root].transposed else -1]
 
     def _follows_weight(self, loss: Loss, matrix: Tensor) -> bool:
         """Where no cast fixes its dtype, a loss follows `.half()`, and stays fp32 under autocast."""
@@ -151,6 +184,21 @@ def _in_range(labels: Tensor, ignored: int | None) -> Tensor:
     return labels if ignored is None else torch.where(labels == ignored, 0, labels)
 
 
+def _label_weights(loss: Loss, labels: Tensor, weight: Tensor | None) -> Tensor | None:
+    return None if weight is None else weight.float().gather(0, _in_range(labels, loss.ignored))
+
+
+def _factors(loss: Loss, classes: int, labels: Tensor, weight: Tensor | None = None) -> dict[str, Tensor]:
+    """Goes back through `_rows`."""
+    assert loss.derivatives is not None
+    labels = _as_int64(labels.reshape(-1))
+    weights = _label_weights(loss, labels, weight)
+    picked, summed = loss.derivatives(labels, weights, classes)
+    picked = picked if weights is None else picked * weights
+    share = classes if weight is None else weight.float().sum()
+    return {"picked": picked, "summed": summed, "total": -picked - summed * share if loss.sums else -picked}
+
+
 def _rows(
     loss: Loss,
     normalised: bool,
@@ -168,7 +216,7 @@ def _rows(
         # The maximum first: beside a large one, the logarithm would be rounded away.
         picked = picked - maximum - log_total if normalised else picked
         labels = _as_int64(labels)
-        weights = None if weight is None else weight.float().gather(0, _in_range(labels, loss.ignored))
+        weights = _label_weights(loss, labels, weight)
         picked = picked if weights is None else picked * weights
     if share is not None:
         summed = summed - share * log_total

@@ -6,6 +6,7 @@ product + bias + cross_entropy, or any losses that read one number for each row,
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
@@ -16,6 +17,7 @@ from fusepass.engine.nodes import is_contiguous, is_dense, op_name, val
 from fusepass.engine.pattern import Context, Match, Pattern, Refusal, Turn, reached
 from fusepass.epilogue.dtypes import FLOATS
 from fusepass.epilogue.primitives import CASTS
+from fusepass.patterns.ahead import ReplacementAhead
 from fusepass.patterns.endings import LossEnding, softmax_ending, unwidened
 from fusepass.patterns.logits import OTHER_DIMENSION, Logits, read_logits
 from fusepass.patterns.losses import Loss, read_loss
@@ -42,18 +44,27 @@ def match_loss(node: Node, context: Context) -> Match | Refusal | None:
     return _match(node, context, _loss)
 
 
+def match_loss_ahead(node: Node, context: Context) -> Match | None:
+    """Leaves refusing to `match_loss`, which has its turn next."""
+    answer = _match(node, context, _loss, ReplacementAhead)
+    return answer if isinstance(answer, Match) else None
+
+
 def match_softmax(node: Node, context: Context) -> Match | Refusal | None:
     return _match(node, context, _softmax)
 
 
-HEADS = (
-    Pattern("cross_entropy", match_loss, turn=Turn.LOSSES, roots=products_of),
-    Pattern("softmax", match_softmax, turn=Turn.SOFTMAXES, roots=products_of),
-)
+CROSS_ENTROPY = Pattern("cross_entropy", match_loss, turn=Turn.LOSSES, roots=products_of)
+HEADS = (CROSS_ENTROPY, Pattern("softmax", match_softmax, turn=Turn.SOFTMAXES, roots=products_of))
+# In no set of patterns: it wastes work unless a backward follows, which only a compiler's graph can tell.
+CROSS_ENTROPY_AHEAD = dataclasses.replace(CROSS_ENTROPY, match=match_loss_ahead)
 
 
 def _match(
-    node: Node, context: Context, fit: Callable[[Region, list[Node]], Fit | None]
+    node: Node,
+    context: Context,
+    fit: Callable[[Region, list[Node]], Fit | None],
+    replace: type[Replacement] = Replacement,
 ) -> Match | Refusal | None:
     normalisers = context.analysis(_normalisers).get(node)
     if not normalisers:
@@ -74,7 +85,7 @@ def _match(
     if found is None:
         return None
     last, ending = found
-    replacement = Replacement(region, sorted(with_ancestors([last], region)), ending)
+    replacement = replace(region, sorted(with_ancestors([last], region)), ending)
     reason = replacement.why_unfit()
     return Refusal(reason) if reason else replacement.match()
 

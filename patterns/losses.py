@@ -31,6 +31,13 @@ class Rows(NamedTuple):
     classes: int
 
 
+class Derivatives(NamedTuple):
+    """Of a loss that is one number, by each row's `picked` and `summed`, if they depend on neither."""
+
+    picked: Any
+    summed: Any
+
+
 @dataclass(frozen=True)
 class Loss:
     result: Node
@@ -43,6 +50,7 @@ class Loss:
     weight: Node | None = None
     sums: bool = False  # whether it reads `summed`
     interior: tuple[Node, ...] = ()
+    derivatives: Callable[[Any, Any, int], Derivatives] | None = None  # of labels, weights and classes
 
 
 def _nll(rows: Rows, reduction: int, ignored: int, smoothing: float) -> Tensor:
@@ -55,7 +63,21 @@ def _nll(rows: Rows, reduction: int, ignored: int, smoothing: float) -> Tensor:
         return losses
     if reduction != _MEAN:
         return losses.sum()
-    return losses.sum() / (counts if rows.weights is None else torch.where(counts, rows.weights, 0)).sum()
+    return losses.sum() / _divisor(counts, rows.weights)
+
+
+def _divisor(counts: Tensor, weights: Tensor | None) -> Tensor:
+    return (counts if weights is None else torch.where(counts, weights, 0)).sum()
+
+
+def _nll_derivatives(
+    labels: Tensor, weights: Tensor | None, classes: int, reduction: int, ignored: int, smoothing: float
+) -> Derivatives:
+    counts = labels != ignored
+    each = -counts.float()
+    if reduction == _MEAN:
+        each = torch.where(counts, each / _divisor(counts, weights), 0)
+    return Derivatives(each * (1 - smoothing), each * (smoothing / classes))
 
 
 def _classification(
@@ -75,9 +97,12 @@ def _classification(
     result, interior = _first_result(node)
     if reduction == _NONE and len(shape(result)) != len(sizes) - 1:
         raise Blocked("PyTorch has recorded a wrong shape for this loss; fuse before run_decompositions({})")
-    finish = partial(_nll, reduction=reduction, ignored=ignored, smoothing=smoothing)
-    normalises = op_name(node) == "aten.cross_entropy_loss"
-    return Loss(result, x, dim, finish, normalises, target, ignored, weight, smoothing > 0, interior)
+    options: Any = {"reduction": reduction, "ignored": ignored, "smoothing": smoothing}
+    derivatives = None if reduction == _NONE else partial(_nll_derivatives, **options)
+    finish, normalises = partial(_nll, **options), op_name(node) == "aten.cross_entropy_loss"
+    return Loss(
+        result, x, dim, finish, normalises, target, ignored, weight, smoothing > 0, interior, derivatives
+    )
 
 
 def _may_match(these: Sequence[Any], those: Sequence[Any]) -> bool:

@@ -165,18 +165,20 @@ class Replacement:
                 return self._ending.emit_labels(each, a, self._sizes, emit)
             return halves(each.node)[each.right] if isinstance(each, Half) else each
 
-        sides, vals = [emit_side(each.value) for each in self._sides], self._vals(val(a))
-        text = to_text(self.epilogue)
+        results = self._emit_results(a, weights, [emit_side(each.value) for each in self._sides], emit)
+        results = [self._shaped_like(old, new, emit) for old, new in zip(self._results, results, strict=True)]
+        sizes = [self._sizes.emit(size_key(node.meta["val"]), emit) for node in self._size_readers]
+        return [*results, *(size for size in sizes if isinstance(size, Node))]
+
+    def _emit_results(self, a: Node, weights: Sequence[Node], sides: list[Node], emit: Emit) -> list[Node]:
+        text, vals = to_text(self.epilogue), self._vals(val(a))
         results = [emit(overload_for(text), a, *weights, sides, text, val=vals if len(vals) > 1 else vals[0])]
         for partner in list(self._region.products)[1:]:
             results[0].meta[PARTNER] = origin(partner)
         if len(vals) > 1:
-            results = [emit(operator.getitem, results[0], index, val=each) for index, each in enumerate(vals)]
+            results = emit_items(results[0], emit)
         count = len(self._stored)
-        results[count:] = self._ending.emit_results(results[count:], self._sizes, emit)
-        results = [self._shaped_like(old, new, emit) for old, new in zip(self._results, results, strict=True)]
-        sizes = [self._sizes.emit(size_key(node.meta["val"]), emit) for node in self._size_readers]
-        return [*results, *(size for size in sizes if isinstance(size, Node))]
+        return [*results[:count], *self._ending.emit_results(results[count:], self._sizes, emit)]
 
     def _vals(self, a: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """The metadata of the op's results."""
@@ -215,6 +217,10 @@ class Replacement:
         bound = bind_types(self.epilogue, result.dtype, tuple(type_of(val(each)) for each in read))
         columns //= 1 + self._region.packed
         return why_slower(bound, rows, columns, depth, result.device, matrices)
+
+
+def emit_items(node: Node, emit: Emit) -> list[Node]:
+    return [emit(operator.getitem, node, index, val=each) for index, each in enumerate(node.meta["val"])]
 
 
 def _viewed(node: Node, leading: Sequence[int]) -> torch.Tensor:

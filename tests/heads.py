@@ -24,6 +24,16 @@ def saved_tensors():
         yield saved
 
 
+def assert_same_step(compiled, model, args, **tolerance):
+    floats = [x for x in args if x.requires_grad]
+    got, wanted = compiled(*args), model(*args)
+    torch.testing.assert_close(got, wanted, **tolerance)
+    upstream = torch.randn_like(wanted)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y, floats, upstream) for y in (got, wanted)), **tolerance
+    )
+
+
 def plain_loss(x, w, b, y):
     return F.cross_entropy(F.linear(x, w, b).flatten(0, -2), y.flatten())
 

@@ -147,21 +147,27 @@ def split_classes(model):
     return parallelize_module(model, mesh_of(2), {"head": ColwiseParallel(output_layouts=Replicate())}), None
 
 
-def train_classifier(prepare):
-    model, x, labels, recorder = Classifier(), torch.randn(SHAPE), torch.randint(10, SHAPE[:2]), Recorder()
+def train_classifier(prepare, length, label):
+    x, labels = torch.randn(2, length, 16), torch.randint(10, (2, length))
+    model, recorder = Classifier(), Recorder()
     alone = copy.deepcopy(model)
     alone(x, labels).backward()
     parallel, dim = prepare(model)
     torch.compile(parallel, backend=recorder)(own(x, dim), own(labels, dim)).backward()
     assert_close(gradients(model), gradients(alone))
-    return count_nodes(recorder)["matmul+cross_entropy_grad"], len(recorder.forward) > 1
+    return count_nodes(recorder)[label], len(recorder.forward) > 1
 
 
 @pytest.mark.parametrize(
     ("prepare", "heads", "split"), [(ddp_in_buckets, 1, True), (fsdp, 1, False), (split_classes, 0, False)]
 )
-def test_a_head_trains(ranks, prepare, heads, split):
-    assert ranks(train_classifier, prepare) == [(heads, split)] * 2
+@pytest.mark.parametrize(
+    ("length", "label"),
+    [(6, "matmul+cross_entropy_grad"), (2048, "matmul+bias+cross_entropy+cross_entropy_grad")],
+    ids=["repeated", "ahead"],
+)
+def test_a_head_trains(ranks, prepare, heads, split, length, label):
+    assert ranks(train_classifier, prepare, length, label) == [(heads, split)] * 2
 
 
 def train_on_ones():

@@ -14,7 +14,7 @@ import fusepass
 from fusepass import _inductor
 from fusepass.testing import Recorder, assert_node_counts, verify
 from fusepass.triton_kernels import cards
-from tests.heads import CLASSES, LOSSES, head_inputs, plain_loss, saved_tensors
+from tests.heads import CLASSES, LOSSES, assert_same_step, head_inputs, plain_loss, saved_tensors
 from tests.helpers import ALWAYS, FUSED, check, epilogues
 from tests.kernels.cases import H100
 
@@ -23,16 +23,6 @@ BOTH_WAYS = ["matmul+bias+cross_entropy", "matmul+cross_entropy_grad"]
 
 def labels(report):
     return [row["fused"] for row in report]
-
-
-def assert_same_step(compiled, model, args, **tolerance):
-    floats = [x for x in args if x.requires_grad]
-    got, wanted = compiled(*args), model(*args)
-    torch.testing.assert_close(got, wanted, **tolerance)
-    upstream = torch.randn_like(wanted)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y, floats, upstream) for y in (got, wanted)), **tolerance
-    )
 
 
 def test_backend_saves_no_logits(device):
@@ -270,18 +260,22 @@ def test_what_cannot_be_brought_together(name, device):
 
 
 @pytest.mark.parametrize(
-    ("name", "size", "reason"),
+    ("name", "size", "outcome"),
     [
-        ("upcast", (8192, 768, 50_257), None),
-        ("upcast", (8192, 2048, 128_256), None),
-        ("soft-capped", (8192, 2048, 128_256), None),
-        ("upcast", (8192, 4096, 128_256), "would repeat the product"),
+        ("upcast", (8192, 768, 50_257), "gemm_epilogue.loss"),
+        ("upcast", (8192, 2048, 128_256), "gemm_epilogue.loss"),
+        ("soft-capped", (8192, 2048, 128_256), "gemm_epilogue.loss"),
+        ("upcast", (8192, 4096, 128_256), "gemm_epilogue.loss"),
+        ("upcast", (1024, 768, 50_257), "gemm_epilogue.three"),
+        ("with z-loss", (8192, 768, 50_257), "gemm_epilogue.three"),
+        ("upcast", (1024, 2048, 128_256), "would repeat the product"),
+        ("with z-loss", (8192, 2048, 128_256), "would repeat the product"),
         ("logits returned", (8192, 768, 50_304), "also read elsewhere"),
         ("upcast", (256, 768, 1000), "stay in the cache"),
     ],
     ids=str,
 )
-def test_what_the_backend_trains_on_an_h100(name, size, reason, monkeypatch):
+def test_what_the_backend_trains_on_an_h100(name, size, outcome, monkeypatch):
     monkeypatch.setattr(cards, "card_of", lambda device: H100)
     rows, depth, classes = size
     shapes = (2, rows // 2, depth), (classes, depth), (classes,)
@@ -295,8 +289,8 @@ def test_what_the_backend_trains_on_an_h100(name, size, reason, monkeypatch):
 
     torch.compile(LOSSES[name], backend=backend)(*floats, torch.empty(2, rows // 2, dtype=torch.int64))
     reasons = [text for node in graphs[0].graph.nodes for text in node.meta.get("custom", {}).values()]
-    assert len(epilogues(graphs[0])) == (reason is None)
-    assert [reason in text for text in reasons] == ([True] if reason else [])
+    (found,) = [*reasons, *(str(n.target) for n in graphs[0].graph.nodes if "fusepass" in str(n.target))]
+    assert outcome in found
 
 
 def test_the_reason_reaches_the_report(monkeypatch):

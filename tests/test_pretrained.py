@@ -83,9 +83,10 @@ def loss_and_gradients(run, step, tokens):
     return [loss, *torch.autograd.grad(loss, list(step.parameters()))], logits
 
 
-@pytest.mark.parametrize("route", ["backend", "fuse"])
-def test_distilgpt2_trains_without_its_logits(route, distilgpt2):
+@pytest.mark.parametrize(("route", "ahead"), [("backend", False), ("fuse", False), ("backend", True)])
+def test_distilgpt2_trains_without_its_logits(route, ahead, distilgpt2):
     step, tokens = distilgpt2
+    tokens = tokens[0, torch.randint(tokens.shape[1], (32, 64))] if ahead else tokens
     assert step.model.lm_head.weight is step.model.transformer.wte.weight
     if route == "backend":
         run = torch.compile(step, backend="fusepass", options=ALWAYS, fullgraph=True)
@@ -97,7 +98,8 @@ def test_distilgpt2_trains_without_its_logits(route, distilgpt2):
 
     assert eagers_logits and not saved_logits
     report = fusepass.backend_report() if route == "backend" else fusepass.explain(program)
-    assert [row["module"] for row in report if row["fused"] == "matmul+cross_entropy"] == ["model.lm_head"]
+    label = "matmul+cross_entropy" + "+cross_entropy_grad" * ahead
+    assert [row["module"] for row in report if row["fused"] == label] == ["model.lm_head"]
     exact = copy.deepcopy(step).double()
     with Widened():
         reference, _ = loss_and_gradients(exact, exact, tokens)

@@ -43,8 +43,10 @@ SAVED_DEPTH, SAVED_DEPTH_WITH_SUM = 530, 780
 LONG_ROW = 2**14
 # Fewer logits stay in L2, and are not worth the launches that finish a head.
 FEW_LOGITS = 2**24
-# Training repeats the product of a loss, for the memory's sake. That costs more the deeper it is.
-DEEPEST_REPEATED = 2048
+# Up to this depth, repeating a loss's product in the backward costs about what the passes over its logits do.
+DEEPEST_REPEATED = 768
+# With fewer rows, adding a chunk's share to the weight's gradient would wait for memory.
+SHORTEST_CHUNK = 1024
 
 
 class Case(NamedTuple):
@@ -60,7 +62,8 @@ class Case(NamedTuple):
     products: int
     batch: int
     saved_depth: int
-    # "softmax", "fp32 softmax" of a 16-bit product, "loss" if it writes no tile, "loss and logits", or ""
+    # "softmax", "fp32 softmax" of a 16-bit product, "loss" if it writes no tile, "loss and logits",
+    # "kept loss" for a chunk of one that takes its gradients ahead, or ""
     head: str
 
     @staticmethod
@@ -120,7 +123,8 @@ def _power_of_two(count: int) -> int:
 
 
 def case_of(problem: Problem) -> Case:
-    return Case.of(problem.bound, problem.rows, problem.columns, problem.depth, problem.tf32, problem.batch)
+    case = Case.of(problem.bound, problem.rows, problem.columns, problem.depth, problem.tf32, problem.batch)
+    return case._replace(head="kept loss") if problem.kept else case
 
 
 def route(problem: Problem, card: Card) -> Route:
@@ -163,6 +167,14 @@ def why_slower(
     return chosen if isinstance(chosen, str) else None
 
 
+def suits_gradients_ahead(epilogue: Epilogue, dtype: torch.dtype, rows: int, depth: int) -> bool:
+    """Whether a loss should take its gradients in the forward, and so not repeat its product."""
+    # The weight's gradient is then held until the backward, and has to be much smaller than the logits.
+    is_tall = rows >= 2 * max(depth, SHORTEST_CHUNK)
+    # In fp16 the gradients would underflow before a loss scale reached them.
+    return epilogue.is_by_rows and is_tall and dtype != torch.float16
+
+
 def why_not_repeat(epilogue: Epilogue, depth: int, device: torch.device) -> str | None:
     """Why training should keep a loss's logits, where the fused backward would compute them again."""
     if not epilogue.reduces_rows or cards.card_of(device) is INTERPRETER:
@@ -171,7 +183,8 @@ def why_not_repeat(epilogue: Epilogue, depth: int, device: torch.device) -> str 
         return "the logits are also read elsewhere, so repeating the product in the backward saves no memory"
     if depth > DEEPEST_REPEATED:
         return (
-            f"the backward would repeat the product, which at K={depth} costs more than the memory is worth"
+            f"the backward would repeat the product, which at K={depth} is slower than keeping the logits; "
+            "fusepass.always trades that time for their memory"
         )
     return None
 

@@ -1,7 +1,6 @@
 """Runs a product with row reductions a few columns at a time, so that its whole result never exists.
 
-Splitting the columns lets each chunk write its own rows of the weight's gradient. Splitting the rows would
-need an fp32 copy of that gradient to add to, which for a language model is as large as the logits.
+Splitting the columns lets each chunk write its own rows of the weight's gradient.
 """
 
 from __future__ import annotations
@@ -31,9 +30,16 @@ def column_chunks(a: torch.Tensor, columns: int, parts: int) -> list[slice]:
         min(columns // parts, LARGEST // rows), (SMALLEST_ON_CARD if a.is_cuda else SMALLEST) // rows, 1
     )
     edges = list(range(0, columns, width + -width % TILE_COLUMNS))
-    # Rows of an odd length, as with 50,257 classes, would slow TMA and cuBLAS down for a whole chunk.
-    edges += [columns - columns % ALIGNED_COLUMNS] * (len(edges) > 1)
-    return [slice(*pair) for pair in itertools.pairwise(sorted({*edges, columns}))]
+    return between(*edges, *[aligned(columns)] * (len(edges) > 1), columns)
+
+
+def aligned(columns: int) -> int:
+    """Rows of an odd length, as with 50,257 classes, would slow TMA and cuBLAS down for a whole chunk."""
+    return columns - columns % ALIGNED_COLUMNS
+
+
+def between(*edges: int) -> list[slice]:
+    return [slice(*pair) for pair in itertools.pairwise(sorted(set(edges)))]
 
 
 def _results(
@@ -41,14 +47,15 @@ def _results(
 ) -> Tensors:
     def part(kind: SideKind, tensor: torch.Tensor) -> torch.Tensor:
         if kind == "labels":
-            return tensor - chunk.start
+            return tensor - chunk.start if chunk.start else tensor
         return tensor if kind in ("column", "scalar") or not tensor.dim() else tensor[..., chunk]
 
     return run(a, b[:, chunk], *map(part, kinds, sides))
 
 
-def forward(run: Run, epilogue: Epilogue, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Tensors:
-    chunks = column_chunks(a, b.shape[1], PARTS_UNFUSED)
+def forward(
+    run: Run, epilogue: Epilogue, chunks: list[slice], a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
+) -> Tensors:
     parts = [_results(run, epilogue.sides, chunk, a, b, sides) for chunk in chunks]
     if len(parts) == 1:
         return parts[0]
@@ -72,25 +79,28 @@ def _joined(epilogue: Epilogue, results: list[torch.Tensor]) -> Iterator[torch.T
 def backward(
     run: Run,
     epilogue: Epilogue,
-    parts: int,
+    chunks: list[slice],
     wanted: tuple[bool, bool],
     a: torch.Tensor,
     b: torch.Tensor,
     *sides: torch.Tensor,
+    onto: torch.Tensor | None = None,
 ) -> list[torch.Tensor | None]:
     """The gradients of a and b, then the epilogue's other outputs, with a column of row sums for each chunk.
 
     If a or b is wanted, the first output is the product's gradient, which is used up chunk by chunk.
+    `onto` is b's gradient from other rows, and is added to in place.
     """
     flat = a.reshape(a.shape[:-1].numel(), a.shape[-1])
-    grad_a, grad_b = None, b.new_empty(b.shape[::-1]) if wanted[1] else None
-    others = []
-    for chunk in column_chunks(a, b.shape[1], parts):
+    grad_a, grad_b, others = None, None, []
+    if wanted[1]:
+        grad_b = b.new_empty(b.shape[::-1]) if onto is None else onto.t()
+    for chunk in chunks:
         results = list(_results(run, epilogue.sides, chunk, flat, b, sides))
         if wanted[0]:
             grad_a = wide_product(results[0], b[:, chunk].t(), grad_a)
         if grad_b is not None:
-            torch.mm(results[0].t(), flat, out=grad_b[chunk])
+            grad_b[chunk].addmm_(results[0].t(), flat, beta=0 if onto is None else 1)
         del results[: any(wanted)]  # so that the next chunk can have its memory
         others.append(results)
     return [

@@ -39,22 +39,31 @@ def gemm(
     key = _signature((text, c is None), inputs)
     plan, problem = _plans.get(key) or _remember(key, *_plan_gemm(a, b, sides, text, c))
     if observers and problem:
-        for observe in tuple(observers):
-            observe(problem)
+        announce(problem)
     return plan(*inputs)
+
+
+def announce(problem: Problem) -> None:
+    for observe in tuple(observers):
+        observe(problem)
 
 
 def pointwise(x: torch.Tensor, sides: Sequence[torch.Tensor], epilogue: Epilogue) -> tuple[torch.Tensor, ...]:
     """Like `gemm`, with the accumulator read from x [..., N]."""
-    key = _signature(epilogue, (x, *sides))
-    plan, _ = _plans.get(key) or _remember(key, _plan_pointwise(x, sides, epilogue), None)
-    return plan(x, *sides)
+    return planned(_plan_unbound, epilogue, x, *sides)(x, *sides)
+
+
+def planned(make: Callable[..., Plan], work: Hashable, *tensors: torch.Tensor) -> Plan:
+    """`make(work, *tensors)`, which runs only for the first tensors with this signature."""
+    key = _signature((make, work), tensors)
+    plan, _ = _plans.get(key) or _remember(key, make(work, *tensors), None)
+    return plan
 
 
 def route_of(bound: Bound, a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor]) -> Route | None:
     """The route that `gemm` takes for these tensors; None for ATen."""
     problem = describe(bound, (a, b), sides)
-    card = _card_for(problem)
+    card = card_for(problem)
     return choice.route(problem, card) if card else None
 
 
@@ -71,9 +80,7 @@ def on_route(
     operands: tuple[torch.Tensor, ...] = (a, b)
     if route == CUBLAS:
         operands = (chunks.wide_product(a.reshape(-1, a.shape[-1]), b).view(*a.shape[:-1], -1),)
-    key = _signature((bound, route), (*operands, *sides))
-    plan, _ = _plans.get(key) or _remember(key, _plan_on_route(describe(bound, operands, sides), route), None)
-    return plan(*operands, *sides)
+    return planned(_plan_on_route, (bound, route), *operands, *sides)(*operands, *sides)
 
 
 def forget_plans() -> None:
@@ -116,7 +123,7 @@ def in_aten(bound: Bound, a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor)
     return evaluate_product(bound, a, b, rest[weights:], *rest[:weights])
 
 
-def _card_for(problem: Problem) -> cards.Card | None:
+def card_for(problem: Problem) -> cards.Card | None:
     """None where ATen does the work: the kernels compute in fp32, and an empty product has no tiles."""
     if any(
         matrix.dtype == torch.float64 or 0 in (matrix.batch, matrix.rows, matrix.columns)
@@ -131,7 +138,7 @@ def _plan_gemm(
 ) -> tuple[Plan, Problem | None]:
     bound = bind(parse(text), a, b, sides, c)
     problem = describe(bound, (a, b) if c is None else (a, b, c), sides)
-    card = _card_for(problem)
+    card = card_for(problem)
     if card:
         plan = plan_for(problem, choice.route(problem, card), card)
     else:
@@ -153,36 +160,48 @@ def plan_for(problem: Problem, route: Route, card: cards.Card) -> Plan:
 
     if problem.bound.epilogue.has_softmax:
         return softmax.plan(problem, route, card)
-    if problem.bound.epilogue.reduces_rows and route == CUBLAS:
+    if problem.bound.epilogue.reduces_rows and route == CUBLAS and not problem.kept:
         return _in_chunks(problem.bound, route)
     return plans.product_plan(problem, route, card)
 
 
 def _in_chunks(bound: Bound, route: Route | None) -> Plan:
-    return functools.partial(chunks.forward, functools.partial(on_route, bound, route), bound.epilogue)
+    run = functools.partial(on_route, bound, route)
+
+    def plan(a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        columns = chunks.column_chunks(a, b.shape[1], chunks.PARTS_UNFUSED)
+        return chunks.forward(run, bound.epilogue, columns, a, b, *sides)
+
+    return plan
 
 
-def _plan_on_route(problem: Problem, route: Route) -> Plan:
+def _plan_on_route(work: tuple[Bound, Route], first: torch.Tensor, *rest: torch.Tensor) -> Plan:
     from fusepass.triton_kernels import plans  # imports Triton
 
+    bound, route = work
+    if route == CUBLAS:
+        return plan_pointwise(bound, first, *rest)
+    problem = describe(bound, (first, rest[0]), rest[1:])
     card = cards.card_of(problem.device)
     assert card is not None
-    if route == CUBLAS:
-        return plans.pointwise_plan(problem, card)
     # TMA cannot serve the last few of an odd number of columns.
     return plans.product_plan(problem, route if route in candidates(problem, card) else MEDIUM, card)
 
 
-def _plan_pointwise(x: torch.Tensor, sides: Sequence[torch.Tensor], epilogue: Epilogue) -> Plan:
+def _plan_unbound(epilogue: Epilogue, x: torch.Tensor, *sides: torch.Tensor) -> Plan:
     if len(sides) != len(epilogue.sides):
         raise EpilogueError(f"the epilogue reads {len(epilogue.sides)} side inputs, but got {len(sides)}")
     if epilogue.is_gated:
         raise EpilogueError("an epilogue that reads acc2 needs two products, and this is one")
-    bound = bind_types(epilogue, x.dtype, tuple(map(type_of, sides)))
-    problem = describe(bound, (x,), sides)
-    card = _card_for(problem)
+    return plan_pointwise(bind_types(epilogue, x.dtype, tuple(map(type_of, sides))), x, *sides)
+
+
+def plan_pointwise(bound: Bound, x: torch.Tensor, *sides: torch.Tensor) -> Plan:
+    """After the sides, the plan may be given a tensor that it is free to write its first result to."""
+    problem, count = describe(bound, (x,), sides), len(sides)
+    card = card_for(problem)
     if card is None:
-        return lambda x, *sides: evaluate(bound, x, sides)
+        return lambda x, *rest: evaluate(bound, x, rest[:count])
     from fusepass.triton_kernels import plans  # imports Triton
 
     return plans.pointwise_plan(problem, card)

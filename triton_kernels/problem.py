@@ -83,6 +83,7 @@ class Problem:
     sides: tuple[Matrix, ...]
     copied: tuple[int, ...] = ()  # the inputs that have to be made contiguous before they flatten
     tf32: bool = False
+    kept: bool = False  # whether its row reductions read the logits that it stores, and not the accumulator
 
     @property
     def rows(self) -> int:

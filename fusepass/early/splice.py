@@ -23,8 +23,9 @@ from fusepass.engine.rewrite import origin
 from fusepass.engine.run import run_patterns
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.text import parse, to_text
+from fusepass.ops.ahead import LOSS
 from fusepass.ops.gemm import is_fused
-from fusepass.patterns.heads import HEADS, LEFT_WHOLE
+from fusepass.patterns.heads import CROSS_ENTROPY, CROSS_ENTROPY_AHEAD, HEADS, LEFT_WHOLE
 from fusepass.patterns.products import is_product
 from fusepass.triton_kernels.choice import why_not_repeat
 
@@ -35,39 +36,40 @@ def fuse_heads(module: GraphModule, patterns: Sequence[Pattern], only_faster: bo
     if not any(each in HEADS for each in patterns) or any(has_special_autograd(m.graph) for m in modules):
         return
     for each in modules:
+        # A subgraph may be checkpointed, and would then take its gradients twice.
+        ahead = [CROSS_ENTROPY_AHEAD] if each is module and CROSS_ENTROPY in patterns else []
         products = head_products(each.graph)
         for product in products:
             try:
                 # One with no users was a part of an earlier head.
                 head = head_of(product) if product.users else None
-                if (
-                    head
-                    and head.outputs
-                    and is_plain(head)
-                    and (fused := _fused(head, patterns, only_faster))
-                ):
-                    _splice(fused, head)
+                if head and head.outputs and is_plain(head):
+                    _fuse(head, [*ahead, *patterns] if _trains(head) else patterns, only_faster)
             except LeftWhole as reason:
                 product.meta["custom"] = {**product.meta.get("custom", {}), LEFT_WHOLE: str(reason)}
         if products:
             each.recompile()
 
 
-def _fused(head: Head, patterns: Sequence[Pattern], only_faster: bool) -> Graph | None:
+def _trains(head: Head) -> bool:
+    return any(each.requires_grad for each in map(value, head.calls) if torch.is_tensor(each))
+
+
+def _fuse(head: Head, patterns: Sequence[Pattern], only_faster: bool) -> None:
     graph = lower(head)
     root = next(filter(is_product, graph.nodes))
     outcome = run_patterns(graph, patterns, only_faster=only_faster).get(root)
     if outcome and outcome.reason:
         raise LeftWhole(outcome.reason)
     # Any other fusion is better made later, with the whole graph in view.
-    nodes = [node for node in graph.nodes if is_fused(node)]
+    nodes = [node for node in graph.nodes if is_fused(node) or node.target is LOSS]
     if len(nodes) != 1 or not _epilogue(nodes[0]).needs_whole_rows:
-        return None
-    if only_faster and any(each.requires_grad for each in map(value, head.calls) if torch.is_tensor(each)):
+        return
+    if only_faster and _trains(head) and is_fused(nodes[0]):
         a = val(nodes[0].all_input_nodes[0])
         if reason := why_not_repeat(_epilogue(nodes[0]), size_hint(a.shape[-1]) or 0, a.device):
             raise LeftWhole(reason)
-    return graph
+    _splice(graph, head)
 
 
 def _epilogue(node: Node) -> Epilogue:

@@ -56,6 +56,11 @@ def backward_label(epilogue: Epilogue) -> str:
     return f"matmul+{_reduction(epilogue)}_grad"
 
 
+def label_with_grads(epilogue: Epilogue) -> str:
+    """Of the node that computes a loss and its gradients together."""
+    return f"{label(epilogue)}+{_reduction(epilogue)}_grad"
+
+
 def _reduction(epilogue: Epilogue) -> str:
     if not any(output.kind == "rowmax" for output in epilogue.outputs):
         return "rowsum"

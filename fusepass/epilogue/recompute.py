@@ -30,10 +30,17 @@ class Recompute(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def plan_recompute(
-    forward: Epilogue, wanted: tuple[bool, ...], given: tuple[bool, ...], dtype: torch.dtype
+    forward: Epilogue,
+    wanted: tuple[bool, ...],
+    given: tuple[bool, ...],
+    dtype: torch.dtype,
+    logarithmic: bool = False,
 ) -> Recompute:
-    """`wanted` is for the product and then each side input; `given` says which outputs have a gradient."""
-    grads = gradients(_seeds(forward, given), [ACC, *forward.side_kinds])
+    """`wanted` is for the product and then each side input; `given` says which outputs have a gradient.
+
+    With `logarithmic`, the gradient that comes with a `rowsumexp` is that of its logarithm.
+    """
+    grads = gradients(_seeds(forward, given, logarithmic), [ACC, *forward.side_kinds])
     kinds: list[OutputKind] = ["store", *(_GATHERED.get(kind, "store") for kind in forward.sides)]
     if grads[0] is not None and dtype in CAST_TO:
         grads[0] = call(CAST_TO[dtype], grads[0])
@@ -53,11 +60,13 @@ def plan_recompute(
     return Recompute(epilogue, sources, tuple(results))
 
 
-def _seeds(forward: Epilogue, given: tuple[bool, ...]) -> Iterator[tuple[Expr, Expr]]:
+def _seeds(forward: Epilogue, given: tuple[bool, ...], logarithmic: bool) -> Iterator[tuple[Expr, Expr]]:
     for index, (kind, value) in enumerate(forward.outputs):
         if not given[index] or kind == "rowmax":
             continue
         grad = leaf(Source("grad", index))
+        if kind == "rowsumexp" and logarithmic:
+            grad = where(call("eq", grad, 0), 0, grad / leaf(Source("output", index)))
         if kind == "rowsumexp":
             shifted = value - leaf(Source("output", index - 1))
             # Unlike `minimum` this drops a NaN. A row that has one and counts has it in its gradient already,

@@ -10,19 +10,17 @@ one for a, b and each side input. It returns the wanted gradients.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fusepass.epilogue.bind import Bound, bind, bind_types
-from fusepass.epilogue.derivative import Source
-from fusepass.epilogue.dtypes import type_of
-from fusepass.epilogue.evaluate import evaluate_product
+from fusepass.epilogue.bind import bind
 from fusepass.epilogue.recompute import plan_recompute
 from fusepass.epilogue.text import parse
+from fusepass.ops.differential import Differential, empty_gradients
 from fusepass.ops.gemm import LIBRARY, Tensors, run_fused
-from fusepass.ops.gradients import Optionals, refuse_second_derivative, side_gradient
+from fusepass.ops.gradients import Optionals, refuse_second_derivative
 from fusepass.triton_kernels import chunks, launch
 from fusepass.triton_kernels.routes import CUBLAS
 
@@ -58,71 +56,7 @@ class RecomputedProduct(torch.autograd.Function):
         return None, *(next(found) if flag else None for flag in wanted)
 
 
-def _backward(
-    multiply: Callable[..., Optionals],
-    a: torch.Tensor,
-    b: torch.Tensor,
-    sides: Sequence[torch.Tensor],
-    maxima: Sequence[torch.Tensor],
-    grads: Optionals,
-    wanted: Sequence[bool],
-    text: str,
-) -> list[torch.Tensor]:
-    forward, given = parse(text), tuple(grad is not None for grad in grads)
-    plan = plan_recompute(forward, (wanted[0] or wanted[1], *wanted[2:]), given, a.dtype)
-    known = {Source("output", index): x for index, x in zip(forward.positions("rowmax"), maxima, strict=True)}
-    known |= {Source("side", index): x for index, x in enumerate(sides)}
-    known |= {Source("grad", index): x for index, x in enumerate(grads) if x is not None}
-    read = [known[source] for source in plan.sources]
-
-    bound = bind_types(plan.epilogue, a.dtype, tuple(map(type_of, read)))
-    has_gradient = plan.results[0] is not None
-    operands = wanted[0] and has_gradient, wanted[1] and has_gradient
-    with torch.autocast(a.device.type, enabled=False):
-        grad_a, grad_b, *others = multiply(bind(forward, a, b, sides), sides, bound, operands, a, b, *read)
-    found = [grad_a, grad_b]
-    for at, kind, x in zip(plan.results[1:], forward.sides, sides, strict=True):
-        found.append(None if at is None else side_gradient(others[at - has_gradient], kind, x.shape))
-    return [
-        _like(x, index).zero_() if grad is None else grad.view(x.shape).to(x.dtype)
-        for index, (grad, x) in enumerate(zip(found, (a, b, *sides), strict=True))
-        if wanted[index]
-    ]
-
-
 def _in_chunks(
-    forward: Bound, sides: Tensors, bound: Bound, wanted: tuple[bool, bool], *tensors: torch.Tensor
-) -> Optionals:
-    # On the forward's route, and in its chunks if it had any, the product comes out bit for bit the same.
-    route = launch.route_of(forward, tensors[0], tensors[1], sides)
-    parts = chunks.PARTS_UNFUSED if route in (None, CUBLAS) else chunks.PARTS
-    run = functools.partial(launch.on_route, bound, route)
-    return chunks.backward(run, bound.epilogue, parts, wanted, *tensors)
-
-
-def _at_once(
-    forward: Bound, sides: Tensors, bound: Bound, wanted: tuple[bool, bool], *tensors: torch.Tensor
-) -> Optionals:
-    a, b, *read = tensors
-    flat = a.reshape(-1, a.shape[-1])
-    results = evaluate_product(bound, flat, b, read)
-    grad_a, grad_b = (
-        results[0] @ b.t() if wanted[0] else None,
-        (results[0].t() @ flat).t() if wanted[1] else None,
-    )
-    return [grad_a, grad_b, *results[any(wanted) :]]
-
-
-# Takes the op's arguments. It holds the whole gradient of the logits, and can be traced.
-backward_in_aten = functools.partial(_backward, _at_once)
-
-
-def _like(x: torch.Tensor, index: int) -> torch.Tensor:
-    """The weight's gradient is transposed like Linear's weight, so that autograd need not copy it."""
-    return x.new_empty(x.shape[::-1]).t() if index == 1 else x.new_empty(x.shape)
-
-
-def _allocate(
     a: torch.Tensor,
     b: torch.Tensor,
     sides: Tensors,
@@ -131,8 +65,33 @@ def _allocate(
     wanted: Sequence[bool],
     text: str,
 ) -> list[torch.Tensor]:
-    return [_like(x, index) for index, x in enumerate((a, b, *sides)) if wanted[index]]
+    differential = Differential(text, a.dtype, grads, wanted)
+    bound, read = differential.reading(sides, _by_position(maxima, text), grads)
+    # On the forward's route, and in its chunks if it had any, the product comes out bit for bit the same.
+    route = launch.route_of(bind(differential.forward, a, b, sides), a, b, sides)
+    run = functools.partial(launch.on_route, bound, route)
+    columns = chunks.column_chunks(
+        a, b.shape[1], chunks.PARTS_UNFUSED if route in (None, CUBLAS) else chunks.PARTS
+    )
+    with torch.autocast(a.device.type, enabled=False):
+        found = chunks.backward(run, bound.epilogue, columns, differential.operands, a, b, *read)
+    return differential.gradients(found, (a, b, *sides))
 
 
-LIBRARY.impl(BACKWARD, functools.partial(_backward, _in_chunks), "CompositeExplicitAutograd")
+def backward_in_aten(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    """Takes the op's arguments."""
+    sides, maxima, grads, wanted, text = rest
+    return Differential(text, a.dtype, grads, wanted).at_once(a, b, sides, _by_position(maxima, text), grads)
+
+
+def _by_position(maxima: Tensors, text: str) -> dict[int, torch.Tensor]:
+    return dict(zip(parse(text).positions("rowmax"), maxima, strict=True))
+
+
+def _allocate(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    sides, _, _, wanted, _ = rest
+    return empty_gradients((a, b, *sides), wanted)
+
+
+LIBRARY.impl(BACKWARD, _in_chunks, "CompositeExplicitAutograd")
 torch.library.register_fake(BACKWARD, _allocate, lib=LIBRARY)

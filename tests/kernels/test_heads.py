@@ -10,8 +10,10 @@ import torch
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.epilogue.text import parse
+from fusepass.ops.ahead import WITH_GRADS
+from fusepass.ops.differential import Differential
 from fusepass.ops.recompute import BACKWARD
-from fusepass.triton_kernels import _triton, cards, choice, chunks, hopper, launch, routes, tuning
+from fusepass.triton_kernels import _triton, cards, choice, chunks, hopper, kept, launch, routes, tuning
 from fusepass.triton_kernels.results import Results
 from fusepass.triton_kernels.softmax import with_reductions
 from tests.kernels import stub_card
@@ -66,11 +68,12 @@ def test_route(route, size, name, device, monkeypatch):
     assert_right(launch.plan_for(problem, route, card)(*call[:2], *call[2]), *call)
 
 
-@pytest.mark.parametrize("name", ["loss", "smoothed", "with logits", "softmax"])
+@pytest.mark.parametrize("name", ["loss", "smoothed", "with logits", "softmax", "kept"])
 @pytest.mark.parametrize("size", [(256, 384, 64), (300, 401, 136), (2, 9, 8)], ids=str)
 def test_hopper_kernel_in_the_simulator(size, name):
-    a, b, sides, text = call_of(name, F16, *size)
+    a, b, sides, text = call_of("loss" if name == "kept" else name, F16, *size)
     problem = problem_of(a, b, sides, text)
+    problem = kept.keeping(problem.bound, a, b, *sides) if name == "kept" else problem
     problem = with_reductions(problem, [0]) if name == "softmax" else problem
     results = Results(problem, routes.TURNS.piece)
     tensors = [a, b, *sides, *(torch.full(shape, torch.nan, dtype=dtype) for shape, dtype in results.fresh)]
@@ -118,6 +121,53 @@ def test_backward_takes_the_forwards_route_in_chunks(route, device, monkeypatch)
         assert (got - want).norm() <= torch.finfo(BF16).eps * want.norm()
 
 
+def as_on_a_card(a, columns):
+    return chunks.between(0, chunks.aligned(columns), columns)
+
+
+@pytest.mark.parametrize("name", ["loss", "bare", "smoothed"])
+@pytest.mark.parametrize("route", [routes.CUBLAS, routes.MEDIUM, routes.WIDE, routes.TURNS], ids=str)
+def test_gradients_ahead_on_every_route(route, name, device, monkeypatch):
+    monkeypatch.setattr(choice, "SHORTEST_CHUNK", 1)
+    monkeypatch.setattr(kept, "column_chunks", as_on_a_card)
+    a, b, sides, text = call_of(name, BF16, 300, 145, 16, device)
+    if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
+        pytest.skip(f"this card does not run {route}")
+    monkeypatch.setattr(
+        choice, "route", lambda problem, card: route if problem.columns > 64 else routes.MEDIUM
+    )
+    assert_gradients_ahead(a, b, sides, text)
+
+
+def assert_gradients_ahead(a, b, sides, text):
+    kinds = [output.kind for output in parse(text).outputs]
+    factors = [None, *torch.randn(len(kinds) - 1, len(a), 1, device=a.device)]
+    *results, grad_a, grad_b, grad_row = WITH_GRADS(a, b, sides, factors, [True, True, True, False], text)
+    assert_right(results, a, b, sides, text)
+
+    exact = [x.double().requires_grad_() for x in (a, b, sides[0])]
+    wide = [exact[2], sides[1]]
+    results = evaluate_product(bind(parse(text), *exact[:2], wide), *exact[:2], wide)
+    terms = [y.log() if kind == "rowsumexp" else y for kind, y in zip(kinds, results, strict=True)]
+    loss = sum((term * factor).sum() for term, factor in zip(terms[1:], factors[1:], strict=True))
+    wanted = torch.autograd.grad(loss, exact, materialize_grads=True)
+    for got, want in zip((grad_a, grad_b, grad_row), wanted, strict=True):
+        assert (got - want).norm() <= torch.finfo(BF16).eps * want.norm()
+
+
+def test_a_gradient_overwrites_the_kept_logits(device):
+    a, b, sides, text = call_of("loss", BF16, 20, 64, 16, device)
+    logits, factors = kept.KeptLogits(a, b), [None, *torch.randn(2, 20, 1, device=device)]
+    results = logits.reduce(bind(parse(text), a, b, sides), sides)
+    (piece,) = logits._pieces
+    assert torch.equal(piece, torch.addmm(sides[0], a, b))
+    gradient, read = Differential(text, BF16, factors, [True, False, False, False], True).reading(
+        sides, results, factors
+    )
+    grad_a, _ = logits.differentiate(gradient, (True, False), read, None)
+    torch.testing.assert_close(grad_a, (piece.float() @ b.T.float()).to(BF16))
+
+
 def sketch(name, dtype, *size):
     problem = problem_of(*call_of(name, dtype, *size, "meta", unfilled))
     return dataclasses.replace(problem, device=torch.device("cpu"))
@@ -153,18 +203,35 @@ def test_tuning_checks_every_route_of_a_head(device):
     assert choice.case_of(problem).key.endswith(" loss")
 
 
-def training_step(name, size):
+def test_tuning_sees_the_chunks_of_a_loss_with_gradients_ahead(device):
+    a, b, sides, text = call_of("loss", BF16, 20, 64, 16, device)
+    with tuning.recording() as calls:
+        assert_gradients_ahead(a, b, sides, text)
+    (problem,), card = calls, cards.card_of(a.device)
+    plans = {route: launch.plan_for(problem, route, card) for route in routes.candidates(problem, card)}
+    assert not tuning._wrong(problem, plans)
+    assert choice.case_of(problem).key.endswith(" kept loss")
+
+
+def training_step(name, size, ahead):
     """Each distinct kernel that a forward and a backward launch on an H100, with a stub for cuBLAS."""
     a, b, sides, text = call_of(name, BF16, *size, make=unfilled)
     with (
         stub_card.pretending(card=H100),
         mock.patch.object(cards, "card_of", lambda device: H100),
         mock.patch.object(chunks, "wide_product", lambda a, b, total: a.new_empty(a.shape[0], b.shape[1])),
-        mock.patch.object(torch, "mm"),
+        mock.patch.object(torch.Tensor, "addmm_"),
+        mock.patch.object(kept, "column_chunks", as_on_a_card),
+        mock.patch.object(kept, "PARTS", 2),
         mock.patch.object(_triton, "ready", wraps=_triton.ready) as ready,
     ):
-        maximum, *others = launch.gemm(a, b, sides, text)
-        BACKWARD(a, b, sides, [maximum], [None, *others], [True, True, name == "loss", False], text)
+        wanted = [True, True, name == "loss", False]
+        if ahead:
+            factors = torch.empty(len(parse(text).outputs) - 1, len(a), 1)
+            WITH_GRADS(a, b, sides, [None, *factors], wanted, text)
+        else:
+            maximum, *others = launch.gemm(a, b, sides, text)
+            BACKWARD(a, b, sides, [maximum], [None, *others], wanted, text)
         steps = {_triton.compiled(each.args[0]).hash: each.args[0] for each in ready.call_args_list}
         return [(step.kernel.__name__, summary(step)) for step in steps.values()]
 
@@ -174,8 +241,9 @@ SPILLS = {"bare": 0, "loss": 224, "smoothed": 1168}
 
 
 @pytest.mark.parametrize("name", SPILLS)
-def test_a_training_step_compiles_for_an_h100(name, offline):
-    kernels = offline(training_step, name, (2048, 50_257, 64))
+@pytest.mark.parametrize("ahead", [False, True], ids=["repeated", "ahead"])
+def test_a_training_step_compiles_for_an_h100(name, ahead, offline):
+    kernels = offline(training_step, name, (2048, 50_257, 64), ahead)
     assert {"fusepass_hopper", "fusepass_rows"} <= {name for name, _ in kernels}
     for kernel_name, kernel in kernels:
         assert kernel.shared_bytes <= H100.shared_bytes
@@ -206,3 +274,9 @@ def test_at_full_size_and_repeats_itself(route, name, dtype):
     assert_right(first, *call)
     for _ in range(5):
         assert all(map(torch.equal, run(), first))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["loss", "smoothed"])
+def test_gradients_ahead_at_full_size(name):
+    assert_gradients_ahead(*call_of(name, BF16, 4099, 50_257, 24, "cuda"))

@@ -1,0 +1,139 @@
+"""Training a loss in three products, as unfused code does: its gradients are taken ahead, in the forward.
+
+    gemm_epilogue.loss(a, b, side, factors, epilogue)
+    gemm_epilogue.with_grads(a, b, side, factors, wanted, epilogue)
+
+That takes a loss whose derivative by each row reduction is known beforehand, as a mean cross-entropy's is.
+`factors` holds those derivatives, a column or None for each result; for a `rowsumexp`, by its logarithm.
+
+Both ops return the epilogue's results, which have no gradient. `with_grads` goes on with the loss's gradients
+for the `wanted` ones of a, b and the side inputs. `loss` calls it, and ends with a zero that has those
+gradients: add that to the loss.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusepass.epilogue.bind import Bound, bind
+from fusepass.epilogue.evaluate import check_labels, evaluate_product
+from fusepass.epilogue.program import SideKind
+from fusepass.epilogue.text import EpilogueError, parse
+from fusepass.ops.differential import Differential, empty_gradients
+from fusepass.ops.gemm import LIBRARY, Tensors
+from fusepass.ops.gradients import Optionals, refuse_second_derivative
+from fusepass.triton_kernels import kept
+
+_ARGUMENTS = "Tensor a, Tensor b, Tensor[] side, Tensor?[] factors"
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
+LIBRARY.define(f"gemm_epilogue.loss({_ARGUMENTS}, str epilogue) -> Tensor[]", tags=_TAGS)
+LIBRARY.define(f"gemm_epilogue.with_grads({_ARGUMENTS}, bool[] wanted, str epilogue) -> Tensor[]", tags=_TAGS)
+LOSS, WITH_GRADS = torch.ops.fusepass.gemm_epilogue.loss, torch.ops.fusepass.gemm_epilogue.with_grads
+
+
+class LossAhead(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, text: str, factors: Optionals, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
+    ) -> Tensors:
+        found = WITH_GRADS(a, b, sides, factors, list(ctx.needs_input_grad[2:]), text)
+        results, grads = found[: len(factors)], found[len(factors) :]
+        ctx.save_for_backward(*grads)
+        ctx.mark_non_differentiable(*results)
+        return *results, results[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refuse_second_derivative()
+        saved = iter(ctx.saved_tensors)
+        _, _, *wanted = ctx.needs_input_grad
+        found = [
+            _scaled(next(saved), grads[-1], index == 1) if flag else None for index, flag in enumerate(wanted)
+        ]
+        return None, None, *found
+
+
+def _scaled(grad: torch.Tensor, scale: torch.Tensor, transposed: bool) -> torch.Tensor:
+    if transposed:  # Inductor overwrites a saved tensor only where it goes through it in memory's order
+        return _scaled(grad.t(), scale, False).t()
+    # Upcast, or the scale would be rounded to 16 bits, and the same way for every element.
+    return (grad.to(scale.dtype) * scale).to(grad.dtype)
+
+
+def _loss(
+    a: torch.Tensor, b: torch.Tensor, sides: Tensors, factors: Optionals, text: str
+) -> list[torch.Tensor]:
+    return list(LossAhead.apply(text, factors, a, b, *sides))
+
+
+def _in_chunks(
+    a: torch.Tensor, b: torch.Tensor, sides: Tensors, factors: Optionals, wanted: Sequence[bool], text: str
+) -> list[torch.Tensor]:
+    bound = _bind(a, b, sides, factors, text)
+    check_labels(bound.epilogue, sides, b.shape[1], at_once=a.is_cpu)
+    differential = Differential(text, a.dtype, factors, wanted, logarithmic=True)
+    flat = a.reshape(a.shape[:-1].numel(), a.shape[-1])
+    results, found, grad_b = [], [], None
+    with torch.autocast(a.device.type, enabled=False):
+        for rows in kept.row_chunks(flat):
+            logits = kept.KeptLogits(flat[rows], b)
+            own = list(map(functools.partial(_part, rows), bound.epilogue.sides, sides))
+            results.append(logits.reduce(bound, own))
+            gradient, read = differential.reading(
+                own, results[-1], [_part(rows, "column", x) for x in factors]
+            )
+            grad_a, grad_b, *others = logits.differentiate(gradient, differential.operands, read, grad_b)
+            found.append((grad_a, *others))
+    grad_a, *others = map(_joined, ["store", *(kind for kind, _ in differential.others)], *found)
+    return [
+        *(torch.cat(each).view(*a.shape[:-1], 1) for each in zip(*results, strict=True)),
+        *differential.gradients([grad_a, grad_b, *others], (a, b, *sides)),
+    ]
+
+
+def _part(rows: slice, kind: SideKind, x: Any) -> Any:
+    return x if x is None or kind in ("row", "scalar") else x.reshape(-1, 1)[rows]
+
+
+def _joined(kind: str, *parts: Any) -> torch.Tensor | None:
+    if parts[0] is None:
+        return None
+    return functools.reduce(torch.add, parts) if kind == "colsum" else torch.cat(parts)
+
+
+def with_grads_in_aten(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    """Takes the op's arguments."""
+    sides, factors, wanted, text = rest
+    bound = _bind(a, b, sides, factors, text)
+    check_labels(bound.epilogue, sides, b.shape[1], at_once=False)
+    results = evaluate_product(bound, a, b, sides)
+    differential = Differential(text, a.dtype, factors, wanted, logarithmic=True)
+    return [*results, *differential.at_once(a, b, sides, results, factors)]
+
+
+def _bind(a: torch.Tensor, b: torch.Tensor, sides: Tensors, factors: Optionals, text: str) -> Bound:
+    epilogue = parse(text)
+    if not epilogue.is_by_rows or len(factors) != len(epilogue.outputs):
+        raise EpilogueError(
+            "gradients in the forward take row reductions alone, a factor or None for each of them, "
+            "and no side input of kind tile or groups"
+        )
+    return bind(epilogue, a, b, sides)
+
+
+def _allocate(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    sides, factors, wanted, text = rest
+    types = _bind(a, b, sides, factors, text).result_types((*a.shape[:-1], b.shape[-1]))
+    return [
+        *(a.new_empty(shape, dtype=dtype) for shape, dtype in types),
+        *empty_gradients((a, b, *sides), wanted),
+    ]
+
+
+LIBRARY.impl(LOSS, _loss, "CompositeImplicitAutograd")
+LIBRARY.impl(WITH_GRADS, _in_chunks, "CompositeExplicitAutograd")
+torch.library.register_fake(WITH_GRADS, _allocate, lib=LIBRARY)

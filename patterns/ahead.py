@@ -1,0 +1,41 @@
+"""The replacement for a trained loss that takes its gradients ahead, in the forward."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch.fx import Node
+
+from fusepass._torch import size_hint
+from fusepass.engine.nodes import val
+from fusepass.engine.pattern import Emit
+from fusepass.epilogue.text import to_text
+from fusepass.ops.ahead import LOSS
+from fusepass.patterns.endings import LossEnding
+from fusepass.patterns.replacement import Replacement, emit_items
+from fusepass.triton_kernels.choice import suits_gradients_ahead
+
+
+class ReplacementAhead(Replacement):
+    _ending: LossEnding
+
+    def why_unfit(self) -> str | None:
+        *leading, depth = (size_hint(size) or 0 for size in val(self._product.a).shape)
+        dtype = val(self._region.root).dtype
+        if self._ending.knows_derivatives and suits_gradients_ahead(
+            self.epilogue, dtype, math.prod(leading), depth
+        ):
+            return super().why_unfit()
+        return "its gradients have to wait for the backward"
+
+    def _emit_results(self, a: Node, weights: Sequence[Node], sides: list[Node], emit: Emit) -> list[Node]:
+        factors, vals = self._ending.emit_factors(a, self._sizes, emit), self._vals(val(a))
+        call = emit(
+            LOSS, a, *weights, sides, factors, to_text(self.epilogue), val=[*vals, vals[0].new_empty(())]
+        )
+        *columns, zero = emit_items(call, emit)
+        (loss,) = self._ending.emit_results(columns, self._sizes, emit)
+        zero = emit(torch.ops.aten.type_as.default, zero, loss, val=val(loss).clone())
+        return [emit(torch.ops.aten.add.Tensor, loss, zero, val=val(loss))]

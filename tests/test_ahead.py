@@ -1,0 +1,247 @@
+"""A trained loss with many rows takes its gradients in the forward, and so needs only three products."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import fusepass
+from fusepass.epilogue.text import EpilogueError
+from fusepass.ops.ahead import WITH_GRADS
+from fusepass.testing import Recorder, assert_node_counts, verify
+from fusepass.triton_kernels import choice, chunks, kept
+from tests.heads import CLASSES, LOSSES, assert_same_step, head_inputs, plain_loss, saved_tensors
+from tests.helpers import ALWAYS, FUSED, check
+from tests.kernels.test_heads import TEXTS
+
+ROWS = (4, 10)
+AHEAD = {"fusepass.gemm_epilogue.with_grads": 1, FUSED: 1, "log_softmax": 0}
+NO_PRODUCT = {"aten.mm": 0, "fusepass.gemm_epilogue_backward": 0}
+
+
+@pytest.fixture(autouse=True)
+def three_small_chunks(monkeypatch):
+    monkeypatch.setattr(choice, "SHORTEST_CHUNK", 16)
+    monkeypatch.setattr(kept, "TILE_ROWS", 16)
+
+
+def inputs(device, dtype=torch.float32, **sizes):
+    return head_inputs(device, dtype, **{"rows": ROWS, **sizes})
+
+
+def with_options(**options):
+    return lambda x, w, b, y, weight=None: F.cross_entropy(
+        F.linear(x, w, b).float().flatten(0, 1), y.flatten(), weight, **options
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "plain",
+        "upcast",
+        "shifted logits",
+        "soft-capped",
+        "in place",
+        "nll_loss",
+        "last token",
+        "sequence first",
+    ],
+)
+def test_spellings(name, dtype, device):
+    check("compile", LOSSES[name], inputs(device, dtype), AHEAD, NO_PRODUCT)
+
+
+@pytest.mark.parametrize(
+    ("reduction", "smoothing", "weighted"),
+    list(itertools.product(["mean", "sum"], [0.0, 0.2], [False, True])),
+)
+def test_options(reduction, smoothing, weighted, device):
+    x, w, b, y = inputs(device)
+    y[:, ::3] = 5
+    model = with_options(reduction=reduction, label_smoothing=smoothing, ignore_index=5)
+    check("compile", model, (x, w, b, y, *[torch.rand(CLASSES, device=device)] * weighted), AHEAD, NO_PRODUCT)
+
+
+def test_every_label_ignored(device):
+    x, w, b, y = inputs(device)
+    recorder = Recorder()
+    assert_same_step(
+        torch.compile(plain_loss, backend=recorder), plain_loss, (x, w, b, y * 0 - 100), equal_nan=True
+    )
+    assert_node_counts(recorder, AHEAD)
+
+
+@pytest.mark.parametrize("trained", ["x", "w", "b", "xb", "wb"])
+def test_only_the_wanted_gradients_are_taken(trained, device):
+    *floats, y = inputs(device)
+    floats = [x.requires_grad_(name in trained) for name, x in zip("xwb", floats, strict=True)]
+    result = check("compile", plain_loss, (*floats, y), AHEAD, NO_PRODUCT)
+    (node,) = result.forward[0].graph.find_nodes(op="call_function", target=WITH_GRADS)
+    assert node.args[4] == [*(name in trained for name in "xwb"), False]
+
+
+def test_gradients_of_a_temperature_and_of_a_scale_for_each_row(device):
+    def model(x, w, b, y, temperature, scale):
+        return F.cross_entropy((F.linear(x, w, b) * scale / temperature).flatten(0, 1), y.flatten())
+
+    extra = (torch.rand(shape, device=device).add(0.5).requires_grad_() for shape in [(), (*ROWS, 1)])
+    check("compile", model, (*inputs(device), *extra), AHEAD, NO_PRODUCT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shift", [40.0, -40.0, 10_000.0, -10_000.0])
+def test_large_logits_and_masked_classes(shift, dtype, device):
+    x, w, b, y = inputs(device, dtype)
+    b = (b.detach() + shift).index_fill(0, torch.tensor([0, 9], device=device), -torch.inf).requires_grad_()
+    check("compile", LOSSES["upcast"], (x, w, b, y.clamp(min=10)), AHEAD, NO_PRODUCT)
+
+
+def test_a_bias_that_cancels_the_product_is_added_before_rounding(device):
+    x, w, b, y = inputs(device, torch.bfloat16)
+    with torch.no_grad():
+        x[..., 0], w[:, 0], b[:] = 16, 16, -256
+    check("compile", LOSSES["upcast"], (x, w, b, y), AHEAD, NO_PRODUCT)
+
+
+def test_rows_that_the_loss_does_not_read_may_hold_anything(device):
+    def model(x, w, b, y):
+        return F.cross_entropy(F.linear(x, w, b)[:, :-1].flatten(0, 1), y[:, 1:].flatten())
+
+    x, w, b, y = inputs(device)
+    x.detach()[:, -1] = torch.nan
+    recorder = Recorder()
+    assert_same_step(torch.compile(model, backend=recorder), model, (x, w.detach(), b, y))
+    assert_node_counts(recorder, AHEAD)
+
+
+def test_tied_weights_in_a_scaled_step_through_inductor(device):
+    def model(w, y):
+        hidden = F.embedding(y, w).tanh()
+        return LOSSES["upcast"](hidden, w, None, y) / 3 + hidden.square().mean()
+
+    _, w, _, y = inputs(device)
+    assert_same_step(torch.compile(model, backend="fusepass", options=ALWAYS), model, (w, y))
+    (row,) = fusepass.backend_report()
+    assert row["fused"] == "matmul+cross_entropy+cross_entropy_grad"
+    assert row["shapes"] == [[*ROWS, 16], [16, CLASSES]]
+    assert "F.linear" in row["code"]
+
+
+@pytest.mark.parametrize("name", ["upcast", "shifted logits"])
+def test_dynamic_sizes_compile_once(name, device):
+    compiled = torch.compile(LOSSES[name], backend="fusepass", options=ALWAYS, dynamic=True)
+    for rows, classes in [(ROWS, 37), ((3, 5), 50), ((7, 9), 21)]:
+        assert_same_step(compiled, LOSSES[name], inputs(device, classes=classes, rows=rows))
+    assert [row["fused"] for row in fusepass.backend_report()] == [
+        "matmul+bias+cross_entropy+cross_entropy_grad"
+    ]
+
+
+def test_autocast(device):
+    result = verify(torch.autocast(device, torch.bfloat16)(plain_loss), inputs(device), backward=True)
+    assert_node_counts(result.forward, AHEAD)
+
+
+def test_backward_twice_and_after_the_inputs_have_changed(device):
+    *floats, y = inputs(device)
+    wanted = torch.autograd.grad(plain_loss(*floats, y), floats)
+    recorder = Recorder()
+    loss = torch.compile(plain_loss, backend=recorder)(*floats, y)
+    y.zero_()
+    for scale in (2, -3):
+        got = torch.autograd.grad(loss * scale, floats, retain_graph=True)
+        torch.testing.assert_close(got, [each * scale for each in wanted])
+    assert_node_counts(recorder, AHEAD)
+
+
+def test_only_the_gradients_are_saved_and_the_products_are_three(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(chunks, "SMALLEST", 1)
+    *floats, y = inputs("cpu", classes=600, rows=(4, 64))
+    compiled = torch.compile(plain_loss, backend="fusepass", options=ALWAYS)
+    assert_same_step(compiled, plain_loss, (*floats, y))
+    with saved_tensors() as saved, torch.profiler.profile(with_flops=True, record_shapes=True) as profile:
+        compiled(*floats, y).backward()
+    assert sorted(x.numel() for x in saved) == sorted(x.numel() for x in floats)
+    products = [each for each in profile.events() if each.name in ("aten::mm", "aten::addmm_")]
+    shapes = [[shape for shape in each.input_shapes if shape][-2:] for each in products]
+    assert sum(m * k * n for (m, k), (_, n) in shapes) == 3 * 256 * 16 * 600
+    assert max(m * k for (m, k), _ in shapes) <= 256 * 600 / 8
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_inductor_scales_the_gradients_in_place(dtype, device):
+    args = inputs(device, dtype)
+    with saved_tensors() as saved:
+        loss = torch.compile(plain_loss, backend="fusepass", options=ALWAYS)(*args)
+    (weight_grad,) = torch.autograd.grad(loss * 2, args[1])
+    assert weight_grad.is_contiguous()
+    assert weight_grad.data_ptr() in [x.data_ptr() for x in saved]
+
+
+def test_a_label_out_of_range():
+    *floats, y = inputs("cpu")
+    with pytest.raises(IndexError, match=f"Target {CLASSES} is out of bounds"):
+        torch.compile(plain_loss, backend=Recorder())(*floats, y.fill_(CLASSES))
+
+
+def masked(x, w, b, y):
+    return F.cross_entropy(
+        (F.linear(x, w, b) + x[..., :1].detach() @ b.detach()[None]).flatten(0, 1), y.flatten()
+    )
+
+
+WAITS = {
+    "fp16": (plain_loss, {"dtype": torch.float16}),
+    "few rows": (plain_loss, {"rows": (3, 10)}),
+    "a loss for each row": (with_options(reduction="none"), {}),
+    "two losses": (LOSSES["with z-loss"], {}),
+    "logits returned": (LOSSES["logits returned"], {}),
+    "a tile input": (masked, {}),
+    "checkpointed": (lambda *args: checkpoint(plain_loss, *args, use_reentrant=False), {}),
+}
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_what_waits_for_the_backward(name, device):
+    model, options = WAITS[name]
+    forward = {FUSED: 1, "fusepass.gemm_epilogue.with_grads": 0}
+    check("compile", model, inputs(device, **options), forward, {"fusepass.gemm_epilogue_backward": 1})
+
+
+def test_without_gradients_none_are_taken(device):
+    result = verify(plain_loss, inputs(device))
+    assert_node_counts(
+        result.forward, {"matmul+bias+cross_entropy": 1, "fusepass.gemm_epilogue.with_grads": 0}
+    )
+
+
+def test_unfuse(device):
+    args, recorder = inputs(device), Recorder()
+    torch.compile(with_options(label_smoothing=0.1), backend=recorder)(*args)
+    (fused,) = recorder.forward
+    plain = fusepass.unfuse(fused)
+    assert_node_counts(fused, AHEAD)
+    assert_node_counts(plain, {FUSED: 0})
+    by_shape = {x.shape: x.detach() for x in args}
+    args = [by_shape[node.meta["val"].shape] for node in fused.graph.find_nodes(op="placeholder")]
+    torch.testing.assert_close(plain(*args), fused(*args))
+
+
+def test_the_op_passes_opcheck_and_names_what_it_cannot_do(device):
+    x, w, b, y = (each.detach() for each in inputs(device))
+    text = TEXTS["loss"]
+    args = (
+        x,
+        w.T,
+        [b, y.view(-1, 1)],
+        [None, *torch.randn(2, 40, 1, device=device)],
+        [True, True, True, False],
+    )
+    assert set(torch.library.opcheck(WITH_GRADS, (*args, text)).values()) == {"SUCCESS"}
+    with pytest.raises(EpilogueError, match="row reductions alone"):
+        WITH_GRADS(*args, f"{text}; store t0")

@@ -1,0 +1,92 @@
+"""Runs a loss a few rows at a time, and keeps their logits just long enough to turn them into a gradient.
+
+The logits are rounded to the product's dtype before anything reads them, as eager's are. So the row
+reductions and the gradient see the same numbers.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from fusepass.epilogue.bind import Bound
+from fusepass.epilogue.expr import ACC, call
+from fusepass.epilogue.primitives import CAST_TO
+from fusepass.epilogue.program import Output
+from fusepass.triton_kernels import choice, chunks, launch
+from fusepass.triton_kernels.chunks import Tensors
+from fusepass.triton_kernels.problem import Problem, describe
+
+# Each chunk rounds the weight's gradient once more. An fp32 copy to add to would be as large as the logits.
+PARTS = 8
+TILE_ROWS = 128
+
+
+def row_chunks(a: torch.Tensor) -> list[slice]:
+    rows = a.shape[0]
+    height = max(-(-rows // PARTS), choice.SHORTEST_CHUNK if a.is_cuda else 1)
+    return chunks.between(*range(0, rows, height + -height % TILE_ROWS), rows) or [slice(0, 0)]
+
+
+def column_chunks(a: torch.Tensor, columns: int) -> list[slice]:
+    if a.is_cuda:
+        return chunks.between(0, chunks.aligned(columns), columns)
+    return chunks.column_chunks(a, columns, chunks.PARTS)  # ATen holds each step of an epilogue in fp32
+
+
+class KeptLogits:
+    """Those of some rows: call `reduce`, and then `differentiate`."""
+
+    def __init__(self, a: torch.Tensor, b: torch.Tensor) -> None:
+        self._operands, self._columns = (a, b), column_chunks(a, b.shape[1])
+        self._pieces = collections.deque[torch.Tensor]()
+
+    def reduce(self, bound: Bound, sides: Sequence[torch.Tensor]) -> Tensors:
+        def run(*inputs: torch.Tensor) -> Tensors:
+            if launch.observers and launch.card_for(problem := keeping(bound, *inputs)):
+                launch.announce(problem)
+            logits, *reductions = launch.planned(_keeping_plan, bound, *inputs)(*inputs)
+            self._pieces.append(logits)
+            return tuple(reductions)
+
+        return chunks.forward(run, bound.epilogue, self._columns, *self._operands, *sides)
+
+    def differentiate(
+        self,
+        bound: Bound,
+        wanted: tuple[bool, bool],
+        sides: Sequence[torch.Tensor],
+        onto: torch.Tensor | None,
+    ) -> list[torch.Tensor | None]:
+        """As `chunks.backward`. The logits' gradient overwrites them."""
+
+        def run(a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Tensors:
+            logits = self._pieces.popleft()
+            return launch.planned(_kept_plan, bound, logits, *sides)(logits, *sides, *[logits] * any(wanted))
+
+        return chunks.backward(run, bound.epilogue, self._columns, wanted, *self._operands, *sides, onto=onto)
+
+
+def keeping(bound: Bound, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Problem:
+    """The product that stores its logits as a first result."""
+    logits = bound.epilogue.linear(ACC)
+    if bound.dtype.itemsize == 2:
+        bound = bound.substituted(logits, call(CAST_TO[bound.dtype], logits))
+    outputs = Output("store", logits), *bound.epilogue.outputs
+    bound = bound.writing(outputs, (bound.dtype, *bound.output_dtypes))
+    return dataclasses.replace(describe(bound, (a, b), sides), kept=True)
+
+
+def _keeping_plan(bound: Bound, *inputs: torch.Tensor) -> launch.Plan:
+    problem = keeping(bound, *inputs)
+    if card := launch.card_for(problem):
+        return launch.plan_for(problem, choice.route(problem, card), card)
+    return functools.partial(launch.in_aten, problem.bound)
+
+
+def _kept_plan(bound: Bound, logits: torch.Tensor, *sides: torch.Tensor) -> launch.Plan:
+    return launch.plan_pointwise(bound.substituted(bound.epilogue.linear(ACC), ACC), logits, *sides)
