@@ -21,12 +21,14 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch._inductor.utils import get_donated_idxs
 from torch.fx import Graph, GraphModule
 
 __all__ = [
     "CustomGraphPass",
     "CustomPartitionerFn",
     "compile_fx",
+    "get_donated_idxs",
     "min_cut_rematerialization_partition",
     "register_backend",
     "select_decomp_table",

@@ -71,7 +71,10 @@ class PostGradPass(_inductor.CustomGraphPass):
             log.info("%s", " | ".join(filter(None, cells(row))))
 
     def uuid(self) -> str | None:
-        return self.fusion.uuid(self.before)
+        key = self.fusion.uuid(self.before)
+        # Inductor's own key leaves out which saved tensors a backward may overwrite. One compiled for
+        # retain_graph=True could then get cached code that does, and be wrong the second time.
+        return key and f"{key} {_inductor.get_donated_idxs()}"
 
 
 class Partitioner(_inductor.CustomPartitionerFn):
