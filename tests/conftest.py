@@ -33,3 +33,4 @@ def fresh_state():
     yield
     torch.compiler.reset()
     DEFINED.clear()
+    torch.cuda.empty_cache()  # workers share the card, and a full-size test takes 10 GiB

@@ -105,6 +105,7 @@ def test_help_gives_the_exit_codes(command, capsys):
 
 
 def test_explain(run, data):
+    pytest.importorskip("pygraphviz")
     assert "1 of 2 matrix products fused" in run("explain model.pt2 --draw graph.html").out
     assert "<svg" in Path("graph.html").read_text(encoding="utf-8")
     assert [row["fused"] for row in data("explain model.pt2")["products"]] == ["matmul+bias+gelu", None]

@@ -28,6 +28,8 @@ def words(output):
 )
 def test_examples(page, tmp_path, monkeypatch, capsys):
     text = page.read_text()
+    if page.stem == "command-line":
+        pytest.importorskip("pygraphviz")
     script = tmp_path / "example.py"
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
     monkeypatch.chdir(tmp_path)

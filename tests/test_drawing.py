@@ -12,6 +12,8 @@ import fusepass
 import fusepass.drawing
 from tests.helpers import export, mlp
 
+pytest.importorskip("pygraphviz")
+
 SVG = "{http://www.w3.org/2000/svg}"
 
 

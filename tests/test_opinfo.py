@@ -24,6 +24,7 @@ ACTIVATIONS = [
 
 @functools.cache
 def samples(name, device):
+    pytest.importorskip("expecttest")  # PyTorch's samples import it
     from torch.testing._internal.common_methods_invocations import op_db
 
     infos = [info for info in op_db if info.name == name]
