@@ -15,20 +15,24 @@ from fusepass.epilogue.text import to_text
 from fusepass.ops.ahead import LOSS
 from fusepass.patterns.endings import LossEnding
 from fusepass.patterns.replacement import Replacement, emit_items
-from fusepass.triton_kernels.choice import suits_gradients_ahead
+from fusepass.triton_kernels.choice import why_not_ahead
+
+
+def rows_and_depth(a: Node) -> tuple[int, int]:
+    """In the example that was traced. A size that depends on data counts as 0."""
+    *leading, depth = (size_hint(size) or 0 for size in val(a).shape)
+    return math.prod(leading), depth
 
 
 class ReplacementAhead(Replacement):
+    _AHEAD = True
     _ending: LossEnding
 
     def why_unfit(self) -> str | None:
-        *leading, depth = (size_hint(size) or 0 for size in val(self._product.a).shape)
+        if not self._ending.knows_derivatives:
+            return "the loss's derivatives are known only in the backward"
         dtype = val(self._region.root).dtype
-        if self._ending.knows_derivatives and suits_gradients_ahead(
-            self.epilogue, dtype, math.prod(leading), depth
-        ):
-            return super().why_unfit()
-        return "its gradients have to wait for the backward"
+        return why_not_ahead(self.epilogue, dtype, *rows_and_depth(self._product.a)) or super().why_unfit()
 
     def _emit_results(self, a: Node, weights: Sequence[Node], sides: list[Node], emit: Emit) -> list[Node]:
         factors, vals = self._ending.emit_factors(a, self._sizes, emit), self._vals(val(a))

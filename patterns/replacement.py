@@ -63,6 +63,8 @@ class Ending:
 
 
 class Replacement:
+    _AHEAD = False
+
     def __init__(self, region: Region, chosen: list[Node], ending: Ending | None = None) -> None:
         self._region, self._product = region, region.products[region.root]
         self._members, self._ending = {node: region.members[node] for node in chosen}, ending or Ending()
@@ -216,7 +218,7 @@ class Replacement:
         read = (each.value.node if isinstance(each.value, Labels) else each.value for each in self._sides)
         bound = bind_types(self.epilogue, result.dtype, tuple(type_of(val(each)) for each in read))
         columns //= 1 + self._region.packed
-        return why_slower(bound, rows, columns, depth, result.device, matrices)
+        return why_slower(bound, rows, columns, depth, result.device, matrices, self._AHEAD)
 
 
 def emit_items(node: Node, emit: Emit) -> list[Node]:

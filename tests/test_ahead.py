@@ -84,12 +84,14 @@ def test_only_the_wanted_gradients_are_taken(trained, device):
     assert node.args[4] == [*(name in trained for name in "xwb"), False]
 
 
-def test_gradients_of_a_temperature_and_of_a_scale_for_each_row(device):
+def test_gradients_of_a_temperature_and_of_a_scale_for_each_row(device, monkeypatch):
+    monkeypatch.setattr(chunks, "SMALLEST", 16 * 256)  # the last rows then have fewer chunks of columns
+
     def model(x, w, b, y, temperature, scale):
         return F.cross_entropy((F.linear(x, w, b) * scale / temperature).flatten(0, 1), y.flatten())
 
     extra = (torch.rand(shape, device=device).add(0.5).requires_grad_() for shape in [(), (*ROWS, 1)])
-    check("compile", model, (*inputs(device), *extra), AHEAD, NO_PRODUCT)
+    check("compile", model, (*inputs(device, classes=600), *extra), AHEAD, NO_PRODUCT)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -181,6 +183,34 @@ def test_inductor_scales_the_gradients_in_place(dtype, device):
     (weight_grad,) = torch.autograd.grad(loss * 2, args[1])
     assert weight_grad.is_contiguous()
     assert weight_grad.data_ptr() in [x.data_ptr() for x in saved]
+
+
+def test_a_retained_graph_does_not_get_a_cached_backward_that_overwrites(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    *floats, y = inputs(device)
+    first, second = (with_options(label_smoothing=each) for each in (0.1, 0.2))
+    torch.autograd.grad(torch.compile(first, backend="fusepass", options=ALWAYS)(*floats, y), floats)
+    torch.compiler.reset()
+    loss = torch.compile(second, backend="fusepass", options=ALWAYS)(*floats, y)
+    wanted = torch.autograd.grad(second(*floats, y) / 4, floats)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(loss / 4, floats, retain_graph=True), wanted)
+
+
+@torch._functorch.config.patch(activation_memory_budget=0.3)
+def test_a_memory_budget_does_not_repeat_it(device):
+    def model(x, w, b, y):
+        return plain_loss(F.gelu(x @ w[:16]) @ w[16:32], w, b, y)
+
+    op = "fusepass.gemm_epilogue.with_grads"
+    check("compile", model, inputs(device, classes=600), {op: 1}, {op: 0})
+
+
+def test_a_loss_that_is_only_logged_takes_no_gradients(device):
+    def model(x, w, b, y):
+        return x.square().mean(), plain_loss(x, w, b, y).detach()
+
+    check("compile", model, inputs(device), {"matmul+bias+cross_entropy": 1}, {FUSED: 0, **NO_PRODUCT})
 
 
 def test_a_label_out_of_range():

@@ -141,11 +141,18 @@ def route(problem: Problem, card: Card) -> Route:
 
 
 def why_slower(
-    bound: Bound, rows: int, columns: int, depth: int, device: torch.device, batch: int = 1
+    bound: Bound,
+    rows: int,
+    columns: int,
+    depth: int,
+    device: torch.device,
+    batch: int = 1,
+    ahead: bool = False,
 ) -> str | None:
     """Why the fused kernel would not beat cuBLAS and a pointwise kernel, or None if it should.
 
-    `rows` is the total over the batch, and `columns` those of one product.
+    `rows` is the total over the batch, and `columns` those of one product. `ahead` is for a loss that takes
+    its gradients in the forward.
     """
     card = cards.card_of(device)
     if card is INTERPRETER:
@@ -161,32 +168,43 @@ def why_slower(
     case = Case.of(bound, rows, columns, depth, bound.dtype == torch.float32 and _torch.allows_tf32(), batch)
     if case.head and rows * columns < FEW_LOGITS:
         return f"at {_size(case)} the logits stay in the cache, so fusing the head would only add launches"
+    if ahead:  # even through cuBLAS it does no more than unfused code, and it never holds the logits
+        return None
     if stored := tuned.load(card).get(case.key):
         return f"tuning on {card.name} found cuBLAS faster at this shape" if stored == routes.CUBLAS else None
     chosen = _rule(case, card)
     return chosen if isinstance(chosen, str) else None
 
 
-def suits_gradients_ahead(epilogue: Epilogue, dtype: torch.dtype, rows: int, depth: int) -> bool:
-    """Whether a loss should take its gradients in the forward, and so not repeat its product."""
+def why_not_ahead(epilogue: Epilogue, dtype: torch.dtype, rows: int, depth: int) -> str | None:
+    """Why a mean or summed loss should not take its gradients in the forward."""
+    if not epilogue.is_by_rows:
+        return "a mask or bias that differs between rows comes before the loss"
+    if dtype == torch.float16:
+        return "in float16 they would underflow before a loss scale reached them"
     # The weight's gradient is then held until the backward, and has to be much smaller than the logits.
-    is_tall = rows >= 2 * max(depth, SHORTEST_CHUNK)
-    # In fp16 the gradients would underflow before a loss scale reached them.
-    return epilogue.is_by_rows and is_tall and dtype != torch.float16
+    fewest = 2 * max(depth, SHORTEST_CHUNK)
+    return f"that takes {fewest} rows, and there are {rows}" if rows < fewest else None
 
 
-def why_not_repeat(epilogue: Epilogue, depth: int, device: torch.device) -> str | None:
+def why_not_repeat(
+    epilogue: Epilogue, dtype: torch.dtype, rows: int, depth: int, device: torch.device
+) -> str | None:
     """Why training should keep a loss's logits, where the fused backward would compute them again."""
     if not epilogue.reduces_rows or cards.card_of(device) is INTERPRETER:
         return None
     if _head(epilogue) != "loss":
         return "the logits are also read elsewhere, so repeating the product in the backward saves no memory"
-    if depth > DEEPEST_REPEATED:
-        return (
-            f"the backward would repeat the product, which at K={depth} is slower than keeping the logits; "
-            "fusepass.always trades that time for their memory"
-        )
-    return None
+    if depth <= DEEPEST_REPEATED:
+        return None
+    cause = (
+        why_not_ahead(epilogue, dtype, rows, depth)
+        or "that takes one mean or summed loss, outside a checkpoint"
+    )
+    return (
+        f"the backward would repeat the product, which at K={depth} is slower than keeping the logits, "
+        f"and the forward cannot take the gradients: {cause}"
+    )
 
 
 def fingerprint() -> str:

@@ -12,8 +12,8 @@ import torch
 
 from fusepass.epilogue.program import Epilogue, SideKind
 from fusepass.triton_kernels import cards
+from fusepass.triton_kernels.problem import Tensors
 
-Tensors = tuple[torch.Tensor, ...]
 Run = Callable[..., Tensors]  # takes a, some columns of b, and the side inputs for those
 
 # A kernel keeps the product in registers. cuBLAS and ATen write it in fp32 too, so their chunks are narrower.

@@ -11,10 +11,7 @@ import torch
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.expr import ACC, ACCS, Expr
 from fusepass.epilogue.program import Output
-from fusepass.triton_kernels.problem import ALIGNMENT, Matrix, Problem
-
-Tensors = tuple[torch.Tensor, ...]
-Plan = Callable[..., Tensors]
+from fusepass.triton_kernels.problem import ALIGNMENT, Matrix, Plan, Problem, Tensors
 
 
 def plan(problem: Problem, pointwise: Callable[[Problem], Plan]) -> Plan:

@@ -18,21 +18,20 @@ from fusepass.epilogue.expr import ACC, call
 from fusepass.epilogue.primitives import CAST_TO
 from fusepass.epilogue.program import Output
 from fusepass.triton_kernels import choice, chunks, launch
-from fusepass.triton_kernels.chunks import Tensors
-from fusepass.triton_kernels.problem import Problem, describe
+from fusepass.triton_kernels.problem import Plan, Problem, Tensors, describe
 
 # Each chunk rounds the weight's gradient once more. An fp32 copy to add to would be as large as the logits.
-PARTS = 8
+ROW_PARTS = 8
 TILE_ROWS = 128
 
 
 def row_chunks(a: torch.Tensor) -> list[slice]:
     rows = a.shape[0]
-    height = max(-(-rows // PARTS), choice.SHORTEST_CHUNK if a.is_cuda else 1)
+    height = max(-(-rows // ROW_PARTS), choice.SHORTEST_CHUNK if a.is_cuda else 1)
     return chunks.between(*range(0, rows, height + -height % TILE_ROWS), rows) or [slice(0, 0)]
 
 
-def column_chunks(a: torch.Tensor, columns: int) -> list[slice]:
+def pieces(a: torch.Tensor, columns: int) -> list[slice]:
     if a.is_cuda:
         return chunks.between(0, chunks.aligned(columns), columns)
     return chunks.column_chunks(a, columns, chunks.PARTS)  # ATen holds each step of an epilogue in fp32
@@ -42,15 +41,15 @@ class KeptLogits:
     """Those of some rows: call `reduce`, and then `differentiate`."""
 
     def __init__(self, a: torch.Tensor, b: torch.Tensor) -> None:
-        self._operands, self._columns = (a, b), column_chunks(a, b.shape[1])
-        self._pieces = collections.deque[torch.Tensor]()
+        self._operands, self._columns = (a, b), pieces(a, b.shape[1])
+        self._logits = collections.deque[torch.Tensor]()
 
     def reduce(self, bound: Bound, sides: Sequence[torch.Tensor]) -> Tensors:
         def run(*inputs: torch.Tensor) -> Tensors:
             if launch.observers and launch.card_for(problem := keeping(bound, *inputs)):
                 launch.announce(problem)
             logits, *reductions = launch.planned(_keeping_plan, bound, *inputs)(*inputs)
-            self._pieces.append(logits)
+            self._logits.append(logits)
             return tuple(reductions)
 
         return chunks.forward(run, bound.epilogue, self._columns, *self._operands, *sides)
@@ -65,7 +64,7 @@ class KeptLogits:
         """As `chunks.backward`. The logits' gradient overwrites them."""
 
         def run(a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Tensors:
-            logits = self._pieces.popleft()
+            logits = self._logits.popleft()
             return launch.planned(_kept_plan, bound, logits, *sides)(logits, *sides, *[logits] * any(wanted))
 
         return chunks.backward(run, bound.epilogue, self._columns, wanted, *self._operands, *sides, onto=onto)
@@ -81,12 +80,12 @@ def keeping(bound: Bound, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
     return dataclasses.replace(describe(bound, (a, b), sides), kept=True)
 
 
-def _keeping_plan(bound: Bound, *inputs: torch.Tensor) -> launch.Plan:
+def _keeping_plan(bound: Bound, *inputs: torch.Tensor) -> Plan:
     problem = keeping(bound, *inputs)
     if card := launch.card_for(problem):
         return launch.plan_for(problem, choice.route(problem, card), card)
     return functools.partial(launch.in_aten, problem.bound)
 
 
-def _kept_plan(bound: Bound, logits: torch.Tensor, *sides: torch.Tensor) -> launch.Plan:
+def _kept_plan(bound: Bound, logits: torch.Tensor, *sides: torch.Tensor) -> Plan:
     return launch.plan_pointwise(bound.substituted(bound.epilogue.linear(ACC), ACC), logits, *sides)

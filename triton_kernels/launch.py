@@ -14,12 +14,10 @@ from fusepass.epilogue.evaluate import check_labels, evaluate, evaluate_product
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.triton_kernels import _torch, cards, choice, chunks
-from fusepass.triton_kernels.problem import ALIGNMENT, Problem, describe
+from fusepass.triton_kernels.problem import ALIGNMENT, Plan, Problem, describe
 from fusepass.triton_kernels.routes import CUBLAS, MEDIUM, Route, candidates
 
 MAX_PLANS = 1024
-
-Plan = Callable[..., tuple[torch.Tensor, ...]]
 
 # Each is told of every product that runs on a kernel, from any thread.
 observers: list[Callable[[Problem], None]] = []

@@ -12,11 +12,10 @@ import torch
 from fusepass.triton_kernels import _torch, _triton, cublas, pointwise
 from fusepass.triton_kernels.arguments import Launch
 from fusepass.triton_kernels.cards import INTERPRETER, Card
-from fusepass.triton_kernels.problem import Problem
+from fusepass.triton_kernels.problem import Plan, Problem
 from fusepass.triton_kernels.results import Results
 from fusepass.triton_kernels.routes import CUBLAS, Route
 
-Plan = Callable[..., tuple[torch.Tensor, ...]]  # takes the operands, then the sides
 Runner = Callable[[Sequence[torch.Tensor]], None]
 
 _compiling = threading.RLock()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +14,9 @@ from fusepass.epilogue.bind import Bound, side_shape
 from fusepass.epilogue.program import SideKind
 from fusepass.epilogue.text import EpilogueError
 from fusepass.triton_kernels import _torch
+
+Tensors = tuple[torch.Tensor, ...]
+Plan = Callable[..., Tensors]  # takes the operands, then the sides
 
 ALIGNMENT = 16  # bytes: what vector loads and TMA need
 _OVERHANG = 256  # the most that a tile reaches past a matrix's edge

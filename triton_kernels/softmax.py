@@ -15,7 +15,7 @@ from fusepass.epilogue.primitives import CAST_TO, exp
 from fusepass.epilogue.program import SOFTMAXES, Epilogue, Output
 from fusepass.triton_kernels import plans
 from fusepass.triton_kernels.cards import Card
-from fusepass.triton_kernels.problem import Matrix, Problem
+from fusepass.triton_kernels.problem import Matrix, Plan, Problem
 from fusepass.triton_kernels.routes import CUBLAS, Route
 
 _NORMALISED = {
@@ -25,7 +25,7 @@ _NORMALISED = {
 }
 
 
-def plan(problem: Problem, route: Route, card: Card) -> plans.Plan:
+def plan(problem: Problem, route: Route, card: Card) -> Plan:
     outputs = problem.bound.epilogue.outputs
     places = problem.bound.epilogue.positions(*SOFTMAXES)
     # After cuBLAS the reductions would take a pass of their own, and PyTorch's kernel needs none.
@@ -59,7 +59,7 @@ def with_reductions(problem: Problem, reduced: list[int]) -> Problem:
     return dataclasses.replace(problem, bound=bound.writing(outputs, dtypes))
 
 
-def _finish(problem: Problem, index: int, card: Card) -> plans.Plan:
+def _finish(problem: Problem, index: int, card: Card) -> Plan:
     kind, dtype = problem.bound.epilogue.outputs[index].kind, problem.bound.output_dtypes[index]
     epilogue = Epilogue(("column", "column"), (Output("store", call(CAST_TO[dtype], _NORMALISED[kind])),))
     bound = bind_types(epilogue, dtype, (Type(torch.float32),) * 2)

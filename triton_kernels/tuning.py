@@ -15,7 +15,7 @@ import torch
 
 from fusepass.triton_kernels import cards, choice, launch, routes, tuned
 from fusepass.triton_kernels.cards import Card
-from fusepass.triton_kernels.problem import Matrix, Problem
+from fusepass.triton_kernels.problem import Matrix, Plan, Problem
 from fusepass.triton_kernels.routes import Route
 from fusepass.triton_kernels.tuned import TuningError
 
@@ -109,7 +109,7 @@ def _times(problems: Sequence[Problem], card: Card) -> dict[Route, float | None]
     return {route: None if route in wrong else total for route, total in totals.items()}
 
 
-def _wrong(problem: Problem, contenders: Mapping[Route, launch.Plan]) -> set[Route]:
+def _wrong(problem: Problem, contenders: Mapping[Route, Plan]) -> set[Route]:
     """The routes with an output much further from ATen's than the cuBLAS route's is."""
     inputs = _inputs(problem, 0, exact=True)
     wanted = launch.in_aten(problem.bound, *inputs)

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils.checkpoint import CheckpointPolicy
 
-from fusepass._torch import enter_autocast, exit_autocast, size_hint
+from fusepass._torch import enter_autocast, exit_autocast, pytree
 from fusepass.early.calls import Head, LeftWhole, head_of, head_products
 from fusepass.early.lowering import becomes_tensor, is_plain, lower
-from fusepass.early.nodes import value
+from fusepass.early.nodes import name, value
 from fusepass.early.obstacles import has_special_autograd
 from fusepass.engine.effects import reads_metadata_only
 from fusepass.engine.nodes import graph_modules, val
@@ -25,6 +26,7 @@ from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.text import parse, to_text
 from fusepass.ops.ahead import LOSS
 from fusepass.ops.gemm import is_fused
+from fusepass.patterns.ahead import rows_and_depth
 from fusepass.patterns.heads import CROSS_ENTROPY, CROSS_ENTROPY_AHEAD, HEADS, LEFT_WHOLE
 from fusepass.patterns.products import is_product
 from fusepass.triton_kernels.choice import why_not_repeat
@@ -52,7 +54,19 @@ def fuse_heads(module: GraphModule, patterns: Sequence[Pattern], only_faster: bo
 
 
 def _trains(head: Head) -> bool:
-    return any(each.requires_grad for each in map(value, head.calls) if torch.is_tensor(each))
+    """Whether a gradient can come back to the head. A loss that is only logged gets none."""
+    outputs = [node for node in head.outputs if _needs_gradient(value(node))]
+    return any(not _ends_gradient(user) for node in outputs for user in node.users if user not in head.calls)
+
+
+def _needs_gradient(x: Any) -> bool:
+    return any(torch.is_tensor(each) and each.requires_grad for each in pytree.tree_leaves(x))
+
+
+def _ends_gradient(user: Node) -> bool:
+    return name(user) in ("item", "tolist") or (
+        torch.is_tensor(value(user)) and not value(user).requires_grad
+    )
 
 
 def _fuse(head: Head, patterns: Sequence[Pattern], only_faster: bool) -> None:
@@ -66,8 +80,8 @@ def _fuse(head: Head, patterns: Sequence[Pattern], only_faster: bool) -> None:
     if len(nodes) != 1 or not _epilogue(nodes[0]).needs_whole_rows:
         return
     if only_faster and _trains(head) and is_fused(nodes[0]):
-        a = val(nodes[0].all_input_nodes[0])
-        if reason := why_not_repeat(_epilogue(nodes[0]), size_hint(a.shape[-1]) or 0, a.device):
+        a = nodes[0].all_input_nodes[0]
+        if reason := why_not_repeat(_epilogue(nodes[0]), val(a).dtype, *rows_and_depth(a), val(a).device):
             raise LeftWhole(reason)
     _splice(graph, head)
 
@@ -99,6 +113,8 @@ def _splice(traced: Graph, head: Head) -> None:
                 if is_fused(node):
                     args = (*args[:-1], to_text(dataclasses.replace(_epilogue(node), autocast=False)))
                 made[node] = add(node.target, args, kwargs, node)
+                if node.target is LOSS:  # under a memory budget, its three products would be repeated
+                    made[node].meta["recompute"] = CheckpointPolicy.MUST_SAVE
         graph.call_function(exit_autocast, (region,))
     results: Any = map_arg(traced.output_node().args[0], made.__getitem__)
     for old, new in zip(head.outputs, results, strict=True):

@@ -102,7 +102,10 @@ def _part(rows: slice, kind: SideKind, x: Any) -> Any:
 def _joined(kind: str, *parts: Any) -> torch.Tensor | None:
     if parts[0] is None:
         return None
-    return functools.reduce(torch.add, parts) if kind == "colsum" else torch.cat(parts)
+    if kind == "colsum":
+        return functools.reduce(torch.add, parts)
+    # Row sums have a column for each chunk of columns, and a short last chunk of rows may have had fewer.
+    return torch.cat([part.sum(-1, keepdim=True) for part in parts] if kind == "rowsum" else parts)
 
 
 def with_grads_in_aten(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[torch.Tensor]:

@@ -47,9 +47,12 @@ def assert_right(results, a, b, sides, text):
     bound = bind(parse(text), a, b, sides)
     wanted = evaluate_product(unrounded(bound, torch.float64), a.double(), b.double(), sides)
     assert [(x.shape, x.dtype) for x in results] == bound.result_types((a.shape[0], b.shape[1]))
-    for got, want in zip(results, wanted, strict=True):
-        eps = 4 * torch.finfo(got.dtype).eps
-        torch.testing.assert_close(got.double(), want, rtol=eps, atol=eps * float(want.abs().max()))
+    # A sum over a whole vocabulary is off by more than a few eps in ATen too, so there ATen is the measure.
+    plain = evaluate_product(bound, a, b, sides) if b.shape[1] > 50_000 else wanted
+    for got, want, aten in zip(results, wanted, plain, strict=True):
+        eps, atens_error = 4 * torch.finfo(got.dtype).eps, float((aten - want).abs().max())
+        atol = eps * float(want.abs().max()) + 2 * atens_error * (got.dtype == F32)
+        torch.testing.assert_close(got.double(), want, rtol=eps, atol=atol)
 
 
 @pytest.mark.parametrize("name", TEXTS)
@@ -129,7 +132,7 @@ def as_on_a_card(a, columns):
 @pytest.mark.parametrize("route", [routes.CUBLAS, routes.MEDIUM, routes.WIDE, routes.TURNS], ids=str)
 def test_gradients_ahead_on_every_route(route, name, device, monkeypatch):
     monkeypatch.setattr(choice, "SHORTEST_CHUNK", 1)
-    monkeypatch.setattr(kept, "column_chunks", as_on_a_card)
+    monkeypatch.setattr(kept, "pieces", as_on_a_card)
     a, b, sides, text = call_of(name, BF16, 300, 145, 16, device)
     if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
         pytest.skip(f"this card does not run {route}")
@@ -159,7 +162,7 @@ def test_a_gradient_overwrites_the_kept_logits(device):
     a, b, sides, text = call_of("loss", BF16, 20, 64, 16, device)
     logits, factors = kept.KeptLogits(a, b), [None, *torch.randn(2, 20, 1, device=device)]
     results = logits.reduce(bind(parse(text), a, b, sides), sides)
-    (piece,) = logits._pieces
+    (piece,) = logits._logits
     assert torch.equal(piece, torch.addmm(sides[0], a, b))
     gradient, read = Differential(text, BF16, factors, [True, False, False, False], True).reading(
         sides, results, factors
@@ -221,8 +224,8 @@ def training_step(name, size, ahead):
         mock.patch.object(cards, "card_of", lambda device: H100),
         mock.patch.object(chunks, "wide_product", lambda a, b, total: a.new_empty(a.shape[0], b.shape[1])),
         mock.patch.object(torch.Tensor, "addmm_"),
-        mock.patch.object(kept, "column_chunks", as_on_a_card),
-        mock.patch.object(kept, "PARTS", 2),
+        mock.patch.object(kept, "pieces", as_on_a_card),
+        mock.patch.object(kept, "ROW_PARTS", 2),
         mock.patch.object(_triton, "ready", wraps=_triton.ready) as ready,
     ):
         wanted = [True, True, name == "loss", False]
