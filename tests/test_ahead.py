@@ -213,6 +213,16 @@ def test_a_loss_that_is_only_logged_takes_no_gradients(device):
     check("compile", model, inputs(device), {"matmul+bias+cross_entropy": 1}, {FUSED: 0, **NO_PRODUCT})
 
 
+@pytest.mark.gpu
+def test_as_cuda_graphs():
+    compiled = torch.compile(plain_loss, backend="fusepass", options={**ALWAYS, "triton.cudagraphs": True})
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same_step(compiled, plain_loss, inputs("cuda"))
+    assert fusepass.backend_report()[0]["fused"].endswith("cross_entropy+cross_entropy_grad")
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
 def test_a_label_out_of_range():
     *floats, y = inputs("cpu")
     with pytest.raises(IndexError, match=f"Target {CLASSES} is out of bounds"):
