@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import sys
 import time
@@ -15,6 +16,7 @@ import torch
 from bench import cases, contenders
 from bench.results import Results, load, save
 from bench.run import run
+from bench.stub import libraries
 from bench.table import tables
 
 
@@ -32,7 +34,12 @@ def _parser() -> argparse.ArgumentParser:
         help=f"what runs beside eager (default: {' '.join(contenders.DEFAULT[1:])})",
     )
     add("--max-autotune", action="store_true", help="add Inductor's max-autotune, which compiles slowly")
-    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the benchmark out")
+    add(
+        "--device",
+        choices=["cuda", "stub", "cpu"],
+        default="cuda",
+        help="stub takes memory, launches and CPU time with no card; cpu only tries the benchmark out",
+    )
     add("--timeout", type=float, default=300, help="seconds before a case fails (default: %(default)s)")
     add(
         "--out",
@@ -58,13 +65,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if results:
         _write(args.out, results)
     elif args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no CUDA card; --device cpu tries the benchmark out at tiny sizes")
+        parser.error("there is no CUDA card; --device stub takes the figures that need none")
     else:
         wanted = args.contenders + [contenders.AUTOTUNE] * args.max_autotune
-        results = run(selected, wanted, args.device, args.timeout, partial(_write, args.out))
+        with libraries.for_new_processes() if args.device == "stub" else contextlib.nullcontext():
+            results = run(selected, wanted, args.device, args.timeout, partial(_write, args.out))
     print(tables(results))
     print(f"{len(results['cases'])} measured, {len(results['failed'])} failed; written to {args.out}")
-    _draw(args.out, results)
+    if results["machine"]["device"] != "stub":  # it has no speed-ups to draw
+        _draw(args.out, results)
     return 1 if results["failed"] else 0
 
 

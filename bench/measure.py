@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -19,7 +20,7 @@ from bench.workloads import Tensors
 
 
 def measure(case: Case, wanted: Sequence[str], device: str) -> Figures:
-    _forget_earlier_cases()
+    forget_earlier_cases()
     trial = Trial(case, device)
     names = contenders.applicable(wanted, trial.module, case.dtype)
     figures: Figures = {name: {} for name in names}
@@ -27,16 +28,13 @@ def measure(case: Case, wanted: Sequence[str], device: str) -> Figures:
         steps, check = _checked_steps(trial, figures)
         runs = {name: partial(trial.rotate, step) for name, step in steps.items()}
         calls = 1 + len(trial.others)
-        _add(figures, "plain_us", timing.race(runs, calls, device))
+        add(figures, "plain_us", timing.race(runs, calls, device))
         if case.name == LINEAR.name and EXPORTED in names:
-            _add(figures, "host_us", _host_times(trial))
+            add(figures, "host_us", host_times(trial))
         if device == "cuda":
-            peaks = {name: cuda.peak_bytes(partial(step, trial.inputs)) for name, step in steps.items()}
-            returned = sum(result.nbytes for result in steps[EAGER](trial.inputs))
-            _add(figures, "peak_bytes", peaks)
-            _add(figures, "extra_bytes", {name: peak - returned for name, peak in peaks.items()})
+            add_memory(figures, steps, trial)
             replays = {name: _checked_replay(name, run, check) for name, run in runs.items()}
-            _add(figures, "graph_us", timing.race(replays, calls, device))
+            add(figures, "graph_us", timing.race(replays, calls, device))
     return figures
 
 
@@ -45,7 +43,7 @@ def first_call_seconds(case: Case, contender: str, device: str) -> float:
         return Trial(case, device).first_call(contender)[2]
 
 
-def _forget_earlier_cases() -> None:
+def forget_earlier_cases() -> None:
     torch.compiler.reset()  # the cases share their code, and with it Dynamo's recompile limit
     gc.collect()
     torch.cuda.empty_cache()
@@ -54,17 +52,29 @@ def _forget_earlier_cases() -> None:
 def _checked_steps(trial: Trial, figures: Figures) -> tuple[dict[str, Step], Check]:
     steps = {}
     for name, own in figures.items():
-        forward, results, own["first_call_s"] = trial.first_call(name)
-        steps[name] = trial.step(forward)
+        steps[name], results = first_step(trial, name, own)
         if name == EAGER:
             check = Check(trial.exact(), results)
         if name != PRODUCT:
             own["error"] = check(name, results)
-        if name in (BACKEND, EXPORTED):
-            report = fusepass.backend_report() if name == BACKEND else fusepass.explain(forward)
-            own["fused"] = [row["fused"] for row in report if row["fused"]]
-            own["not_fused"] = [row["reason"] for row in report if not row["fused"]]
     return steps, check
+
+
+def first_step(trial: Trial, name: str, own: dict[str, Any]) -> tuple[Step, Tensors]:
+    """The contender's step and its first results. Notes how long those took, and what was fused."""
+    forward, results, own["first_call_s"] = trial.first_call(name)
+    if name in (BACKEND, EXPORTED):
+        report = fusepass.backend_report() if name == BACKEND else fusepass.explain(forward)
+        own["fused"] = [row["fused"] for row in report if row["fused"]]
+        own["not_fused"] = [row["reason"] for row in report if not row["fused"]]
+    return trial.step(forward), results
+
+
+def add_memory(figures: Figures, steps: Mapping[str, Step], trial: Trial) -> None:
+    peaks = {name: cuda.peak_bytes(partial(step, trial.inputs)) for name, step in steps.items()}
+    returned = sum(result.nbytes for result in steps[EAGER](trial.inputs))
+    add(figures, "peak_bytes", peaks)
+    add(figures, "extra_bytes", {name: peak - returned for name, peak in peaks.items()})
 
 
 def _checked_replay(name: str, run: Callable[[], Tensors], check: Check) -> timing.Run:
@@ -75,12 +85,12 @@ def _checked_replay(name: str, run: Callable[[], Tensors], check: Check) -> timi
     return replay
 
 
-def _host_times(trial: Trial) -> dict[str, list[float]]:
+def host_times(trial: Trial) -> dict[str, list[float]]:
     eager = partial(trial.module.forward, *trial.inputs)
     fused = contenders.fused_call(trial.module, trial.inputs)
     return timing.host_race({EAGER: eager, EXPORTED: fused}, trial.device)
 
 
-def _add(figures: Figures, key: str, values: Mapping[str, object]) -> None:
+def add(figures: Figures, key: str, values: Mapping[str, object]) -> None:
     for name, value in values.items():
         figures[name][key] = value

@@ -26,7 +26,7 @@ class Results(TypedDict):
 
 def machine(device: str) -> dict[str, str]:
     found = {"device": device}
-    if device == "cuda":
+    if device != "cpu":
         found |= {"card": torch.cuda.get_device_name(), "CUDA": str(torch.version.cuda)}
     found |= {"CPU": _cpu_name(), "Python": platform.python_version(), "torch": str(torch.__version__)}
     # Triton's distribution has had several names, and only the whole models need transformers.

@@ -11,15 +11,15 @@ from tabulate import tabulate
 from bench.results import Figures, Results, describe, speedup
 from bench.targets import TARGETS, Verdict, judge
 
-CPU_WARNING = (
-    "A trial run on the CPU at tiny sizes, whatever the cases' names say: no measure of the kernels."
-)
+WARNINGS = {
+    "cpu": "A trial run on the CPU at tiny sizes, whatever the cases' names say: no measure of the kernels.",
+    "stub": "No kernel ran and no result was checked. Times are the CPU's, without a driver's share.",
+}
 
 
 def tables(results: Results) -> str:
     """The targets come last, where a terminal still shows them."""
-    on_cpu = results["machine"]["device"] == "cpu"
-    parts = [describe(results["machine"]), CPU_WARNING if on_cpu else ""]
+    parts = [describe(results["machine"]), WARNINGS.get(results["machine"]["device"], "")]
     parts += [_case(name, figures) for name, figures in results["cases"].items()]
     parts += [f"## {name}: FAILED\n\n```\n{error}```" for name, error in results["failed"].items()]
     verdicts = tabulate([judge(target, results) for target in TARGETS], Verdict._fields, "github")
@@ -49,6 +49,9 @@ def _row(name: str, figures: Figures) -> dict[str, str]:
         "plain, us": cell("plain_us", _time),
         "plain gain": gain("plain_us"),
         "host, us": cell("host_us", _time),
+        "CPU per step, us": cell("step_host_us", _time),
+        "CPU per op, us": cell("op_host_us", _time),
+        "launches": cell("launches", str),
         "first call, s": cell("first_call_s", "{:.1f}".format),
         "cold, s": cell("cold_s", "{:.1f}".format),
         "peak, MiB": cell("peak_bytes", lambda size: f"{size / 2**20:.1f}"),

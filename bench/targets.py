@@ -96,7 +96,7 @@ def judge(target: Target, results: Results) -> Verdict:
     """One case is enough to miss a target, but meeting it takes all of its cases."""
     every = {case.name for case in cases.QUICK} | results["cases"].keys() | results["failed"].keys()
     names = [target.case.name] if target.case else sorted(every - {case.name for case in target.apart_from})
-    measured = results["cases"] if results["machine"]["device"] == "cuda" else {}
+    measured = results["cases"] if results["machine"]["device"] != "cpu" else {}
     values = {
         name: value for name in names if (value := target.figure.of(measured.get(name, {}))) is not None
     }

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
+import torch
+
 from bench import cuda
 
 T = TypeVar("T")
@@ -35,7 +37,10 @@ class Worker:
 def _start(device: str, caches: str) -> None:
     for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FUSEPASS_CACHE_DIR"):
         os.environ[variable] = os.path.join(caches, variable.lower())
-    if device == "cuda":
+    if device == "stub":  # it has no cuDNN
+        torch.backends.cudnn.enabled = False
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    if device != "cpu":
         cuda.leave_default_stream()
         cuda.start_compiler()
 

@@ -1,4 +1,4 @@
-"""Makes the `offline` process treat CPU tensors as if they were on a card, whose driver is stub_cuda.c.
+"""Makes the `offline` process treat CPU tensors as if they were on a card, with the stub as driver.
 
 Everything from `launch.gemm` down to cuLaunchKernelEx is real: Triton's compiler, launcher and tensor maps.
 """
@@ -43,7 +43,6 @@ class Launched(NamedTuple):
 
 def install():
     state.library = ctypes.CDLL(f"{os.environ['TRITON_LIBCUDA_PATH']}/libcuda.so.1", ctypes.RTLD_GLOBAL)
-    ctypes.c_int.in_dll(state.library, "shared_bytes").value = H100.shared_bytes
     driver = CudaDriver()
     # Triton keeps compiled kernels by device number, so each kind of card gets its own.
     driver.get_current_device = lambda: state.card.capability

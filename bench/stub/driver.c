@@ -9,10 +9,12 @@
 #include "cuda.h"
 
 void (*on_launch)(const CUlaunchConfig *config, CUfunction function, void **parameters);
-int shared_bytes, maps_encoded;
+int shared_bytes = 232448, maps_encoded;
+long launches;
 static __thread CUcontext current;
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
+  launches++;
   if (on_launch) on_launch(config, function, parameters);
   return CUDA_SUCCESS;
 }
@@ -66,3 +68,10 @@ SUCCEEDS(cuModuleGetFunction, (CUfunction *function, CUmodule module, const char
 SUCCEEDS(cuModuleUnload, (CUmodule module), )
 SUCCEEDS(cuPointerGetAttribute, (void *value, CUpointer_attribute which, CUdeviceptr address), *(CUdeviceptr *)value = address)
 SUCCEEDS(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus *status), *status = CU_STREAM_CAPTURE_STATUS_NONE)
+
+/* Inductor has a launcher of its own, and torch asks about contexts. */
+SUCCEEDS(cuLaunchKernel, (CUfunction function, unsigned x, unsigned y, unsigned z, unsigned block_x, unsigned block_y,
+                          unsigned block_z, unsigned shared, CUstream stream, void **parameters, void **extra), launches++)
+SUCCEEDS(cuModuleLoad, (CUmodule *module, const char *path), *module = (CUmodule)1)
+SUCCEEDS(cuDeviceGetCount, (int *count), *count = 1)
+SUCCEEDS(cuDevicePrimaryCtxGetState, (CUdevice device, unsigned *flags, int *active), *flags = 0; *active = 1)
