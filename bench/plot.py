@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from bench import contenders
 from bench.results import Results, describe, speedup
-from bench.table import CPU_WARNING
+from bench.table import WARNINGS
 
 PANELS = {"graph_us": "CUDA graphs", "plain_us": "plain calls"}
 STYLES = {
@@ -33,7 +33,7 @@ def plot(results: Results, path: Path) -> None:
     panels[0].set_yticks(range(len(names)), names)
     panels[0].set_ylim(len(names) - 0.5, -0.5)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(STYLES))
-    figure.suptitle(describe(results["machine"]) + f"\n{CPU_WARNING}" * on_cpu, fontsize=9)
+    figure.suptitle(describe(results["machine"]) + f"\n{WARNINGS['cpu']}" * on_cpu, fontsize=9)
     figure.savefig(path, dpi=130)
 
 

@@ -46,6 +46,18 @@ def test_a_run_writes_its_files_and_outlives_a_failed_case(tmp_path, monkeypatch
     assert "--redraw" in capsys.readouterr().out
 
 
+def test_the_stub_card_gives_memory_and_launches_and_judges_no_speed(tmp_path):
+    options = ["--device", "stub", "--out", str(tmp_path), "--contenders", "fusepass-export"]
+    assert main([cases.LINEAR.name, *options]) == 0
+
+    figures = json.loads((tmp_path / "results.json").read_text())["cases"][cases.LINEAR.name]
+    tile = 8192 * 3072 * 2
+    found = {name: (own["launches"], own["peak_bytes"]) for name, own in figures.items()}
+    assert found == {"eager": (2, 2 * tile), "fusepass-export": (1, tile)}
+    table = (tmp_path / "results.md").read_text()
+    assert "No kernel ran" in table and table.count(NOT_MEASURED) == len(TARGETS)
+
+
 def test_runs_are_joined_and_redrawn_from_json(tmp_path):
     pytest.importorskip("matplotlib")
     paths = [tmp_path / "first.json", tmp_path / "second.json"]

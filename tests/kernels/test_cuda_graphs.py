@@ -1,0 +1,80 @@
+"""Whole training steps as CUDA graphs, from a cold cache, on the stub card. Its kernels compute nothing, so
+these check what is launched; test_gpu.py checks the numbers."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+
+import fusepass
+from bench import cases, cuda
+from bench.stub import libraries
+from bench.stub.measure import launches
+from bench.trial import Trial
+from fusepass.triton_kernels import launch
+
+# The Hopper kernel, a gated one, the cuBLAS route, and a loss that takes its gradients ahead.
+STEPS = [cases.GELU_MLP, cases.GATED, cases.GATED_LARGE, cases.TRAINED_LOSSES[0]]
+
+
+@pytest.fixture(scope="module")
+def on_stub(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stub_card")
+    caches = {name: str(folder / name) for name in ("FUSEPASS_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        # The process takes its environment when the first job starts it.
+        with mock.patch.dict(os.environ, libraries.with_card(folder) | caches):
+            pool.submit(cuda.leave_default_stream).result()
+        yield lambda function, *args: pool.submit(function, *args).result()
+
+
+def replayed_by_inductor(case):
+    torch.compiler.reset()
+    launch.forget_plans()
+    trial = Trial(case, "cuda")
+    step = trial.step(torch.compile(trial.module, backend="fusepass", mode="reduce-overhead"))
+    for _ in range(3):  # to compile, to record, and to replay
+        step(trial.inputs)
+    with mock.patch.object(
+        launch, "_signature", side_effect=AssertionError("a fused op ran outside the graph")
+    ):
+        step(trial.inputs)
+    fused = sum(row["fused"] is not None for row in fusepass.backend_report())
+    return fused, torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize(
+    ("case", "fused"), [(cases.GELU_MLP, 2), (cases.TRAINED_LOSSES[0], 1)], ids=["mlp", "loss"]
+)
+def test_reduce_overhead_replays_every_fused_op(case, fused, on_stub):
+    assert on_stub(replayed_by_inductor, case) == (fused, 0)
+
+
+def launched_cold_and_warm(case):
+    launch.forget_plans()
+    trial = Trial(case, "cuda")
+    trial.step(trial.module)(trial.inputs)  # cuBLAS cannot make its handles during capture
+    step = trial.step(fusepass.fuse(torch.export.export(trial.module, trial.inputs)).module())
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):
+        cold = launches(lambda: step(trial.inputs))
+    return cold, launches(lambda: step(trial.inputs)), len(launch._plans)
+
+
+@pytest.mark.parametrize("case", STEPS, ids=lambda case: case.name)
+def test_a_first_step_can_be_captured_and_launches_what_later_ones_do(case, on_stub):
+    cold, warm, plans = on_stub(launched_cold_and_warm, case)
+    assert cold == warm > plans >= 2
+
+
+def read_during_capture():
+    x = torch.ones(1, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x.item()
+
+
+def test_the_stub_refuses_a_wait_during_capture(on_stub):
+    with pytest.raises(RuntimeError, match="captur"):
+        on_stub(read_during_capture)
