@@ -7,6 +7,8 @@ from torch.export import Dim
 
 import fusepass
 from fusepass.testing import Recorder, assert_node_counts, count_nodes, verify
+from fusepass.triton_kernels import tuning
+from fusepass.triton_kernels.forms import library_calls
 from tests.helpers import ALWAYS, FUSED, ROUTES, check, epilogues, export, randn
 
 GATED = "fusepass.gated_epilogue"
@@ -136,6 +138,25 @@ def test_training_saves_no_more_than_unfused(model):
             sum(node.meta["val"].numel() for node in recorder.backward[0].graph.find_nodes(op="placeholder"))
         )
     assert saved[0] <= saved[1]
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(
+    ("act", "stored"),
+    [
+        *((act, torch.bfloat16) for act in (F.silu, F.gelu, F.mish, F.relu)),
+        # These jump, so their backward has to see the very numbers that the forward did.
+        *((act, torch.float32) for act in (F.hardswish, F.leaky_relu)),
+    ],
+)
+def test_an_exported_module_saves_two_tiles_and_stays_on_the_fused_kernel(act, stored, bias, device):
+    model, args = Gated(act, bias).to(device, torch.bfloat16), sample(device, torch.bfloat16)
+    with tuning.recording() as calls:
+        fusepass.fuse(export(model, *args)).module()(*args)
+    bound = calls[0].bound
+    assert bound.output_dtypes == (torch.bfloat16, stored, stored)
+    assert library_calls(bound) == ()
+    check("export", model, args, {GATED: 1})
 
 
 def test_different_inputs_are_not_one_gated_node(device):

@@ -30,6 +30,8 @@ from fusepass.epilogue.program import Epilogue, Output, SideKind
 
 # Past this many extra tiles it is cheaper to store the accumulator and repeat the pointwise steps.
 MAX_SAVED = 2
+# The steps that a rounding error can turn into a different gradient altogether.
+_JUMPS = frozenset({*COMPARISONS, "relu", "leaky_relu_slope", "hardswish_slope"})
 
 _X = leaf("x")
 # What a derivative can do to a constant gradient; a cast leaves it as it is.
@@ -128,9 +130,7 @@ def plan_forward(epilogue: Epilogue, wanted: tuple[bool, ...], dtype: torch.dtyp
     needs = _forward_values(roots, [grad for _, grad in seeds])
     tiles = {need: Output("store", need) for need in needs}
     if sum(tile not in outputs for tile in tiles.values()) > MAX_SAVED:
-        # Unrounded, so that the backward finds the very masks that the forward did.
-        wide = {acc: acc if dtype == torch.float64 else call("to_f32", acc) for acc in ACCS}
-        tiles = {acc: Output("store", wide[acc]) for acc in ACCS if acc in inputs(needs)}
+        tiles = _products(needs, dtype)
     outputs += [tile for tile in tiles.values() if tile not in outputs]
     stored = {value: Source("output", outputs.index(tile)) for value, tile in tiles.items()}
     reading = _reading(roots, epilogue, stored)
@@ -183,6 +183,17 @@ def _forward_values(roots: list[Expr], grads: list[Expr]) -> list[Expr]:
     on_grad, on_product = downstream(roots, grads), downstream(roots, ACCS)
     args = (arg for expr in walk(roots) if expr in on_grad for arg in expr.args)
     return list(dict.fromkeys(arg for arg in args if arg in on_product and arg not in on_grad))
+
+
+def _products(needs: list[Expr], dtype: torch.dtype) -> dict[Expr, Output]:
+    """The tiles from which the backward can compute these values again."""
+    read, on_product = [acc for acc in ACCS if acc in inputs(needs)], downstream(needs, ACCS)
+    if dtype != torch.float64 and any(step.op in _JUMPS for step in on_product):
+        # Unrounded, so that the backward finds the very masks that the forward did.
+        return {acc: Output("store", call("to_f32", acc)) for acc in read}
+    # Eager's gradients come from the rounded product too, and a tile in fp32 would rule out the fast forms.
+    repeated = Epilogue((), tuple(Output("store", need) for need in needs))
+    return {value: Output("store", value) for value in map(repeated.linear, read)}
 
 
 def _reading(roots: list[Expr], epilogue: Epilogue, stored: Mapping[Expr, Source]) -> list[Expr]:
