@@ -59,6 +59,11 @@ def was_written(tensor: torch.Tensor) -> bool:
     return tensor.is_inference() or tensor._version > 0
 
 
+def release_saved_tensors(ctx: Any) -> None:
+    """Frees them in the middle of a backward, unless the graph is retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
 def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether a kernel may read these tensors directly: they have memory, and nothing is tracing them."""
     return not torch._C._len_torch_dispatch_stack() and all(

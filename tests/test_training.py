@@ -6,11 +6,13 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import fusepass
 from fusepass.testing import Recorder, assert_node_counts, count_nodes, verify
-from tests.helpers import FUSED, check, export, mlp
+from tests.helpers import FUSED, check, export, mlp, randn
 
 each_route = pytest.mark.parametrize("route", ["export", "compile"])
 
@@ -75,6 +77,24 @@ def test_an_exported_module_saves_no_more_than_eager_and_can_be_checkpointed(act
     assert saved_bytes(fused, x) <= saved_bytes(model, x)
     found = torch.autograd.grad(checkpoint(fused, x, use_reentrant=False).sum(), x)
     torch.testing.assert_close(found, torch.autograd.grad(model(x).sum(), x))
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_an_exported_backward_frees_the_slope_before_its_products(retain, device, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # its frames hold tensors until they are collected
+    x, weight = randn((32, 16), (24, 16), device=device)
+    fused = fusepass.fuse(export(lambda x, weight: F.gelu(F.linear(x, weight)), x, weight)).module()
+    y, freed = fused(x, weight), []
+    slope = StorageWeakRef(y.grad_fn.saved_tensors[-1].untyped_storage())
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            freed.extend([slope.expired()] * (op is torch.ops.aten.mm.default))
+            return op(*args, **kwargs or {})
+
+    with Products():
+        y.backward(torch.ones_like(y), retain_graph=retain)
+    assert freed == [not retain] * 2
 
 
 @each_route

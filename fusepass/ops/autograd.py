@@ -59,10 +59,10 @@ class FusedProduct(torch.autograd.Function):
     def backward(ctx: Any, *result_grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         a, b, c, *saved = ctx.saved_tensors
-        count = len(ctx.plan.saved)
-        logit_grads = _through_softmaxes(ctx.epilogue, result_grads, saved[count:])
-        tensors, given = _backward_inputs(ctx, saved[:count], logit_grads)
-        grads = _pointwise_backward(plan_backward(ctx.epilogue, ctx.wanted, given, ctx.dtype), tensors)
+        grads = _through_epilogue(ctx, saved, result_grads)
+        # Eager has freed what its activation saved by the time that the products allocate.
+        del saved
+        _torch.release_saved_tensors(ctx)
         grad, grad2 = (None if each is None else each.to(ctx.dtype) for each in grads[:2])
         weight_grads = (
             _weight_gradient(each, a, ctx.batched) if wanted else None
@@ -87,6 +87,14 @@ def _places(epilogue: Epilogue) -> list[tuple[int, int | None]]:
         for at, parts in enumerate(epilogue.results)
         for half in range(len(parts))
     ]
+
+
+def _through_epilogue(ctx: Any, saved: Sequence[torch.Tensor], result_grads: Optionals) -> Optionals:
+    """The gradients of both products, then of each side input."""
+    count = len(ctx.plan.saved)
+    logit_grads = _through_softmaxes(ctx.epilogue, result_grads, saved[count:])
+    tensors, given = _backward_inputs(ctx, saved[:count], logit_grads)
+    return _pointwise_backward(plan_backward(ctx.epilogue, ctx.wanted, given, ctx.dtype), tensors)
 
 
 def _through_softmaxes(epilogue: Epilogue, grads: Optionals, results: Sequence[torch.Tensor]) -> Optionals:
