@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fusepass.epilogue.bind import Bound
-from fusepass.epilogue.expr import ACC, ACCS, Expr
+from fusepass.epilogue.expr import ACCS, Expr, inputs_of
 from fusepass.epilogue.program import Output
 from fusepass.triton_kernels.problem import ALIGNMENT, Matrix, Plan, Problem, Tensors
 
@@ -94,20 +94,36 @@ def _on_halves(problem: Problem) -> Problem:
 
 
 def _finish(problem: Problem, pointwise: Callable[[Problem], Plan]) -> Plan:
-    """A result that is the product itself is not written again."""
-    bound = problem.bound
-    written = list(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True))
-    itself = Output("store", ACC), bound.dtype
-    if itself not in written or bound.epilogue.joined:
+    """A result that is a product is not written again, and another may take the place of a product."""
+    bound, shape = problem.bound, problem.shape
+    if bound.epilogue.joined:
         return pointwise(problem)
-    del written[(at := written.index(itself))]
+    written = list(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True))
+    itself = [(Output("store", acc), bound.dtype) for acc in ACCS]
+    # For each result that is a product, in their order: its position, and the product's.
+    passed = sorted((written.index(each), product) for product, each in enumerate(itself) if each in written)
+    for at, _ in reversed(passed):
+        del written[at]
     if not written:
-        return lambda product, *sides: (product.resize_(problem.shape),)
-    rest = pointwise(dataclasses.replace(problem, bound=bound.writing(*zip(*written, strict=True))))
+        return lambda *tensors: tuple(tensors[product].resize_(shape) for _, product in passed)
+    left = bound.writing(*zip(*written, strict=True))
+    rest = pointwise(dataclasses.replace(problem, bound=left))
+    spare = _overwritten(left, kept=[product for _, product in passed])
 
-    def run(product: torch.Tensor, *others: torch.Tensor) -> Tensors:
-        results = rest(product, *others)
-        # Not a view, which autograd would forbid the caller to overwrite.
-        return *results[:at], product.resize_(problem.shape), *results[at:]
+    def run(*tensors: torch.Tensor) -> Tensors:
+        # Resized, because autograd would forbid the caller to overwrite a view.
+        results = list(rest(*tensors, *[tensors[product].resize_(shape) for product in spare]))
+        for at, product in passed:
+            results.insert(at, tensors[product].resize_(shape))
+        return tuple(results)
 
     return run
+
+
+def _overwritten(bound: Bound, kept: Sequence[int]) -> list[int]:
+    """The product that the first result is written over, if there is one."""
+    first = bound.epilogue.outputs[0]
+    if first.kind != "store" or bound.output_dtypes[0] != bound.dtype:
+        return []
+    # Only an element that the result is computed from is sure to be read before it is written.
+    return [at for at, acc in enumerate(ACCS) if at not in kept and acc in inputs_of(first.value)][:1]

@@ -1,5 +1,5 @@
 """A product that ends in a softmax: its kernel stores the logits with their row reductions, and a second
-step normalises them."""
+step normalises them in place."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def plan(problem: Problem, route: Route, card: Card) -> Plan:
         for index in reversed(places):
             if index in finishes:
                 *results, maximum, total = results
-                (results[index],) = finishes[index](results[index], maximum, total)
+                finishes[index](results[index], maximum, total, results[index])
             else:
                 results[index] = along_rows(outputs[index].kind, results[index])
         return tuple(results)

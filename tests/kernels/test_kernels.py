@@ -260,6 +260,27 @@ def test_cublas_returns_its_product_without_a_copy_and_only_once(device):
     assert products_in_cublas(a.view(2, 3, 7), b, sides, text) == (["addmm"], [False, True, False])
 
 
+@pytest.mark.parametrize("batch", [(), (2,)], ids=str)
+@pytest.mark.parametrize(
+    ("steps", "in_products"),
+    [
+        ("t0 = relu(acc); t1 = neg(acc); store t0; store t1; colsum acc", [True, False, False]),
+        ("t0 = relu(acc); t1 = to_f32(t0); store t1", [False]),
+        ("t0 = relu(acc); colsum t0; store t0", [False, False]),
+        ("t0 = relu(acc); store t0, acc", [False]),
+        ("t0 = mul(acc, acc2); store t0", [True]),
+        ("t0 = mul(acc, acc2); store acc; store t0", [True, True]),
+        ("t0 = mul(acc, acc2); store acc2; store t0; store acc", [True, False, True]),
+        ("t0 = neg(acc); store t0; store acc; colsum acc2", [False, True, False]),
+        ("store acc2; store acc", [True, True]),
+    ],
+)
+def test_cublas_route_keeps_results_where_its_products_are(steps, in_products, batch, device):
+    a, b, _, _, c = arguments("gated", F16, 70, 133, 8, device, batch=batch)
+    weights = [c.clone()] if "acc2" in steps else []
+    assert products_in_cublas(a, b, [], f"v1; {steps}", *weights)[1] == in_products
+
+
 @pytest.mark.parametrize("size", [(1, 16, 8), (5, 1, 8), (70, 133, 24)], ids=str)
 @pytest.mark.parametrize(
     ("name", "apart", "products"),
