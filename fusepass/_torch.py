@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -15,6 +15,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "pytree"]
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 OpOverloadPacket = torch._ops.OpOverloadPacket
 HigherOrderOperator = torch._ops.HigherOrderOperator
@@ -29,6 +31,7 @@ SOFTMAX_BACKWARD: dict[str, Any] = {
 
 # The calls by which Dynamo's graphs open and close an autocast region.
 enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autocast
+disable_dynamo = torch._disable_dynamo  # `torch.compiler.disable`, but it imports Dynamo only when called
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 # Outputs made under this guard carry no view history, so callers may write to them in place.
@@ -43,6 +46,18 @@ def redispatch(op: OpOverload, keys: KeySet, kernel: Callable[..., Any], *args: 
     keys = keys & _AFTER_AUTOGRAD
     with below_autograd():
         return kernel(op, *args) if keys.raw_repr() in _DEVICES_ONLY else op.redispatch(keys, *args)
+
+
+def untraced(function: F) -> F:
+    """Keeps Dynamo out of this function and all that it calls, at no cost to a call.
+
+    Code that Dynamo has skipped can call an op, and Dynamo would then trace the op's kernel, down into
+    Triton's compiler. `torch.compiler.disable` imports Dynamo, and adds microseconds to every call.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_transformed(tensors: Sequence[torch.Tensor]) -> bool:

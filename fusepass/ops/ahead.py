@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from fusepass._torch import untraced
 from fusepass.epilogue.bind import Bound, bind
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
 from fusepass.epilogue.program import SideKind
@@ -64,12 +65,14 @@ def _scaled(grad: torch.Tensor, scale: torch.Tensor, transposed: bool) -> torch.
     return (grad.to(scale.dtype) * scale).to(grad.dtype)
 
 
+@untraced
 def _loss(
     a: torch.Tensor, b: torch.Tensor, sides: Tensors, factors: Optionals, text: str
 ) -> list[torch.Tensor]:
     return list(LossAhead.apply(text, factors, a, b, *sides))
 
 
+@untraced
 def _in_chunks(
     a: torch.Tensor, b: torch.Tensor, sides: Tensors, factors: Optionals, wanted: Sequence[bool], text: str
 ) -> list[torch.Tensor]:

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from fusepass._torch import OpOverload
+from fusepass._torch import OpOverload, untraced
 from fusepass.epilogue.text import parse
 from fusepass.ops.gemm import LIBRARY, OVERLOADS
 
 
+@untraced
 def _autocast(op: OpOverload, device: str, *args: Any) -> Any:
     *operands, side, text = args
     # The bias needs no cast of its own: the `bias` step keeps the product's dtype.

@@ -56,6 +56,7 @@ class FusedProduct(torch.autograd.Function):
         return results[: len(returned)]
 
     @staticmethod
+    @_torch.disable_dynamo  # compiled autograd would trace the planning of the kernel
     def backward(ctx: Any, *result_grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         refuse_second_derivative()
         a, b, c, *saved = ctx.saved_tensors
@@ -157,6 +158,7 @@ def _weight_gradient(grad: torch.Tensor | None, a: torch.Tensor, batched: bool) 
     return (grad.reshape(rows, grad.shape[-1]).t() @ a.reshape(rows, a.shape[-1])).t()
 
 
+@_torch.untraced
 def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.Tensor | Tensors:
     a, b, *c, side, text = args
     tensors = (a, b, *c, *side)

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fusepass._torch import OpOverload
+from fusepass._torch import OpOverload, untraced
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
 from fusepass.epilogue.text import EpilogueError, parse
@@ -68,6 +68,7 @@ def as_returned(op: OpOverload, text: str, results: Tensors) -> torch.Tensor | T
     return results[0] if len(results) == 1 else results
 
 
+@untraced
 def _implementation(
     run: Callable[..., Tensors], op: OpOverload, a: torch.Tensor, b: torch.Tensor, *rest: Any
 ) -> Any:

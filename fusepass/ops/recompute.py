@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from fusepass._torch import untraced
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.recompute import plan_recompute
 from fusepass.epilogue.text import parse
@@ -56,6 +57,7 @@ class RecomputedProduct(torch.autograd.Function):
         return None, *(next(found) if flag else None for flag in wanted)
 
 
+@untraced
 def _in_chunks(
     a: torch.Tensor,
     b: torch.Tensor,
