@@ -8,6 +8,8 @@ import torch
 
 from bench.workloads import Tensors
 
+ATTEMPTS = 5
+
 
 def leave_default_stream() -> None:
     """The default stream cannot be captured, and a backward runs on the stream where its leaves were first
@@ -44,7 +46,17 @@ def seconds(run: Callable[[], object]) -> float:
 
 def peak_bytes(run: Callable[[], object]) -> int:
     """Above what was held before. Requested bytes, unlike allocated ones, do not depend on cached blocks."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    run()
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    # Autograd's thread lets go of a backward's gradients a moment after it has returned them. If that fell
+    # between two readings, the earlier one would be too high.
+    with torch.autograd.set_multithreading_enabled(False):
+        for _ in range(ATTEMPTS):
+            torch.cuda.reset_peak_memory_stats()
+            before = _requested("current")
+            run()
+            if _requested("current") == before:
+                return _requested("peak") - before
+    raise RuntimeError("what is allocated between steps keeps changing, so their peak cannot be told")
+
+
+def _requested(which: str) -> int:
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{which}"]
