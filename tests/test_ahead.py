@@ -84,6 +84,35 @@ def test_only_the_wanted_gradients_are_taken(trained, device):
     assert node.args[4] == [*(name in trained for name in "xwb"), False]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("trained", "smoothing", "masked"),
+    [
+        ("xwb", 0.2, slice(0)),
+        ("x", 0.0, slice(0)),
+        ("w", 0.0, slice(0)),
+        ("b", 0.0, slice(0)),
+        ("xwb", 0.0, slice(64)),
+        ("xwb", 0.0, slice(64, None)),
+    ],
+    ids=str,
+)
+def test_classes_past_the_last_aligned_one(trained, smoothing, masked, dtype, device):
+    *floats, y = inputs(device, dtype, classes=64 + 37)
+    floats[2].detach()[masked] = -torch.inf
+    allowed = floats[2].isfinite().nonzero()[:, 0]
+    floats = [x.requires_grad_(name in trained) for name, x in zip("xwb", floats, strict=True)]
+    labels = allowed[y % len(allowed)].index_fill(1, y.new_zeros(1), -100)
+    check("compile", with_options(label_smoothing=smoothing), (*floats, labels), AHEAD, NO_PRODUCT)
+
+
+def test_a_last_class_that_cancels_the_others_is_added_before_rounding(device):
+    x, w, b, y = inputs(device, torch.bfloat16, classes=64 + 1)
+    with torch.no_grad():  # all classes lean one way, which moves no logit
+        x[..., 0], w[:, 0] = 0, 64
+    check("compile", LOSSES["upcast"], (x, w, b, torch.full_like(y, 64)), AHEAD, NO_PRODUCT)
+
+
 def test_gradients_of_a_temperature_and_of_a_scale_for_each_row(device, monkeypatch):
     monkeypatch.setattr(chunks, "SMALLEST", 16 * 256)  # the last rows then have fewer chunks of columns
 

@@ -6,7 +6,7 @@ Splitting the columns lets each chunk write its own rows of the weight's gradien
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -55,25 +55,9 @@ def _results(
 
 def forward(
     run: Run, epilogue: Epilogue, chunks: list[slice], a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
-) -> Tensors:
-    parts = [_results(run, epilogue.sides, chunk, a, b, sides) for chunk in chunks]
-    if len(parts) == 1:
-        return parts[0]
-    return tuple(_joined(epilogue, [torch.cat(each, -1) for each in zip(*parts, strict=True)]))
-
-
-def _joined(epilogue: Epilogue, results: list[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """`results` have a column for each chunk where an output reduces the rows."""
-    for index, (output, result) in enumerate(zip(epilogue.outputs, results, strict=True)):
-        if output.kind == "rowmax":
-            maximum = result.amax(-1, keepdim=True)
-            # A chunk of nothing but -inf has NaN for its sums.
-            gaps, counts, result = result - maximum, result != -torch.inf, maximum
-        elif output.kind == "rowsumexp":
-            result = result.where(counts, 0) * gaps.exp()
-        elif output.kind == "rowshifted":
-            result = result.where(counts, 0) + results[index + 1] * gaps
-        yield result.sum(-1, keepdim=True) if output.kind in ("rowsum", "rowsumexp", "rowshifted") else result
+) -> list[Tensors]:
+    """The results of each chunk."""
+    return [_results(run, epilogue.sides, chunk, a, b, sides) for chunk in chunks]
 
 
 def backward(
@@ -84,27 +68,28 @@ def backward(
     a: torch.Tensor,
     b: torch.Tensor,
     *sides: torch.Tensor,
-    onto: torch.Tensor | None = None,
+    onto: Sequence[torch.Tensor | None] = (None, None),
 ) -> list[torch.Tensor | None]:
     """The gradients of a and b, then the epilogue's other outputs, with a column of row sums for each chunk.
 
     If a or b is wanted, the first output is the product's gradient, which is used up chunk by chunk.
-    `onto` is b's gradient from other rows, and is added to in place.
+    `onto` holds what other columns gave a's gradient and other rows b's. Those are added to in place.
+    The gradient of a is not rounded to 16 bits.
     """
     flat = a.reshape(a.shape[:-1].numel(), a.shape[-1])
-    grad_a, grad_b, others = None, None, []
+    (grad_a, earlier), grad_b, others = onto, None, []
     if wanted[1]:
-        grad_b = b.new_empty(b.shape[::-1]) if onto is None else onto.t()
+        grad_b = b.new_empty(b.shape[::-1]) if earlier is None else earlier.t()
     for chunk in chunks:
         results = list(_results(run, epilogue.sides, chunk, flat, b, sides))
         if wanted[0]:
             grad_a = wide_product(results[0], b[:, chunk].t(), grad_a)
         if grad_b is not None:
-            grad_b[chunk].addmm_(results[0].t(), flat, beta=0 if onto is None else 1)
+            grad_b[chunk].addmm_(results[0].t(), flat, beta=0 if earlier is None else 1)
         del results[: any(wanted)]  # so that the next chunk can have its memory
         others.append(results)
     return [
-        None if grad_a is None else grad_a.to(a.dtype),
+        grad_a,
         None if grad_b is None else grad_b.t(),
         *(torch.cat(each, -1) for each in zip(*others, strict=True)),
     ]

@@ -31,20 +31,27 @@ def row_chunks(a: torch.Tensor) -> list[slice]:
     return chunks.between(*range(0, rows, height + -height % TILE_ROWS), rows) or [slice(0, 0)]
 
 
+def odd_columns(columns: int) -> slice | None:
+    """Those past the last aligned one. All rows take them at once, to spare each chunk ten launches."""
+    return slice(chunks.aligned(columns), columns) if 0 < chunks.aligned(columns) < columns else None
+
+
 def pieces(a: torch.Tensor, columns: int) -> list[slice]:
     if a.is_cuda:
-        return chunks.between(0, chunks.aligned(columns), columns)
+        return [slice(0, columns)]
     return chunks.column_chunks(a, columns, chunks.PARTS)  # ATen holds each step of an epilogue in fp32
 
 
 class KeptLogits:
-    """Those of some rows: call `reduce`, and then `differentiate`."""
+    """Those of some rows and columns: call `reduce`, and then `differentiate`."""
 
-    def __init__(self, a: torch.Tensor, b: torch.Tensor) -> None:
-        self._operands, self._columns = (a, b), pieces(a, b.shape[1])
+    def __init__(self, a: torch.Tensor, b: torch.Tensor, columns: list[slice]) -> None:
+        self._operands, self._columns = (a, b), columns
         self._logits = collections.deque[torch.Tensor]()
 
-    def reduce(self, bound: Bound, sides: Sequence[torch.Tensor]) -> Tensors:
+    def reduce(self, bound: Bound, sides: Sequence[torch.Tensor]) -> list[Tensors]:
+        """The row reductions of each piece of the columns."""
+
         def run(*inputs: torch.Tensor) -> Tensors:
             if launch.observers and launch.card_for(problem := keeping(bound, *inputs)):
                 launch.announce(problem)
@@ -59,7 +66,7 @@ class KeptLogits:
         bound: Bound,
         wanted: tuple[bool, bool],
         sides: Sequence[torch.Tensor],
-        onto: torch.Tensor | None,
+        onto: Sequence[torch.Tensor | None],
     ) -> list[torch.Tensor | None]:
         """As `chunks.backward`. The logits' gradient overwrites them."""
 

@@ -11,10 +11,10 @@ import torch
 from fusepass.epilogue.bind import Bound, bind, bind_types
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import check_labels, evaluate, evaluate_product
-from fusepass.epilogue.program import Epilogue
+from fusepass.epilogue.program import ROW_REDUCTIONS, Epilogue
 from fusepass.epilogue.text import EpilogueError, parse
-from fusepass.triton_kernels import _torch, cards, choice, chunks
-from fusepass.triton_kernels.problem import ALIGNMENT, Plan, Problem, describe
+from fusepass.triton_kernels import _torch, cards, choice, chunks, joins
+from fusepass.triton_kernels.problem import ALIGNMENT, Plan, Problem, Tensors, describe
 from fusepass.triton_kernels.routes import CUBLAS, MEDIUM, Route, candidates
 
 MAX_PLANS = 1024
@@ -49,6 +49,20 @@ def announce(problem: Problem) -> None:
 def pointwise(x: torch.Tensor, sides: Sequence[torch.Tensor], epilogue: Epilogue) -> tuple[torch.Tensor, ...]:
     """Like `gemm`, with the accumulator read from x [..., N]."""
     return planned(_plan_unbound, epilogue, x, *sides)(x, *sides)
+
+
+def joined(epilogue: Epilogue, parts: Sequence[Tensors]) -> Tensors:
+    """The results of a product with row reductions, from those of each chunk of its columns."""
+    if len(parts) == 1:
+        return parts[0]
+    places = epilogue.positions(*ROW_REDUCTIONS)
+    join = joins.of_two(tuple(epilogue.outputs[index].kind for index in places))
+    reduced, *others = (tuple(part[index] for index in places) for part in parts)
+    for other in others:
+        reduced = pointwise(reduced[0], (*reduced[1:], *other), join)
+    found = dict(zip(places, reduced, strict=True))
+    outputs = enumerate(zip(*parts, strict=True))
+    return tuple(found[index] if index in found else torch.cat(each, -1) for index, each in outputs)
 
 
 def planned(make: Callable[..., Plan], work: Hashable, *tensors: torch.Tensor) -> Plan:
@@ -168,7 +182,7 @@ def _in_chunks(bound: Bound, route: Route | None) -> Plan:
 
     def plan(a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> tuple[torch.Tensor, ...]:
         columns = chunks.column_chunks(a, b.shape[1], chunks.PARTS_UNFUSED)
-        return chunks.forward(run, bound.epilogue, columns, a, b, *sides)
+        return joined(bound.epilogue, chunks.forward(run, bound.epilogue, columns, a, b, *sides))
 
     return plan
 

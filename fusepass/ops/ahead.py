@@ -27,7 +27,7 @@ from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.ops.differential import Differential, empty_gradients
 from fusepass.ops.gemm import LIBRARY, Tensors
 from fusepass.ops.gradients import Optionals, refuse_second_derivative
-from fusepass.triton_kernels import kept
+from fusepass.triton_kernels import kept, launch
 
 _ARGUMENTS = "Tensor a, Tensor b, Tensor[] side, Tensor?[] factors"
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
@@ -80,29 +80,54 @@ def _in_chunks(
     check_labels(bound.epilogue, sides, b.shape[1], at_once=a.is_cpu)
     differential = Differential(text, a.dtype, factors, wanted, logarithmic=True)
     flat = a.reshape(a.shape[:-1].numel(), a.shape[-1])
-    results, found, grad_b = [], [], None
     with torch.autocast(a.device.type, enabled=False):
-        for rows in kept.row_chunks(flat):
-            logits = kept.KeptLogits(flat[rows], b)
-            own = list(map(functools.partial(_part, rows), bound.epilogue.sides, sides))
-            results.append(logits.reduce(bound, own))
-            gradient, read = differential.reading(
-                own, results[-1], [_part(rows, "column", x) for x in factors]
-            )
-            grad_a, grad_b, *others = logits.differentiate(gradient, differential.operands, read, grad_b)
-            found.append((grad_a, *others))
+        results, grads = _by_rows(bound, differential, flat, b, sides, factors)
+    return [*(x.view(*a.shape[:-1], 1) for x in results), *differential.gradients(grads, (a, b, *sides))]
+
+
+def _by_rows(
+    bound: Bound,
+    differential: Differential,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    sides: Tensors,
+    factors: Optionals,
+) -> tuple[list[torch.Tensor], Optionals]:
+    """The epilogue's results, and the gradients as `chunks.backward` has them."""
+
+    def own(rows: slice) -> list[Any]:
+        return list(map(functools.partial(_part, rows), bound.epilogue.sides, sides))
+
+    def differentiate(logits: kept.KeptLogits, rows: slice, results: Any, *onto: Any) -> list[Any]:
+        gradient, read = differential.reading(own(rows), results, [_part(rows, "column", x) for x in factors])
+        return logits.differentiate(gradient, differential.operands, read, onto)
+
+    odd, every = kept.odd_columns(b.shape[1]), slice(None)
+    last = kept.KeptLogits(a, b, [odd] if odd else [])
+    of_last, parts, found, grad_b = last.reduce(bound, own(every)), [], [], None
+    for rows in kept.row_chunks(a):
+        logits = kept.KeptLogits(a[rows], b, kept.pieces(a[rows], odd.start if odd else b.shape[1]))
+        pieces = logits.reduce(bound, own(rows)) + [tuple(x[rows] for x in each) for each in of_last]
+        parts.append(launch.joined(bound.epilogue, pieces))
+        grad_a, grad_b, *others = differentiate(logits, rows, parts[-1], None, grad_b)
+        if grad_a is not None and not odd:  # else rounding waits for the odd columns, which may cancel it
+            grad_a = grad_a.to(a.dtype)
+        found.append((grad_a, *others))
+    results = [torch.cat(each) for each in zip(*parts, strict=True)]
     grad_a, *others = map(_joined, ["store", *(kind for kind, _ in differential.others)], *found)
-    return [
-        *(torch.cat(each).view(*a.shape[:-1], 1) for each in zip(*results, strict=True)),
-        *differential.gradients([grad_a, grad_b, *others], (a, b, *sides)),
-    ]
+    if odd:
+        if grad_b is not None:
+            grad_b[:, odd].zero_()
+        grad_a, grad_b, *more = differentiate(last, every, results, grad_a, grad_b)
+        others = [torch.cat(pair, -1) for pair in zip(others, more, strict=True)]
+    return results, [grad_a, grad_b, *others]
 
 
 def _part(rows: slice, kind: SideKind, x: Any) -> Any:
     return x if x is None or kind in ("row", "scalar") else x.reshape(-1, 1)[rows]
 
 
-def _joined(kind: str, *parts: Any) -> torch.Tensor | None:
+def _joined(kind: str, *parts: Any) -> Any:
     if parts[0] is None:
         return None
     if kind == "colsum":

@@ -4,17 +4,18 @@ these check what is launched; test_gpu.py checks the numbers."""
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 
 import fusepass
-from bench import cases, cuda
+from bench import cases, cuda, workloads
 from bench.stub import libraries
 from bench.stub.measure import launches
 from bench.trial import Trial
-from fusepass.triton_kernels import launch
+from fusepass.triton_kernels import kept, launch
 
 # The Hopper kernel, a gated one, the cuBLAS route, and a loss that takes its gradients ahead.
 STEPS = [cases.GELU_MLP, cases.GATED, cases.GATED_LARGE, cases.TRAINED_LOSSES[0]]
@@ -67,6 +68,21 @@ def launched_cold_and_warm(case):
 def test_a_first_step_can_be_captured_and_launches_what_later_ones_do(case, on_stub):
     cold, warm, plans = on_stub(launched_cold_and_warm, case)
     assert cold == warm > plans >= 2
+
+
+def launched_by_a_loss(classes):
+    trial = Trial(
+        cases.TRAINED_LOSSES[0]._replace(build=partial(workloads.head, "loss", 8192, 768, classes)), "cuda"
+    )
+    step = partial(trial.step(torch.compile(trial.module, backend="fusepass", dynamic=False)), trial.inputs)
+    step()
+    return launches(step)
+
+
+def test_an_odd_number_of_classes_costs_each_chunk_one_launch(on_stub):
+    odd, aligned = (on_stub(launched_by_a_loss, classes) for classes in (50_257, 50_304))
+    once = 12  # the product, reductions and gradients of the last 17 classes, for all rows
+    assert aligned < odd <= aligned + kept.ROW_PARTS + once
 
 
 def read_during_capture():

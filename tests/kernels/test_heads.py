@@ -125,7 +125,7 @@ def test_backward_takes_the_forwards_route_in_chunks(route, device, monkeypatch)
 
 
 def as_on_a_card(a, columns):
-    return chunks.between(0, chunks.aligned(columns), columns)
+    return [slice(0, columns)]
 
 
 @pytest.mark.parametrize("name", ["loss", "bare", "smoothed"])
@@ -160,15 +160,15 @@ def assert_gradients_ahead(a, b, sides, text):
 
 def test_a_gradient_overwrites_the_kept_logits(device):
     a, b, sides, text = call_of("loss", BF16, 20, 64, 16, device)
-    logits, factors = kept.KeptLogits(a, b), [None, *torch.randn(2, 20, 1, device=device)]
-    results = logits.reduce(bind(parse(text), a, b, sides), sides)
+    logits, factors = kept.KeptLogits(a, b, [slice(0, 64)]), [None, *torch.randn(2, 20, 1, device=device)]
+    (results,) = logits.reduce(bind(parse(text), a, b, sides), sides)
     (piece,) = logits._logits
     assert torch.equal(piece, torch.addmm(sides[0], a, b))
     gradient, read = Differential(text, BF16, factors, [True, False, False, False], True).reading(
         sides, results, factors
     )
-    grad_a, _ = logits.differentiate(gradient, (True, False), read, None)
-    torch.testing.assert_close(grad_a, (piece.float() @ b.T.float()).to(BF16))
+    grad_a, _ = logits.differentiate(gradient, (True, False), read, (None, None))
+    torch.testing.assert_close(grad_a, piece.float() @ b.T.float())
 
 
 def sketch(name, dtype, *size):
