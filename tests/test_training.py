@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import fusepass
 from fusepass.testing import Recorder, assert_node_counts, count_nodes, verify
-from tests.helpers import FUSED, check, export, mlp, randn
+from tests.helpers import FUSED, check, epilogues, export, mlp, randn
 
 each_route = pytest.mark.parametrize("route", ["export", "compile"])
 
@@ -120,6 +120,57 @@ def test_autocast_with_a_gradient_scaler(route, device):
     assert count() == 1
     assert 2**12 < scales[0] == scales[1] < 2**22
     torch.testing.assert_close(list(model.parameters()), list(eager.parameters()), atol=1e-4, rtol=1e-3)
+
+
+SCALED = {
+    "slopes saved": lambda x, w, v, q: (F.silu(x @ w) * q).half(),
+    "products saved": lambda x, w, v, q: (F.silu(x @ w) * (x @ v) * q).half(),
+    "fp32 product": lambda x, w, v, q: (x.float() @ w.float() + q).relu().half(),
+}
+
+
+@pytest.mark.parametrize("shape", [(8,), (32, 1), (32, 8), (1,)], ids=["row", "column", "tile", "scalar"])
+@pytest.mark.parametrize("name", SCALED)
+def test_an_fp32_input_gets_a_gradient_past_the_range_of_fp16(name, shape, device):
+    x, w, v = (
+        x.abs() for x in randn((32, 16), (16, 8), (16, 8), device=device, dtype=torch.float16, grad=False)
+    )
+    args = x, w, v, torch.full(shape, 0.01, device=device, requires_grad=True)
+    fused = fusepass.fuse(export(SCALED[name], *args)).module()
+    assert len(epilogues(fused)) == 1
+    upstream = x.new_full((32, 8), 30_000)
+    found, eager = (torch.autograd.grad(run(*args), args[-1], upstream) for run in (fused, SCALED[name]))
+    torch.testing.assert_close(found, eager, atol=0, rtol=4 * torch.finfo(torch.float16).eps)
+
+
+@pytest.mark.parametrize("with_loss", [False, True])
+def test_a_scalars_gradient_may_cancel_between_columns_that_overflow(with_loss, device):
+    def model(x, w, p):
+        logits = (x @ w * p).relu()
+        return logits, *[logits.logsumexp(-1)] * with_loss
+
+    x, w = (torch.ones(shape, device=device, dtype=torch.float16) for shape in ((256, 4), (4, 2)))
+    p = torch.ones((), device=device, requires_grad=True)
+    fused = fusepass.fuse(export(model, x, w, p)).module()
+    assert ["rowmax" in text for text in epilogues(fused)] == [with_loss]
+    upstream = x.new_tensor([100, -99]).expand(256, 2)
+    assert torch.autograd.grad(fused(x, w, p)[0], p, upstream)[0] == 256 * 4
+
+
+@pytest.mark.parametrize("act", [F.silu, F.hardswish])
+def test_a_returned_product_that_eager_does_not_keep_may_be_overwritten(act, device):
+    def model(x, w, v):
+        up = (x @ v).float()
+        return act(x @ w) * (up + 1), up
+
+    def gradients(run):
+        y, up = run(*args)
+        return torch.autograd.grad((y + up.mul_(2)).sum(), args)
+
+    args = randn((8, 8), (8, 8), (8, 8), device=device)
+    fused = fusepass.fuse(export(model, *args)).module()
+    assert_node_counts(fused, {"fusepass.gated_epilogue": 1})
+    torch.testing.assert_close(gradients(fused), gradients(model))
 
 
 @each_route

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from fusepass.epilogue.dtypes import Type, infer
 from fusepass.epilogue.expr import (
     ACC,
     ACCS,
@@ -55,7 +56,7 @@ class Forward(NamedTuple):
     saved: tuple[Source, ...]
     differentiable: tuple[bool, ...]  # for each original output
     stored: Mapping[Expr, Source]
-    # Side inputs that eager would not have saved. The program is free to overwrite those before the backward.
+    # What eager would not have saved. The program is free to overwrite that before the backward.
     copied: frozenset[Source]
 
 
@@ -137,22 +138,30 @@ def plan_forward(epilogue: Epilogue, wanted: tuple[bool, ...], dtype: torch.dtyp
     read = [each.value for each in inputs(reading)]
     on_grad = downstream(reading, [grad for _, grad in seeds])
     repeated = inputs(step for step in walk(reading) if step.args and step not in on_grad)
+    returned = [
+        at for value, at in stored.items() if at.position < len(epilogue.outputs) and value not in needs
+    ]
     return Forward(
         dataclasses.replace(epilogue, outputs=tuple(outputs)),
         tuple(source for source in read if source.kind != "grad"),
         tuple(Source("grad", index) in read for index in range(len(epilogue.outputs))),
         stored,
-        frozenset(each.value for each in repeated if each.value.kind == "side"),
+        frozenset([*returned, *(each.value for each in repeated if each.value.kind == "side")]),
     )
 
 
 @functools.lru_cache(maxsize=256)
 def plan_backward(
-    epilogue: Epilogue, wanted: tuple[bool, ...], given: tuple[bool, ...], dtype: torch.dtype
+    epilogue: Epilogue,
+    wanted: tuple[bool, ...],
+    given: tuple[bool, ...],
+    dtype: torch.dtype,
+    side_types: tuple[Type, ...],
 ) -> Backward:
     """`given` says which outputs received a gradient; `dtype` is the product's."""
     stored = plan_forward(epilogue, wanted, dtype).stored
     kinds: list[SideKind] = ["tile", "tile", *epilogue.sides]
+    wide = _with_fp32_gradient(epilogue, dtype, side_types)
     outputs: dict[Output, int] = {}
     results: list[int | Source | None] = []
     for index, grad in enumerate(_gradients(_seeds(epilogue, given), wanted)):
@@ -164,9 +173,25 @@ def plan_backward(
             (grad,) = _reading([grad], epilogue, stored)
             if index < len(ACCS) and dtype in CAST_TO:
                 grad = call(CAST_TO[dtype], grad)
+            elif index - len(ACCS) in wide:
+                grad = call("to_f32", grad)
             output = Output("colsum" if kinds[index] in ("row", "scalar") else "store", grad)
             results.append(outputs.setdefault(output, len(outputs)))
     return Backward(*_number_inputs(list(outputs), epilogue), tuple(results))
+
+
+def _with_fp32_gradient(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, ...]) -> list[int]:
+    """The side inputs whose gradient, in the dtype of its terms, could overflow where eager's does not.
+
+    Eager gives it the dtype of the steps that read the input, and sums a scalar's at once, not by columns.
+    """
+    known = dict.fromkeys(ACCS, Type(dtype)) | dict(zip(epilogue.side_kinds, side_types, strict=True))
+    types, wide = infer(epilogue.values, known), []
+    for index, kind in enumerate(epilogue.sides):
+        read_as = {types[step].dtype for step in epilogue.steps if side(index) in step.args}
+        if torch.float64 not in read_as and (torch.float32 in read_as or kind == "scalar"):
+            wide.append(index)
+    return wide
 
 
 def _seeds(epilogue: Epilogue, given: Iterable[bool]) -> list[tuple[Expr, Expr]]:

@@ -41,9 +41,10 @@ def plan_recompute(
     With `logarithmic`, the gradient that comes with a `rowsumexp` is that of its logarithm.
     """
     grads = gradients(_seeds(forward, given, logarithmic), [ACC, *forward.side_kinds])
+    if dtype in CAST_TO:  # if only 16-bit results have a gradient, a side input's could overflow otherwise
+        casts = [CAST_TO[dtype], *["to_f32"] * len(forward.sides)]
+        grads = [grad and call(cast, grad) for cast, grad in zip(casts, grads, strict=True)]
     kinds: list[OutputKind] = ["store", *(_GATHERED.get(kind, "store") for kind in forward.sides)]
-    if grads[0] is not None and dtype in CAST_TO:
-        grads[0] = call(CAST_TO[dtype], grads[0])
     outputs: list[Output] = []
     results: list[int | None] = []
     for kind, grad, flag in zip(kinds, grads, wanted, strict=True):

@@ -48,6 +48,7 @@ class FusedProduct(torch.autograd.Function):
         )
         ctx.plan, ctx.dtype, ctx.shape = plan, a.dtype, (*a.shape[:-1], b.shape[-1])
         ctx.batched, ctx.side_shapes = b.dim() > 2, [side.shape for side in sides]
+        ctx.side_types = tuple(map(type_of, sides))
         ctx.set_materialize_grads(False)
         returned = list(zip(results, ctx.epilogue.results, strict=False))
         ctx.mark_non_differentiable(
@@ -95,7 +96,8 @@ def _through_epilogue(ctx: Any, saved: Sequence[torch.Tensor], result_grads: Opt
     count = len(ctx.plan.saved)
     logit_grads = _through_softmaxes(ctx.epilogue, result_grads, saved[count:])
     tensors, given = _backward_inputs(ctx, saved[:count], logit_grads)
-    return _pointwise_backward(plan_backward(ctx.epilogue, ctx.wanted, given, ctx.dtype), tensors)
+    plan = plan_backward(ctx.epilogue, ctx.wanted, given, ctx.dtype, ctx.side_types)
+    return _pointwise_backward(plan, tensors)
 
 
 def _through_softmaxes(epilogue: Epilogue, grads: Optionals, results: Sequence[torch.Tensor]) -> Optionals:
