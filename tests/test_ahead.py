@@ -92,13 +92,13 @@ def test_only_the_wanted_gradients_are_taken(trained, device):
         ("x", 0.0, slice(0)),
         ("w", 0.0, slice(0)),
         ("b", 0.0, slice(0)),
-        ("xwb", 0.0, slice(64)),
-        ("xwb", 0.0, slice(64, None)),
+        ("xwb", 0.0, slice(256)),
+        ("xwb", 0.0, slice(256, None)),
     ],
     ids=str,
 )
 def test_classes_past_the_last_aligned_one(trained, smoothing, masked, dtype, device):
-    *floats, y = inputs(device, dtype, classes=64 + 37)
+    *floats, y = inputs(device, dtype, classes=256 + 37)
     floats[2].detach()[masked] = -torch.inf
     allowed = floats[2].isfinite().nonzero()[:, 0]
     floats = [x.requires_grad_(name in trained) for name, x in zip("xwb", floats, strict=True)]
@@ -106,11 +106,12 @@ def test_classes_past_the_last_aligned_one(trained, smoothing, masked, dtype, de
     check("compile", with_options(label_smoothing=smoothing), (*floats, labels), AHEAD, NO_PRODUCT)
 
 
-def test_a_last_class_that_cancels_the_others_is_added_before_rounding(device):
-    x, w, b, y = inputs(device, torch.bfloat16, classes=64 + 1)
+@pytest.mark.parametrize("aligned", [64, 256], ids=["with each chunk", "once"])
+def test_a_last_class_that_cancels_the_others_is_added_before_rounding(aligned, device):
+    x, w, b, y = inputs(device, torch.bfloat16, classes=aligned + 1)
     with torch.no_grad():  # all classes lean one way, which moves no logit
         x[..., 0], w[:, 0] = 0, 64
-    check("compile", LOSSES["upcast"], (x, w, b, torch.full_like(y, 64)), AHEAD, NO_PRODUCT)
+    check("compile", LOSSES["upcast"], (x, w, b, torch.full_like(y, aligned)), AHEAD, NO_PRODUCT)
 
 
 def test_gradients_of_a_temperature_and_of_a_scale_for_each_row(device, monkeypatch):

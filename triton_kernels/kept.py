@@ -31,14 +31,19 @@ def row_chunks(a: torch.Tensor) -> list[slice]:
     return chunks.between(*range(0, rows, height + -height % TILE_ROWS), rows) or [slice(0, 0)]
 
 
-def odd_columns(columns: int) -> slice | None:
-    """Those past the last aligned one. All rows take them at once, to spare each chunk ten launches."""
-    return slice(chunks.aligned(columns), columns) if 0 < chunks.aligned(columns) < columns else None
+def odd_columns(depth: int, columns: int) -> slice | None:
+    """Those past the last aligned one, if all rows take them at once, which spares each chunk ten launches.
+
+    The input's gradient then waits in fp32. A deep product has no room for that, and outlasts the launches.
+    """
+    has_room = 2 * depth <= columns // ROW_PARTS  # it takes at most half a chunk of logits more
+    start = chunks.aligned(columns)
+    return slice(start, columns) if has_room and 0 < start < columns else None
 
 
 def pieces(a: torch.Tensor, columns: int) -> list[slice]:
     if a.is_cuda:
-        return [slice(0, columns)]
+        return chunks.between(0, chunks.aligned(columns), columns)
     return chunks.column_chunks(a, columns, chunks.PARTS)  # ATen holds each step of an epilogue in fp32
 
 

@@ -102,7 +102,7 @@ def _by_rows(
         gradient, read = differential.reading(own(rows), results, [_part(rows, "column", x) for x in factors])
         return logits.differentiate(gradient, differential.operands, read, onto)
 
-    odd, every = kept.odd_columns(b.shape[1]), slice(None)
+    odd, every = kept.odd_columns(*b.shape), slice(None)
     last = kept.KeptLogits(a, b, [odd] if odd else [])
     of_last, parts, found, grad_b = last.reduce(bound, own(every)), [], [], None
     for rows in kept.row_chunks(a):

@@ -70,19 +70,25 @@ def test_a_first_step_can_be_captured_and_launches_what_later_ones_do(case, on_s
     assert cold == warm > plans >= 2
 
 
-def launched_by_a_loss(classes):
+def taken_by_a_loss(measure, hidden, classes):
+    torch.compiler.reset()
     trial = Trial(
-        cases.TRAINED_LOSSES[0]._replace(build=partial(workloads.head, "loss", 8192, 768, classes)), "cuda"
+        cases.TRAINED_LOSSES[0]._replace(build=partial(workloads.head, "loss", 8192, hidden, classes)), "cuda"
     )
     step = partial(trial.step(torch.compile(trial.module, backend="fusepass", dynamic=False)), trial.inputs)
     step()
-    return launches(step)
+    return measure(step)
 
 
 def test_an_odd_number_of_classes_costs_each_chunk_one_launch(on_stub):
-    odd, aligned = (on_stub(launched_by_a_loss, classes) for classes in (50_257, 50_304))
+    odd, aligned = (on_stub(taken_by_a_loss, launches, 768, classes) for classes in (50_257, 50_304))
     once = 12  # the product, reductions and gradients of the last 17 classes, for all rows
     assert aligned < odd <= aligned + kept.ROW_PARTS + once
+
+
+def test_an_odd_number_of_classes_costs_a_deep_product_no_memory(on_stub):
+    odd, aligned = (on_stub(taken_by_a_loss, cuda.peak_bytes, 4096, classes) for classes in (32_001, 32_064))
+    assert odd <= aligned
 
 
 def read_during_capture():
