@@ -120,11 +120,16 @@ def _check_side(index: int, kind: SideKind, tensor: torch.Tensor, rows: int, col
         )
 
 
-@functools.lru_cache(maxsize=1024)
-def bind_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, ...]) -> Bound:
+def step_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, ...]) -> dict[Expr, Type]:
+    """The type of each of the epilogue's values, for a product of this dtype."""
     known = dict.fromkeys(ACCS, Type(dtype)) | {side(index): each for index, each in enumerate(side_types)}
     known |= {name: Type(torch.bool) for name, kind in epilogue.side_kinds.items() if kind == "labels"}
-    types = infer(epilogue.values, known)
+    return infer(epilogue.values, known)
+
+
+@functools.lru_cache(maxsize=1024)
+def bind_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, ...]) -> Bound:
+    types = step_types(epilogue, dtype, side_types)
     settled = fold(epilogue.values, lambda expr, args: _settle(expr, args, types))
     outputs, dtypes = [], []
     for kind, value in epilogue.outputs:

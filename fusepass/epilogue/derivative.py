@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from fusepass.epilogue.dtypes import Type, infer
+from fusepass.epilogue.bind import step_types
+from fusepass.epilogue.dtypes import Type
 from fusepass.epilogue.expr import (
     ACC,
     ACCS,
@@ -185,8 +186,7 @@ def _with_fp32_gradient(epilogue: Epilogue, dtype: torch.dtype, side_types: tupl
 
     Eager gives it the dtype of the steps that read the input, and sums a scalar's at once, not by columns.
     """
-    known = dict.fromkeys(ACCS, Type(dtype)) | dict(zip(epilogue.side_kinds, side_types, strict=True))
-    types, wide = infer(epilogue.values, known), []
+    types, wide = step_types(epilogue, dtype, side_types), []
     for index, kind in enumerate(epilogue.sides):
         read_as = {types[step].dtype for step in epilogue.steps if side(index) in step.args}
         if torch.float64 not in read_as and (torch.float32 in read_as or kind == "scalar"):
