@@ -125,7 +125,7 @@ def test_backward_takes_the_forwards_route_in_chunks(route, device, monkeypatch)
 
 
 def as_on_a_card(a, columns):
-    return [slice(0, columns)]
+    return chunks.between(0, chunks.aligned(columns), columns)
 
 
 @pytest.mark.parametrize("name", ["loss", "bare", "smoothed"])
