@@ -1,10 +1,13 @@
 """The routes by which a function reaches the pass, and the checks that most tests share."""
 
 import contextlib
+import multiprocessing
 import os
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -77,6 +80,16 @@ def ops_run():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield names
     names += [event.name for event in profile.events()]
+
+
+@contextlib.contextmanager
+def other_process(variables, start):
+    """Gives `call(function, *args)`, for one process that has these variables and first ran `start`."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        # The process takes its environment when the first job starts it.
+        with mock.patch.dict(os.environ, variables):
+            pool.submit(start).result()
+        yield lambda function, *args: pool.submit(function, *args).result()
 
 
 def python(*args, cwd=ROOT, check=True, **environment):

@@ -1,13 +1,9 @@
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
-
 import pytest
 import torch
 
 from bench.stub import libraries
 from fusepass.triton_kernels import launch
+from tests.helpers import other_process
 from tests.kernels import stub_card
 
 
@@ -32,8 +28,5 @@ def offline(tmp_path_factory):
     """`offline(function, *args)` runs in a process where Triton compiles, with the stub as driver."""
     folder = tmp_path_factory.mktemp("stub_cuda")
     variables = libraries.with_driver(folder) | {"FUSEPASS_CACHE_DIR": str(folder)}
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        # The process takes its environment when the first job starts it.
-        with mock.patch.dict(os.environ, variables):
-            pool.submit(stub_card.install).result()
-        yield lambda function, *args: pool.submit(function, *args).result()
+    with other_process(variables, stub_card.install) as call:
+        yield call

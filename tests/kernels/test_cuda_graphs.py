@@ -1,9 +1,6 @@
 """Whole training steps as CUDA graphs, from a cold cache, on the stub card. Its kernels compute nothing, so
 these check what is launched; test_gpu.py checks the numbers."""
 
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -12,10 +9,12 @@ import torch
 
 import fusepass
 from bench import cases, cuda, workloads
+from bench.contenders import fused_program
 from bench.stub import libraries
 from bench.stub.measure import launches
 from bench.trial import Trial
 from fusepass.triton_kernels import kept, launch
+from tests.helpers import other_process
 
 # The Hopper kernel, a gated one, the cuBLAS route, and a loss that takes its gradients ahead.
 STEPS = [cases.GELU_MLP, cases.GATED, cases.GATED_LARGE, cases.TRAINED_LOSSES[0]]
@@ -25,11 +24,8 @@ STEPS = [cases.GELU_MLP, cases.GATED, cases.GATED_LARGE, cases.TRAINED_LOSSES[0]
 def on_stub(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stub_card")
     caches = {name: str(folder / name) for name in ("FUSEPASS_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        # The process takes its environment when the first job starts it.
-        with mock.patch.dict(os.environ, libraries.with_card(folder) | caches):
-            pool.submit(cuda.leave_default_stream).result()
-        yield lambda function, *args: pool.submit(function, *args).result()
+    with other_process(libraries.with_card(folder) | caches, cuda.leave_default_stream) as call:
+        yield call
 
 
 def replayed_by_inductor(case):
@@ -58,7 +54,7 @@ def launched_cold_and_warm(case):
     launch.forget_plans()
     trial = Trial(case, "cuda")
     trial.step(trial.module)(trial.inputs)  # cuBLAS cannot make its handles during capture
-    step = trial.step(fusepass.fuse(torch.export.export(trial.module, trial.inputs)).module())
+    step = trial.step(fused_program(trial.module, trial.inputs).module())
     with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):
         cold = launches(lambda: step(trial.inputs))
     return cold, launches(lambda: step(trial.inputs)), len(launch._plans)
