@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import types
 from collections import Counter
@@ -17,10 +18,12 @@ from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config
+from torch._inductor.async_compile import get_compile_threads
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from torch._inductor.utils import get_donated_idxs
 from torch.fx import Graph, GraphModule
 
@@ -42,6 +45,16 @@ def settings(mode: str | None, options: dict[str, Any]) -> Any:
 
 def setting(patches: dict[str, Any], name: str) -> Any:
     return patches[name] if name in patches else getattr(config, name)
+
+
+def compile_threads() -> int:
+    # A worker that is forked while a thread of ours holds one of LLVM's locks would never get it.
+    return 1 if config.worker_start_method == "fork" else get_compile_threads()
+
+
+def choose_triton_cache(device: torch.device) -> None:
+    """Inductor does this at its first kernel. One of ours compiled before that would not be found again."""
+    os.environ["TRITON_CACHE_DIR"] = triton_cache_dir(device.index)
 
 
 def replayed_counter() -> Counter[str]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule
 
 from fusepass import _inductor
@@ -18,6 +19,7 @@ from fusepass.early import fuse_heads
 from fusepass.engine.pattern import Pattern
 from fusepass.passes import checked_patterns, fuse_graph
 from fusepass.patterns import DEFAULT_PATTERNS
+from fusepass.precompile import precompile
 from fusepass.report import Report, cells
 from fusepass.saved import trim_saved_tensors
 from fusepass.triton_kernels import choice
@@ -66,6 +68,7 @@ class PostGradPass(_inductor.CustomGraphPass):
         for other in self.before:
             other(graph)
         report = self.fusion.run(graph)
+        precompile(graph)
         _inductor.replayed_counter()[_REPORT_KEY + json.dumps(report)] += 1
         for row in report:
             log.info("%s", " | ".join(filter(None, cells(row))))
@@ -90,8 +93,9 @@ class Partitioner(_inductor.CustomPartitionerFn):
         with trim_saved_tensors(forward.graph, backward.graph, kwargs["num_fwd_outputs"]):
             self.fusion.run(forward.graph)
             self.fusion.run(backward.graph)
-        forward.recompile()
-        backward.recompile()
+        for module in forward, backward:
+            precompile(module.graph)
+            module.recompile()
         return forward, backward
 
     def uuid(self) -> str | None:
@@ -117,6 +121,8 @@ class Backend:
         fusion = _pop_fusion(options)
         settings = _inductor.settings(mode, options)
         self._resets[bool(settings.config.get("triton.cudagraphs"))] = settings.reset
+        if on_card := [x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda]:
+            _inductor.choose_triton_cache(on_card[0])  # also when a cached graph skips the pass
         if not _inductor.setting(settings.config, "post_grad_custom_pre_pass"):  # see `_with_fusion`
             fusion.run_early(module)
         return _inductor.compile_fx(module, inputs, config_patches=_with_fusion(settings.config, fusion))

@@ -89,7 +89,7 @@ def other_process(variables, start):
         # The process takes its environment when the first job starts it.
         with mock.patch.dict(os.environ, variables):
             pool.submit(start).result()
-        yield lambda function, *args: pool.submit(function, *args).result()
+        yield lambda function, *args, **kwargs: pool.submit(function, *args, **kwargs).result()
 
 
 def python(*args, cwd=ROOT, check=True, **environment):

@@ -10,6 +10,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +22,7 @@ from triton.backends.nvidia import driver as nvidia
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
+from triton.runtime import _async_compile
 from triton.runtime.interpreter import InterpretedFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -40,6 +42,7 @@ _MAPS_KEPT = 256
 _GLUON_DTYPES = {torch.float16: gl.float16, torch.bfloat16: gl.bfloat16, torch.uint8: gl.uint8}
 
 _loaded: dict[tuple[str, int], tuple[Any, int]] = {}
+_started: dict[str, Future[Any]] = {}
 _interpreter_lock = threading.Lock()  # it patches triton.language while it runs
 
 
@@ -94,7 +97,42 @@ def interpret(launch: Launch, tensors: Sequence[torch.Tensor]) -> None:
 
 def compiled(launch: Launch) -> Any:
     """Compiles for the current card, or finds the result in Triton's caches. Nothing is loaded or run."""
-    return launch.kernel.run(grid=None, warmup=True, **jit_arguments(launch))
+
+    def here(key: str, build: Callable[[], Any], keep: Callable[[Any], None]) -> Any:
+        # The other thread leaves its kernel in the disk cache. If it failed, `build` raises the cause here.
+        if (started := _started.pop(key, None)) and not started.cancel():
+            wait([started])
+        keep(kernel := build())
+        return kernel
+
+    return _compiled_by(here, launch)
+
+
+def compile_later(launch: Launch, threads: int) -> None:
+    """Returns at once. Most of Triton's compiler runs without the GIL."""
+
+    def elsewhere(key: str, build: Callable[[], Any], keep: Callable[[Any], None]) -> None:
+        if key not in _started:
+            _started[key] = _pool(threads).submit(build)
+
+    _compiled_by(elsewhere, launch)
+
+
+@functools.cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, "fusepass-compile")
+
+
+def _compiled_by(submit: Callable[..., Any], launch: Launch) -> Any:
+    """Triton calls `submit` for a kernel that it does not have in memory.
+
+    Its own `AsyncCompileMode` will not do: leaving that waits for every kernel.
+    """
+    token = _async_compile.active_mode.set(SimpleNamespace(submit=submit))
+    try:
+        return launch.kernel.run(grid=None, warmup=True, **jit_arguments(launch))
+    finally:
+        _async_compile.active_mode.reset(token)
 
 
 def shared_bytes(launch: Launch) -> int:

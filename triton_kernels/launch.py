@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -11,7 +12,7 @@ import torch
 from fusepass.epilogue.bind import Bound, bind, bind_types
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import check_labels, evaluate, evaluate_product
-from fusepass.epilogue.program import ROW_REDUCTIONS, Epilogue
+from fusepass.epilogue.program import ROW_REDUCTIONS, SOFTMAXES, Epilogue
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.triton_kernels import _torch, cards, choice, chunks, joins
 from fusepass.triton_kernels.problem import ALIGNMENT, Plan, Problem, Tensors, describe
@@ -39,6 +40,26 @@ def gemm(
     if observers and problem:
         announce(problem)
     return plan(*inputs)
+
+
+def foresee(
+    operands: Sequence[torch.Tensor],
+    sides: Sequence[torch.Tensor],
+    text: str,
+    device: torch.device,
+    threads: int,
+) -> None:
+    """Has other threads compile what `gemm` will need, for tensors on `device` that are laid out as these."""
+    from fusepass.triton_kernels import plans, softmax  # imports Triton
+
+    a, b, *c = operands
+    problem = dataclasses.replace(
+        describe(bind(parse(text), a, b, sides, *c), operands, sides), device=device
+    )
+    if (card := card_for(problem)) and (route := choice.route(problem, card)) != CUBLAS:
+        if places := problem.bound.epilogue.positions(*SOFTMAXES):
+            problem = softmax.with_reductions(problem, places)
+        plans.compile_later(problem, route, card, threads)
 
 
 def announce(problem: Problem) -> None:

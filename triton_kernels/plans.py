@@ -40,17 +40,26 @@ def pointwise_plan(problem: Problem, card: Card) -> Plan:
         return _kernel_plan(problem, card, *pointwise.launch(problem, card))
 
 
+def compile_later(problem: Problem, route: Route, card: Card, threads: int) -> None:
+    with _preparing(problem.device, card):
+        for launch in _launch(problem, route, card), *Results(problem, route.piece).launches:
+            _triton.compile_later(launch, threads)
+
+
 def fitted(problem: Problem, route: Route, card: Card) -> Launch:
     """The route's launch, with its pipeline cut down until the compiled kernel fits in shared memory."""
-    kernel = importlib.import_module(f"{__package__}.{route.kernel}")
     while route.stages > 1:
-        launch = kernel.launch(problem, route, card)
+        launch = _launch(problem, route, card)
         if card is INTERPRETER or _triton.shared_bytes(launch) <= card.shared_bytes:
             return launch
         route = route.smaller()
     raise RuntimeError(
         f"{route} does not fit in the {card.shared_bytes} bytes of shared memory of {card.name}"
     )
+
+
+def _launch(problem: Problem, route: Route, card: Card) -> Launch:
+    return importlib.import_module(f"{__package__}.{route.kernel}").launch(problem, route, card)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from bench import cuda
 from bench.stub import libraries
 from fusepass.triton_kernels import launch
 from tests.helpers import other_process
@@ -29,4 +30,13 @@ def offline(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stub_cuda")
     variables = libraries.with_driver(folder) | {"FUSEPASS_CACHE_DIR": str(folder)}
     with other_process(variables, stub_card.install) as call:
+        yield call
+
+
+@pytest.fixture(scope="session")
+def on_stub(tmp_path_factory):
+    """As `offline`, in a process where `torch.cuda` works too."""
+    folder = tmp_path_factory.mktemp("stub_card")
+    caches = {name: str(folder / name) for name in ("FUSEPASS_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+    with other_process(libraries.with_card(folder) | caches, cuda.leave_default_stream) as call:
         yield call

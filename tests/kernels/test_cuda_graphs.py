@@ -10,22 +10,12 @@ import torch
 import fusepass
 from bench import cases, cuda, workloads
 from bench.contenders import fused_program
-from bench.stub import libraries
 from bench.stub.measure import launches
 from bench.trial import Trial
 from fusepass.triton_kernels import kept, launch
-from tests.helpers import other_process
 
 # The Hopper kernel, a gated one, the cuBLAS route, and a loss that takes its gradients ahead.
 STEPS = [cases.GELU_MLP, cases.GATED, cases.GATED_LARGE, cases.TRAINED_LOSSES[0]]
-
-
-@pytest.fixture(scope="module")
-def on_stub(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stub_card")
-    caches = {name: str(folder / name) for name in ("FUSEPASS_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
-    with other_process(libraries.with_card(folder) | caches, cuda.leave_default_stream) as call:
-        yield call
 
 
 def replayed_by_inductor(case):

@@ -1,0 +1,87 @@
+"""The backend compiles kernels in other threads while Inductor works. These run on the stub card."""
+
+import os
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+
+from bench import cases
+from bench.trial import Trial
+from fusepass.triton_kernels import _triton, hopper, launch, portable, rows, sums
+
+TINY = "linear-gelu-bf16-16x384x1536"
+
+
+def first_step(name, dynamic=False, **options):
+    """With no kernel in memory and no cached graph."""
+    torch.compiler.reset()
+    launch.forget_plans()
+    for kernel in hopper.fusepass_hopper, portable.fusepass_portable, rows.fusepass_rows, sums.fusepass_sums:
+        kernel.device_caches.clear()
+    trial = Trial(cases.CASES[name], "cuda")
+    options = {"compile_threads": 2, "fx_graph_cache": False} | options
+    compiled = torch.compile(trial.module, backend="fusepass", dynamic=dynamic, options=options)
+    with torch.set_grad_enabled(trial.case.train):
+        trial.step(compiled)(trial.inputs)
+
+
+def started_and_unused(name, **settings):
+    with mock.patch.object(_triton, "_pool") as pool, mock.patch.dict(_triton._started, clear=True):
+        pool().submit.side_effect = lambda build: Future()  # never starts, so a call has to take it over
+        first_step(name, **settings)
+        return pool().submit.call_count, len(_triton._started)
+
+
+@pytest.mark.parametrize(
+    ("name", "dynamic", "kernels"),
+    [
+        (cases.GELU_MLP.name, False, 3),  # forward, backward, and the bias gradient's sum
+        (cases.GELU_MLP.name, True, 3),
+        (cases.GATED.name, False, 2),
+        (cases.LOSSES[0].name, False, 2),
+        ("head-log_softmax-bf16-8192x768x32000", False, 2),
+        (cases.GATED_LARGE.name, False, 0),  # left to Inductor
+    ],
+)
+def test_the_kernels_foreseen_are_those_that_run(name, dynamic, kernels, on_stub):
+    assert on_stub(started_and_unused, name, dynamic=dynamic) == (kernels, 0)
+
+
+@pytest.mark.parametrize("setting", [{"compile_threads": 1}, {"worker_start_method": "fork"}], ids=str)
+def test_inductors_settings_turn_it_off(setting, on_stub):
+    assert on_stub(started_and_unused, TINY, **setting) == (0, 0)
+
+
+def compiles(folder, fails):
+    """For each time that Triton finished our kernel: whether in the pool, and whether from the disk cache."""
+    from triton import knobs
+
+    seen = []
+
+    def listener(src, cache_hit, **_):
+        if src.name == "fusepass_portable":
+            seen.append((threading.current_thread().name.startswith("fusepass"), cache_hit))
+
+    failed = Future()
+    failed.set_exception(OSError("the cache's folder was removed"))
+    pool = mock.Mock(**{"submit.return_value": failed}) if fails else ThreadPoolExecutor(2, "fusepass")
+    with (
+        mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(folder)),
+        mock.patch.object(_triton, "_pool", return_value=pool),
+        mock.patch.dict(_triton._started, clear=True),
+        knobs.compilation.scope(),
+    ):
+        knobs.compilation.listener = listener
+        first_step(TINY)
+    return seen
+
+
+def test_a_call_waits_for_the_thread_and_compiles_nothing_itself(on_stub, tmp_path):
+    assert on_stub(compiles, tmp_path, False) == [(True, False), (False, True)]
+
+
+def test_a_call_compiles_what_the_thread_could_not(on_stub, tmp_path):
+    assert on_stub(compiles, tmp_path, True) == [(False, False)]
