@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -37,8 +38,21 @@ is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 # Outputs made under this guard carry no view history, so callers may write to them in place.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
+
+def _keys(*names: str) -> int:
+    sets = (KeySet(getattr(torch._C.DispatchKey, name)) for name in names)
+    return functools.reduce(operator.or_, sets).raw_repr()
+
+
+_DEVICES = "CPU", "CUDA"
 _AFTER_AUTOGRAD = torch._C._after_autograd_keyset
-_DEVICES_ONLY = {KeySet(key).raw_repr() for key in (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)}
+_DEVICES_ONLY = {_keys(device) for device in _DEVICES}
+# A tensor's keys when it was made in inference mode, and when it was not.
+_PLAIN = {
+    _keys(device, f"Autocast{device}", *autograd)
+    for device in _DEVICES
+    for autograd in ((), (f"Autograd{device}", "ADInplaceOrView"))
+}
 
 
 def redispatch(op: OpOverload, keys: KeySet, kernel: Callable[..., Any], *args: Any) -> Any:
@@ -80,11 +94,16 @@ def release_saved_tensors(ctx: Any) -> None:
 
 
 def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether a kernel may read these tensors directly: they have memory, and nothing is tracing them."""
-    return not torch._C._len_torch_dispatch_stack() and all(
-        type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
-        for tensor in tensors
-    )
+    """Whether a kernel may read these tensors: their values are in memory, and nothing traces them."""
+    for tensor in tensors:
+        if torch._C._dispatch_keys(tensor).raw_repr() not in _PLAIN:
+            return False
+    return not torch._C._len_torch_dispatch_stack()
+
+
+def in_memory(x: torch.Tensor | None) -> torch.Tensor | None:
+    """A gradient may be only flagged as zero or negated, which the dispatcher overlooks in a `Tensor?[]`."""
+    return x.clone() if x is not None and (x.is_neg() or x._is_zerotensor()) else x
 
 
 @contextlib.contextmanager

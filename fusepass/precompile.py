@@ -31,7 +31,8 @@ def precompile(graph: Graph) -> None:
 
 def _call(node: Node) -> tuple[str, torch.device, int, tuple[Layout, ...]]:
     """The epilogue, the device, how many of the tensors are operands, and each one's layout."""
-    *operands, sides, text = torch.fx.map_arg(node.args, lambda each: each.meta["val"])
+    examples: Any = torch.fx.map_arg(node.args, lambda each: each.meta["val"])
+    *operands, sides, text = examples
     return text, operands[0].device, len(operands), tuple(map(_layout, (*operands, *sides)))
 
 

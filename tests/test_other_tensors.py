@@ -1,4 +1,4 @@
-"""Sparse, nested, complex and integer tensors never reach a kernel; dense products beside them fuse."""
+"""Sparse, nested, complex, integer and lazy tensors never reach a kernel; dense products beside them fuse."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusepass
+from fusepass.ops.ahead import LOSS
 from fusepass.testing import Recorder, assert_node_counts
 from tests.helpers import FUSED, export, randn
 
@@ -117,3 +118,34 @@ def test_under_torch_compile_a_nested_tensors_dense_values_fuse():
     args, recorder = (torch.nested.nested_tensor(rows, layout=torch.jagged), w), Recorder()
     torch.testing.assert_close(torch.compile(model, backend=recorder)(*args).values(), model(*args).values())
     assert_node_counts(recorder.forward, {"matmul+relu": 1})
+
+
+# Autograd gives `y` a gradient that is only flagged as negated, or as zero.
+LAZY_GRADIENTS = {
+    "negated": lambda y: (torch.complex(y.detach(), y).conj() * (1 + 2j)).real.sum(),
+    "zero": lambda y: y.sgn().sum(),
+}
+
+
+@pytest.mark.parametrize("loss", LAZY_GRADIENTS.values(), ids=LAZY_GRADIENTS)
+@pytest.mark.parametrize(
+    ("text", "eager"),
+    [
+        ("v1; t0 = gelu(acc); store t0", F.gelu),
+        ("v2; t0 = tanh(acc); rowsum t0", lambda y: y.tanh().sum(-1, keepdim=True)),
+    ],
+    ids=["slope", "repeated product"],
+)
+def test_a_lazy_gradient(text, eager, loss, device):
+    a, b = randn((4, 8), (8, 8), device=device)
+    results = torch.ops.fusepass.gemm_epilogue(a, b, [], text), eager(a @ b)
+    torch.testing.assert_close(*(torch.autograd.grad(loss(y), (a, b)) for y in results))
+
+
+def test_lazily_negated_operands_and_factors(device):
+    a, b, factors = randn((4, 8), (8, 8), (4, 1), device=device)
+    negated = [torch.complex(x, x).conj().imag for x in (a, factors.detach())]
+    assert all(x.is_neg() for x in negated)
+    fused = LOSS(negated[0], b, [], negated[1:], "v2; t0 = tanh(acc); rowsum t0")[-1]
+    losses = fused, ((-a @ b).tanh() * -factors).sum()
+    torch.testing.assert_close(*(torch.autograd.grad(loss, (a, b)) for loss in losses))

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from fusepass._torch import untraced
+from fusepass._torch import in_memory, untraced
 from fusepass.epilogue.bind import Bound, bind
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
 from fusepass.epilogue.program import SideKind
@@ -81,7 +81,7 @@ def _in_chunks(
     differential = Differential(text, a.dtype, factors, wanted, logarithmic=True)
     flat = a.reshape(a.shape[:-1].numel(), a.shape[-1])
     with torch.autocast(a.device.type, enabled=False):
-        results, grads = _by_rows(bound, differential, flat, b, sides, factors)
+        results, grads = _by_rows(bound, differential, flat, b, sides, [*map(in_memory, factors)])
     return [*(x.view(*a.shape[:-1], 1) for x in results), *differential.gradients(grads, (a, b, *sides))]
 
 

@@ -138,7 +138,7 @@ def _pointwise_backward(plan: Backward, tensors: dict[Source, torch.Tensor]) -> 
         if _torch.are_plain([first, *sides]):
             outputs = launch.pointwise(first, sides, plan.epilogue)
         else:
-            # A compiler is tracing. Given ATen ops, it can fuse them into the product before them.
+            # If a compiler is tracing, it can fuse these ATen ops into the product before them.
             outputs = evaluate(
                 bind_types(plan.epilogue, first.dtype, tuple(map(type_of, sides))), first, sides
             )

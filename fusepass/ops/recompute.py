@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fusepass._torch import untraced
+from fusepass._torch import in_memory, untraced
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.recompute import plan_recompute
 from fusepass.epilogue.text import parse
@@ -68,7 +68,7 @@ def _in_chunks(
     text: str,
 ) -> list[torch.Tensor]:
     differential = Differential(text, a.dtype, grads, wanted)
-    bound, read = differential.reading(sides, _by_position(maxima, text), grads)
+    bound, read = differential.reading(sides, _by_position(maxima, text), [*map(in_memory, grads)])
     # On the forward's route, and in its chunks if it had any, the product comes out bit for bit the same.
     route = launch.route_of(bind(differential.forward, a, b, sides), a, b, sides)
     run = functools.partial(launch.on_route, bound, route)
