@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import sys
 import types
@@ -19,13 +20,16 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config
 from torch._inductor.async_compile import get_compile_threads
+from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+from torch._inductor.codegen.wrapper import ExternKernelAllocLine
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from torch._inductor.utils import get_donated_idxs
-from torch.fx import Graph, GraphModule
+from torch._inductor.virtualized import V
+from torch.fx import Graph, GraphModule, Node
 
 __all__ = [
     "CustomGraphPass",
@@ -36,6 +40,8 @@ __all__ = [
     "register_backend",
     "select_decomp_table",
 ]
+
+_CALLED = "fusepass_called"
 
 
 def settings(mode: str | None, options: dict[str, Any]) -> Any:
@@ -55,6 +61,19 @@ def compile_threads() -> int:
 def choose_triton_cache(device: torch.device) -> None:
     """Inductor does this at its first kernel. One of ours compiled before that would not be found again."""
     os.environ["TRITON_CACHE_DIR"] = triton_cache_dir(device.index)
+
+
+def call_attribute(node: Node, attribute: str) -> None:
+    """Makes generated Python code call this attribute of the node's op, with the op's arguments."""
+    node.meta[_CALLED] = attribute
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{node.target}"] = CustomCodegen(python=_write_call)
+
+
+def _write_call(kernel: Any, writeline: Callable[[Any], None]) -> None:
+    if attribute := kernel.fx_node.meta.get(_CALLED):
+        kernel = copy.copy(kernel)  # a C++ wrapper may be written from the same node afterwards
+        kernel.python_kernel_name += f".{attribute}"
+    writeline(ExternKernelAllocLine(V.graph.wrapper_code, kernel))
 
 
 def replayed_counter() -> Counter[str]:

@@ -101,6 +101,16 @@ def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
     return not torch._C._len_torch_dispatch_stack()
 
 
+def needs_dispatcher(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether it would do more for an op than call its kernel."""
+    return (
+        torch.is_grad_enabled()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._autograd._profiler_enabled()
+        or not are_plain(tensors)
+    )
+
+
 def in_memory(x: torch.Tensor | None) -> torch.Tensor | None:
     """A gradient may be only flagged as zero or negated, which the dispatcher overlooks in a `Tensor?[]`."""
     return x.clone() if x is not None and (x.is_neg() or x._is_zerotensor()) else x

@@ -81,23 +81,38 @@ def _made_current(index: int) -> Iterator[None]:
 
 def _kernel_plan(problem: Problem, card: Card, launch: Launch, piece: tuple[int, int]) -> Plan:
     """A contiguous tensor that is passed after the sides takes the place of a fresh first result."""
-    device, copied, results = problem.device, problem.copied, Results(problem, piece)
-    launches, fresh, returned = [launch, *results.launches], results.fresh, results.returned
-    run = _interpreted(launches) if card is INTERPRETER else _on_card(launches, device.index)
-    count = len(problem.inputs)
+    results = Results(problem, piece)
+    launches = [launch, *results.launches]
+    if card is INTERPRETER:
+        return _with_results(problem, results, _empty_on(problem.device), _interpreted(launches))
+    index = problem.device.index
+    return _on_card(index, _with_results(problem, results, _torch.empty_on_card, _launched(launches, index)))
+
+
+def _with_results(
+    problem: Problem, results: Results, empty: Callable[..., torch.Tensor], run: Runner
+) -> Plan:
+    count, copied, returned = len(problem.inputs), problem.copied, results.returned
+    fresh = [
+        (tuple(shape), torch.empty(shape, device="meta").stride(), dtype) for shape, dtype in results.fresh
+    ]
 
     def plan(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         tensors = list(inputs)
         for index in copied:
             tensors[index] = tensors[index].contiguous()
-        for shape, dtype in fresh[len(inputs) - count :]:
-            tensors.append(torch.empty(shape, dtype=dtype, device=device))
+        for layout in fresh[len(inputs) - count :]:
+            tensors.append(empty(*layout))
         for index in results.zeroed:
             tensors[index].zero_()
         run(tensors)
         return tuple([tensors[index] for index in returned])
 
     return plan
+
+
+def _empty_on(device: torch.device) -> Callable[..., torch.Tensor]:
+    return lambda shape, strides, dtype: torch.empty(shape, dtype=dtype, device=device)
 
 
 def _interpreted(launches: list[Launch]) -> Runner:
@@ -108,19 +123,22 @@ def _interpreted(launches: list[Launch]) -> Runner:
     return run
 
 
-def _on_card(launches: list[Launch], index: int) -> Runner:
+def _launched(launches: list[Launch], index: int) -> Runner:
     kernels = [_triton.ready(launch) for launch in launches]
 
-    def run_here(tensors: Sequence[torch.Tensor]) -> None:
+    def run(tensors: Sequence[torch.Tensor]) -> None:
         stream, addresses = _torch.current_stream(index), [tensor.data_ptr() for tensor in tensors]
         for kernel in kernels:
             kernel(stream, addresses)
 
-    def run(tensors: Sequence[torch.Tensor]) -> None:
+    return run
+
+
+def _on_card(index: int, plan: Plan) -> Plan:
+    def run(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if _thread.has_context and _torch.current_device() == index:
-            run_here(tensors)
-        else:
-            with _made_current(index):
-                run_here(tensors)
+            return plan(*inputs)
+        with _made_current(index):
+            return plan(*inputs)
 
     return run

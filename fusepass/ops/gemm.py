@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fusepass._torch import OpOverload, untraced
+from fusepass._torch import OpOverload, below_autograd, needs_dispatcher, untraced
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
 from fusepass.epilogue.text import EpilogueError, parse
@@ -24,6 +24,9 @@ from fusepass.triton_kernels import launch
 Tensors = tuple[torch.Tensor, ...]
 
 LIBRARY = torch.library.Library("fusepass", "DEF")
+
+# The attribute of each overload that Inductor's generated code calls in its place. It needs no import there.
+DIRECT = "fusepass_direct"
 
 _COUNTS = ("default", "two", "three", "four", "five", "six")
 
@@ -58,8 +61,19 @@ def is_fused(node: torch.fx.Node) -> bool:
 
 def run_fused(operands: Sequence[torch.Tensor], side: Sequence[torch.Tensor], text: str) -> Tensors:
     """Calls the overload that suits the epilogue."""
-    results = overload_for(text)(*operands, list(side), text)
+    results = _direct(overload_for(text), *operands, list(side), text)
     return (results,) if isinstance(results, torch.Tensor) else tuple(results)
+
+
+@untraced
+def _direct(op: OpOverload, a: torch.Tensor, b: torch.Tensor, *rest: Any) -> Any:
+    """Runs the overload that suits the epilogue. The trip through C++ and back would double its host time."""
+    *c, side, text = rest
+    if needs_dispatcher((a, b, *c, *side)):
+        return op(a, b, *rest)
+    with below_autograd():
+        results = launch.gemm(a, b, side, text, *c)
+    return results[0] if len(results) == 1 else results
 
 
 def as_returned(op: OpOverload, text: str, results: Tensors) -> torch.Tensor | Tensors:
@@ -92,6 +106,7 @@ in_kernels = functools.partial(_implementation, launch.gemm)
 in_aten = functools.partial(_implementation, _evaluate)
 
 for _op in OVERLOADS:
+    setattr(_op, DIRECT, functools.partial(_direct, _op))
     LIBRARY.impl(_op, functools.partial(in_kernels, _op), "CompositeExplicitAutograd")
     LIBRARY.impl(_op, functools.partial(in_aten, _op), "FuncTorchBatchedDecomposition")
     torch.library.register_fake(_op, functools.partial(_implementation, _allocate, _op), lib=LIBRARY)

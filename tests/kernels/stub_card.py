@@ -51,6 +51,7 @@ def install():
     triton.runtime.driver.set_active(driver)
     cards.card_of = lambda device: state.card
     _torch.current_device = lambda: state.current_device
+    _torch.empty_on_card = lambda shape, strides, dtype: torch.empty(shape, dtype=dtype)
     torch.cuda.device = guard
     torch.cuda.set_device = lambda index: state.library.cuCtxSetCurrent(ctypes.c_void_p(1))
 
