@@ -30,7 +30,11 @@ def card_of(device: torch.device) -> Card | None:
     if device.type in ("cpu", "cuda") and interpreting():
         return INTERPRETER
     # A graph of fake CUDA tensors can be compiled on a machine with no card.
-    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
+    if (
+        device.type != "cuda"
+        or torch.version.hip
+        or not (torch.cuda.is_initialized() or torch.cuda.is_available())
+    ):
         return None
     card = _cuda_card(torch.cuda.current_device() if device.index is None else device.index)
     return card if card.capability >= OLDEST else None

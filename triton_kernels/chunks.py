@@ -42,22 +42,26 @@ def between(*edges: int) -> list[slice]:
     return [slice(*pair) for pair in itertools.pairwise(sorted(set(edges)))]
 
 
-def _results(
-    run: Run, kinds: Sequence[SideKind], chunk: slice, a: torch.Tensor, b: torch.Tensor, sides: Tensors
-) -> Tensors:
-    def part(kind: SideKind, tensor: torch.Tensor) -> torch.Tensor:
-        if kind == "labels":
-            return tensor - chunk.start if chunk.start else tensor
-        return tensor if kind in ("column", "scalar") or not tensor.dim() else tensor[..., chunk]
+def _columns(chunk: slice, tensor: torch.Tensor) -> torch.Tensor:
+    """A view costs the host about half of what a launch does, so none is made of a whole tensor."""
+    return tensor if chunk.stop - chunk.start == tensor.shape[-1] else tensor[..., chunk]
 
-    return run(a, b[:, chunk], *map(part, kinds, sides))
+
+def _side(chunk: slice, kind: SideKind, tensor: torch.Tensor) -> torch.Tensor:
+    if kind == "labels":
+        return tensor - chunk.start if chunk.start else tensor
+    return tensor if kind in ("column", "scalar") or not tensor.dim() else _columns(chunk, tensor)
+
+
+def _sides(chunk: slice, epilogue: Epilogue, sides: Tensors) -> list[torch.Tensor]:
+    return [_side(chunk, *each) for each in zip(epilogue.sides, sides, strict=True)]
 
 
 def forward(
     run: Run, epilogue: Epilogue, chunks: list[slice], a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
 ) -> list[Tensors]:
     """The results of each chunk."""
-    return [_results(run, epilogue.sides, chunk, a, b, sides) for chunk in chunks]
+    return [run(a, _columns(chunk, b), *_sides(chunk, epilogue, sides)) for chunk in chunks]
 
 
 def backward(
@@ -76,23 +80,22 @@ def backward(
     `onto` holds what other columns gave a's gradient and other rows b's. Those are added to in place.
     The gradient of a is not rounded to 16 bits.
     """
-    flat = a.reshape(a.shape[:-1].numel(), a.shape[-1])
-    (grad_a, earlier), grad_b, others = onto, None, []
-    if wanted[1]:
-        grad_b = b.new_empty(b.shape[::-1]) if earlier is None else earlier.t()
+    flat = a if a.dim() == 2 else a.reshape(a.shape[:-1].numel(), a.shape[-1])
+    (grad_a, grad_b), others = onto, []
+    beta = 0 if grad_b is None else 1
+    if wanted[1] and grad_b is None:
+        grad_b = b.new_empty(b.shape[::-1]).t()
     for chunk in chunks:
-        results = list(_results(run, epilogue.sides, chunk, flat, b, sides))
+        weight = _columns(chunk, b)
+        results = list(run(flat, weight, *_sides(chunk, epilogue, sides)))
         if wanted[0]:
-            grad_a = wide_product(results[0], b[:, chunk].t(), grad_a)
+            grad_a = wide_product(results[0], weight.t(), grad_a)
         if grad_b is not None:
-            grad_b[chunk].addmm_(results[0].t(), flat, beta=0 if earlier is None else 1)
+            _columns(chunk, grad_b).addmm_(flat.t(), results[0], beta=beta)
         del results[: any(wanted)]  # so that the next chunk can have its memory
         others.append(results)
-    return [
-        grad_a,
-        None if grad_b is None else grad_b.t(),
-        *(torch.cat(each, -1) for each in zip(*others, strict=True)),
-    ]
+    joined = others[0] if len(others) == 1 else [torch.cat(each, -1) for each in zip(*others, strict=True)]
+    return [grad_a, grad_b, *joined]
 
 
 def wide_product(a: torch.Tensor, b: torch.Tensor, total: torch.Tensor | None = None) -> torch.Tensor:

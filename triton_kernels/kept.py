@@ -25,10 +25,12 @@ ROW_PARTS = 8
 TILE_ROWS = 128
 
 
-def row_chunks(a: torch.Tensor) -> list[slice]:
+def heights(a: torch.Tensor) -> list[int]:
+    """The rows of each chunk."""
     rows = a.shape[0]
     height = max(-(-rows // ROW_PARTS), choice.SHORTEST_CHUNK if a.is_cuda else 1)
-    return chunks.between(*range(0, rows, height + -height % TILE_ROWS), rows) or [slice(0, 0)]
+    height += -height % TILE_ROWS
+    return [min(height, rows - top) for top in range(0, rows, height)] or [0]
 
 
 def odd_columns(depth: int, columns: int) -> slice | None:

@@ -14,6 +14,7 @@ gradients: add that to the loss.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +35,8 @@ _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 LIBRARY.define(f"gemm_epilogue.loss({_ARGUMENTS}, str epilogue) -> Tensor[]", tags=_TAGS)
 LIBRARY.define(f"gemm_epilogue.with_grads({_ARGUMENTS}, bool[] wanted, str epilogue) -> Tensor[]", tags=_TAGS)
 LOSS, WITH_GRADS = torch.ops.fusepass.gemm_epilogue.loss, torch.ops.fusepass.gemm_epilogue.with_grads
+
+_SHARED = "row", "scalar"  # the side inputs that are the same for every row
 
 
 class LossAhead(torch.autograd.Function):
@@ -95,21 +98,23 @@ def _by_rows(
 ) -> tuple[list[torch.Tensor], Optionals]:
     """The epilogue's results, and the gradients as `chunks.backward` has them."""
 
-    def own(rows: slice) -> list[Any]:
-        return list(map(functools.partial(_part, rows), bound.epilogue.sides, sides))
-
-    def differentiate(logits: kept.KeptLogits, rows: slice, results: Any, *onto: Any) -> list[Any]:
-        gradient, read = differential.reading(own(rows), results, [_part(rows, "column", x) for x in factors])
+    def differentiate(
+        logits: kept.KeptLogits, sides: Any, factors: Any, results: Any, *onto: Any
+    ) -> list[Any]:
+        gradient, read = differential.reading(sides, results, factors)
         return logits.differentiate(gradient, differential.operands, read, onto)
 
-    odd, every = kept.odd_columns(*b.shape), slice(None)
+    heights, odd = kept.heights(a), kept.odd_columns(*b.shape)
+    sides = tuple(map(_flat, bound.epilogue.sides, sides))
+    factors = [_flat("column", x) for x in factors]
     last = kept.KeptLogits(a, b, [odd] if odd else [])
-    of_last, parts, found, grad_b = last.reduce(bound, own(every)), [], [], None
-    for rows in kept.row_chunks(a):
-        logits = kept.KeptLogits(a[rows], b, kept.pieces(a[rows], odd.start if odd else b.shape[1]))
-        pieces = logits.reduce(bound, own(rows)) + [tuple(x[rows] for x in each) for each in of_last]
-        parts.append(launch.joined(bound.epilogue, pieces))
-        grad_a, grad_b, *others = differentiate(logits, rows, parts[-1], None, grad_b)
+    of_last = [_in_rows(heights, each) for each in last.reduce(bound, sides)]
+    inputs = a.split(heights), _in_rows(heights, sides, bound.epilogue.sides), _in_rows(heights, factors)
+    parts, found, grad_b = [], [], None
+    for rows, own_sides, own_factors, *own_last in zip(*inputs, *of_last, strict=True):
+        logits = kept.KeptLogits(rows, b, kept.pieces(rows, odd.start if odd else b.shape[1]))
+        parts.append(launch.joined(bound.epilogue, logits.reduce(bound, own_sides) + own_last))
+        grad_a, grad_b, *others = differentiate(logits, own_sides, own_factors, parts[-1], None, grad_b)
         if grad_a is not None and not odd:  # else rounding waits for the odd columns, which may cancel it
             grad_a = grad_a.to(a.dtype)
         found.append((grad_a, *others))
@@ -118,13 +123,22 @@ def _by_rows(
     if odd:
         if grad_b is not None:
             grad_b[:, odd].zero_()
-        grad_a, grad_b, *more = differentiate(last, every, results, grad_a, grad_b)
+        grad_a, grad_b, *more = differentiate(last, sides, factors, results, grad_a, grad_b)
         others = [torch.cat(pair, -1) for pair in zip(others, more, strict=True)]
     return results, [grad_a, grad_b, *others]
 
 
-def _part(rows: slice, kind: SideKind, x: Any) -> Any:
-    return x if x is None or kind in ("row", "scalar") else x.reshape(-1, 1)[rows]
+def _flat(kind: SideKind, x: Any) -> Any:
+    return x if x is None or kind in _SHARED else x.reshape(-1, 1)
+
+
+def _in_rows(heights: list[int], tensors: Optionals, kinds: Sequence[SideKind] = ()) -> list[Any]:
+    """For each chunk, its rows of each tensor. One split costs the host far less than a slice for each."""
+    split = [
+        [x] * len(heights) if x is None or kind in _SHARED else x.split(heights)
+        for x, kind in itertools.zip_longest(tensors, kinds)
+    ]
+    return [tuple(each[index] for each in split) for index in range(len(heights))]
 
 
 def _joined(kind: str, *parts: Any) -> Any:
