@@ -45,8 +45,7 @@ def _keys(*names: str) -> int:
 
 
 _DEVICES = "CPU", "CUDA"
-_AFTER_AUTOGRAD = torch._C._after_autograd_keyset
-_DEVICES_ONLY = {_keys(device) for device in _DEVICES}
+_AUTOGRAD_ON_DEVICE = {_keys(device, f"Autograd{device}") for device in _DEVICES}
 # A tensor's keys when it was made in inference mode, and when it was not.
 _PLAIN = {
     _keys(device, f"Autocast{device}", *autograd)
@@ -55,11 +54,15 @@ _PLAIN = {
 }
 
 
-def redispatch(op: OpOverload, keys: KeySet, kernel: Callable[..., Any], *args: Any) -> Any:
-    """Continues a call after autograd. If only `kernel` is left, this saves a second trip through C++."""
-    keys = keys & _AFTER_AUTOGRAD
+def only_kernel_follows(keys: KeySet) -> bool:
+    """Whether an op has nothing to do after autograd but run its kernel."""
+    return keys.raw_repr() in _AUTOGRAD_ON_DEVICE
+
+
+def redispatch(op: OpOverload, keys: KeySet, *args: Any) -> Any:
+    """Continues a call after autograd."""
     with below_autograd():
-        return kernel(op, *args) if keys.raw_repr() in _DEVICES_ONLY else op.redispatch(keys, *args)
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
 
 
 def untraced(function: F) -> F:
@@ -108,6 +111,7 @@ def needs_dispatcher(tensors: Sequence[torch.Tensor]) -> bool:
         or torch._C._is_any_autocast_enabled()
         or torch._C._autograd._profiler_enabled()
         or not are_plain(tensors)
+        or is_transformed(tensors)
     )
 
 

@@ -16,7 +16,7 @@ from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import evaluate, evaluate_product
 from fusepass.epilogue.program import MAX_OUTPUTS, MAX_STEPS, SOFTMAXES, Epilogue
 from fusepass.epilogue.text import parse, to_text
-from fusepass.ops.gemm import LIBRARY, OVERLOADS, Tensors, as_returned, in_aten, in_kernels, run_fused
+from fusepass.ops.gemm import LIBRARY, OVERLOADS, Tensors, as_returned, in_aten, run_fused
 from fusepass.ops.gradients import Optionals, refuse_second_derivative, side_gradient
 from fusepass.ops.recompute import RecomputedProduct
 from fusepass.triton_kernels import launch
@@ -174,7 +174,10 @@ def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.T
         if parse(text).reduces_rows:
             return as_returned(op, text, RecomputedProduct.apply(text, a, b, *side))
         return as_returned(op, text, FusedProduct.apply(text, a, b, *(c or [None]), *side))
-    return _torch.redispatch(op, keys, in_kernels, *args)
+    if not _torch.only_kernel_follows(keys):
+        return _torch.redispatch(op, keys, *args)
+    with _torch.below_autograd():  # saves a second trip through C++
+        return as_returned(op, text, launch.gemm(a, b, side, text, *c))
 
 
 for _op in OVERLOADS:

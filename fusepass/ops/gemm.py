@@ -101,12 +101,11 @@ def _allocate(a: torch.Tensor, b: torch.Tensor, side: Tensors, text: str, *c: to
     return tuple(a.new_empty(shape, dtype=dtype) for shape, dtype in types)
 
 
-# Each takes the overload, then its arguments.
-in_kernels = functools.partial(_implementation, launch.gemm)
+# Takes the overload, then its arguments.
 in_aten = functools.partial(_implementation, _evaluate)
 
 for _op in OVERLOADS:
     setattr(_op, DIRECT, functools.partial(_direct, _op))
-    LIBRARY.impl(_op, functools.partial(in_kernels, _op), "CompositeExplicitAutograd")
+    LIBRARY.impl(_op, functools.partial(_implementation, launch.gemm, _op), "CompositeExplicitAutograd")
     LIBRARY.impl(_op, functools.partial(in_aten, _op), "FuncTorchBatchedDecomposition")
     torch.library.register_fake(_op, functools.partial(_implementation, _allocate, _op), lib=LIBRARY)
