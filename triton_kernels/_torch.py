@@ -12,7 +12,7 @@ def current_stream(device: int) -> int:
 
 
 # Takes a shape and strides, as exact tuples, and a dtype. It allocates on the current card.
-empty_on_card = torch._C._dynamo.guards._empty_strided_cuda
+empty_on_card = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def allows_tf32() -> bool:
