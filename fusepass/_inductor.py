@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import operator
 import os
 import sys
 import types
@@ -20,15 +20,12 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config
 from torch._inductor.async_compile import get_compile_threads
-from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
-from torch._inductor.codegen.wrapper import ExternKernelAllocLine
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from torch._inductor.utils import get_donated_idxs
-from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
 
 __all__ = [
@@ -40,8 +37,6 @@ __all__ = [
     "register_backend",
     "select_decomp_table",
 ]
-
-_CALLED = "fusepass_called"
 
 
 def settings(mode: str | None, options: dict[str, Any]) -> Any:
@@ -63,17 +58,27 @@ def choose_triton_cache(device: torch.device) -> None:
     os.environ["TRITON_CACHE_DIR"] = triton_cache_dir(device.index)
 
 
-def call_attribute(node: Node, attribute: str) -> None:
-    """Makes generated Python code call this attribute of the node's op, with the op's arguments."""
-    node.meta[_CALLED] = attribute
-    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{node.target}"] = CustomCodegen(python=_write_call)
+def keep_inputs_of_subgraphs(graph: Graph) -> None:
+    """Stops a backward from overwriting its saved tensors, if it has a nested region, a cond or a loop.
+
+    Inductor looks a subgraph's inputs up among the numbers of the outer graph's saved tensors. It then
+    overwrites tensors that are still needed, and the gradients are wrong (pytorch#192840).
+    """
+    if get_donated_idxs() and any(map(_is_subgraph, graph.find_nodes(op="get_attr", sort=False))):
+        _donate_nothing()
 
 
-def _write_call(kernel: Any, writeline: Callable[[Any], None]) -> None:
-    if attribute := kernel.fx_node.meta.get(_CALLED):
-        kernel = copy.copy(kernel)  # a C++ wrapper may be written from the same node afterwards
-        kernel.python_kernel_name += f".{attribute}"
-    writeline(ExternKernelAllocLine(V.graph.wrapper_code, kernel))
+def _is_subgraph(node: Node) -> bool:
+    held = operator.attrgetter(str(node.target))(node.graph.owning_module)
+    # Flex attention's functions become part of its kernel.
+    return isinstance(held, GraphModule) and any(
+        "flex_attention" not in str(user.target) for user in node.users
+    )
+
+
+def _donate_nothing() -> None:
+    metadata: Any = torch._guards.TracingContext.get().fw_metadata
+    metadata.bw_donated_idxs = []
 
 
 def replayed_counter() -> Counter[str]:
@@ -116,8 +121,7 @@ def trace_only(
         view_to_reshape(graph)
         if is_backward:
             # No generated code will reuse the saved tensors' memory, so retain_graph need not be refused.
-            metadata: Any = torch._guards.TracingContext.get().fw_metadata
-            metadata.bw_donated_idxs = []
+            _donate_nothing()
         return make_boxed_func(finish(graph, is_backward))
 
     # Eager's random numbers, and no padding that depends on timings of this card.

@@ -115,6 +115,13 @@ def needs_dispatcher(tensors: Sequence[torch.Tensor]) -> bool:
     )
 
 
+def is_only_view(x: torch.Tensor, buffer: torch.Tensor) -> bool:
+    """Whether x is all of the buffer's memory, and no third tensor shares that."""
+    storage = x.untyped_storage()
+    holders = 2 if x is buffer else 3  # `storage` is one
+    return torch._C._storage_Use_Count(storage._cdata) == holders and storage.nbytes() == x.nbytes
+
+
 def in_memory(x: torch.Tensor | None) -> torch.Tensor | None:
     """A gradient may be only flagged as zero or negated, which the dispatcher overlooks in a `Tensor?[]`."""
     return x.clone() if x is not None and (x.is_neg() or x._is_zerotensor()) else x

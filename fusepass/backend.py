@@ -14,10 +14,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from fusepass import _inductor
+from fusepass import _codegen, _inductor
 from fusepass.early import fuse_heads
 from fusepass.engine.pattern import Pattern
-from fusepass.ops.gemm import DIRECT, is_fused
 from fusepass.passes import checked_patterns, fuse_graph
 from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.precompile import precompile
@@ -70,8 +69,8 @@ class PostGradPass(_inductor.CustomGraphPass):
             other(graph)
         report = self.fusion.run(graph)
         precompile(graph)
-        for node in filter(is_fused, graph.nodes):
-            _inductor.call_attribute(node, DIRECT)
+        _codegen.call_directly(graph)
+        _inductor.keep_inputs_of_subgraphs(graph)
         _inductor.replayed_counter()[_REPORT_KEY + json.dumps(report)] += 1
         for row in report:
             log.info("%s", " | ".join(filter(None, cells(row))))

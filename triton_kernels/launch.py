@@ -28,15 +28,21 @@ _plans_lock = threading.Lock()
 
 
 def gemm(
-    a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor], text: str, c: torch.Tensor | None = None
+    a: torch.Tensor,
+    b: torch.Tensor,
+    sides: Sequence[torch.Tensor],
+    text: str,
+    c: torch.Tensor | None = None,
+    *,
+    spent: tuple[int, ...] = (),
 ) -> tuple[torch.Tensor, ...]:
-    """The results for a [..., K] times b [K, N], or for a batch of each: fresh and contiguous, on any device.
+    """The results for a [..., K] times b [K, N], or for a batch of each: contiguous, on any device.
 
-    `c` is a gated op's second weight.
+    `c` is a gated op's second weight. A result is fresh, or in the memory of one of the `spent` sides.
     """
     inputs = (a, b, *sides) if c is None else (a, b, c, *sides)
-    key = _signature((text, c is None), inputs)
-    plan, problem = _plans.get(key) or _remember(key, *_plan_gemm(a, b, sides, text, c))
+    key = _signature((text, c is None, spent), inputs)
+    plan, problem = _plans.get(key) or _remember(key, *_plan_gemm(a, b, sides, text, c, spent))
     if observers and problem:
         announce(problem)
     return plan(*inputs)
@@ -167,13 +173,19 @@ def card_for(problem: Problem) -> cards.Card | None:
 
 
 def _plan_gemm(
-    a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor], text: str, c: torch.Tensor | None
+    a: torch.Tensor,
+    b: torch.Tensor,
+    sides: Sequence[torch.Tensor],
+    text: str,
+    c: torch.Tensor | None,
+    spent: tuple[int, ...],
 ) -> tuple[Plan, Problem | None]:
+    """The plan, and the problem for observers. They run it again and again, so in it no side is spent."""
     bound = bind(parse(text), a, b, sides, c)
     problem = describe(bound, (a, b) if c is None else (a, b, c), sides)
     card = card_for(problem)
     if card:
-        plan = plan_for(problem, choice.route(problem, card), card)
+        plan = plan_for(dataclasses.replace(problem, spent=spent), choice.route(problem, card), card)
     else:
         plan = _in_chunks(bound, None) if bound.epilogue.reduces_rows else functools.partial(in_aten, bound)
     if "labels" in bound.epilogue.sides:

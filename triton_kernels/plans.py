@@ -94,15 +94,18 @@ def _with_results(
 ) -> Plan:
     count, copied, returned = len(problem.inputs), problem.copied, results.returned
     fresh = [
-        (tuple(shape), torch.empty(shape, device="meta").stride(), dtype) for shape, dtype in results.fresh
+        (results.over.get(index), tuple(shape), torch.empty(shape, device="meta").stride(), dtype)
+        for index, (shape, dtype) in enumerate(results.fresh, count)
     ]
 
     def plan(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         tensors = list(inputs)
         for index in copied:
             tensors[index] = tensors[index].contiguous()
-        for layout in fresh[len(inputs) - count :]:
-            tensors.append(empty(*layout))
+        for over, shape, strides, dtype in fresh[len(inputs) - count :]:
+            tensors.append(
+                empty(shape, strides, dtype) if over is None else tensors[over].as_strided(shape, strides)
+            )
         for index in results.zeroed:
             tensors[index].zero_()
         run(tensors)

@@ -87,6 +87,7 @@ class Problem:
     copied: tuple[int, ...] = ()  # the inputs that have to be made contiguous before they flatten
     tf32: bool = False
     kept: bool = False  # whether its row reductions read the logits that it stores, and not the accumulator
+    spent: tuple[int, ...] = ()  # the sides that a result may be written over
 
     @property
     def rows(self) -> int:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fusepass._torch import OpOverload, below_autograd, needs_dispatcher, untraced
+from fusepass._torch import OpOverload, below_autograd, is_only_view, needs_dispatcher, untraced
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
 from fusepass.epilogue.text import EpilogueError, parse
@@ -66,13 +66,20 @@ def run_fused(operands: Sequence[torch.Tensor], side: Sequence[torch.Tensor], te
 
 
 @untraced
-def _direct(op: OpOverload, a: torch.Tensor, b: torch.Tensor, *rest: Any) -> Any:
-    """Runs the overload that suits the epilogue. The trip through C++ and back would double its host time."""
+def _direct(
+    op: OpOverload, a: torch.Tensor, b: torch.Tensor, *rest: Any, spent: dict[int, torch.Tensor] | None = None
+) -> Any:
+    """Runs the overload that suits the epilogue. The trip through C++ and back would double its host time.
+
+    `spent` has the buffer of each side input that the caller will not read again, by position.
+    """
     *c, side, text = rest
     if needs_dispatcher((a, b, *c, *side)):
         return op(a, b, *rest)
+    # Inductor takes two saved tensors for two buffers even if they are views of one.
+    free = tuple([at for at, buffer in spent.items() if is_only_view(side[at], buffer)]) if spent else ()
     with below_autograd():
-        results = launch.gemm(a, b, side, text, *c)
+        results = launch.gemm(a, b, side, text, *c, spent=free)
     return results[0] if len(results) == 1 else results
 
 

@@ -76,6 +76,11 @@ CASES = {
         (None, None),
         False,
     ),
+    "two results": Case(
+        "s0: tile; s1: tile; t0 = mul(acc, s1); t1 = mul(t0, s0); store acc; store t0; store t1; colsum s0",
+        (None, None),
+        False,
+    ),
     "groups": Case(f"s0: groups; {_BIAS}; t1 = relu(t0); store t1; colsum t1", (None,), False),
     # Every kind of side, more stores than go by TMA, and outputs that do not depend on the product.
     "everything": Case(
@@ -84,6 +89,29 @@ CASES = {
         (None, None, F32, torch.bool),
     ),
 }
+
+
+# For each result, the side whose memory it takes when all are spent.
+OVERWRITTEN = {
+    "times slope": [0, None],
+    "residual+slope": [1, None],
+    "two results": [None, 1, 0, None],
+    "dropout": [1, None],
+    "fp32 residual": [1],
+    "masked": [None, None],  # a mask has another dtype
+    "sum only": [None],
+    "gated backward": [None, None],  # the result is twice as wide
+}
+
+
+def with_spent_sides(a, b, sides, *rest):
+    """The call with copies of its sides, and their positions."""
+    return (a, b, [side.clone() for side in sides], *rest), tuple(range(len(sides)))
+
+
+def overwritten(results, sides):
+    places = {side.data_ptr(): index for index, side in enumerate(sides)}
+    return [places.get(result.data_ptr()) for result in results]
 
 
 def text_of(name, dtype):

@@ -1,12 +1,28 @@
 """The Hopper kernel's source in the simulator: its numbers, its use of buffers, and that it ends."""
 
+import dataclasses
+
 import pytest
 import torch
 
 from fusepass.triton_kernels import hopper, routes
 from fusepass.triton_kernels.problem import Problem
+from fusepass.triton_kernels.results import written_over
 from fusepass.triton_kernels.staging import staging_for
-from tests.kernels.cases import BF16, CASES, F16, H100, arguments, assert_right, inputs_of, problem_of, sketch
+from tests.kernels.cases import (
+    BF16,
+    CASES,
+    F16,
+    H100,
+    OVERWRITTEN,
+    arguments,
+    assert_right,
+    inputs_of,
+    overwritten,
+    problem_of,
+    sketch,
+    with_spent_sides,
+)
 from tests.kernels.simulator import Hazard, Program, junk, simulate
 
 
@@ -19,8 +35,8 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-def run(call, route=routes.TURNS, processors=2, **options):
-    problem = problem_of(*call)
+def run(call, route=routes.TURNS, processors=2, spent=(), **options):
+    problem = dataclasses.replace(problem_of(*call), spent=spent)
     assert route in routes.candidates(problem, H100)
     epilogue, types = problem.bound.epilogue, problem.bound.result_types(problem.shape)
     stored = [epilogue.outputs[parts[0]].kind == "store" for parts in epilogue.results]
@@ -31,7 +47,10 @@ def run(call, route=routes.TURNS, processors=2, **options):
         for store, (shape, dtype) in zip(stored, types, strict=True)
     ]
     launch = hopper.launch(problem, route, H100._replace(processors=processors))
-    simulate(launch, [*inputs_of(*call), *results], **options)
+    inputs = inputs_of(*call)
+    for result, side in written_over(problem).items():
+        results[result - len(inputs)] = inputs[side]
+    simulate(launch, [*inputs, *results], **options)
     return [
         x if store else x.sum(0).to(dtype)
         for store, (_, dtype), x in zip(stored, types, results, strict=True)
@@ -71,6 +90,16 @@ def test_schedule(name, size, processors, route):
 def test_any_order_of_events(name, seed):
     call = arguments(name, F16, 640, 128, 128)
     assert_right(run(call, processors=1, seed=seed), *call)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", OVERWRITTEN)
+def test_results_written_over_their_tiles(name, seed):
+    call = arguments(name, F16, 300, 136, 72)
+    mine, spent = with_spent_sides(*call)
+    results = run(mine, processors=1, spent=spent, seed=seed)
+    assert overwritten(results, mine[2]) == OVERWRITTEN[name]
+    assert_right(results, *call)
 
 
 @pytest.mark.parametrize("offset", [8, 1], ids=["by TMA", "by pointer"])
