@@ -18,15 +18,20 @@ Layout = tuple[torch.dtype, tuple[Any, ...], tuple[Any, ...], Any]  # with shape
 
 
 def precompile(graph: Graph) -> None:
-    if (threads := _inductor.compile_threads()) == 1:
+    if (threads := _inductor.compile_threads()) <= 1:
         return
-    for text, device, count, layouts in dict.fromkeys(map(_call, filter(is_fused, graph.nodes))):
+    for text, device, count, layouts in dict.fromkeys(map(_call, filter(_has_examples, graph.nodes))):
         known = all(None not in (*shape, *strides, offset) for _, shape, strides, offset in layouts)
         if known and cards.card_of(device) not in (None, cards.INTERPRETER):
             _inductor.choose_triton_cache(device)
             with _torch.outside_tracing():
                 tensors = [_stand_in(*layout) for layout in layouts]
                 launch.foresee(tensors[:count], tensors[count:], text, device, threads)
+
+
+def _has_examples(node: Node) -> bool:
+    """A user's pass may add nodes without any."""
+    return is_fused(node) and all("val" in each.meta for each in node.all_input_nodes)
 
 
 def _call(node: Node) -> tuple[str, torch.device, int, tuple[Layout, ...]]:

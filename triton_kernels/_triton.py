@@ -109,13 +109,44 @@ def compiled(launch: Launch) -> Any:
 
 
 def compile_later(launch: Launch, threads: int) -> None:
-    """Returns at once. Most of Triton's compiler runs without the GIL."""
+    """Reads the kernel's source, and leaves the rest of Triton's compiler, which needs no GIL, to a thread.
+
+    Reading is not safe in another thread. It asks for the current card, it swaps the warning filters in
+    Triton 3.6, and before Python 3.11.8 two calls of `ast.parse` at once can fail.
+    """
 
     def elsewhere(key: str, build: Callable[[], Any], keep: Callable[[Any], None]) -> None:
-        if key not in _started:
-            _started[key] = _pool(threads).submit(build)
+        if key not in _started and _read_source(build) and not _exiting():
+            _started[key] = _pool(threads).submit(lambda: _exiting() or build())
 
     _compiled_by(elsewhere, launch)
+
+
+class _SourceRead(Exception):
+    """Stops Triton's compiler after its first stage."""
+
+
+def _read_source(build: Callable[[], Any]) -> bool:
+    """Makes the next `build` start from the kernel's IR. False if the disk cache has the finished kernel."""
+    source = inspect.getclosurevars(build).nonlocals["src"]
+    make_ir = source.make_ir
+
+    def first_time(*args: Any) -> None:
+        module = make_ir(*args)
+        source.make_ir = lambda *_: module
+        raise _SourceRead
+
+    source.make_ir = first_time
+    try:
+        build()
+    except _SourceRead:
+        return True
+    return False
+
+
+def _exiting() -> bool:
+    """Python then refuses new jobs, and waits for those in the queue."""
+    return threading._SHUTTING_DOWN  # type: ignore[attr-defined]
 
 
 @functools.cache

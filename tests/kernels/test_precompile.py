@@ -29,7 +29,11 @@ def first_step(name, dynamic=False, **options):
 
 
 def started_and_unused(name, **settings):
-    with mock.patch.object(_triton, "_pool") as pool, mock.patch.dict(_triton._started, clear=True):
+    with (
+        mock.patch.object(_triton, "_pool") as pool,
+        mock.patch.object(_triton, "_read_source", return_value=True),  # as if the disk cache were empty
+        mock.patch.dict(_triton._started, clear=True),
+    ):
         pool().submit.side_effect = lambda build: Future()  # never starts, so a call has to take it over
         first_step(name, **settings)
         return pool().submit.call_count, len(_triton._started)
@@ -50,9 +54,39 @@ def test_the_kernels_foreseen_are_those_that_run(name, dynamic, kernels, on_stub
     assert on_stub(started_and_unused, name, dynamic=dynamic) == (kernels, 0)
 
 
-@pytest.mark.parametrize("setting", [{"compile_threads": 1}, {"worker_start_method": "fork"}], ids=str)
+@pytest.mark.parametrize(
+    "setting", [{"compile_threads": 1}, {"compile_threads": 0}, {"worker_start_method": "fork"}], ids=str
+)
 def test_inductors_settings_turn_it_off(setting, on_stub):
     assert on_stub(started_and_unused, TINY, **setting) == (0, 0)
+
+
+def started_at_exit():
+    with mock.patch.object(threading, "_SHUTTING_DOWN", True):
+        return started_and_unused(TINY)
+
+
+def test_a_thread_that_outlives_the_main_one_compiles_for_itself(on_stub):
+    assert on_stub(started_at_exit) == (0, 0)
+
+
+def without_examples(graph):
+    (product,) = graph.find_nodes(op="call_function", target=torch.ops.fusepass.gemm_epilogue.default)
+    with graph.inserting_before(product):
+        product.update_arg(0, graph.call_function(torch.ops.aten.neg.default, product.args[:1]))
+
+
+def shape_after_a_users_pass():
+    options = {"compile_threads": 2, "post_grad_custom_pre_pass": without_examples}
+    x, fused = torch.empty(16, 384, device="cuda"), torch.ops.fusepass.gemm_epilogue
+    compiled = torch.compile(
+        lambda x: fused(x, x.T, [], "v1; t0 = relu(acc); store t0"), backend="fusepass", options=options
+    )
+    return compiled(x).shape
+
+
+def test_a_users_pass_need_not_give_its_nodes_examples(on_stub):
+    assert on_stub(shape_after_a_users_pass) == (16, 16)
 
 
 def compiles(folder, fails):
@@ -81,6 +115,43 @@ def compiles(folder, fails):
 
 def test_a_call_waits_for_the_thread_and_compiles_nothing_itself(on_stub, tmp_path):
     assert on_stub(compiles, tmp_path, False) == [(True, False), (False, True)]
+
+
+def test_a_kernel_in_the_disk_cache_takes_no_thread(on_stub, tmp_path):
+    on_stub(compiles, tmp_path, False)
+    assert set(on_stub(compiles, tmp_path, False)) == {(False, True)}
+
+
+def threads_that_parse(folder):
+    from triton.runtime.jit import JITCallable
+
+    threads, parse = set(), JITCallable.parse
+
+    def noting(function):
+        threads.add(threading.current_thread().name)
+        return parse(function)
+
+    with mock.patch.object(JITCallable, "parse", noting):
+        return compiles(folder, False)[0], threads
+
+
+def test_source_is_read_only_in_the_callers_thread(on_stub, tmp_path):
+    assert on_stub(threads_that_parse, tmp_path) == ((True, False), {"MainThread"})
+
+
+def binaries(folder, threads):
+    with (
+        mock.patch.dict(os.environ, TRITON_CACHE_DIR=str(folder)),
+        mock.patch.dict(_triton._started, clear=True),
+    ):
+        first_step("linear-gelu-fp16-8192x768x3072", compile_threads=threads)
+    return [path.read_bytes() for path in folder.glob("*/fusepass_hopper.cubin")]
+
+
+def test_a_thread_gives_the_same_binary(on_stub, tmp_path):
+    alone, threaded = (on_stub(binaries, tmp_path / str(threads), threads) for threads in (1, 2))
+    assert len(alone) == 1
+    assert alone == threaded
 
 
 def test_a_call_compiles_what_the_thread_could_not(on_stub, tmp_path):
