@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -110,6 +110,7 @@ def needs_dispatcher(tensors: Sequence[torch.Tensor]) -> bool:
         torch.is_grad_enabled()
         or torch._C._is_any_autocast_enabled()
         or torch._C._autograd._profiler_enabled()
+        or profiler._is_profiler_enabled  # one that another thread started may watch this one too
         or not are_plain(tensors)
         or is_transformed(tensors)
     )

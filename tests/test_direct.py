@@ -1,6 +1,7 @@
 """A fused op skips torch's dispatcher only where that has nothing to do."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -56,6 +57,15 @@ def test_the_profiler_still_sees_each_op(compiled):
     with ops_run() as names:
         step(*compiled[1:])
     assert sum(name.startswith("fusepass::") for name in names) == 2
+
+
+def test_a_profiler_of_all_threads_sees_each_op(compiled):
+    everywhere = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(step, *compiled[1:]).result()
+        with torch.profiler.profile(experimental_config=everywhere) as profile:
+            pool.submit(step, *compiled[1:]).result()
+    assert sum(event.name.startswith("fusepass::") for event in profile.events()) == 2
 
 
 def test_an_exported_program_trains_with_one_trip(device):
