@@ -32,13 +32,16 @@ def _write_call(kernel: Any, writeline: Callable[[Any], None]) -> None:
     if _MAY_OVERWRITE in meta:
         kernel = copy.copy(kernel)  # a C++ wrapper may be written from the same node afterwards
         kernel.python_kernel_name += f".{DIRECT}"
-        # Memory planning carves buffers out of pools, by lifetimes that a result would not keep to.
-        if meta[_MAY_OVERWRITE] and config.inplace_buffers and not config.memory_planning:
+        if meta[_MAY_OVERWRITE] and _settings_allow_overwriting():
             spent = _spent_tiles(kernel)
     if spent:
         names = ", ".join(f"{index}: {buffer.get_name()}" for index, buffer in spent.items())
         keywords = [*kernel.codegen_kwargs(), f"spent={{{names}}}"]
         kernel.codegen_kwargs = lambda: keywords
+    for buffer in spent.values():
+        # A subgraph or a custom op may return a tensor that is held under another name too. Once this name
+        # has a tensor of its own, every other holder shows in the storage's count, which the op checks.
+        writeline(f"{buffer.get_name()} = {buffer.get_name()}.detach()")
     writeline(ExternKernelAllocLine(wrapper, kernel))
     for buffer in spent.values():
         # Left to Inductor, its memory would be given to a later buffer while a result lives there.
@@ -46,12 +49,16 @@ def _write_call(kernel: Any, writeline: Callable[[Any], None]) -> None:
         writeline(FreeLine(wrapper, buffer))
 
 
+def _settings_allow_overwriting() -> bool:
+    # Memory planning carves buffers out of pools, by lifetimes that a result would not keep to.
+    # An FX wrapper takes no line of Python, and calls the op itself.
+    return config.inplace_buffers and not config.memory_planning and not V.graph.fx_wrapper
+
+
 def _spent_tiles(kernel: Any) -> dict[int, Any]:
     """For each tile among the side inputs that nothing else reads from here on: its position and buffer."""
     (*operands, sides, text), _ = kernel.unflatten_args(kernel.inputs, kernel.constant_args)
     names, buffers = [tensor.get_name() for tensor in (*operands, *sides)], V.graph.scheduler.name_to_buf
-    if any(buffers[name].get_aliases() for name in names if name in buffers):
-        return {}  # two names may then mean the same memory
     spent = {}
     for index, (kind, name) in enumerate(zip(parse(text).sides, names[len(operands) :], strict=True)):
         buffer = buffers.get(name) or V.graph.scheduler.name_to_donated_buffer.get(name)

@@ -1,6 +1,7 @@
 """Under the backend a result takes the memory of a tile that nothing reads again, and of no other."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
@@ -133,6 +134,43 @@ def test_a_tile_that_something_else_needs_is_kept(function, device):
     assert overwritten(function, matrices(device)) == [0]
 
 
+def test_an_input_that_a_cond_passes_through_is_kept(device):
+    def function(x, w, v):
+        return added(v, w, torch.cond(x.sum() < torch.inf, lambda x: x * 1, torch.sin, (x,)))
+
+    # Torch 2.11 copies x, and the copy may be overwritten. Torch 2.14 returns x itself.
+    assert len(overwritten(function, matrices(device))) == 1
+
+
+@torch.library.custom_op("fusepass_test::table", mutates_args=())
+def table(like: torch.Tensor) -> torch.Tensor:
+    return cached_table(like.shape, like.device)
+
+
+table.register_fake(torch.empty_like)
+cached_table = functools.cache(lambda shape, device: torch.ones(shape, device=device))
+
+
+def test_a_tile_that_an_op_has_cached_is_kept(device):
+    assert overwritten(lambda x, w, v: added(x, w, table(v)), matrices(device)) == [0]
+
+
+def test_a_saved_tensor_that_a_hook_holds_is_kept(device):
+    model, (x,), held = mlp(device=device), randn((13, 16), device=device), []
+
+    def hold(saved):
+        held.append((saved, saved.clone()))
+        return saved
+
+    compiled = torch.compile(model, backend="fusepass", options=ALWAYS)
+    step(compiled, [x])
+    with torch.autograd.graph.saved_tensors_hooks(hold, lambda saved: saved), overwrites() as counts:
+        y = compiled(x)
+        y.backward(torch.ones_like(y))
+    assert counts == [0, 0]
+    assert held and all(torch.equal(*pair) for pair in held)
+
+
 def chained(x, w, v):
     y = added(x, w, x @ v)
     later = x @ w  # as large as the tile, whose memory Inductor would give it
@@ -144,7 +182,12 @@ def test_a_tile_that_is_read_last_is_overwritten(dynamic, device):
     assert overwritten(chained, matrices(device), dynamic=dynamic) == [1, 1, 1]
 
 
-@pytest.mark.parametrize("setting", [{"inplace_buffers": False}, {"memory_planning": True}], ids=str)
+FX_WRAPPER = {"fx_wrapper": True, "size_asserts": False, "alignment_asserts": False}  # it takes no asserts
+
+
+@pytest.mark.parametrize(
+    "setting", [{"inplace_buffers": False}, {"memory_planning": True}, FX_WRAPPER], ids=str
+)
 def test_inductors_settings_turn_it_off(setting, device):
     assert overwritten(chained, matrices(device), ALWAYS | setting) == [0, 0, 0]
 
