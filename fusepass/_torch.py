@@ -13,9 +13,22 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch.autograd import forward_ad, profiler
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
 __all__ = ["OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "pytree"]
+
+without_modes = _disable_current_modes
+
+# Torch runs generated code under these at its first call, and to record CUDA graphs.
+_IDLE_MODES = {
+    "_AnalyzeCustomOpInputOutputMode",
+    "ControlFlowOpWarmupDispatchMode",
+    "CUDAGraphCaptureControlFlowOpDispatchMode",
+}
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -114,6 +127,12 @@ def needs_dispatcher(tensors: Sequence[torch.Tensor]) -> bool:
         or not are_plain(tensors)
         or is_transformed(tensors)
     )
+
+
+def in_idle_modes() -> bool:
+    """Whether there are dispatch modes, but none that has work to do for a fused op."""
+    names = {type(mode).__name__ for mode in _get_current_dispatch_mode_stack()}
+    return bool(names) and names <= _IDLE_MODES
 
 
 def is_only_view(x: torch.Tensor, buffer: torch.Tensor) -> bool:

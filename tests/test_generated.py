@@ -81,7 +81,7 @@ def check(route, program, device, expected, patterns):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     function, report = prepare(route, program, device, patterns)
-    # Only the backend's second call skips the dispatcher and overwrites tiles.
+    # Only from its second call on does the backend skip the dispatcher for every op.
     for _ in range(2 if route == "backend" else 1):
         assert_agrees(function, program, device, *expected)
     assert all(row["fused"] or row["reason"] for row in report())

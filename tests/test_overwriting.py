@@ -1,34 +1,18 @@
 """Under the backend a result takes the memory of a tile that nothing reads again, and of no other."""
 
-import contextlib
 import functools
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from fusepass.ops.gemm import DIRECT
-from fusepass.triton_kernels import launch
-from tests.helpers import ALWAYS, mlp, randn
+from tests.helpers import ALWAYS, mlp, overwrites, randn
 
 ADD = "v1; s0: tile; t0 = add(acc, s0); store t0"
 GEMM = torch.ops.fusepass.gemm_epilogue.default
-
-
-@contextlib.contextmanager
-def overwrites():
-    """Collects, for each fused op that runs, how many of its results lie where a side input did."""
-    counts, gemm = [], launch.gemm
-
-    def noting(a, b, sides, *rest, **options):
-        results = gemm(a, b, sides, *rest, **options)
-        counts.append(len({x.data_ptr() for x in results} & {x.data_ptr() for x in sides}))
-        return results
-
-    with mock.patch.object(launch, "gemm", noting):
-        yield counts
 
 
 def step(function, args, **options):
@@ -45,7 +29,7 @@ def overwritten(function, args, options=ALWAYS, dynamic=False):
     """What `overwrites` collects in a step whose results are eager's, and which leaves its inputs alone."""
     before = [x.detach().clone() for x in args]
     compiled = torch.compile(function, backend="fusepass", options=options, dynamic=dynamic, fullgraph=True)
-    step(compiled, args)  # torch watches the first call through a mode
+    step(compiled, args)  # in a first call, an op with no spent tile goes through the dispatcher
     with overwrites() as counts:
         found = step(compiled, args)
     assert all(map(torch.equal, args, before))
@@ -180,6 +164,36 @@ def chained(x, w, v):
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 def test_a_tile_that_is_read_last_is_overwritten(dynamic, device):
     assert overwritten(chained, matrices(device), dynamic=dynamic) == [1, 1, 1]
+
+
+def test_a_first_call_overwrites_too(device):
+    args = matrices(device)
+    with overwrites() as counts:
+        found = torch.compile(chained, backend="fusepass", options=ALWAYS)(*args)
+    assert counts == [1, 1, 1]
+    torch.testing.assert_close(found, chained(*args))
+
+
+def test_a_users_mode_sees_each_op(device):
+    args, compiled = matrices(device), torch.compile(chained, backend="fusepass", options=ALWAYS)
+    with Noting() as mode:
+        found = compiled(*args)
+    assert mode.ops.count(GEMM) == 3
+    torch.testing.assert_close(found, chained(*args))
+
+
+class Noting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.append(op)
+        return op(*args, **kwargs or {})
 
 
 FX_WRAPPER = {"fx_wrapper": True, "size_asserts": False, "alignment_asserts": False}  # it takes no asserts

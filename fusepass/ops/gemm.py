@@ -15,7 +15,15 @@ from typing import Any
 
 import torch
 
-from fusepass._torch import OpOverload, below_autograd, is_only_view, needs_dispatcher, untraced
+from fusepass._torch import (
+    OpOverload,
+    below_autograd,
+    in_idle_modes,
+    is_only_view,
+    needs_dispatcher,
+    untraced,
+    without_modes,
+)
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
 from fusepass.epilogue.text import EpilogueError, parse
@@ -75,6 +83,9 @@ def _direct(
     """
     *c, side, text = rest
     if needs_dispatcher((a, b, *c, *side)):
+        if spent and in_idle_modes():
+            with without_modes():
+                return _direct(op, a, b, *rest, spent=spent)
         return op(a, b, *rest)
     # Inductor takes two saved tensors for two buffers even if they are views of one.
     free = tuple([at for at, buffer in spent.items() if is_only_view(side[at], buffer)]) if spent else ()

@@ -13,6 +13,7 @@ from bench.contenders import fused_program
 from bench.stub.measure import launches
 from bench.trial import Trial
 from fusepass.triton_kernels import kept, launch
+from tests.helpers import overwrites
 
 # The Hopper kernel, a gated one, the cuBLAS route, and a loss that takes its gradients ahead.
 STEPS = [cases.GELU_MLP, cases.GATED, cases.GATED_LARGE, cases.TRAINED_LOSSES[0]]
@@ -38,6 +39,22 @@ def replayed_by_inductor(case):
 )
 def test_reduce_overhead_replays_every_fused_op(case, fused, on_stub):
     assert on_stub(replayed_by_inductor, case) == (fused, 0)
+
+
+def overwritten_in_each_step():
+    torch.compiler.reset()
+    trial = Trial(cases.GELU_MLP, "cuda")
+    step = trial.step(torch.compile(trial.module, backend="fusepass", mode="reduce-overhead"))
+    totals = []
+    for _ in range(3):
+        with overwrites() as counts:
+            step(trial.inputs)
+        totals.append(sum(counts))
+    return totals
+
+
+def test_reduce_overhead_records_a_gradient_over_its_slope(on_stub):
+    assert on_stub(overwritten_in_each_step) == [1, 1, 0]  # to compile, to record, and to replay
 
 
 def launched_cold_and_warm(case):
