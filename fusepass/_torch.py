@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -136,10 +137,17 @@ def in_idle_modes() -> bool:
 
 
 def is_only_view(x: torch.Tensor, buffer: torch.Tensor) -> bool:
-    """Whether x is all of the buffer's memory, and no third tensor shares that."""
+    """Whether x is all of the buffer's memory, and nothing else holds that."""
+    # All who hold a storage in Python share one object. Torch has a reference to it, and so has this call.
+    if sys.getrefcount(x.untyped_storage()) != 2:
+        return False
     storage = x.untyped_storage()
     holders = 2 if x is buffer else 3  # `storage` is one
-    return torch._C._storage_Use_Count(storage._cdata) == holders and storage.nbytes() == x.nbytes
+    return (
+        torch._C._storage_Use_Count(storage._cdata) == holders
+        and storage.nbytes() == x.nbytes
+        and storage.resizable()  # false if borrowed, as from NumPy or DLPack, whose owner no count shows
+    )
 
 
 def in_memory(x: torch.Tensor | None) -> torch.Tensor | None:

@@ -1,6 +1,7 @@
 """The routes by which a function reaches the pass, and the checks that most tests share."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -105,11 +106,15 @@ def python(*args, cwd=ROOT, check=True, **environment):
 
 @contextlib.contextmanager
 def overwrites():
-    """Collects, for each fused op that runs, how many of its results lie where a side input did."""
+    """Collects, for each fused op that runs, how many of its results lie where a side input did.
+
+    Triton's interpreter leaves storages in a cycle, which would count as their holder. So this frees it.
+    """
     counts, gemm = [], launch.gemm
 
     def noting(a, b, sides, *rest, **options):
         results = gemm(a, b, sides, *rest, **options)
+        gc.collect()
         counts.append(len({x.data_ptr() for x in results} & {x.data_ptr() for x in sides}))
         return results
 

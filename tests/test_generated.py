@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, assume, given, reject, seed, settings
 import fusepass
 from fusepass.testing import Recorder
 from fusepass.testing.reference import Float64, Tape, widened_in_place
-from tests.helpers import ALWAYS, export
+from tests.helpers import ALWAYS, export, overwrites
 from tests.metadata import layout, wrong_metadata
 from tests.programs import programs
 
@@ -81,9 +81,10 @@ def check(route, program, device, expected, patterns):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     function, report = prepare(route, program, device, patterns)
-    # Only from its second call on does the backend skip the dispatcher for every op.
-    for _ in range(2 if route == "backend" else 1):
-        assert_agrees(function, program, device, *expected)
+    assert_agrees(function, program, device, *expected)
+    if route == "backend":
+        with overwrites():  # only now does every op skip the dispatcher, and every spent tile get overwritten
+            assert_agrees(function, program, device, *expected)
     assert all(row["fused"] or row["reason"] for row in report())
     return any(row["fused"] for row in report())
 

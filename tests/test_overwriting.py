@@ -127,32 +127,51 @@ def test_an_input_that_a_cond_passes_through_is_kept(device):
 
 
 @torch.library.custom_op("fusepass_test::table", mutates_args=())
-def table(like: torch.Tensor) -> torch.Tensor:
-    return cached_table(like.shape, like.device)
+def table(like: torch.Tensor, how: str) -> torch.Tensor:
+    return cached_table(how, like.shape, like.device)()
 
 
-table.register_fake(torch.empty_like)
-cached_table = functools.cache(lambda shape, device: torch.ones(shape, device=device))
+table.register_fake(lambda like, how: torch.empty_like(like))
 
 
-def test_a_tile_that_an_op_has_cached_is_kept(device):
-    assert overwritten(lambda x, w, v: added(x, w, table(v)), matrices(device)) == [0]
+@functools.cache
+def cached_table(how, shape, device):
+    return HOLDERS[how](torch.ones(shape, device=device))
 
 
-def test_a_saved_tensor_that_a_hook_holds_is_kept(device):
+def by_storage(x):
+    empty, layout = x.new_empty(0), (x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+    return lambda: empty.clone().set_(*layout)
+
+
+# Each holds a tensor's memory, and returns a function that gives a tensor in that memory.
+HOLDERS = {
+    "tensor": lambda x: lambda: x,
+    "storage": by_storage,
+    "dlpack": lambda x: functools.partial(torch.from_dlpack, x.detach()),
+}
+
+
+@pytest.mark.parametrize("how", HOLDERS)
+def test_a_tile_that_an_op_has_cached_is_kept(how, device):
+    assert overwritten(lambda x, w, v: added(x, w, table(v, how)), matrices(device)) == [0]
+
+
+@pytest.mark.parametrize("how", HOLDERS)
+def test_a_saved_tensor_that_a_hook_holds_is_kept(how, device):
     model, (x,), held = mlp(device=device), randn((13, 16), device=device), []
 
     def hold(saved):
-        held.append((saved, saved.clone()))
-        return saved
+        held.append((HOLDERS[how](saved), saved.clone()))
+        return held[-1][0]
 
     compiled = torch.compile(model, backend="fusepass", options=ALWAYS)
     step(compiled, [x])
-    with torch.autograd.graph.saved_tensors_hooks(hold, lambda saved: saved), overwrites() as counts:
+    with torch.autograd.graph.saved_tensors_hooks(hold, lambda fetch: fetch()), overwrites() as counts:
         y = compiled(x)
         y.backward(torch.ones_like(y))
     assert counts == [0, 0]
-    assert held and all(torch.equal(*pair) for pair in held)
+    assert held and all(torch.equal(fetch(), before) for fetch, before in held)
 
 
 def chained(x, w, v):
