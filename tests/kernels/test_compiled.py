@@ -80,6 +80,7 @@ SPILLS = {
     "residual+slope": 176,
     "fp32 residual": 64,
     "gated backward": 8,
+    "two results": 8,
     "everything": 384,
 }
 
@@ -90,7 +91,7 @@ def test_hopper_kernel(name, offline):
     problem = sketch(name, dtype, *size)
     kernel = offline(compile_product, H100, routes.TURNS, problem)
     assert kernel.shared_bytes <= H100.shared_bytes
-    assert kernel.stages == (4 if name in ("residual+slope", "dropout", "everything") else 5)
+    assert kernel.stages == (4 if name in ("residual+slope", "dropout", "two results", "everything") else 5)
     # With any other count, setmaxnreg would wait for ever for registers that no warp gives up.
     assert kernel.registers == 168
     assert kernel.spilled_bytes <= SPILLS.get(name, 0)
