@@ -2,6 +2,7 @@
  *
  * It is preloaded, so a function that is not here is the real one, and fails for want of a driver.
  * Like the real runtime, it refuses to wait for the card, or to free its memory, while a graph is captured.
+ * A thread in relaxed mode may still wait for another stream, as torch 2.12 and 2.13 do to begin a capture.
  */
 #include <stdint.h>
 #include <string.h>
@@ -17,6 +18,7 @@ extern long launches;
 static uintptr_t handles = 0x1000;
 static cudaStream_t captured; /* the stream being captured, or null */
 static unsigned long long captures;
+static _Thread_local int capture_mode;
 
 static void *handle(void) { return (void *)__atomic_add_fetch(&handles, 16, __ATOMIC_RELAXED); }
 
@@ -68,12 +70,17 @@ LAUNCHES(cudaMemsetAsync) IGNORED(cudaFreeHost)
 
 MAKES_HANDLE(cudaStreamCreateWithPriority) MAKES_HANDLE(cudaStreamCreateWithFlags) MAKES_HANDLE(cudaEventCreateWithFlags)
 NOT_IN_CAPTURE(cudaDeviceSynchronize, (void), )
-NOT_IN_CAPTURE(cudaStreamSynchronize, (void), )
 NOT_IN_CAPTURE(cudaEventSynchronize, (void), )
 SUCCEEDS(cudaEventElapsedTime, (float *milliseconds), *milliseconds = 1) /* Inductor times its tiles */
 IGNORED(cudaEventRecord) IGNORED(cudaEventRecordWithFlags) IGNORED(cudaEventQuery) IGNORED(cudaEventDestroy)
 IGNORED(cudaStreamWaitEvent) IGNORED(cudaStreamQuery)
 
+int cudaStreamSynchronize(cudaStream_t stream) {
+  int allowed = !captured || (stream != captured && capture_mode == cudaStreamCaptureModeRelaxed);
+  return allowed ? cudaSuccess : cudaErrorStreamCaptureUnsupported;
+}
+
+SUCCEEDS(cudaThreadExchangeStreamCaptureMode, (int *mode), int before = capture_mode; capture_mode = *mode; *mode = before)
 SUCCEEDS(cudaStreamBeginCapture, (cudaStream_t stream), captured = stream; captures++)
 SUCCEEDS(cudaStreamEndCapture, (cudaStream_t stream, void **graph), captured = 0; *graph = handle())
 SUCCEEDS(cudaStreamIsCapturing, (cudaStream_t stream, int *status), *status = stream && stream == captured)
@@ -81,7 +88,7 @@ SUCCEEDS(cudaStreamGetCaptureInfo, (cudaStream_t stream, int *status, unsigned l
          cudaStreamIsCapturing(stream, status); if (id) *id = captures; if (graph) *graph = (void *)1)
 SUCCEEDS(cudaGraphGetNodes, (void *graph, void *nodes, size_t *count), *count = 1)
 MAKES_HANDLE(cudaGraphInstantiateWithFlags) LAUNCHES(cudaGraphLaunch)
-IGNORED(cudaThreadExchangeStreamCaptureMode) IGNORED(cudaGraphDestroy) IGNORED(cudaGraphExecDestroy)
+IGNORED(cudaGraphDestroy) IGNORED(cudaGraphExecDestroy)
 
 SUCCEEDS(__cudaGetKernel, (void **kernel), *kernel = (void *)1)
 IGNORED(__cudaPushCallConfiguration) IGNORED(__cudaPopCallConfiguration)

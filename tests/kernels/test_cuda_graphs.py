@@ -94,12 +94,15 @@ def test_an_odd_number_of_classes_costs_a_deep_product_no_memory(on_stub):
     assert odd <= aligned
 
 
-def read_during_capture():
+def error_of_a_wait_during_capture(stream):
     x = torch.ones(1, device="cuda")
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        x.item()
+    wait = x.item if stream == "captured" else torch.cuda.Stream().synchronize
+    # Caught inside the capture, so that a capture that cannot begin does not pass for a refusal.
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError) as raised:
+        wait()
+    return str(raised.value)
 
 
-def test_the_stub_refuses_a_wait_during_capture(on_stub):
-    with pytest.raises(RuntimeError, match="captur"):
-        on_stub(read_during_capture)
+@pytest.mark.parametrize("stream", ["captured", "other"])
+def test_the_stub_refuses_a_wait_during_capture(stream, on_stub):
+    assert "not permitted when stream is capturing" in on_stub(error_of_a_wait_during_capture, stream)
