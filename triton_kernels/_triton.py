@@ -159,7 +159,9 @@ def _compiled_by(submit: Callable[..., Any], launch: Launch) -> Any:
 
     Its own `AsyncCompileMode` will not do: leaving that waits for every kernel.
     """
-    token = _async_compile.active_mode.set(SimpleNamespace(submit=submit))
+    # Triton 3.9 also passes a function that forgets a failed future, and `submit` never returns a future.
+    mode = SimpleNamespace(submit=lambda key, build, keep, *_: submit(key, build, keep))
+    token = _async_compile.active_mode.set(mode)
     try:
         return launch.kernel.run(grid=None, warmup=True, **jit_arguments(launch))
     finally:
