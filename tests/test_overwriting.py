@@ -293,3 +293,14 @@ def test_a_buffer_is_overwritten_only_if_no_other_tensor_shares_it(viewed, share
         found = getattr(GEMM, DIRECT)(x, w, [buffer[:] if viewed else buffer], ADD, spent={0: buffer})
     assert counts == [int(not others)]
     torch.testing.assert_close(found, wanted)
+
+
+def test_a_tile_that_another_process_may_read_is_kept(device):
+    if device != "cpu":
+        pytest.skip("torch does not tell whether a card's memory was sent to another process")
+    x, w, tile = matrices(device)
+    before = tile.share_memory_().clone()
+    with torch.no_grad(), overwrites() as counts:
+        found = getattr(GEMM, DIRECT)(x, w, [tile], ADD, spent={0: tile})
+    assert counts == [0]
+    torch.testing.assert_close((found, tile), (x @ w + before, before))

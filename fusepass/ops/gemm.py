@@ -19,7 +19,6 @@ from fusepass._torch import (
     OpOverload,
     below_autograd,
     in_idle_modes,
-    is_only_view,
     needs_dispatcher,
     untraced,
     without_modes,
@@ -27,6 +26,7 @@ from fusepass._torch import (
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
 from fusepass.epilogue.text import EpilogueError, parse
+from fusepass.ops.spent import free_sides
 from fusepass.triton_kernels import launch
 
 Tensors = tuple[torch.Tensor, ...]
@@ -87,8 +87,7 @@ def _direct(
             with without_modes():
                 return _direct(op, a, b, *rest, spent=spent)
         return op(a, b, *rest)
-    # Inductor takes two saved tensors for two buffers even if they are views of one.
-    free = tuple([at for at, buffer in spent.items() if is_only_view(side[at], buffer)]) if spent else ()
+    free = free_sides(side, spent) if spent else ()
     with below_autograd():
         results = launch.gemm(a, b, side, text, *c, spent=free)
     return results[0] if len(results) == 1 else results

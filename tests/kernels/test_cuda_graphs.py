@@ -1,6 +1,7 @@
 """Whole training steps as CUDA graphs, from a cold cache, on the stub card. Its kernels compute nothing, so
 these check what is launched; test_gpu.py checks the numbers."""
 
+import contextlib
 from functools import partial
 from unittest import mock
 
@@ -12,6 +13,7 @@ from bench import cases, cuda, workloads
 from bench.contenders import fused_program
 from bench.stub.measure import launches
 from bench.trial import Trial
+from fusepass.ops.gemm import DIRECT
 from fusepass.triton_kernels import kept, launch
 from tests.helpers import overwrites
 
@@ -55,6 +57,59 @@ def overwritten_in_each_step():
 
 def test_reduce_overhead_records_a_gradient_over_its_slope(on_stub):
     assert on_stub(overwritten_in_each_step) == [1, 1, 0]  # to compile, to record, and to replay
+
+
+def growth_with_offloading():
+    """The bytes that four more steps add, once a model's graphs have had six to settle."""
+    torch.compiler.reset()
+    blocks = [layer for _ in range(4) for layer in (torch.nn.Linear(1024, 1024), torch.nn.GELU())]
+    model = torch.nn.Sequential(*blocks[:-1]).to("cuda", torch.float16)
+    compiled, held = torch.compile(model, backend="fusepass", mode="reduce-overhead"), []
+    for _ in range(10):
+        torch.compiler.cudagraph_mark_step_begin()
+        model.zero_grad()
+        with torch.autograd.graph.save_on_cpu():
+            y = compiled(torch.empty(2048, 1024, device="cuda", dtype=torch.float16, requires_grad=True))
+        y.backward(torch.empty_like(y))
+        del y
+        held.append(torch.cuda.memory_allocated())
+    return sum(row["fused"] is not None for row in fusepass.backend_report()), held[-1] - held[5]
+
+
+def test_reduce_overhead_does_not_leak_offloaded_tiles(on_stub):
+    assert on_stub(growth_with_offloading) == (6, 0)
+
+
+def overwritten_in_a_capture(made):
+    add = getattr(torch.ops.fusepass.gemm_epilogue.default, DIRECT)
+    x = torch.empty(128, 128, device="cuda", dtype=torch.float16)
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool) if made == "in another pool" else contextlib.nullcontext():
+        tile = torch.empty_like(x)
+    with torch.no_grad(), overwrites() as counts, torch.cuda.graph(torch.cuda.CUDAGraph()):
+        tile = torch.empty_like(x) if made == "inside" else tile
+        add(x, x, [tile], "v1; s0: tile; t0 = add(acc, s0); store t0", spent={0: tile})
+    del tile  # before its pool
+    return counts
+
+
+@pytest.mark.parametrize("made", ["inside", "before", "in another pool"])
+def test_a_capture_overwrites_only_its_own_memory(made, on_stub):
+    assert on_stub(overwritten_in_a_capture, made) == [int(made == "inside")]
+
+
+def overwritten_without_snapshots():
+    """The stub has no `cudaMallocAsync`, so this acts as that allocator does."""
+    with mock.patch.multiple(
+        torch.cuda,
+        get_allocator_backend=lambda: "cudaMallocAsync",
+        memory_snapshot=mock.Mock(side_effect=RuntimeError),
+    ):
+        return overwritten_in_a_capture("inside")
+
+
+def test_a_capture_with_another_allocator_overwrites_nothing(on_stub):
+    assert on_stub(overwritten_without_snapshots) == [0]
 
 
 def launched_cold_and_warm(case):
