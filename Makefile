@@ -21,13 +21,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# pip reads dependency groups from 25.1 on.
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install --quiet --editable . $(PINS)
 	touch $@
 
-# pip reads dependency groups from 25.1 on.
 $(VENV)/.dev: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet "pip>=25.1"
 	$(BIN)/python -m pip install --quiet --group dev $(PINS)
 	touch $@
