@@ -1,48 +1,82 @@
-"""Fuses the reference network, and shows the report, the node counts, the errors and, on a GPU, timings."""
+"""Fuses the reference network, and shows the report, the node counts, the errors and the speed-up."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from statistics import median
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from tabulate import tabulate
 
+from fusepass.cli.console import kernels_on
 from fusepass.reference_network import ReferenceNetwork, reference_inputs
 from fusepass.testing import Recorder, count_nodes, verify
 from fusepass.testing.verification import Verification
+from fusepass.timing import hardware, interleaved
 
 _COUNTED = ("fusepass.gemm_epilogue", "aten.addmm", "aten.mm", "aten.bmm", "gelu", "gelu_grad", "aten.sum")
+_SECONDS = 1.5  # of timing, for each row
+
+
+class Size(NamedTuple):
+    batch: int
+    sequence: int
+    hidden: int
+
+    def __str__(self) -> str:
+        return " x ".join(map(str, self))
+
+
+class Step(NamedTuple):
+    dtype: torch.dtype
+    train: bool
+
+
+# On a CPU, fusing gains most where products are shallow: this is ConvNeXt-T's first stage, for four images.
+_SIZES = {"gpu": Size(64, 128, 768), "cpu": Size(4, 3136, 96)}
+_TINY = Size(2, 16, 32)
+# Without 16-bit instructions, PyTorch's float16 backward would take longer than all the rest of the demo.
+_STEPS = {
+    "gpu": [Step(torch.float16, train=False), Step(torch.float16, train=True)],
+    "cpu": [
+        Step(torch.float32, train=False),
+        Step(torch.float32, train=True),
+        Step(torch.float16, train=False),
+    ],
+}
 
 
 def run_demo() -> None:
-    on_gpu = torch.cuda.is_available()
-    batch, sequence, hidden = (64, 128, 768) if on_gpu else (2, 16, 32)
-    where = (
-        f"on {torch.cuda.get_device_name()}"
-        if on_gpu
-        else "in Triton's interpreter on the CPU (no GPU found)"
-    )
-    print(
-        f"The reference network with GELU, input {batch} x {sequence} x {hidden}.\nKernels run {where}.",
-        flush=True,
-    )
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kernels, where = kernels_on(device)
+    size = _SIZES.get(kernels, _TINY)
+    checked = size._replace(sequence=min(size.sequence, 128))
+    print(f"The reference network with GELU, input {checked}, on {hardware(device)}.", flush=True)
 
-    def build(dtype: torch.dtype) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
-        torch.manual_seed(0)
-        device = "cuda" if on_gpu else "cpu"
-        inputs = reference_inputs(batch, sequence, hidden, dtype=dtype, device=device)
-        return ReferenceNetwork(F.gelu, hidden).to(device, dtype), inputs
-
-    single = verify(*build(torch.float32), backward=True)
+    single = verify(*_build(checked, torch.float32, device), backward=True)
     _section("Report", single.report)
-    _section("Node counts", _counts(*build(torch.float32), single))
+    _section("Node counts", _counts(*_build(checked, torch.float32, device), single))
     _section("Errors in float32, relative to float64", single)
-    _section("Errors in float16, relative to float64", verify(*build(torch.float16), backward=True))
-    if on_gpu:
-        _section("Microseconds in float16, as CUDA graphs", _timings(*build(torch.float16)))
+    half = verify(*_build(checked, torch.float16, device), backward=True)
+    _section("Errors in float16, relative to float64", half)
+    if kernels in _STEPS:
+        _section(f"Milliseconds at input {size}, on {hardware(device)}", "Compiling...\n")
+        print(timings(size, _STEPS[kernels], device, _SECONDS))
+    else:
+        print(f"\n{where} So there is no speed to measure.")
+    if kernels == "cpu":
+        print("\nThe gain in float32 is fusion's. In float16, part of it may come from a faster product.")
+
+
+def _build(
+    size: Size, dtype: torch.dtype, device: torch.device
+) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
+    torch.manual_seed(0)
+    inputs = reference_inputs(*size, dtype=dtype, device=str(device))
+    return ReferenceNetwork(F.gelu, size.hidden).to(device, dtype), inputs
 
 
 def _section(title: str, body: object) -> None:
@@ -59,30 +93,30 @@ def _counts(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...], after: Ver
     return tabulate([[name, *(each[name] for each in counts)] for name in _COUNTED], headers)
 
 
-def _timings(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> str:
-    from triton.testing import do_bench_cudagraph
+def timings(size: Size, steps: list[Step], device: torch.device, seconds: float) -> str:
+    rows = []
+    for step in steps:
+        samples = interleaved(_contenders(size, step, device), device, seconds)
+        eager, inductor, fused = (1000 * median(each) for each in samples.values())
+        name = f"{str(step.dtype).removeprefix('torch.')} {'training' if step.train else 'inference'}"
+        rows.append([name, eager, inductor, fused, f"{eager / fused:.2f}x", f"{inductor / fused:.2f}x"])
+    headers = ["", "eager", "Inductor", "fusepass", "speed-up over eager", "over Inductor"]
+    return tabulate(rows, headers, floatfmt=".2f")
 
-    def infer(run: Callable[..., torch.Tensor]) -> Any:
-        with torch.no_grad():
-            return run(*inputs)
 
-    def train(run: Callable[..., torch.Tensor]) -> Any:
-        return torch.autograd.grad(run(*inputs).mean(), list(model.parameters()))
+def _contenders(size: Size, step: Step, device: torch.device) -> dict[str, Callable[[], object]]:
+    model, inputs = _build(size, step.dtype, device)
+    parameters = list(model.parameters())
 
-    torch.compiler.reset()
-    contenders: dict[str, Callable[..., torch.Tensor]] = {
+    def run(forward: Callable[..., torch.Tensor]) -> object:
+        with torch.set_grad_enabled(step.train):
+            output = forward(*inputs)
+            return torch.autograd.grad(output.mean(), parameters) if step.train else output
+
+    torch.compiler.reset()  # the steps share their code, and with it Dynamo's recompile limit
+    forwards: dict[str, Callable[..., torch.Tensor]] = {
         "eager": model,
         "Inductor": torch.compile(model, dynamic=False),
         "fusepass": torch.compile(model, backend="fusepass", dynamic=False),
     }
-    rows = [
-        [
-            name,
-            *(
-                1000 * do_bench_cudagraph(functools.partial(step, run), return_mode="median")
-                for step in (infer, train)
-            ),
-        ]
-        for name, run in contenders.items()
-    ]
-    return tabulate(rows, ["", "forward", "forward + backward"], floatfmt=".0f")
+    return {name: functools.partial(run, forward) for name, forward in forwards.items()}

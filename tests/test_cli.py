@@ -14,6 +14,7 @@ import fusepass
 from fusepass import cli
 from fusepass.cli import console
 from fusepass.testing import assert_node_counts
+from fusepass.timing import cpu_name
 from fusepass.triton_kernels import launch
 from tests.helpers import FUSED, export, mlp, python
 
@@ -334,4 +335,6 @@ def test_bench_says_what_it_timed(run, data, monkeypatch, interpret, kernels):
     result = data("bench fused.pt2 --seconds 0")
     assert (result["kernels"], result["rounds"]) == (kernels, 5)
     assert result["speedup"] == pytest.approx(result["unfused"]["median_ms"] / result["fused"]["median_ms"])
-    assert "say nothing about speed on a GPU" in run("bench model.pt2 --seconds 0").out
+    out = run("bench model.pt2 --seconds 0").out
+    assert f"Measured on {cpu_name()}" in out
+    assert ("say nothing about speed" in out) == (kernels == "interpreter")

@@ -3,13 +3,8 @@
 from __future__ import annotations
 
 import importlib
-import os
-import subprocess
-import sys
 from argparse import Namespace
 from pathlib import Path
-
-import torch
 
 from fusepass import api
 from fusepass.cli import archive
@@ -24,10 +19,6 @@ from fusepass.report import Report, summary
 
 
 def demo(options: Namespace) -> int:
-    if not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
-        # Triton reads this when it is imported, which may have happened already.
-        environment = os.environ | {"TRITON_INTERPRET": "1"}
-        return subprocess.run([sys.executable, "-m", "fusepass", "demo"], env=environment).returncode
     from fusepass.demo import run_demo
 
     run_demo()
