@@ -1,23 +1,27 @@
-"""Times fusepass beside eager, Inductor and cuBLAS, and judges it against its speed targets."""
+"""Times fusepass beside eager, Inductor and other libraries, and judges it against its speed targets."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import importlib.util
+import os
 import sys
 import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 
-from bench import cases, contenders
+from bench import cases, contenders, cpu, cpu_cases, onnx_runtime, timing
 from bench.results import Results, load, save
-from bench.run import run
+from bench.run import Settings, run
 from bench.stub import libraries
 from bench.table import tables
+
+TIMEOUTS = {"cuda": 300, "stub": 300, "cpu": 900}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,18 +33,32 @@ def _parser() -> argparse.ArgumentParser:
         "--contenders",
         nargs="+",
         choices=contenders.CONTENDERS,
-        default=contenders.DEFAULT,
         metavar="NAME",
-        help=f"what runs beside eager (default: {' '.join(contenders.DEFAULT[1:])})",
+        help="what runs beside eager where it applies, of: %(choices)s (default: each case's own)",
     )
     add("--max-autotune", action="store_true", help="add Inductor's max-autotune, which compiles slowly")
     add(
         "--device",
         choices=["cuda", "stub", "cpu"],
-        default="cuda",
-        help="stub takes memory, launches and CPU time with no card; cpu only tries the benchmark out",
+        default="cuda" if torch.cuda.is_available() else "cpu",
+        help="stub takes a card's memory, launches and CPU time with no card (default: %(default)s)",
     )
-    add("--timeout", type=float, default=300, help="seconds before a case fails (default: %(default)s)")
+    add("--isa", choices=cpu.HELD_TO, help="hold torch and fusepass to these CPU instructions")
+    add("--tiny", action="store_true", help="try the benchmark out: any case at a tiny size, on the CPU")
+    add(
+        "--seconds",
+        type=float,
+        default=timing.BUDGET_SECONDS,
+        help="a contender gets fewer rounds if they would take longer than this (default: %(default)s)",
+    )
+    add("--timeout", type=float, help="seconds before a case fails (default: 300, and 900 on a CPU)")
+    add(
+        "--cache",
+        type=Path,
+        metavar="DIR",
+        help="keep compiled code here between runs (default: start empty)",
+    )
+    add("--no-cold", action="store_true", help="leave out the cold first calls, which take a process each")
     add(
         "--out",
         type=Path,
@@ -54,8 +72,12 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
+    if args.tiny:
+        args.device = "cpu"
+    if args.isa and args.device != "cpu":
+        parser.error("--isa is for --device cpu")
     try:
-        selected = cases.select(args.cases)
+        selected = [_as_asked(case, args) for case in _select(args)]
         results = load(args.redraw) if args.redraw else None
     except (ValueError, OSError) as error:
         parser.error(str(error))
@@ -65,16 +87,37 @@ def main(argv: Sequence[str] | None = None) -> int:
     if results:
         _write(args.out, results)
     elif args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no CUDA card; --device stub takes the figures that need none")
+        parser.error("there is no CUDA card; --device cpu and --device stub need none")
     else:
-        wanted = args.contenders + [contenders.AUTOTUNE] * args.max_autotune
-        with libraries.for_new_processes() if args.device == "stub" else contextlib.nullcontext():
-            results = run(selected, wanted, args.device, args.timeout, partial(_write, args.out))
+        results = _run(selected, args)
     print(tables(results))
     print(f"{len(results['cases'])} measured, {len(results['failed'])} failed; written to {args.out}")
+    if results["machine"]["device"] == "cpu" and not onnx_runtime.installed():
+        print("ONNX Runtime was left out. To add it: pip install --group bench")
     if results["machine"]["device"] != "stub":  # it has no speed-ups to draw
         _draw(args.out, results)
     return 1 if results["failed"] else 0
+
+
+def _select(args: argparse.Namespace) -> list[cases.Case]:
+    suite = cpu_cases if args.device == "cpu" else cases
+    known = cases.CASES | suite.CASES if args.tiny else suite.CASES
+    return cases.select(args.cases, known) or suite.QUICK
+
+
+def _as_asked(case: cases.Case, args: argparse.Namespace) -> cases.Case:
+    wanted = (*(args.contenders or case.contenders), *[contenders.AUTOTUNE] * args.max_autotune)
+    return case._replace(contenders=wanted, cold=case.cold and not args.no_cold, tiny=args.tiny)
+
+
+def _run(selected: Sequence[cases.Case], args: argparse.Namespace) -> Results:
+    # Inductor's cached code is for the vectors that it was generated with.
+    caches = args.cache and args.cache.resolve() / (args.isa or args.device)
+    settings = Settings(args.device, args.tiny, args.seconds, args.timeout or TIMEOUTS[args.device], caches)
+    variables = {"TRITON_INTERPRET": "0"} | cpu.HELD_TO.get(args.isa, {})
+    stub = libraries.for_new_processes() if args.device == "stub" else contextlib.nullcontext()
+    with stub, mock.patch.dict(os.environ, variables):
+        return run(selected, settings, partial(_write, args.out))
 
 
 def _write(folder: Path, results: Results) -> None:

@@ -1,18 +1,18 @@
-"""The cases by name, and the quick set among them."""
+"""What a case is, the cases for a card, and the quick set among them."""
 
 from __future__ import annotations
 
 import fnmatch
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from bench import workloads
-
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+from bench.contenders import DEFAULT
+from bench.workloads import DTYPES
 
 
 class Case(NamedTuple):
@@ -20,16 +20,23 @@ class Case(NamedTuple):
     build: Callable[[bool], workloads.Workload]  # given True, at a tiny size
     dtype: torch.dtype
     train: bool
+    contenders: tuple[str, ...] = DEFAULT  # unless others are asked for
+    cold: bool = False  # whether its first call is also timed in a process of its own
+    tiny: bool = False
 
 
-def _layer(kind: str, activation: str, dtype: str, rows: int, hidden: int, inner: int, train: bool) -> Case:
+def layer(kind: str, activation: str, dtype: str, rows: int, hidden: int, inner: int, train: bool) -> Case:
     name = f"{kind}-{activation}-{dtype}-{rows}x{hidden}x{inner}" + "-train" * train
     return Case(name, partial(workloads.layer, kind, activation, rows, hidden, inner), DTYPES[dtype], train)
 
 
+def head(kind: str, dtype: str, rows: int, hidden: int, classes: int, train: bool) -> Case:
+    name = f"head-{kind}-{dtype}-{rows}x{hidden}x{classes}" + "-train" * train
+    return Case(name, partial(workloads.head, kind, rows, hidden, classes), DTYPES[dtype], train)
+
+
 def _head(kind: str, hidden: int, classes: int, train: bool) -> Case:
-    name = f"head-{kind}-bf16-8192x{hidden}x{classes}" + "-train" * train
-    return Case(name, partial(workloads.head, kind, 8192, hidden, classes), torch.bfloat16, train)
+    return head(kind, "bf16", 8192, hidden, classes, train)
 
 
 def _model(build: Callable[[bool], workloads.Workload], dtype: str, train: bool) -> Case:
@@ -41,10 +48,10 @@ def _sweep() -> Iterator[Case]:
         if rows * hidden > 2**26:  # the float64 reference and every contender's graph must fit on one card
             continue
         for dtype in DTYPES if hidden in (768, 4096) else ["bf16"]:
-            yield _layer("linear", "gelu", dtype, rows, hidden, 4 * hidden, train=False)
+            yield layer("linear", "gelu", dtype, rows, hidden, 4 * hidden, train=False)
             if rows >= 512:
-                yield _layer("mlp", "gelu", dtype, rows, hidden, 4 * hidden, train=True)
-    yield _layer("linear", "relu", "fp16", 8192, 768, 3072, train=False)
+                yield layer("mlp", "gelu", dtype, rows, hidden, 4 * hidden, train=True)
+    yield layer("linear", "relu", "fp16", 8192, 768, 3072, train=False)
     yield from (_head("log_softmax", 768, classes, train=False) for classes in (32_000, 50_257))
     yield _head("row_losses", 768, 50_257, train=True)  # this one repeats its product
     for train in (False, True):
@@ -52,12 +59,12 @@ def _sweep() -> Iterator[Case]:
         yield from (_model(build, "bf16", train) for build in (workloads.bert, workloads.vit, workloads.gpt2))
 
 
-LINEAR = _layer("linear", "gelu", "fp16", 8192, 768, 3072, train=False)
-LINEAR_FP32 = _layer("linear", "gelu", "fp32", 8192, 768, 3072, train=False)
-GELU_MLP = _layer("mlp", "gelu", "fp16", 8192, 768, 3072, train=True)
-RELU_MLP = _layer("mlp", "relu", "bf16", 16384, 1024, 4096, train=True)
-GATED = _layer("gated", "silu", "bf16", 8192, 1024, 2816, train=True)
-GATED_LARGE = _layer("gated", "silu", "bf16", 8192, 4096, 14336, train=True)
+LINEAR = layer("linear", "gelu", "fp16", 8192, 768, 3072, train=False)
+LINEAR_FP32 = layer("linear", "gelu", "fp32", 8192, 768, 3072, train=False)
+GELU_MLP = layer("mlp", "gelu", "fp16", 8192, 768, 3072, train=True)._replace(cold=True)
+RELU_MLP = layer("mlp", "relu", "bf16", 16384, 1024, 4096, train=True)
+GATED = layer("gated", "silu", "bf16", 8192, 1024, 2816, train=True)
+GATED_LARGE = layer("gated", "silu", "bf16", 8192, 4096, 14336, train=True)
 BERT = _model(workloads.bert, "bf16", train=True)
 VIT = _model(workloads.vit, "bf16", train=True)
 LOSSES, TRAINED_LOSSES = (
@@ -65,7 +72,7 @@ LOSSES, TRAINED_LOSSES = (
 )
 # Where fusing is most likely to lose: decoding, few tiles, and a deep product.
 EXTREMES = [
-    _layer("linear", "gelu", "bf16", rows, hidden, 4 * hidden, train=False)
+    layer("linear", "gelu", "bf16", rows, hidden, 4 * hidden, train=False)
     for rows, hidden in [(1, 4096), (16, 768), (512, 768), (8192, 4096)]
 ]
 
@@ -86,11 +93,11 @@ QUICK = [
 CASES = {case.name: case for case in (*QUICK, *_sweep())}
 
 
-def select(patterns: Sequence[str]) -> list[Case]:
-    """The cases that match shell-style patterns; with none, the quick set."""
+def select(patterns: Sequence[str], known: Mapping[str, Case]) -> list[Case]:
+    """The cases that match shell-style patterns."""
     names: list[str] = []
     for pattern in patterns:
-        if not (found := fnmatch.filter(CASES, pattern)):
-            raise ValueError(f"no case matches {pattern!r}; --list '*' names them all")
+        if not (found := fnmatch.filter(known, pattern)):
+            raise ValueError(f"no case for this device matches {pattern!r}; --list '*' names them all")
         names += found
-    return [CASES[name] for name in dict.fromkeys(names)] or QUICK
+    return [known[name] for name in dict.fromkeys(names)]

@@ -17,11 +17,6 @@ def leave_default_stream() -> None:
     torch.cuda.set_stream(torch.cuda.Stream())
 
 
-def start_compiler() -> None:
-    """Otherwise whichever contender compiles first is charged for what a process does only once."""
-    torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device="cuda"))
-
-
 def capture(run: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
     """The replay of `run`, and what one replay writes over poisoned results."""
     run()

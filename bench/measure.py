@@ -5,42 +5,70 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
 
 import fusepass
-from bench import contenders, cuda, timing
+from bench import contenders, cpu, cuda, timing
 from bench.cases import LINEAR, Case
 from bench.check import Check
-from bench.contenders import BACKEND, EAGER, EXPORTED, PRODUCT
+from bench.contenders import BACKEND, BARE_PRODUCTS, EAGER, EXPORTED, ONNX_RUNTIME
 from bench.results import Figures
 from bench.trial import Step, Trial
 from bench.workloads import Tensors
 
 
-def measure(case: Case, wanted: Sequence[str], device: str) -> Figures:
-    forget_earlier_cases()
-    trial = Trial(case, device)
-    names = contenders.applicable(wanted, trial.module, case.dtype)
-    figures: Figures = {name: {} for name in names}
+def measure(case: Case, wanted: Sequence[str], device: str, budget: float = timing.BUDGET_SECONDS) -> Figures:
+    trial, figures = start(case, wanted, device)
     with torch.set_grad_enabled(case.train):
         steps, check = _checked_steps(trial, figures)
-        runs = {name: partial(trial.rotate, step) for name, step in steps.items()}
-        calls = 1 + len(trial.others)
-        add(figures, "plain_us", timing.race(runs, calls, device))
-        if case.name == LINEAR.name and EXPORTED in names:
-            add(figures, "host_us", host_times(trial))
-        if device == "cuda":
-            add_memory(figures, steps, trial)
-            replays = {name: _checked_replay(name, run, check) for name, run in runs.items()}
-            add(figures, "graph_us", timing.race(replays, calls, device))
+        if device == "cpu":
+            _measure_on_cpu(figures, steps, trial, budget)
+        else:
+            _measure_on_card(figures, steps, trial, budget, check)
     return figures
 
 
-def first_call_seconds(case: Case, contender: str, device: str) -> float:
+def start(case: Case, wanted: Sequence[str], device: str) -> tuple[Trial, Figures]:
+    forget_earlier_cases()
+    trial = Trial(case, device)
+    names = contenders.applicable(wanted, trial.module, case.dtype, case.train, device)
+    return trial, {name: {} for name in names}
+
+
+def _measure_on_card(
+    figures: Figures, steps: Mapping[str, Step], trial: Trial, budget: float, check: Check
+) -> None:
+    runs = {name: partial(trial.rotate, step) for name, step in steps.items()}
+    calls = 1 + len(trial.others)
+    add(figures, "plain_us", timing.race(runs, calls, trial.device, budget))
+    if trial.case.name == LINEAR.name and EXPORTED in steps:
+        add(figures, "host_us", host_times(trial))
+    add_memory(figures, steps, trial)
+    replays = {name: _checked_replay(name, run, check) for name, run in runs.items()}
+    add(figures, "graph_us", timing.race(replays, calls, trial.device, budget))
+
+
+def _measure_on_cpu(figures: Figures, steps: Mapping[str, Step], trial: Trial, budget: float) -> None:
+    """Without 16-bit instructions one of torch's steps can take minutes, so none is repeated needlessly."""
+    runs = {name: partial(step, trial.inputs) for name, step in steps.items()}
+    if (first := figures[EAGER]["first_call_s"]) > budget:  # it compiled nothing, so that call is a sample
+        figures[EAGER]["plain_us"] = [first * 1e6]
+        del runs[EAGER]
+    add(figures, "plain_us", timing.race(runs, 1, "cpu", budget))
+    for name, run in runs.items():
+        # ONNX Runtime does not allocate through torch.
+        if name != ONNX_RUNTIME and median(figures[name]["plain_us"]) < budget * 1e6:
+            figures[name]["peak_bytes"] = cpu.peak_bytes(run)
+
+
+def cold_start(case: Case, contender: str, device: str) -> dict[str, float]:
+    """For a process with empty caches."""
     with torch.set_grad_enabled(case.train):
-        return Trial(case, device).first_call(contender)[2]
+        figures = {"cold_s": Trial(case, device).first_call(contender)[2]}
+    return figures | ({"kernels": cpu.compiled_kernels()} if (device, contender) == ("cpu", BACKEND) else {})
 
 
 def forget_earlier_cases() -> None:
@@ -55,7 +83,7 @@ def _checked_steps(trial: Trial, figures: Figures) -> tuple[dict[str, Step], Che
         steps[name], results = first_step(trial, name, own)
         if name == EAGER:
             check = Check(trial.exact(), results)
-        if name != PRODUCT:
+        if name not in BARE_PRODUCTS:
             own["error"] = check(name, results)
     return steps, check
 
@@ -80,7 +108,7 @@ def add_memory(figures: Figures, steps: Mapping[str, Step], trial: Trial) -> Non
 def _checked_replay(name: str, run: Callable[[], Tensors], check: Check) -> timing.Run:
     """A kernel that escaped the capture would make a fast graph with wrong results."""
     replay, results = cuda.capture(run)
-    if name != PRODUCT:
+    if name not in BARE_PRODUCTS:
         check(f"{name} as a CUDA graph", results)
     return replay
 

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bench import contenders
-from bench.results import Results, describe, speedup
-from bench.table import WARNINGS
+from bench.results import Results, describe, is_on_cpu, speedup
+from bench.table import warning
 
 PANELS = {"graph_us": "CUDA graphs", "plain_us": "plain calls"}
 STYLES = {
@@ -17,23 +17,27 @@ STYLES = {
     contenders.INDUCTOR: ("s", "tab:blue"),
     contenders.AUTOTUNE: ("D", "tab:cyan"),
     contenders.CUBLASLT: ("^", "tab:green"),
+    contenders.ONEDNN: ("^", "tab:olive"),
+    contenders.ONNX_RUNTIME: ("P", "tab:purple"),
+    contenders.WIDENED: ("*", "tab:brown"),
     contenders.PRODUCT: ("|", "black"),
+    contenders.OWN_PRODUCT: ("|", "tab:red"),
+    contenders.UNFUSED_EXPORT: ("1", "tab:gray"),
     contenders.EXPORTED: ("v", "tab:orange"),
     contenders.BACKEND: ("o", "tab:red"),
 }
 
 
 def plot(results: Results, path: Path) -> None:
-    on_cpu = results["machine"]["device"] == "cpu"
-    keys, names = ["plain_us"] if on_cpu else list(PANELS), list(results["cases"])
+    keys, names = ["plain_us"] if is_on_cpu(results) else list(PANELS), list(results["cases"])
     figure = Figure(figsize=(12, 2 + 0.3 * len(names)), layout="constrained")
     panels = figure.subplots(1, len(keys), sharey=True, squeeze=False)[0]
     for axes, key in zip(panels, keys, strict=True):
         _panel(axes, results, key)
     panels[0].set_yticks(range(len(names)), names)
     panels[0].set_ylim(len(names) - 0.5, -0.5)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(STYLES))
-    figure.suptitle(describe(results["machine"]) + f"\n{WARNINGS['cpu']}" * on_cpu, fontsize=9)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
+    figure.suptitle(f"{describe(results['machine'])}\n{warning(results)}".strip(), fontsize=9, wrap=True)
     figure.savefig(path, dpi=130)
 
 
@@ -45,6 +49,9 @@ def _panel(axes: Axes, results: Results, key: str) -> None:
         points = [(speedup(each, name, key, peers), row) for row, each in enumerate(cases) if name in each]
         if points:
             axes.scatter(*zip(*points, strict=True), marker=marker, color=color, label=name, alpha=0.8)
+    if is_on_cpu(results):  # the 16-bit gains would flatten all the others
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.grid(alpha=0.3)
     axes.set(title=PANELS[key], xlabel=f"speed-up over {' and '.join(peers)}")

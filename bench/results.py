@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import platform
-import re
 from collections.abc import Sequence
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
@@ -13,7 +12,9 @@ from typing import Any, TypedDict
 
 import torch
 
+from bench import cpu
 from bench.contenders import EAGER, INDUCTOR
+from fusepass.timing import cpu_name
 
 Figures = dict[str, dict[str, Any]]  # by contender, then by figure; a time in microseconds has every round
 
@@ -24,22 +25,25 @@ class Results(TypedDict):
     failed: dict[str, str]  # the traceback of each
 
 
-def machine(device: str) -> dict[str, str]:
-    found = {"device": device}
-    if device != "cpu":
+def machine(device: str, tiny: bool) -> dict[str, str]:
+    found = {"device": device, "CPU": cpu_name()} | ({"sizes": "tiny"} if tiny else {})
+    if device == "cpu":
+        found |= cpu.describe()
+    else:
         found |= {"card": torch.cuda.get_device_name(), "CUDA": str(torch.version.cuda)}
-    found |= {"CPU": _cpu_name(), "Python": platform.python_version(), "torch": str(torch.__version__)}
-    # Triton's distribution has had several names, and only the whole models need transformers.
+    found |= {"Python": platform.python_version(), "torch": str(torch.__version__)}
+    # Triton's distribution has had several names, and the other two are optional.
     installed = packages_distributions()
-    return found | {
-        name: version(installed[name][0]) for name in ("triton", "transformers") if name in installed
-    }
+    packages = ("triton", "transformers", "onnxruntime")
+    return found | {name: version(installed[name][0]) for name in packages if name in installed}
 
 
-def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    named = info.exists() and re.search(r"model name\s*: (.+)", info.read_text())
-    return named[1] if named else platform.machine()
+def is_tiny(results: Results) -> bool:
+    return results["machine"].get("sizes") == "tiny"
+
+
+def is_on_cpu(results: Results) -> bool:
+    return results["machine"]["device"] == "cpu"
 
 
 def describe(machine: dict[str, str]) -> str:

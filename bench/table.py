@@ -2,28 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import median, quantiles
 from typing import Any
 
 from tabulate import tabulate
 
-from bench.results import Figures, Results, describe, speedup
-from bench.targets import TARGETS, Verdict, judge
-
-WARNINGS = {
-    "cpu": "A trial run on the CPU at tiny sizes, whatever the cases' names say: no measure of the kernels.",
-    "stub": "No kernel ran and no result was checked. Times are the CPU's, without a driver's share.",
-}
+from bench.contenders import BACKEND, EAGER, INDUCTOR
+from bench.results import Figures, Results, describe, is_on_cpu, is_tiny, speedup
+from bench.targets import CARD_TARGETS, CPU_SPEEDUP, CPU_TARGETS, EXPORT_SPEEDUP, Target, Verdict, judge
 
 
 def tables(results: Results) -> str:
-    """The targets come last, where a terminal still shows them."""
-    parts = [describe(results["machine"]), WARNINGS.get(results["machine"]["device"], "")]
+    """The targets for the run's device come last, where a terminal still shows them."""
+    parts = [describe(results["machine"]), warning(results)]
     parts += [_case(name, figures) for name, figures in results["cases"].items()]
     parts += [f"## {name}: FAILED\n\n```\n{error}```" for name, error in results["failed"].items()]
-    verdicts = tabulate([judge(target, results) for target in TARGETS], Verdict._fields, "github")
-    return "\n\n".join(filter(None, [*parts, "## Targets", verdicts])) + "\n"
+    card, cpu = _verdicts("an H100", CARD_TARGETS, results), _verdicts("two CPU cores", CPU_TARGETS, results)
+    parts += [card, _summary(results), cpu] if is_on_cpu(results) else [cpu, card]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def warning(results: Results) -> str:
+    if results["machine"]["device"] == "stub":
+        return "No kernel ran and no result was checked. Times are the CPU's, without a driver's share."
+    if is_tiny(results):
+        return "A trial run at tiny sizes, whatever the cases' names say: no measure of the kernels."
+    return ""
+
+
+def _verdicts(hardware: str, targets: Sequence[Target], results: Results) -> str:
+    table = tabulate([judge(target, results) for target in targets], Verdict._fields, "github")
+    return f"## Targets for {hardware}\n\n{table}"
+
+
+def _summary(results: Results) -> str:
+    timed, rows = (EAGER, INDUCTOR, BACKEND), []
+    for case, figures in results["cases"].items():
+        times = [median(figures[name]["plain_us"]) / 1000 if name in figures else None for name in timed]
+        rows.append([case, *times, CPU_SPEEDUP.of(figures), EXPORT_SPEEDUP.of(figures)])
+    headers = ["case", *(f"{name}, ms" for name in timed), "speed-up", "exported, over unfused"]
+    return "## Summary\n\n" + tabulate(rows, headers, "github", floatfmt=["", *[".3f"] * 3, ".2f", ".2f"])
 
 
 def _case(case: str, figures: Figures) -> str:
@@ -47,6 +66,7 @@ def _row(name: str, figures: Figures) -> dict[str, str]:
         "graph, us": cell("graph_us", _time),
         "graph gain": gain("graph_us"),
         "plain, us": cell("plain_us", _time),
+        "rounds": cell("plain_us", lambda samples: str(len(samples))),
         "plain gain": gain("plain_us"),
         "host, us": cell("host_us", _time),
         "CPU per step, us": cell("step_host_us", _time),
@@ -54,6 +74,7 @@ def _row(name: str, figures: Figures) -> dict[str, str]:
         "launches": cell("launches", str),
         "first call, s": cell("first_call_s", "{:.1f}".format),
         "cold, s": cell("cold_s", "{:.1f}".format),
+        "kernels": cell("kernels", str),
         "peak, MiB": cell("peak_bytes", lambda size: f"{size / 2**20:.1f}"),
         "extra, MiB": cell("extra_bytes", lambda size: f"{size / 2**20:.1f}"),
         "error": cell("error", "{:.1e}".format),
@@ -63,5 +84,7 @@ def _row(name: str, figures: Figures) -> dict[str, str]:
 
 def _time(samples: list[float]) -> str:
     """The median, and half the distance between the quartiles."""
+    if len(samples) == 1:
+        return f"{samples[0]:.1f}"
     low, _, high = quantiles(samples)
     return f"{median(samples):.1f} ±{(high - low) / 2 / median(samples):.0%}"

@@ -1,16 +1,29 @@
-"""The speed targets, and whether a run meets them. They are set for an H100 or H200."""
+"""The speed targets, for an H100 or H200 and for two CPU cores, and whether a run meets them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-from bench import cases
-from bench.contenders import BACKEND, CUBLASLT, EAGER, EXPORTED, INDUCTOR, PRODUCT
-from bench.results import Figures, Results
+from bench import cases, cpu_cases
+from bench.contenders import (
+    BACKEND,
+    CUBLASLT,
+    EAGER,
+    EXPORTED,
+    INDUCTOR,
+    ONEDNN,
+    ONNX_RUNTIME,
+    PRODUCT,
+    UNFUSED_EXPORT,
+    WIDENED,
+)
+from bench.results import Figures, Results, is_on_cpu, is_tiny
+from bench.workloads import DTYPE_NAMES
 
-MET, MISSED, NOT_MEASURED = "met", "missed", "not measured"
+MET, MISSED, NOT_MEASURED, DOES_NOT_APPLY = "met", "missed", "not measured", "not for this CPU"
 
 
 class Figure(NamedTuple):
@@ -22,13 +35,15 @@ class Figure(NamedTuple):
     compare: Callable[[float, float], float]
     unit: str = "x"
     ours: str = BACKEND
+    per: str | None = None  # another figure of ours, to divide by
 
     def of(self, figures: Figures) -> float | None:
         values = [figures.get(name, {}).get(self.key) for name in (self.ours, *self.peers)]
         if None in values:
             return None
         ours, *peers = (median(value) if isinstance(value, list) else value for value in values)
-        return self.compare(ours, min(peers))
+        count = figures[self.ours].get(self.per) if self.per else 1
+        return self.compare(ours, min(peers)) / count if count else None
 
 
 class Target(NamedTuple):
@@ -36,7 +51,8 @@ class Target(NamedTuple):
     figure: Figure
     at_least: float | None = None
     at_most: float | None = None
-    apart_from: Sequence[cases.Case] = ()  # those with a target of their own
+    apart_from: Sequence[cases.Case] = ()  # those with a target of their own, or without the contender
+    on_cpu: bool = False
 
 
 class Verdict(NamedTuple):
@@ -46,8 +62,8 @@ class Verdict(NamedTuple):
     status: str
 
 
-def _speedup(*peers: str) -> Figure:
-    return Figure(f"speed-up over {' and '.join(peers)}", "graph_us", peers, lambda ours, peer: peer / ours)
+def _speedup(*peers: str, key: str = "graph_us") -> Figure:
+    return Figure(f"speed-up over {' and '.join(peers)}", key, peers, lambda ours, peer: peer / ours)
 
 
 def _ratio(ours: float, peer: float) -> float:
@@ -68,7 +84,7 @@ MEMORY = Figure(
 )
 EXTRA = Figure("extra memory over inductor's", "extra_bytes", (INDUCTOR,), _ratio)
 
-TARGETS = [
+CARD_TARGETS = [
     Target(cases.LINEAR, SPEEDUP, at_least=1.45),
     Target(cases.LINEAR, _speedup(CUBLASLT), at_least=1),
     Target(cases.LINEAR, OVER_PRODUCT, at_most=1.2),
@@ -91,12 +107,43 @@ TARGETS = [
     Target(None, MEMORY, at_most=0),
 ]
 
+_on_cpu, _cpu_speedup = partial(Target, on_cpu=True), partial(_speedup, key="plain_us")
+
+CPU_SPEEDUP = _cpu_speedup(EAGER, INDUCTOR)
+EXPORT_SPEEDUP = _cpu_speedup(UNFUSED_EXPORT)._replace(words="exported, speed-up over unfused", ours=EXPORTED)
+PEAK = Figure("peak memory over the least of eager and inductor", "peak_bytes", (EAGER, INDUCTOR), _ratio)
+COLD_KERNEL = COLD._replace(words=f"{COLD.words}, for each kernel", per="kernels")
+
+CPU_TARGETS = [
+    _on_cpu(cpu_cases.LINEAR, OVER_PRODUCT._replace(key="plain_us"), at_most=1.04),
+    _on_cpu(cpu_cases.LINEAR, _cpu_speedup(ONEDNN), at_least=1),
+    _on_cpu(cpu_cases.LINEAR, _cpu_speedup(ONNX_RUNTIME), at_least=1),
+    _on_cpu(cpu_cases.SHALLOW_MLP, CPU_SPEEDUP, at_least=1.4),
+    _on_cpu(cpu_cases.TRAINED_SHALLOW_MLP, CPU_SPEEDUP, at_least=1.3),
+    *(_on_cpu(case, CPU_SPEEDUP, at_least=4.5) for case in cpu_cases.MLPS_IN_16_BITS),
+    *(_on_cpu(case, _cpu_speedup(WIDENED), at_least=1.1) for case in cpu_cases.MLPS_IN_16_BITS),
+    _on_cpu(cpu_cases.TRAINED_LOSS, CPU_SPEEDUP, at_least=1.2),
+    _on_cpu(cpu_cases.TRAINED_LOSS, PEAK, at_most=0.5),
+    *(_on_cpu(case, CPU_SPEEDUP, at_least=3.5) for case in cpu_cases.SMOLLM2),
+    *(_on_cpu(case, CPU_SPEEDUP, at_least=1.05) for case in cpu_cases.MODELS),
+    _on_cpu(None, CPU_SPEEDUP, at_least=0.97),
+    _on_cpu(
+        None,
+        EXPORT_SPEEDUP,
+        at_least=0.97,
+        apart_from=[case for case in cpu_cases.CASES.values() if EXPORTED not in case.contenders],
+    ),
+    _on_cpu(cpu_cases.TRAINED_SHALLOW_MLP, COLD_KERNEL, at_most=2),
+]
+TARGETS = CARD_TARGETS + CPU_TARGETS
+
 
 def judge(target: Target, results: Results) -> Verdict:
     """One case is enough to miss a target, but meeting it takes all of its cases."""
-    every = {case.name for case in cases.QUICK} | results["cases"].keys() | results["failed"].keys()
+    quick = cpu_cases.QUICK if target.on_cpu else cases.QUICK
+    every = {case.name for case in quick} | results["cases"].keys() | results["failed"].keys()
     names = [target.case.name] if target.case else sorted(every - {case.name for case in target.apart_from})
-    measured = results["cases"] if results["machine"]["device"] != "cpu" else {}
+    measured = results["cases"] if is_on_cpu(results) == target.on_cpu and not is_tiny(results) else {}
     values = {
         name: value for name in names if (value := target.figure.of(measured.get(name, {}))) is not None
     }
@@ -110,4 +157,12 @@ def judge(target: Target, results: Results) -> Verdict:
     holds = values[worst] >= target.at_least if floor else values[worst] <= target.at_most
     where = "" if target.case else f" at {worst}, the worst of {len(values)}"
     status = MISSED if not holds else MET if len(values) == len(names) else NOT_MEASURED
-    return Verdict(*about, f"{values[worst]:.3f}{unit}{where}", status)
+    figure = f"{values[worst]:.3f}{unit}{where}"
+    return Verdict(*about, figure, status if _applies(target, results) else DOES_NOT_APPLY)
+
+
+def _applies(target: Target, results: Results) -> bool:
+    """A 16-bit case's own targets are for CPUs on which torch has no instructions for its dtype."""
+    if not (target.on_cpu and target.case):
+        return True
+    return DTYPE_NAMES[target.case.dtype] not in results["machine"]["16-bit instructions"]

@@ -26,12 +26,12 @@ class Trial:
         self.case, self.device = case, device
         torch.manual_seed(0)
         with torch.device(device):
-            module, draw = case.build(device == "cpu")
+            module, draw = case.build(case.tiny)
             self.module = module.to(case.dtype).train(case.train)
             self.inputs = self._cast(draw(), case.dtype)
             self.others = [self._cast(draw(), case.dtype) for _ in range(self._sets() - 1)]
         with torch.no_grad():
-            self.upstream = torch.randn_like(self.module(*self.inputs))
+            self.upstream = torch.randn_like(self.module(*self.inputs)) if case.train else torch.empty(0)
 
     def step(self, forward: Forward) -> Step:
         return partial(self._run, forward, list(self.module.parameters()), self.upstream)
@@ -70,5 +70,7 @@ class Trial:
         )
 
     def _sets(self) -> int:
+        if self.device == "cpu":  # there the cases' sizes decide what stays in the caches
+            return 1
         size = sum(tensor.nbytes for tensor in (*self.inputs, *self.module.parameters()))
-        return 2 if self.device == "cpu" else max(2, math.ceil(ROTATED_BYTES / size))
+        return max(2, math.ceil(ROTATED_BYTES / size))

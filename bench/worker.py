@@ -8,6 +8,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -18,13 +19,13 @@ T = TypeVar("T")
 
 
 class Worker:
-    """One process, which starts with empty compile caches and no stored tuning."""
+    """One process. Unless given a folder for them, it starts with empty caches and no stored tuning."""
 
-    def __init__(self, device: str, timeout: float) -> None:
+    def __init__(self, device: str, timeout: float, caches: Path | None = None) -> None:
         self._timeout = timeout
         self._caches = tempfile.TemporaryDirectory(prefix="fusepass-bench-", ignore_cleanup_errors=True)
         context = multiprocessing.get_context("spawn")
-        self._pool = ProcessPoolExecutor(1, context, _start, (device, self._caches.name))
+        self._pool = ProcessPoolExecutor(1, context, _start, (device, str(caches or self._caches.name)))
 
     def run(self, function: Callable[..., T], *args: Any) -> T:
         return self._pool.submit(_watched, self._timeout, function, *args).result()
@@ -42,7 +43,11 @@ def _start(device: str, caches: str) -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)
     if device != "cpu":
         cuda.leave_default_stream()
-        cuda.start_compiler()
+
+
+def start_compiler(device: str) -> None:
+    """Otherwise whichever contender compiles first is charged for what a process does only once."""
+    torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
 
 
 def _watched(timeout: float, function: Callable[..., T], *args: Any) -> T:

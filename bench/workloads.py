@@ -1,4 +1,4 @@
-"""The layers and models that are timed. Nothing is downloaded: models are built from their configs."""
+"""The layers that are timed, and the models for a card, which are built from their configs."""
 
 from __future__ import annotations
 
@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from fusepass.reference_network import ReferenceNetwork, reference_inputs
 
 Tensors = tuple[Tensor, ...]
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Workload(NamedTuple):
@@ -98,8 +101,8 @@ def head(kind: str, rows: int, hidden: int, classes: int, tiny: bool) -> Workloa
     )
 
 
-def reference(tiny: bool) -> Workload:
-    batch, sequence, hidden = (2, 8, 32) if tiny else (64, 128, 768)
+def reference(tiny: bool, batch: int = 64) -> Workload:
+    batch, sequence, hidden = (2, 8, 32) if tiny else (batch, 128, 768)
     device = torch.get_default_device().type
     return Workload(
         ReferenceNetwork(F.gelu, hidden),
@@ -111,7 +114,7 @@ def reference(tiny: bool) -> Workload:
 def bert(tiny: bool) -> Workload:
     from transformers import BertConfig, BertModel
 
-    config = BertConfig(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **_settings(tiny))
+    config = BertConfig(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **model_settings(tiny))
     model, shape = BertModel(config, add_pooling_layer=False), (2, 8) if tiny else (64, 128)
     return Workload(HiddenStates(model), lambda: (torch.randint(config.vocab_size, shape),))
 
@@ -120,19 +123,21 @@ def vit(tiny: bool) -> Workload:
     from transformers import ViTConfig, ViTModel
 
     batch, side = (2, 32) if tiny else (64, 224)
-    model = ViTModel(ViTConfig(image_size=side, **_settings(tiny)), add_pooling_layer=False)
+    model = ViTModel(ViTConfig(image_size=side, **model_settings(tiny)), add_pooling_layer=False)
     return Workload(HiddenStates(model), lambda: (torch.randn(batch, 3, side, side),))
 
 
 def gpt2(tiny: bool) -> Workload:
     from transformers import GPT2Config, GPT2Model
 
-    config = GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False, **_settings(tiny))
+    config = GPT2Config(
+        resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False, **model_settings(tiny)
+    )
     shape = (2, 8) if tiny else (16, 512)
     return Workload(HiddenStates(GPT2Model(config)), lambda: (torch.randint(config.vocab_size, shape),))
 
 
-def _settings(tiny: bool) -> dict[str, Any]:
+def model_settings(tiny: bool) -> dict[str, Any]:
     """The configs' defaults are the base models."""
     from transformers import AttentionInterface
 

@@ -1,22 +1,44 @@
 import json
 import sys
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from bench import cases, contenders, pass_time, timing
+from bench import cases, contenders, cpu, cpu_cases, onnx_runtime, pass_time, timing
 from bench.__main__ import main
 from bench.check import Check, WrongResult
 from bench.measure import measure
 from bench.results import load, save
-from bench.targets import MEMORY, MET, MISSED, NOT_MEASURED, SPEEDUP, TARGETS, Target, judge
+from bench.targets import (
+    CPU_TARGETS,
+    DOES_NOT_APPLY,
+    MEMORY,
+    MET,
+    MISSED,
+    NOT_MEASURED,
+    SPEEDUP,
+    TARGETS,
+    Target,
+    judge,
+)
+from bench.trial import Trial
 from fusepass import explain
 
 
 def on_a_card(figures_by_case, failed=()):
     machine = {"device": "cuda", "card": "a made-up card"}
     return {"machine": machine, "cases": figures_by_case, "failed": dict.fromkeys(failed, "Traceback\n")}
+
+
+def on_a_cpu(figures_by_case, instructions="none"):
+    machine = {"device": "cpu", "16-bit instructions": instructions}
+    return {"machine": machine, "cases": figures_by_case, "failed": {}}
+
+
+def tiny(case):
+    return case._replace(tiny=True)
 
 
 def timed(fusepass, eager=100.0, inductor=120.0):
@@ -28,18 +50,28 @@ def test_a_run_writes_its_files_and_outlives_a_failed_case(tmp_path, monkeypatch
     broken = cases.LINEAR._replace(name="broken", dtype=torch.int8)
     monkeypatch.setitem(cases.CASES, broken.name, broken)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    monkeypatch.setenv("TRITON_INTERPRET", "0")  # timing the interpreter would take most of a minute
-    options = ["--device", "cpu", "--out", str(tmp_path), "--contenders", "cublaslt", "fusepass-export"]
+    options = [
+        "--tiny",
+        "--isa",
+        "avx2",
+        "--out",
+        str(tmp_path),
+        "--contenders",
+        "widened",
+        "fusepass-export",
+    ]
 
-    assert main([cases.LINEAR.name, cases.RELU_MLP.name, "broken", *options]) == 1
+    assert main([cases.LINEAR.name, "broken", cpu_cases.LINEAR.name, *options]) == 1
 
     results = json.loads((tmp_path / "results.json").read_text())
-    assert list(results["cases"]) == [cases.LINEAR.name, cases.RELU_MLP.name]
+    assert list(results["cases"]) == [cases.LINEAR.name, cpu_cases.LINEAR.name]
     assert "torch.int8" in results["failed"]["broken"]
     linear = results["cases"][cases.LINEAR.name]
-    assert list(linear) == ["eager", "cublaslt", "fusepass-export"]
+    assert list(linear) == ["eager", "widened", "fusepass-export"]
     assert linear["fusepass-export"]["fused"] == ["matmul+bias+gelu"]
-    assert len(linear["fusepass-export"]["plain_us"]) == len(linear["eager"]["host_us"]) == timing.ROUNDS
+    assert len(linear["fusepass-export"]["plain_us"]) == timing.CPU_ROUNDS
+    if torch.cpu.get_capabilities().get("avx2"):
+        assert (results["machine"]["vectors"], results["machine"]["16-bit instructions"]) == ("AVX2", "none")
     table = (tmp_path / "results.md").read_text()
     assert "no measure of the kernels" in table and "broken: FAILED" in table
     assert table.count(NOT_MEASURED) == len(TARGETS)
@@ -95,7 +127,7 @@ def test_a_wrong_contender_is_refused_before_timing(contender, message, monkeypa
     monkeypatch.setitem(contenders.CONTENDERS, "wrong", contender)
     monkeypatch.setattr(timing, "race", lambda *args: pytest.fail("timed before the check"))
     with pytest.raises(WrongResult, match=f"wrong.*{message}"):
-        measure(cases.RELU_MLP, ["wrong"], "cpu")
+        measure(tiny(cases.RELU_MLP), ["wrong"], "cpu")
 
 
 def test_the_check_refuses_tf32_accuracy_in_fp32():
@@ -139,15 +171,103 @@ def test_a_target_for_every_case_needs_them_all_and_names_the_worst():
 
 def test_a_head_is_checked_with_its_gradients_and_judged_by_its_extra_memory():
     case = cases.TRAINED_LOSSES[0]
-    figures = measure(case, ["fusepass-export"], "cpu")
+    figures = measure(tiny(case), ["fusepass-export"], "cpu")
     assert figures["fusepass-export"]["fused"] == ["matmul+cross_entropy"]
     results = on_a_card({case.name: {"inductor": {"extra_bytes": 1000}, "fusepass": {"extra_bytes": 150}}})
     verdicts = [judge(target, results) for target in TARGETS if target.case == case]
     assert [(each.figure, each.status) for each in verdicts] == [("", NOT_MEASURED), ("0.150x", MET)]
 
 
-def test_the_quick_set_holds_every_target():
-    assert {target.case for target in TARGETS} - {None} <= set(cases.select([]))
+def test_the_quick_sets_hold_every_target():
+    for target in TARGETS:
+        assert target.case in [None, *(cpu_cases if target.on_cpu else cases).QUICK]
+    for target in CPU_TARGETS:
+        needed = {target.figure.ours, *target.figure.peers} - {"eager"}
+        for case in [target.case] if target.case else set(cpu_cases.QUICK) - set(target.apart_from):
+            assert needed <= set(case.contenders)
+
+
+def test_each_device_lists_its_own_cases(capsys):
+    assert main(["--device", "cpu", "--list", "smollm2-*"]) == 0
+    assert capsys.readouterr().out.split() == ["smollm2-bf16-1", "smollm2-bf16-256", "smollm2-bf16-256-train"]
+    with pytest.raises(SystemExit):
+        main(["--device", "stub", "--list", "smollm2-*"])
+    assert "no case for this device matches 'smollm2-*'" in capsys.readouterr().err
+
+
+def verdicts_on_a_cpu(case, figures, **machine):
+    results = on_a_cpu({case.name: figures}, **machine)
+    return [judge(target, results)[2:] for target in CPU_TARGETS if target.case == case]
+
+
+@pytest.mark.parametrize(("instructions", "status"), [("none", MET), ("fp16", MET), ("bf16", DOES_NOT_APPLY)])
+def test_a_16_bit_target_is_for_a_cpu_without_such_instructions(instructions, status):
+    verdicts = verdicts_on_a_cpu(cpu_cases.SMOLLM2[0], timed(25.0), instructions=instructions)
+    assert verdicts == [("4.000x", status)]
+
+
+@pytest.mark.parametrize(
+    ("kernels", "verdict"), [(3, ("1.500 s", MET)), (2, ("2.250 s", MISSED)), (0, ("", NOT_MEASURED))]
+)
+def test_a_cold_start_is_judged_for_each_kernel(kernels, verdict):
+    figures = {"inductor": {"cold_s": 2.0}, "fusepass": {"cold_s": 6.5, "kernels": kernels}}
+    assert verdicts_on_a_cpu(cpu_cases.TRAINED_SHALLOW_MLP, figures)[-1] == verdict
+
+
+def test_a_run_judges_only_its_own_devices_targets():
+    figures = {case.name: timed(10.0) for case in (*cases.QUICK, *cpu_cases.QUICK)}
+    for results, on_cpu in [(on_a_cpu(figures), True), (on_a_card(figures), False)]:
+        assert {target.on_cpu for target in TARGETS if judge(target, results).figure} == {on_cpu}
+
+
+def test_a_slow_contender_gets_fewer_rounds(monkeypatch):
+    clock, calls = [0.0], []
+
+    def run(name, seconds):
+        clock[0] += seconds
+        calls.append(name)
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    lengths = {"quick": 2**-6, "slow": 1, "endless": 64}
+    samples = timing.race({name: partial(run, name, each) for name, each in lengths.items()}, 1, "cpu", 3)
+
+    assert samples == {"quick": [15625] * timing.CPU_ROUNDS, "slow": [1e6] * 3, "endless": [64e6]}
+    assert (calls.count("slow"), calls.count("endless")) == (4, 1)
+    assert calls[len(calls) // 2 :].count("slow") == 1  # its turns are spread over the whole race
+
+
+def test_peak_memory_on_the_cpu_counts_what_is_held_at_once():
+    def run():
+        held = torch.empty(1000)
+        for _ in range(3):
+            torch.empty(500)
+        return held
+
+    assert cpu.peak_bytes(run) == 6000
+
+
+def test_the_rivals_of_a_single_layer_pass_the_check():
+    rivals = ["onednn", *["onnxruntime"] * onnx_runtime.installed(), "product", "fusepass-product", "export"]
+    figures = measure(tiny(cpu_cases.LINEAR), rivals, "cpu", budget=0.01)
+    assert list(figures) == ["eager", *rivals]
+    assert [name for name, own in figures.items() if "error" not in own] == ["product", "fusepass-product"]
+
+
+def test_widening_by_hand_multiplies_in_fp32_and_leaves_torch_as_it_was():
+    x, weight = torch.ones(1, 4, dtype=torch.bfloat16), torch.ones(2, 4, dtype=torch.bfloat16)
+    linear, widened = F.linear, contenders.CONTENDERS["widened"](lambda *args: F.linear(*args), ())
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        assert widened(x, weight).dtype == torch.bfloat16
+    (product,) = (event for event in profile.kineto_results.events() if event.name() == "aten::mm")
+    assert product.dtypes() == ["float", "float"] and F.linear is linear
+
+
+@pytest.mark.parametrize("case", [*cpu_cases.MODELS, *cpu_cases.SMOLLM2], ids=lambda case: case.name)
+def test_a_model_for_the_cpu_runs_and_fuses(case):
+    trial = Trial(tiny(case), "cpu")
+    results = trial.step(trial.module)(trial.inputs)
+    assert len(results) == 1 + case.train * len(list(trial.module.parameters()))
+    assert any(row["fused"] for row in explain(torch.export.export(trial.module, trial.inputs)))
 
 
 def test_the_chained_training_graph_is_whole():

@@ -10,19 +10,16 @@ import torch
 
 from bench import contenders, timing
 from bench.cases import LINEAR, Case
-from bench.measure import add, add_memory, first_step, forget_earlier_cases, host_times
+from bench.measure import add, add_memory, first_step, host_times, start
 from bench.results import Figures
-from bench.trial import Trial
 
 
-def measure(case: Case, wanted: Sequence[str], device: str) -> Figures:
-    forget_earlier_cases()
-    trial = Trial(case, device)
-    figures: Figures = {name: {} for name in contenders.applicable(wanted, trial.module, case.dtype)}
+def measure(case: Case, wanted: Sequence[str], device: str, budget: float = timing.BUDGET_SECONDS) -> Figures:
+    trial, figures = start(case, wanted, device)
     with torch.set_grad_enabled(case.train):
         steps = {name: first_step(trial, name, own)[0] for name, own in figures.items()}
         runs = {name: partial(step, trial.inputs) for name, step in steps.items()}
-        add(figures, "step_host_us", timing.race(runs, 1, "cpu"))
+        add(figures, "step_host_us", timing.race(runs, 1, "cpu", budget))
         add(figures, "launches", {name: launches(run) for name, run in runs.items()})
         add_memory(figures, steps, trial)
         if case.name == LINEAR.name and contenders.EXPORTED in figures:

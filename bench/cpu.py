@@ -1,0 +1,54 @@
+"""All that is special to measuring on a CPU."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+# ATen, MKL and oneDNN each read their own variable as they load. Inductor and fusepass follow ATen.
+HELD_TO = {
+    "avx2": {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+}
+# On x86 and on Arm, as torch.cpu.get_capabilities() names them.
+_ARITHMETIC = {"bf16": ("avx512_bf16", "amx_bf16", "bf16"), "fp16": ("avx512_fp16", "amx_fp16", "fp16_arith")}
+
+
+def describe() -> dict[str, str]:
+    return {
+        "vectors": torch.backends.cpu.get_cpu_capability(),
+        "16-bit instructions": " and ".join(filter(_has_arithmetic, _ARITHMETIC)) or "none",
+        "threads": str(torch.get_num_threads()),
+    }
+
+
+def is_held() -> bool:
+    return "ATEN_CPU_CAPABILITY" in os.environ
+
+
+def onednn_runs(dtype: str) -> bool:
+    """It also runs bf16 on any CPU with AVX-512, by converting."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == "fp32" or getattr(torch.ops.mkldnn, f"_is_mkldnn_{dtype}_supported")()
+
+
+def _has_arithmetic(dtype: str) -> bool:
+    """Torch's products reach these instructions through oneDNN, which may be held to older ones."""
+    return any(map(torch.cpu.get_capabilities().get, _ARITHMETIC[dtype])) and onednn_runs(dtype)
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """Of torch's allocations, above what was held before."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return max(itertools.accumulate(changes, initial=0))
+
+
+def compiled_kernels() -> int:
+    return len(list(Path(os.environ["FUSEPASS_CACHE_DIR"], "cpu").rglob("*.so")))
