@@ -56,11 +56,14 @@ SPELLINGS: dict[str, tuple[Spelling, ...]] = {
     "silu": (lambda x: x / (1 + torch.exp(-x)),),
     "mish": (lambda x: x * torch.tanh(F.softplus(x)), lambda x: x * torch.tanh(torch.log1p(torch.exp(x)))),
     "hardswish": (lambda x: x * torch.clamp(x + 3, 0, 6) / 6,),
-    "squared_relu": (lambda x: F.relu(x) ** 2,),
+    "squared_relu": (lambda x: F.relu(x) ** 2, lambda x: torch.maximum(x, torch.zeros_like(x)) ** 2),
     "leaky_relu": (),
     "sigmoid": (),
     "tanh": (),
 }
+
+# At a kink, the gradient of these depends on the spelling, and on the release of PyTorch.
+KINKED = frozenset({"hardswish"})
 
 # Gradients that autograd writes in a way that follows from no spelling above.
 GRADIENT_SPELLINGS: dict[str, Spelling] = {

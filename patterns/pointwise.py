@@ -18,7 +18,7 @@ from fusepass.engine.nodes import CAST_OPS, arguments, is_dense, op_name, val
 from fusepass.epilogue.bind import round_to
 from fusepass.epilogue.dtypes import FLOATS
 from fusepass.epilogue.expr import Expr, Operand, call, const, inputs_of, leaf
-from fusepass.epilogue.primitives import CAST_TO, COMPARISONS, exp, softplus, where
+from fusepass.epilogue.primitives import CAST_TO, COMPARISONS, exp, where
 
 # Takes the op's arguments, with tensors as Exprs. Answers None for arguments it cannot express.
 Rule = Callable[..., Expr | None]
@@ -31,30 +31,52 @@ def _scaled(x: Any, alpha: float) -> Any:
 def _power(x: Expr, exponent: float) -> Expr | None:
     if exponent in (1, 2, 3, 4):
         return functools.reduce(operator.mul, [x] * int(exponent))
-    if exponent in (-1, -2, -0.5):
-        return 1 / (_power(x, -exponent) or x)
+    if exponent in (-1, -2):
+        return _power(1 / x, -exponent)  # the slope of 1 / (x * x) overflows long before the power's does
+    if exponent == -0.5:
+        return 1 / call("sqrt", x)
     return call("sqrt", x) if exponent == 0.5 else None
 
 
-def _clamp(
-    x: Expr, low: float | None, high: float | None, below: str = "lt", above: str = "gt"
-) -> Expr | None:
-    """Not minimum and maximum, which would halve the gradient at a bound. Not ReLU, which would drop it."""
-    if any(bound is not None and math.isnan(bound) for bound in (low, high)):
+def _clamp(x: Expr, low: float | None, high: float | None) -> Expr | None:
+    if not all(bound is None or _is_number(bound) for bound in (low, high)):
         return None
-    if low is not None:
-        x = where(call(below, x, low), low, x)
-    return x if high is None else where(call(above, x, high), high, x)
+    x = x if low is None else call("clamp_min", x, low)
+    return x if high is None else call("clamp_max", x, high)
+
+
+def _is_number(bound: Any) -> bool:
+    return isinstance(bound, int | float) and not math.isnan(bound)
+
+
+def _in_fp32(test: str, x: Expr, bound: Operand) -> Expr:
+    """Compares as an activation's own kernel does. `x > 0.7` would round 0.7 to the dtype of x."""
+    is_exact = isinstance(bound, Expr) or all(round_to(bound, dtype) == bound for dtype in FLOATS)
+    return call(test, x if is_exact else call("to_f32", x), bound)
+
+
+def _hardtanh(x: Expr, low: float, high: float) -> Expr | None:
+    """Unlike a clamp's, its gradient at a bound is 0 in every release of PyTorch."""
+    if not (_is_number(low) and _is_number(high)):
+        return None
+    return where(_in_fp32("ge", x, high), high, where(_in_fp32("le", x, low), low, x))
+
+
+def _hardsigmoid(x: Expr) -> Expr:
+    # The mask is of x itself, which x / 6 + 0.5 would round across a bound. The clamp gives NaN no gradient.
+    return where(call("ge", call("abs", x), 3), call("gt", x, 0), call("clamp_max", x, 3) / 6 + 0.5)
 
 
 def _softplus(x: Expr, beta: float, threshold: float) -> Expr:
-    if beta == 1:
-        return softplus(x, threshold)
-    return where(call("gt", x * beta, threshold), x, call("log1p", exp(x * beta)) / beta)
+    z = _scaled(x, beta)
+    is_linear = _in_fp32("gt", z, threshold)
+    # The inner `where` keeps the unused branch finite, whose gradient would otherwise be 0 * inf.
+    curved = call("log1p", exp(where(is_linear, 0, z)))
+    return where(is_linear, x, curved if beta == 1 else curved / beta)
 
 
 def _elu(x: Expr, alpha: float, scale: float = 1, input_scale: float = 1) -> Expr:
-    # The clamp keeps the unused branch finite, whose gradient would otherwise be 0 * inf.
+    # The inner `where` keeps the unused branch finite, whose gradient would otherwise be 0 * inf.
     negative = call("expm1", _scaled(where(call("gt", x, 0), 0, x), input_scale))
     return where(call("gt", x, 0), _scaled(x, scale), _scaled(negative, alpha * scale))
 
@@ -67,12 +89,12 @@ def gradient(activation: str, grad: Expr, *args: Operand) -> Expr:
     return call(f"{activation}_grad", grad, call(f"{activation}_slope", *args))
 
 
-def _threshold(x: Expr, threshold: float, value: float) -> Expr:
-    return call("relu", x) if threshold == value == 0 else where(call("le", x, threshold), value, x)
+def _threshold(x: Expr, threshold: float, value: float, compare: Callable[..., Expr] = call) -> Expr:
+    return call("relu", x) if threshold == value == 0 else where(compare("le", x, threshold), value, x)
 
 
-def _threshold_backward(grad: Expr, x: Expr, threshold: float) -> Expr:
-    return call("relu_grad", grad, x) if threshold == 0 else where(call("le", x, threshold), 0, grad)
+def _threshold_backward(grad: Expr, x: Expr, threshold: float, compare: Callable[..., Expr] = call) -> Expr:
+    return call("relu_grad", grad, x) if threshold == 0 else where(compare("le", x, threshold), 0, grad)
 
 
 _SAME_NAME = (
@@ -97,8 +119,8 @@ _RULES: dict[str, Rule] = {
     "clamp.default": _clamp,
     "clamp_min.default": lambda x, low: _clamp(x, low, None),
     "clamp_max.default": lambda x, high: _clamp(x, None, high),
-    "hardtanh.default": lambda x, low, high: _clamp(x, low, high, "le", "ge"),
-    "relu6.default": lambda x: _clamp(x, 0, 6, "le", "ge"),
+    "hardtanh.default": _hardtanh,
+    "relu6.default": lambda x: _hardtanh(x, 0, 6),
     "threshold.default": _threshold,
     "gelu.default": lambda x, approximate: call(_gelu(approximate), x),
     "gelu_backward.default": lambda grad, x, approximate: gradient(_gelu(approximate), grad, x),
@@ -111,8 +133,13 @@ _RULES: dict[str, Rule] = {
     "elu.default": _elu,
     "selu.default": lambda x: _elu(x, 1.6732632423543772, 1.0507009873554805),
     "celu.default": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
-    "hardsigmoid.default": lambda x: _clamp(x / 6 + 0.5, 0, 1, "le", "ge"),
+    "hardsigmoid.default": _hardsigmoid,
     "native_dropout_backward.default": lambda grad, mask, scale: grad * mask * scale,
+}
+# The kernels of other devices round the threshold to the tensor's dtype.
+_CPU_RULES: dict[str, Rule] = {
+    "threshold.default": partial(_threshold, compare=_in_fp32),
+    "threshold_backward.default": partial(_threshold_backward, compare=_in_fp32),
 }
 _BOOL_RULES: dict[str, Rule] = {
     **dict.fromkeys(("logical_not.default", "bitwise_not.default"), partial(call, "not")),
@@ -150,6 +177,8 @@ def read_step(node: Node) -> Expr | None:
     operands = [_operand(arg) if isinstance(arg, Node) else arg for arg in args]
     if not any(isinstance(each, Expr) and each.op == "input" for each in operands):
         return None
+    if name in _CPU_RULES and val(node).device.type == "cpu":
+        return _CPU_RULES[name](*operands)
     return (_RULES.get(name) or _BOOL_RULES[name])(*operands)
 
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from fusepass.epilogue.expr import Expr, fold
-from fusepass.epilogue.primitives import CASTS, expand
+from fusepass.epilogue.primitives import ACTIVATIONS, CASTS, CLAMPS, expand
 
 # Maps each term, a sorted tuple of variables, to its coefficient.
 Polynomial = dict[tuple[int, ...], float]
@@ -22,6 +22,10 @@ GRAD: Polynomial = {(1,): 1.0}
 # Coefficients this close are the same number in fp32. Anything further off is another function.
 _TOLERANCE = 2.0**-22
 _MAX_TERMS = 64
+# Written out, these would equal a `maximum` or a `where` that has another gradient at the kink.
+_KINKED = frozenset({"relu", *CLAMPS})
+# Each is a gradient times a slope, whatever it makes of an infinite gradient.
+_SCALINGS = frozenset({"grad", *(f"{name}_grad" for name in ACTIVATIONS if name != "relu")})
 
 
 def close(p: Polynomial, q: Polynomial) -> bool:
@@ -86,7 +90,7 @@ class Atoms:
             result = self._step(each.op, known, learn) if len(known) == len(args) else None
             return result if result is not None and len(result) <= _MAX_TERMS else None
 
-        (basic,) = expand([expr])
+        (basic,) = expand([expr], keep=lambda op: op in _KINKED or op in _SCALINGS)
         return fold([basic], visit)[basic]
 
     def is_algebraic(self, p: Polynomial) -> bool:
@@ -101,7 +105,7 @@ class Atoms:
             return _add(args[0], _scale(args[1], -1))
         if op == "neg":
             return _scale(args[0], -1)
-        if op == "mul":
+        if op == "mul" or op in _SCALINGS:
             return _multiply(*args)
         if op == "where":  # the condition is an atom that is 0 or 1
             return _add(_multiply(args[0], args[1]), _multiply(_add({(): 1.0}, _scale(args[0], -1)), args[2]))

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from fusepass.engine.nodes import op_name, shape, val
-from fusepass.epilogue.expr import Expr, leaf
+from fusepass.epilogue.expr import Expr, call, leaf, substitute
 from fusepass.epilogue.primitives import CAST_TO, CASTS, activation_of, full_name
-from fusepass.patterns.activations import Activation
+from fusepass.patterns.activations import KINKED, Activation
 from fusepass.patterns.pointwise import constants, is_widening, nodes_read, possible_readers, read_step
 from fusepass.patterns.polynomial import GRAD, Polynomial, X, is_one
 from fusepass.patterns.short_forms import Found, may_be_short_form, short_form
@@ -29,7 +29,9 @@ class _Form(NamedTuple):
 
 
 class Activations:
-    def __init__(self, graph: Graph, patterns: Iterable[Activation]) -> None:
+    def __init__(self, graph: Graph, patterns: Iterable[Activation], has_backward: bool = False) -> None:
+        """A compiler's graph `has_backward`: its gradients are written out, not derived from our steps."""
+        self._has_backward = has_backward
         self._templates = templates(tuple(each for each in patterns if each.formula))
         self.found: dict[Node, Found] = {}  # by the last node of the spelling
         self.roots: dict[Node, list[Node]] = defaultdict(list)  # for each interior node
@@ -112,7 +114,10 @@ class Activations:
             # The search goes on past a match: SiLU is also a part of Mish's gradient.
             passes_on = seen[node].op in ("input", *CASTS)
             if not passes_on and (step := self._collapse(form, source)):
-                self._add(node, Found(step, self._interior(node, {*forms, *casts} - {source})))
+                interior = self._interior(node, {*forms, *casts} - {source})
+                if step.op in KINKED and not self._has_backward:
+                    step = call("activation", self._as_written(node, interior), *step.args, name=step.op)
+                self._add(node, Found(step, interior))
             forms[node] = form
             readers = self._readers(node)
             for reader in readers.keys() - seen.keys():
@@ -129,6 +134,13 @@ class Activations:
         name, factor = found
         grad = leaf(form.grad) if is_one(factor) else leaf(form.grad) * factor
         return self._templates.gradient_step(name, grad, leaf(x))
+
+    def _as_written(self, root: Node, interior: frozenset[Node]) -> Expr:
+        values: dict[Expr, Expr] = {}
+        for node in sorted({root, *interior}):
+            if step := self._step(node):
+                values[leaf(node)] = substitute(step, values)
+        return values[leaf(root)]
 
     def _form(self, step: Expr, forms: dict[Node, _Form], own_cast: str) -> _Form | None:
         sources = nodes_read(step)

@@ -35,7 +35,7 @@ class Steps:
         activations = [pattern for pattern in context.patterns if isinstance(pattern, Activation)]
         self.enabled = frozenset(pattern.name for pattern in activations)
         self._cache: dict[Node, Step | None] = {}
-        self._activations = Activations(context.graph, activations)
+        self._activations = Activations(context.graph, activations, has_backward=context.compiled)
 
     def step(self, node: Node) -> Step | None:
         step = self._cache.get(node)

@@ -13,7 +13,7 @@ from fusepass._torch import outside_tracing
 from fusepass.engine.nodes import describe, shape
 from fusepass.epilogue.derivative import gradients, named_gradient
 from fusepass.epilogue.expr import Expr, call, inputs, leaf, substitute
-from fusepass.patterns.activations import GRADIENT_SPELLINGS, SPELLINGS, Activation, Spelling
+from fusepass.patterns.activations import GRADIENT_SPELLINGS, KINKED, SPELLINGS, Activation, Spelling
 from fusepass.patterns.pointwise import gradient, nodes_read, read_step
 from fusepass.patterns.polynomial import GRAD, Atoms, Polynomial, X, close, is_plain_product, ratio
 from fusepass.patterns.views import same_rows
@@ -74,11 +74,14 @@ def templates(users: tuple[Activation, ...]) -> Templates:
 
 @functools.cache
 def _built_in() -> list[tuple[str, Expr, Expr | None]]:
-    forms = []
+    forms: list[tuple[str, Expr, Expr | None]] = []
     for name, spellings in SPELLINGS.items():
         written = GRADIENT_SPELLINGS.get(name)
         for value in (call(name, INPUT), *map(trace, spellings)) if spellings else ():
-            forms.append((name, value, trace(written, (INPUT, INCOMING)) if written else _derived(value)))
+            if name in KINKED and value.op != name:  # its gradient is computed as it is written
+                forms.append((name, value, None))
+            else:
+                forms.append((name, value, trace(written, (INPUT, INCOMING)) if written else _derived(value)))
     return forms
 
 

@@ -164,8 +164,15 @@ def _settle(expr: Expr, args: list[Expr], types: dict[Expr, Type]) -> Expr:
     if expr.op in COMPARISONS:
         # A comparison jumps, so it must see the values that eager compares, not more precise ones.
         dtype = promote(types[arg] for arg in expr.args).dtype
-        args = [_rounded(arg, dtype, types) for arg in args]
+        held = (_held_in(arg, dtype, types) for arg in expr.args)
+        args = [_rounded(arg, each, types) for arg, each in zip(args, held, strict=True)]
     return rebuilt(expr, args)
+
+
+def _held_in(value: Expr, common: torch.dtype, types: dict[Expr, Type]) -> torch.dtype:
+    """The dtype to which eager has rounded a value by the time that it compares it in `common`."""
+    own = types[value.args[0] if value.op == "to_f32" else value].dtype
+    return own if own.itemsize == 2 < common.itemsize else common
 
 
 def _rounded(value: Expr, dtype: torch.dtype, types: dict[Expr, Type]) -> Expr:

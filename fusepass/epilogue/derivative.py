@@ -56,7 +56,7 @@ class Forward(NamedTuple):
     epilogue: Epilogue  # the original outputs, then those that only the backward reads
     saved: tuple[Source, ...]
     differentiable: tuple[bool, ...]  # for each original output
-    stored: Mapping[Expr, Source]
+    stored: Mapping[Expr, Expr]  # how the backward reads each value that it does not compute again
     # What eager would not have saved. The program is free to overwrite that before the backward.
     copied: frozenset[Source]
 
@@ -134,13 +134,14 @@ def plan_forward(epilogue: Epilogue, wanted: tuple[bool, ...], dtype: torch.dtyp
     if sum(tile not in outputs for tile in tiles.values()) > MAX_SAVED:
         tiles = _products(needs, dtype)
     outputs += [tile for tile in tiles.values() if tile not in outputs]
-    stored = {value: Source("output", outputs.index(tile)) for value, tile in tiles.items()}
+    places = {value: Source("output", outputs.index(tile)) for value, tile in tiles.items()}
+    stored = {value: _read_back(value, tiles[value], at, dtype) for value, at in places.items()}
     reading = _reading(roots, epilogue, stored)
     read = [each.value for each in inputs(reading)]
     on_grad = downstream(reading, [grad for _, grad in seeds])
     repeated = inputs(step for step in walk(reading) if step.args and step not in on_grad)
     returned = [
-        at for value, at in stored.items() if at.position < len(epilogue.outputs) and value not in needs
+        at for value, at in places.items() if at.position < len(epilogue.outputs) and value not in needs
     ]
     return Forward(
         dataclasses.replace(epilogue, outputs=tuple(outputs)),
@@ -160,7 +161,7 @@ def plan_backward(
     side_types: tuple[Type, ...],
 ) -> Backward:
     """`given` says which outputs received a gradient; `dtype` is the product's."""
-    stored = plan_forward(epilogue, wanted, dtype).stored
+    forward = plan_forward(epilogue, wanted, dtype)
     kinds: list[SideKind] = ["tile", "tile", *epilogue.sides]
     wide = _with_fp32_gradient(epilogue, dtype, side_types)
     outputs: dict[Output, int] = {}
@@ -171,7 +172,7 @@ def plan_backward(
         elif grad.op == "input" and kinds[index] == "tile":
             results.append(grad.value)
         else:
-            (grad,) = _reading([grad], epilogue, stored)
+            (grad,) = _reading([grad], epilogue, forward.stored)
             if index < len(ACCS) and dtype in CAST_TO:
                 grad = call(CAST_TO[dtype], grad)
             elif index - len(ACCS) in wide:
@@ -221,10 +222,17 @@ def _products(needs: list[Expr], dtype: torch.dtype) -> dict[Expr, Output]:
     return {value: Output("store", value) for value in map(repeated.linear, read)}
 
 
-def _reading(roots: list[Expr], epilogue: Epilogue, stored: Mapping[Expr, Source]) -> list[Expr]:
+def _read_back(value: Expr, tile: Output, source: Source, dtype: torch.dtype) -> Expr:
+    """A product that was stored unrounded keeps its dtype, to which the forward's comparisons rounded."""
+    if tile.value is value or dtype.itemsize > 2:
+        return leaf(source)
+    return call("type_as", leaf(source), call(CAST_TO[dtype], leaf(source)))
+
+
+def _reading(roots: list[Expr], epilogue: Epilogue, stored: Mapping[Expr, Expr]) -> list[Expr]:
     """The roots, with each input and each stored value named by its Source."""
-    sources = {side(index): Source("side", index) for index in range(len(epilogue.sides))} | dict(stored)
-    named = fold(roots, lambda expr, args: leaf(sources[expr]) if expr in sources else rebuilt(expr, args))
+    known = {side(index): leaf(Source("side", index)) for index in range(len(epilogue.sides))} | dict(stored)
+    named = fold(roots, lambda expr, args: known.get(expr) or rebuilt(expr, args))
     return [named[root] for root in roots]
 
 

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusepass.epilogue.bind import round_to
 from fusepass.epilogue.dtypes import step_type, type_of
-from fusepass.epilogue.evaluate import along_rows, flat_side, join
+from fusepass.epilogue.evaluate import along_rows, flat_side, join, run_step
 from fusepass.epilogue.expr import ACC, ACCS, Expr, leaf, substitute, walk
 from fusepass.epilogue.primitives import CASTS, PRIMITIVES, activation_of, expand, is_gradient, is_slope
 from fusepass.epilogue.program import ROW_REDUCTIONS, Epilogue
@@ -65,7 +65,7 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
 def _compute(expr: Expr, values: dict[Expr, torch.Tensor]) -> torch.Tensor:
     if expr.op == "const":
         return torch.scalar_tensor(round_to(expr.value, torch.float32), device=values[ACC].device)
-    args, aten = [values[arg] for arg in expr.args], PRIMITIVES[expr.op].aten
+    args = [values[arg] for arg in expr.args]
     if expr.op in CASTS:
         # A recognised activation took in the cast before it, and must not be rounded before this one.
         return (_unrounded(expr.args[0], values) if activation_of(expr.args[0]) else args[0]).to(
@@ -77,8 +77,8 @@ def _compute(expr: Expr, values: dict[Expr, torch.Tensor]) -> torch.Tensor:
         return args[0].to(args[1].dtype)
     if is_gradient(expr) and (slope := expr.args[1]).op in _GELU_FORMS:
         return torch.ops.aten.gelu_backward(args[0], values[slope.args[0]], approximate=_GELU_FORMS[slope.op])
-    if aten:
-        return aten(*args)
+    if PRIMITIVES[expr.op].aten:
+        return run_step(expr, values)
     dtype = step_type(expr.op, [type_of(arg) for arg in args]).dtype
     return _unrounded(expr, values).to(dtype)
 

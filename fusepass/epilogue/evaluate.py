@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from fusepass.epilogue.bind import Bound, round_to, side_shape
+from fusepass.epilogue.dtypes import promote, type_of
 from fusepass.epilogue.expr import ACC, ACC2, Expr, side, walk
 from fusepass.epilogue.primitives import PRIMITIVES, expand
 from fusepass.epilogue.program import ROW_REDUCTIONS, SOFTMAXES, Epilogue, OutputKind, SideKind
@@ -99,6 +100,16 @@ def evaluate(
     return join(bound.epilogue, results)
 
 
+def run_step(step: Expr, values: Mapping[Expr, torch.Tensor]) -> torch.Tensor:
+    """Constants go in as numbers, because a clamp to a tensor has another gradient at its bound."""
+    primitive = PRIMITIVES[step.op]
+    assert primitive.aten is not None
+    count = primitive.arity - primitive.constants
+    tensors = [values[arg] for arg in step.args[:count]]
+    numbers = (round_to(arg.value, promote(map(type_of, tensors)).dtype) for arg in step.args[count:])
+    return primitive.aten(*tensors, *numbers)
+
+
 def _run(roots: list[Expr], values: dict[Expr, torch.Tensor]) -> dict[Expr, torch.Tensor]:
     like, order = values[ACC], walk(roots)
     last_reader = {arg: expr for expr in order for arg in expr.args if arg not in roots}
@@ -106,9 +117,7 @@ def _run(roots: list[Expr], values: dict[Expr, torch.Tensor]) -> dict[Expr, torc
         if expr.op == "const":
             values[expr] = like.new_full((), round_to(expr.value, like.dtype))
         elif expr.args:
-            aten = PRIMITIVES[expr.op].aten
-            assert aten is not None
-            values[expr] = aten(*(values[arg] for arg in expr.args))
+            values[expr] = run_step(expr, values)
             if expr.op == "to_f32":
                 values[expr] = values[expr].to(like.dtype)
         for arg in expr.args:

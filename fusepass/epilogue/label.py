@@ -8,6 +8,7 @@ from fusepass.epilogue.expr import ACCS, Expr, downstream, inputs, walk
 from fusepass.epilogue.primitives import (
     ACTIVATIONS,
     CASTS,
+    CLAMPS,
     COMPARISONS,
     LOGIC,
     NAMED,
@@ -20,7 +21,7 @@ from fusepass.epilogue.program import SOFTMAXES, Epilogue
 # Casts, masks and stored slopes come and go with the dtype and with training; the label stays.
 _UNNAMED = {*CASTS, *COMPARISONS, *LOGIC, "type_as", "slope", *(f"{name}_slope" for name in ACTIVATIONS)}
 
-WORDS = frozenset({"residual", "bias_grad", "gate", *PRIMITIVES} - _UNNAMED - set(NAMED))
+WORDS = frozenset({"residual", "bias_grad", "gate", *PRIMITIVES} - _UNNAMED - {*NAMED, *CLAMPS})
 # Apart from the rest, because users' patterns may have these names.
 HEAD_WORDS = frozenset(SOFTMAXES).union(
     *((name, f"{name}_grad") for name in ("cross_entropy", "logsumexp", "rowsum"))
@@ -44,7 +45,7 @@ def label(epilogue: Epilogue) -> str:
         elif step.op in ("add", "bias"):
             words.append(_addition({epilogue.side_kinds.get(each, "tile") for each in inputs(others)}))
         else:
-            words.append(full_name(step))
+            words.append("where" if step.op in CLAMPS else full_name(step))
     words += ["bias_grad" for output in epilogue.outputs if output.kind == "colsum"]
     words += [output.kind for output in epilogue.outputs if output.kind in SOFTMAXES]
     words += [_reduction(epilogue)] * epilogue.reduces_rows

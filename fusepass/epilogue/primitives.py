@@ -6,13 +6,15 @@ Names and meanings are part of the stored format: add entries, but never change 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 
+from fusepass._torch import outside_tracing
 from fusepass.epilogue.expr import Expr, call, fold, rebuilt
 
 Derivative = Callable[..., Sequence[Expr | None]]
@@ -21,7 +23,7 @@ Derivative = Callable[..., Sequence[Expr | None]]
 @dataclass(frozen=True)
 class Primitive:
     arity: int
-    # Runs the step on tensors. Without it the formula is evaluated.
+    # Runs the step on tensors, and on numbers for its `constants`. Without it the formula is evaluated.
     aten: Callable[..., torch.Tensor] | None
     # (gradient of the result, result, *arguments) -> each argument's gradient, None where it has none.
     # Without it the formula is differentiated.
@@ -35,6 +37,7 @@ CASTS = {"to_f16": torch.float16, "to_bf16": torch.bfloat16, "to_f32": torch.flo
 CAST_TO = {dtype: name for name, dtype in CASTS.items()}
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 LOGIC = ("not", "and", "or")
+CLAMPS = ("clamp_min", "clamp_max")
 
 erf, exp, relu, sigmoid, tanh, where = (
     partial(call, name) for name in ("erf", "exp", "relu", "sigmoid", "tanh", "where")
@@ -55,7 +58,27 @@ def _extreme(loses: str) -> Derivative:
 
 
 def _abs_derivative(g: Expr, y: Expr, x: Expr) -> list[Expr]:
-    return [where(call("gt", x, 0), g, where(call("lt", x, 0), -g, 0))]
+    return [where(call("gt", x, 0), g, where(call("lt", x, 0), -g, g * 0))]
+
+
+def _clamp(name: str, outside: str, inside: str, inside_or_on: str) -> Primitive:
+    """A step of its own, because no `where` keeps a NaN and yet gives it no gradient."""
+
+    def derivative(g: Expr, y: Expr, x: Expr, bound: Expr) -> list[Expr | None]:
+        return [where(call(inside_or_on if _has_slope_at_bound(name) else inside, x, bound), g, 0), None]
+
+    def formula(x: Expr, bound: Expr) -> Expr:
+        return where(call(outside, x, bound), bound, x)
+
+    return Primitive(2, getattr(torch, name), derivative, formula, constants=1)
+
+
+@cache
+def _has_slope_at_bound(clamp: str) -> bool:
+    """Releases of PyTorch differ here, so the installed one is asked."""
+    with outside_tracing(), torch.enable_grad():
+        x = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+        return bool(getattr(torch, clamp)(x, 0).grad_fn(torch.ones_like(x)))
 
 
 def _rounding(dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -71,6 +94,8 @@ PRIMITIVES: dict[str, Primitive] = {
     "abs": Primitive(1, torch.abs, _abs_derivative),
     "minimum": Primitive(2, torch.minimum, _extreme("gt")),
     "maximum": Primitive(2, torch.maximum, _extreme("lt")),
+    "clamp_min": _clamp("clamp_min", "lt", "gt", "ge"),
+    "clamp_max": _clamp("clamp_max", "gt", "lt", "le"),
     "exp": Primitive(1, torch.exp, lambda g, y, x: [g * y]),
     "log": Primitive(1, torch.log, lambda g, y, x: [g / x]),
     "log1p": Primitive(1, torch.log1p, lambda g, y, x: [g / (x + 1)]),
@@ -102,12 +127,18 @@ PRIMITIVES["relu"] = Primitive(
 PRIMITIVES["relu_grad"] = Primitive(2, None, None, lambda g, gate: where(call("le", gate, 0), 0, g))
 
 
+def _unless_flat(g: Expr, s: Expr) -> Expr:
+    """Autograd masks the gradient where a function is flat, so an infinite one gives 0 there, not NaN."""
+    return where(call("eq", s, 0), 0, g * s)
+
+
 def _activation(
     name: str,
     aten: Callable[..., torch.Tensor] | None,
     formula: Callable[..., Expr] | None,
     slope: Callable[..., Expr],
     arity: int = 1,
+    gradient: Callable[[Expr, Expr], Expr] = operator.mul,
 ) -> None:
     """Arguments after the first are the activation's constants."""
 
@@ -117,7 +148,7 @@ def _activation(
     ACTIVATIONS.append(name)
     PRIMITIVES[name] = Primitive(arity, aten, derivative, formula, constants=arity - 1)
     PRIMITIVES[f"{name}_slope"] = Primitive(arity, None, None, slope, constants=arity - 1)
-    PRIMITIVES[f"{name}_grad"] = Primitive(2, None, None, lambda g, s: g * s)
+    PRIMITIVES[f"{name}_grad"] = Primitive(2, None, None, gradient)
 
 
 def _normal_cdf(x: Expr) -> Expr:
@@ -145,12 +176,12 @@ def _swish_slope(z: Expr) -> Expr:
     return sigmoid(z) * (1 + z * (1 - sigmoid(z)))
 
 
-def softplus(x: Expr, threshold: float = 20) -> Expr:
-    return where(call("gt", x, threshold), x, call("log1p", exp(x)))
+def _softplus(x: Expr) -> Expr:
+    return where(call("gt", x, 20), x, call("log1p", exp(x)))
 
 
 def _mish_slope(x: Expr) -> Expr:
-    t = tanh(softplus(x))
+    t = tanh(_softplus(x))
     return t + x * sigmoid(x) * (1 - t * t)
 
 
@@ -172,9 +203,9 @@ _activation(
 )
 _activation("quick_gelu", None, lambda x: x * sigmoid(1.702 * x), lambda x: _swish_slope(1.702 * x))
 _activation("silu", F.silu, lambda x: x * sigmoid(x), _swish_slope)
-_activation("mish", F.mish, lambda x: x * tanh(softplus(x)), _mish_slope)
-_activation("hardswish", F.hardswish, _hardswish, _hardswish_slope)
-_activation("squared_relu", None, lambda x: relu(x) * relu(x), lambda x: 2 * relu(x))
+_activation("mish", F.mish, lambda x: x * tanh(_softplus(x)), _mish_slope)
+_activation("hardswish", F.hardswish, _hardswish, _hardswish_slope, gradient=_unless_flat)
+_activation("squared_relu", None, lambda x: relu(x) * relu(x), lambda x: 2 * relu(x), gradient=_unless_flat)
 _activation(
     "leaky_relu",
     None,
@@ -191,7 +222,7 @@ _activation("tanh", torch.tanh, None, lambda x: 1 - tanh(x) * tanh(x))
 # `derivative` differentiates the first itself, because that takes differentiating its result.
 NAMED = ("activation", "slope", "grad")
 PRIMITIVES["activation"] = PRIMITIVES["slope"] = Primitive(2, None, None, lambda value, x: value)
-PRIMITIVES["grad"] = Primitive(2, None, None, lambda g, s: g * s)
+PRIMITIVES["grad"] = Primitive(2, None, None, _unless_flat)
 
 
 def full_name(step: Expr) -> str:

@@ -30,7 +30,8 @@ def uses_of(op):
     tests = [call("gt", ACC, 0), call("lt", side(0), 1)][:conditions]
     values = [ACC, side(0), ACC][: PRIMITIVES[op].arity - conditions]
     numbered = [[*values[:at], 2.5, *values[at + 1 :]] for at in range(len(values)) if len(values) > 1]
-    return [call(op, *tests, *args) for args in (values, *numbered)]
+    uses = numbered[-1:] if PRIMITIVES[op].constants else [values, *numbered]
+    return [call(op, *tests, *args) for args in uses]
 
 
 def float64_outputs(epilogue, x, sides=()):
