@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -17,19 +16,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
-    _get_current_dispatch_mode_stack,
 )
 
 __all__ = ["OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "pytree"]
 
-without_modes = _disable_current_modes
-
-# Torch runs generated code under these at its first call, and to record CUDA graphs.
-_IDLE_MODES = {
-    "_AnalyzeCustomOpInputOutputMode",
-    "ControlFlowOpWarmupDispatchMode",
-    "CUDAGraphCaptureControlFlowOpDispatchMode",
-}
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -130,26 +120,6 @@ def needs_dispatcher(tensors: Sequence[torch.Tensor]) -> bool:
     )
 
 
-def in_idle_modes() -> bool:
-    """Whether there are dispatch modes, but none that has work to do for a fused op."""
-    names = {type(mode).__name__ for mode in _get_current_dispatch_mode_stack()}
-    return bool(names) and names <= _IDLE_MODES
-
-
-def is_only_view(x: torch.Tensor, buffer: torch.Tensor) -> bool:
-    """Whether x is all of the buffer's memory, and nothing else holds that."""
-    # All who hold a storage in Python share one object. Torch has a reference to it, and so has this call.
-    if sys.getrefcount(x.untyped_storage()) != 2:
-        return False
-    storage = x.untyped_storage()
-    holders = 2 if x is buffer else 3  # `storage` is one
-    return (
-        torch._C._storage_Use_Count(storage._cdata) == holders
-        and storage.nbytes() == x.nbytes
-        and storage.resizable()  # false if borrowed, as from NumPy or DLPack, whose owner no count shows
-    )
-
-
 def in_memory(x: torch.Tensor | None) -> torch.Tensor | None:
     """A gradient may be only flagged as zero or negated, which the dispatcher overlooks in a `Tensor?[]`."""
     return x.clone() if x is not None and (x.is_neg() or x._is_zerotensor()) else x
@@ -166,6 +136,11 @@ def core_decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._decomp import core_aten_decompositions
 
     return dict(core_aten_decompositions().items())
+
+
+def fp32_precision(backend: str) -> str:
+    # `allow_tf32` and `get_float32_matmul_precision` raise once the user has set `fp32_precision`.
+    return torch._C._get_fp32_precision_getter(backend, "matmul")
 
 
 def schema(op: OpOverload) -> Any:

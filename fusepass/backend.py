@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from fusepass import _codegen, _inductor
+from fusepass import _codegen, _inductor, targets
 from fusepass.early import fuse_heads
 from fusepass.engine.pattern import Pattern
 from fusepass.passes import checked_patterns, fuse_graph
@@ -22,7 +23,6 @@ from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.precompile import precompile
 from fusepass.report import Report, cells
 from fusepass.saved import trim_saved_tensors
-from fusepass.triton_kernels import choice
 
 log = logging.getLogger("fusepass")
 
@@ -56,7 +56,7 @@ class Fusion:
         if None in parts or log.isEnabledFor(logging.INFO):
             return None
         return hashlib.sha256(
-            repr((_source_hash(), choice.fingerprint(), self.always, parts)).encode()
+            repr((_source_hash(), targets.fingerprint(), self.always, parts)).encode()
         ).hexdigest()
 
 
@@ -180,7 +180,9 @@ def _with_fusion(patches: dict[str, Any], fusion: Fusion) -> dict[str, Any]:
 
 @functools.cache
 def _source_hash() -> str:
-    root = Path(__file__).parent
-    # Two levels by name, because a recursive glob does not follow the links to patterns/ and triton_kernels/.
-    files = sorted([*root.glob("*.py"), *root.glob("*/*.py")])
+    # Unlike a recursive glob, this follows the links to the folders beside the package.
+    folders = os.walk(Path(__file__).parent, followlinks=True)
+    files = sorted(
+        Path(folder, name) for folder, _, names in folders for name in names if name.endswith(".py")
+    )
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from fusepass import _inductor, _torch
 from fusepass.ops.gemm import is_fused
-from fusepass.triton_kernels import cards, launch
+from fusepass.runtime import launch
 
 Layout = tuple[torch.dtype, tuple[Any, ...], tuple[Any, ...], Any]  # with shape, strides and offset
 
@@ -22,8 +22,9 @@ def precompile(graph: Graph) -> None:
         return
     for text, device, count, layouts in dict.fromkeys(map(_call, filter(_has_examples, graph.nodes))):
         known = all(None not in (*shape, *strides, offset) for _, shape, strides, offset in layouts)
-        if known and cards.card_of(device) not in (None, cards.INTERPRETER):
-            _inductor.choose_triton_cache(device)
+        if known:
+            if device.type == "cuda":
+                _inductor.choose_triton_cache(device)
             with _torch.outside_tracing():
                 tensors = [_stand_in(*layout) for layout in layouts]
                 launch.foresee(tensors[:count], tensors[count:], text, device, threads)

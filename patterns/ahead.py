@@ -15,7 +15,7 @@ from fusepass.epilogue.text import to_text
 from fusepass.ops.ahead import LOSS
 from fusepass.patterns.endings import LossEnding
 from fusepass.patterns.replacement import Replacement, emit_items
-from fusepass.triton_kernels.choice import why_not_ahead
+from fusepass.runtime.row_chunks import why_not_ahead
 
 
 def rows_and_depth(a: Node) -> tuple[int, int]:

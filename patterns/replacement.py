@@ -27,7 +27,8 @@ from fusepass.patterns.halves import Half, emit_halves
 from fusepass.patterns.products import Product
 from fusepass.patterns.region import Region
 from fusepass.patterns.sizes import Sizes
-from fusepass.triton_kernels.choice import why_slower
+from fusepass.runtime.problem import Size
+from fusepass.runtime.target import target_for
 
 aten = torch.ops.aten
 
@@ -218,7 +219,7 @@ class Replacement:
         read = (each.value.node if isinstance(each.value, Labels) else each.value for each in self._sides)
         bound = bind_types(self.epilogue, result.dtype, tuple(type_of(val(each)) for each in read))
         columns //= 1 + self._region.packed
-        return why_slower(bound, rows, columns, depth, result.device, matrices, self._AHEAD)
+        return target_for(result.device).why_slower(bound, Size(rows, columns, depth, matrices), self._AHEAD)
 
 
 def emit_items(node: Node, emit: Emit) -> list[Node]:

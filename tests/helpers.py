@@ -1,7 +1,6 @@
 """The routes by which a function reaches the pass, and the checks that most tests share."""
 
 import contextlib
-import gc
 import multiprocessing
 import os
 import subprocess
@@ -15,7 +14,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusepass
 from fusepass.testing import assert_node_counts, verify
-from fusepass.triton_kernels import launch
 
 ROOT = Path(__file__).parent.parent
 FUSED = "fusepass.gemm_epilogue"
@@ -102,21 +100,3 @@ def python(*args, cwd=ROOT, check=True, **environment):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
-
-
-@contextlib.contextmanager
-def overwrites():
-    """Collects, for each fused op that runs, how many of its results lie where a side input did.
-
-    Triton's interpreter leaves storages in a cycle, which would count as their holder. So this frees it.
-    """
-    counts, gemm = [], launch.gemm
-
-    def noting(a, b, sides, *rest, **options):
-        results = gemm(a, b, sides, *rest, **options)
-        gc.collect()
-        counts.append(len({x.data_ptr() for x in results} & {x.data_ptr() for x in sides}))
-        return results
-
-    with mock.patch.object(launch, "gemm", noting):
-        yield counts

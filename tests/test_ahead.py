@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 import fusepass
 from fusepass.epilogue.text import EpilogueError
 from fusepass.ops.ahead import WITH_GRADS
+from fusepass.runtime import chunks, row_chunks
 from fusepass.testing import Recorder, assert_node_counts, verify
-from fusepass.triton_kernels import choice, chunks, kept
 from tests.heads import CLASSES, LOSSES, assert_same_step, head_inputs, plain_loss, saved_tensors
 from tests.helpers import ALWAYS, FUSED, check
 from tests.kernels.test_heads import TEXTS
@@ -23,8 +23,8 @@ NO_PRODUCT = {"aten.mm": 0, "fusepass.gemm_epilogue_backward": 0}
 
 @pytest.fixture(autouse=True)
 def three_small_chunks(monkeypatch):
-    monkeypatch.setattr(choice, "SHORTEST_CHUNK", 16)
-    monkeypatch.setattr(kept, "TILE_ROWS", 16)
+    monkeypatch.setattr(row_chunks, "SHORTEST_CHUNK", 16)
+    monkeypatch.setattr(row_chunks, "TILE_ROWS", 16)
 
 
 def inputs(device, dtype=torch.float32, **sizes):
@@ -315,3 +315,21 @@ def test_the_op_passes_opcheck_and_names_what_it_cannot_do(device):
     assert set(torch.library.opcheck(WITH_GRADS, (*args, text)).values()) == {"SUCCESS"}
     with pytest.raises(EpilogueError, match="row reductions alone"):
         WITH_GRADS(*args, f"{text}; store t0")
+
+
+@pytest.mark.parametrize("classes", [64, 1100], ids=["one piece", "odd columns apart"])
+def test_chunks_that_cancel_are_summed_before_they_are_rounded(classes, device):
+    """The first rows push the weight's gradient up, and the last take nearly all of that back."""
+    x = torch.ones(48, 8, device=device, dtype=torch.bfloat16)
+    x[16:32], x[32:] = 2**-9, -1
+    w = torch.zeros(classes, 8, device=device, dtype=torch.bfloat16, requires_grad=True)
+    labels, recorder = torch.full((48,), classes - 1, device=device), Recorder()
+
+    def loss(w):
+        return F.cross_entropy(F.linear(x, w).float(), labels, reduction="sum")
+
+    found = torch.autograd.grad(torch.compile(loss, backend=recorder)(w), w)
+    assert_node_counts(recorder.forward, AHEAD)
+    wanted = torch.full_like(w, 1 / classes)
+    wanted[-1] -= 1
+    torch.testing.assert_close(found, (wanted * 2**-5,), atol=0, rtol=2**-7)

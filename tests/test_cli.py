@@ -13,9 +13,9 @@ import torch
 import fusepass
 from fusepass import cli
 from fusepass.cli import console
+from fusepass.runtime import launch
 from fusepass.testing import assert_node_counts
 from fusepass.timing import cpu_name
-from fusepass.triton_kernels import launch
 from tests.helpers import FUSED, export, mlp, python
 
 EXTRA = {"notes/é.txt": "naïve"}

@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, assume, given, reject, seed, settings
 import fusepass
 from fusepass.testing import Recorder
 from fusepass.testing.reference import Float64, Tape, widened_in_place
-from tests.helpers import ALWAYS, export, overwrites
+from tests.helpers import ALWAYS, export
 from tests.metadata import layout, wrong_metadata
 from tests.programs import programs
 
@@ -82,9 +82,6 @@ def check(route, program, device, expected, patterns):
     torch._dynamo.utils.counters.clear()
     function, report = prepare(route, program, device, patterns)
     assert_agrees(function, program, device, *expected)
-    if route == "backend":
-        with overwrites():  # only now does every op skip the dispatcher, and every spent tile get overwritten
-            assert_agrees(function, program, device, *expected)
     assert all(row["fused"] or row["reason"] for row in report())
     return any(row["fused"] for row in report())
 

@@ -13,8 +13,3 @@ def current_stream(device: int) -> int:
 
 # Takes a shape and strides, as exact tuples, and a dtype. It allocates on the current card.
 empty_on_card = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-
-
-def allows_tf32() -> bool:
-    # `allow_tf32` and `get_float32_matmul_precision` raise once the user has set `fp32_precision`.
-    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"

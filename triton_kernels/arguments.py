@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fusepass.epilogue.program import Epilogue
+from fusepass.runtime.problem import Matrix, Problem
 from fusepass.triton_kernels.codegen import epilogue_function
-from fusepass.triton_kernels.problem import Matrix, Problem
 from fusepass.triton_kernels.routes import Route
 
 STORE_SLOTS = 3  # tensor maps are separate arguments, because Triton 3.6 cannot launch a tuple of them

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-import os
 from typing import Any, NamedTuple
 
 import torch
+
+from fusepass.runtime.settings import interpreting
 
 
 class Card(NamedTuple):
@@ -19,11 +20,6 @@ class Card(NamedTuple):
 INTERPRETER = Card("Triton's interpreter", 0, 2, 0)
 HOPPER = 90
 OLDEST = 80  # earlier cards have neither bf16 nor TF32 tensor cores
-
-
-def interpreting() -> bool:
-    """Reads the variable as Triton does, without the cost of importing it."""
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def card_of(device: torch.device) -> Card | None:

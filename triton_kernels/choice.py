@@ -17,10 +17,11 @@ import torch
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.primitives import activation_of
 from fusepass.epilogue.program import Epilogue
-from fusepass.triton_kernels import _torch, cards, routes, tuned, user_forms
+from fusepass.runtime import settings
+from fusepass.runtime.problem import Problem, Size
+from fusepass.triton_kernels import routes, tuned, user_forms
 from fusepass.triton_kernels.cards import HOPPER, INTERPRETER, Card
 from fusepass.triton_kernels.forms import library_calls
-from fusepass.triton_kernels.problem import Problem
 from fusepass.triton_kernels.routes import Route
 
 # Up to this many multiplications a product takes about as long as a launch, so one launch beats two.
@@ -45,8 +46,6 @@ LONG_ROW = 2**14
 FEW_LOGITS = 2**24
 # Up to this depth, repeating a loss's product in the backward costs about what the passes over its logits do.
 DEEPEST_REPEATED = 768
-# With fewer rows, adding a chunk's share to the weight's gradient would wait for memory.
-SHORTEST_CHUNK = 1024
 
 
 class Case(NamedTuple):
@@ -140,32 +139,18 @@ def route(problem: Problem, card: Card) -> Route:
     return chosen if chosen.kernel != "portable" or vectorises or case.tiny else routes.CUBLAS
 
 
-def why_slower(
-    bound: Bound,
-    rows: int,
-    columns: int,
-    depth: int,
-    device: torch.device,
-    batch: int = 1,
-    ahead: bool = False,
-) -> str | None:
-    """Why the fused kernel would not beat cuBLAS and a pointwise kernel, or None if it should.
-
-    `rows` is the total over the batch, and `columns` those of one product. `ahead` is for a loss that takes
-    its gradients in the forward.
-    """
-    card = cards.card_of(device)
+def why_slower(bound: Bound, size: Size, card: Card, ahead: bool = False) -> str | None:
+    """Why the fused kernel would not beat cuBLAS and a pointwise kernel, or None if it should."""
+    rows, columns, depth, batch = size
     if card is INTERPRETER:
         return None
-    if card is None:
-        return (
-            f"the kernels need an NVIDIA card of sm_80 or later, or TRITON_INTERPRET=1; this is on {device}"
-        )
     if torch.float64 in (bound.dtype, *bound.side_dtypes):
         return "the kernels do not compute in float64"
     if 0 in (rows, columns, depth, batch):
         return "the product is empty"
-    case = Case.of(bound, rows, columns, depth, bound.dtype == torch.float32 and _torch.allows_tf32(), batch)
+    case = Case.of(
+        bound, rows, columns, depth, bound.dtype == torch.float32 and settings.allows_tf32(), batch
+    )
     if case.head and rows * columns < FEW_LOGITS:
         return f"at {_size(case)} the logits stay in the cache, so fusing the head would only add launches"
     if ahead:  # even through cuBLAS it does no more than unfused code, and it never holds the logits
@@ -176,31 +161,12 @@ def why_slower(
     return chosen if isinstance(chosen, str) else None
 
 
-def why_not_ahead(epilogue: Epilogue, dtype: torch.dtype, rows: int, depth: int) -> str | None:
-    """Why a mean or summed loss should not take its gradients in the forward."""
-    if not epilogue.is_by_rows:
-        return "a mask or bias that differs between rows comes before the loss"
-    if dtype == torch.float16:
-        return "in float16 they would underflow before a loss scale reached them"
-    # The weight's gradient is then held until the backward, and has to be much smaller than the logits.
-    fewest = 2 * max(depth, SHORTEST_CHUNK)
-    return f"that takes {fewest} rows, and there are {rows}" if rows < fewest else None
-
-
-def why_not_repeat(
-    epilogue: Epilogue, dtype: torch.dtype, rows: int, depth: int, device: torch.device
-) -> str | None:
-    """Why training should keep a loss's logits, where the fused backward would compute them again."""
-    if not epilogue.reduces_rows or cards.card_of(device) is INTERPRETER:
-        return None
+def why_not_repeat(epilogue: Epilogue, depth: int, why_not_ahead: str | None) -> str | None:
     if _head(epilogue) != "loss":
         return "the logits are also read elsewhere, so repeating the product in the backward saves no memory"
     if depth <= DEEPEST_REPEATED:
         return None
-    cause = (
-        why_not_ahead(epilogue, dtype, rows, depth)
-        or "that takes one mean or summed loss, outside a checkpoint"
-    )
+    cause = why_not_ahead or "that takes one mean or summed loss, outside a checkpoint"
     return (
         f"the backward would repeat the product, which at K={depth} is slower than keeping the logits, "
         f"and the forward cannot take the gradients: {cause}"
@@ -211,7 +177,7 @@ def fingerprint() -> str:
     """Changes with all else that can change `why_slower`: tunings, TF32, the interpreter, users' forms."""
     forms = sorted(f"{form.step.value}={form.step!r}" for form in user_forms.paired())
     return " ".join(
-        [tuned.digest(), f"tf32={_torch.allows_tf32()} interpreter={cards.interpreting()}", *forms]
+        [tuned.digest(), f"tf32={settings.allows_tf32()} interpreter={settings.interpreting()}", *forms]
     )
 
 

@@ -17,11 +17,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels import steps, tiles
 from fusepass.triton_kernels._triton import reinterpret, tma_load, tma_store
 from fusepass.triton_kernels.arguments import Launch, TensorMap, epilogue_arguments, tma_arguments
 from fusepass.triton_kernels.cards import Card
-from fusepass.triton_kernels.problem import Problem
 from fusepass.triton_kernels.routes import Route
 from fusepass.triton_kernels.staging import LOAD_SLOTS, staging_for
 

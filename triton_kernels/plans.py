@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from fusepass.triton_kernels import _torch, _triton, cublas, pointwise
+from fusepass.runtime import library
+from fusepass.runtime.problem import Plan, Problem
+from fusepass.triton_kernels import _torch, _triton, pointwise
 from fusepass.triton_kernels.arguments import Launch
 from fusepass.triton_kernels.cards import INTERPRETER, Card
-from fusepass.triton_kernels.problem import Plan, Problem
 from fusepass.triton_kernels.results import Results
 from fusepass.triton_kernels.routes import CUBLAS, Route
 
@@ -30,7 +31,7 @@ _thread = _Thread()
 
 def product_plan(problem: Problem, route: Route, card: Card) -> Plan:
     if route == CUBLAS:
-        return cublas.plan(problem, lambda rest: pointwise_plan(rest, card))
+        return library.plan(problem, lambda rest: pointwise_plan(rest, card))
     with _preparing(problem.device, card):
         return _kernel_plan(problem, card, fitted(problem, route, card), route.piece)
 
@@ -94,18 +95,15 @@ def _with_results(
 ) -> Plan:
     count, copied, returned = len(problem.inputs), problem.copied, results.returned
     fresh = [
-        (results.over.get(index), tuple(shape), torch.empty(shape, device="meta").stride(), dtype)
-        for index, (shape, dtype) in enumerate(results.fresh, count)
+        (tuple(shape), torch.empty(shape, device="meta").stride(), dtype) for shape, dtype in results.fresh
     ]
 
     def plan(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         tensors = list(inputs)
         for index in copied:
             tensors[index] = tensors[index].contiguous()
-        for over, shape, strides, dtype in fresh[len(inputs) - count :]:
-            tensors.append(
-                empty(shape, strides, dtype) if over is None else tensors[over].as_strided(shape, strides)
-            )
+        for shape, strides, dtype in fresh[len(inputs) - count :]:
+            tensors.append(empty(shape, strides, dtype))
         for index in results.zeroed:
             tensors[index].zero_()
         run(tensors)

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
+from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels import steps, tiles
 from fusepass.triton_kernels.arguments import Launch, epilogue_arguments, strided
 from fusepass.triton_kernels.cards import INTERPRETER, Card
-from fusepass.triton_kernels.problem import Problem
 
 BLOCK_N = 128
 

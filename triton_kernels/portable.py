@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
+from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels import _triton, steps, tiles
 from fusepass.triton_kernels.arguments import Launch, Strided, epilogue_arguments, strided
 from fusepass.triton_kernels.cards import Card
-from fusepass.triton_kernels.problem import Problem
 from fusepass.triton_kernels.routes import Route
 
 

@@ -6,10 +6,9 @@ import functools
 
 import torch
 
-from fusepass.epilogue.expr import inputs_of, side
+from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels import rows, sums
 from fusepass.triton_kernels.arguments import Launch, Pointer, output_kinds
-from fusepass.triton_kernels.problem import Matrix, Problem
 
 
 class Results:
@@ -19,7 +18,6 @@ class Results:
         self._first = len(problem.inputs)
         self.fresh = problem.bound.result_types(problem.shape)
         self.returned = list(range(self._first, self._first + len(self.fresh)))
-        self.over = written_over(problem)
         self.zeroed: list[int] = []
         self.launches: list[Launch] = []
         down, across = problem.batch * -(-problem.height // piece[0]), -(-problem.columns // piece[1])
@@ -52,20 +50,3 @@ class Results:
         self.fresh.append(whole)
         self.fresh[index] = size, torch.float32
         return Pointer(self._first + index, torch.float32), Pointer(self.returned[index], whole[1])
-
-
-def written_over(problem: Problem) -> dict[int, int]:
-    """For each result that takes the memory of a spent side, that side. Both are numbered as tensors."""
-    bound, count, taken = problem.bound, len(problem.operands), {}
-    spent = [index for index in problem.spent if bound.epilogue.sides[index] == "tile"]
-    for result, parts in enumerate(bound.epilogue.results, len(problem.inputs)):
-        kind, value = bound.epilogue.outputs[parts[0]]
-        layout = Matrix.dense(bound.output_dtypes[parts[0]], problem.rows, problem.columns)
-        # Only an element that the result is computed from is sure to be read before it is written.
-        alike = [
-            index for index in spent if problem.sides[index] == layout and side(index) in inputs_of(value)
-        ]
-        if alike and kind == "store" and len(parts) == 1:
-            spent.remove(alike[0])
-            taken[result] = count + alike[0]
-    return taken

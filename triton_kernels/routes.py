@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels.cards import HOPPER, Card
-from fusepass.triton_kernels.problem import Problem
 
 
 class Route(NamedTuple):
@@ -22,6 +22,10 @@ class Route(NamedTuple):
         if self.kernel == "cublas":
             return "cuBLAS + pointwise"
         return f"{self.kernel} {self.rows}x{self.columns}x{self.depth}, {self.stages} stages"
+
+    @property
+    def is_library(self) -> bool:
+        return self.kernel == "cublas"
 
     @property
     def piece(self) -> tuple[int, int]:

@@ -9,8 +9,8 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fusepass.runtime.problem import Matrix, Problem
 from fusepass.triton_kernels.arguments import STORE_SLOTS, tma_stores
-from fusepass.triton_kernels.problem import Matrix, Problem
 
 LOAD_SLOTS = 2
 # Bytes for each element of a half tile. 4 leave room for five pipeline stages, and 6 for four.

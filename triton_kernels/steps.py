@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from fusepass.triton_kernels.cards import interpreting
+from fusepass.runtime.settings import interpreting
 
 INTERPRETED = tl.constexpr(interpreting())
 

@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from fusepass.triton_kernels import cards, choice, launch, routes, tuned
+from fusepass.runtime import launch
+from fusepass.runtime.problem import Matrix, Plan, Problem
+from fusepass.triton_kernels import cards, choice, routes, tuned
 from fusepass.triton_kernels.cards import Card
-from fusepass.triton_kernels.problem import Matrix, Plan, Problem
 from fusepass.triton_kernels.routes import Route
 from fusepass.triton_kernels.tuned import TuningError
 
@@ -93,7 +94,7 @@ def _times(problems: Sequence[Problem], card: Card) -> dict[Route, float | None]
     totals = {route: 0.0 for route in able[0] if all(route in each for each in able)}
     wrong: set[Route] = set()
     for problem in problems:
-        contenders = {route: launch.plan_for(problem, route, card) for route in totals}
+        contenders = {route: launch.plan_for(problem, route) for route in totals}
         wrong |= _wrong(problem, contenders)
         inputs = [_inputs(problem, seed, exact=False) for seed in range(INPUT_SETS)]
         calls = {

@@ -9,7 +9,8 @@ import torch
 from fusepass.epilogue.bind import bind_types
 from fusepass.epilogue.evaluate import evaluate
 from fusepass.epilogue.program import Epilogue, Output
-from fusepass.triton_kernels import cards, launch, user_forms
+from fusepass.runtime import launch
+from fusepass.triton_kernels import cards, user_forms
 from fusepass.triton_kernels.user_forms import UserForm
 
 # Relative above 1. A hardware approximation passes, and another function does not.

@@ -7,10 +7,10 @@ once the product is deep.
 import triton
 import triton.language as tl
 
+from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels import steps, tiles
 from fusepass.triton_kernels.arguments import Launch, epilogue_arguments, tma_arguments, tma_stores
 from fusepass.triton_kernels.cards import Card
-from fusepass.triton_kernels.problem import Problem
 from fusepass.triton_kernels.routes import WIDE, Route
 
 PIECE = tl.constexpr(WIDE.piece[1])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusepass.triton_kernels.cards import INTERPRETER, card_of
+from fusepass.runtime.target import target_for
 
 # Seconds before the first line of progress, and between the later ones.
 FIRST_PROGRESS, NEXT_PROGRESS = 3.0, 15.0
@@ -58,9 +58,5 @@ def progress(work: str) -> Iterator[None]:
 
 def kernels_on(device: torch.device) -> tuple[str, str]:
     """What runs the fused nodes on this device: a word for --json, and a sentence."""
-    card = card_of(device)
-    if card is INTERPRETER:
-        return "interpreter", "Fused nodes ran in Triton's interpreter."
-    if card is None:
-        return "aten", f"Fused nodes ran as ATen ops, not as Triton kernels: there are none for {device}."
-    return "gpu", f"Fused nodes ran on {card.name}."
+    target = target_for(device)
+    return target.kind, f"Fused nodes ran {target.name}."

@@ -18,7 +18,7 @@ from fusepass.early.lowering import becomes_tensor, is_plain, lower
 from fusepass.early.nodes import name, value
 from fusepass.early.obstacles import has_special_autograd
 from fusepass.engine.effects import reads_metadata_only
-from fusepass.engine.nodes import graph_modules, val
+from fusepass.engine.nodes import arguments, graph_modules, val
 from fusepass.engine.pattern import Pattern
 from fusepass.engine.rewrite import origin
 from fusepass.engine.run import run_patterns
@@ -29,7 +29,8 @@ from fusepass.ops.gemm import is_fused
 from fusepass.patterns.ahead import rows_and_depth
 from fusepass.patterns.heads import CROSS_ENTROPY, CROSS_ENTROPY_AHEAD, HEADS, LEFT_WHOLE
 from fusepass.patterns.products import is_product
-from fusepass.triton_kernels.choice import why_not_repeat
+from fusepass.runtime.problem import Size
+from fusepass.runtime.target import target_for
 
 
 def fuse_heads(module: GraphModule, patterns: Sequence[Pattern], only_faster: bool) -> None:
@@ -79,9 +80,11 @@ def _fuse(head: Head, patterns: Sequence[Pattern], only_faster: bool) -> None:
     nodes = [node for node in graph.nodes if is_fused(node) or node.target is LOSS]
     if len(nodes) != 1 or not _epilogue(nodes[0]).needs_whole_rows:
         return
-    if only_faster and _trains(head) and is_fused(nodes[0]):
-        a = nodes[0].all_input_nodes[0]
-        if reason := why_not_repeat(_epilogue(nodes[0]), val(a).dtype, *rows_and_depth(a), val(a).device):
+    if only_faster and _trains(head) and is_fused(nodes[0]) and _epilogue(nodes[0]).reduces_rows:
+        a, b = arguments(nodes[0])[:2]
+        rows, depth = rows_and_depth(a)
+        size = Size(rows, rows_and_depth(b)[1], depth)
+        if reason := target_for(val(a).device).why_not_repeat(_epilogue(nodes[0]), val(a).dtype, size):
             raise LeftWhole(reason)
     _splice(graph, head)
 

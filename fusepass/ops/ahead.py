@@ -13,8 +13,6 @@ gradients: add that to the loss.
 
 from __future__ import annotations
 
-import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,20 +21,17 @@ import torch
 from fusepass._torch import in_memory, untraced
 from fusepass.epilogue.bind import Bound, bind
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
-from fusepass.epilogue.program import SideKind
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.ops.differential import Differential, empty_gradients
 from fusepass.ops.gemm import LIBRARY, Tensors
 from fusepass.ops.gradients import Optionals, refuse_second_derivative
-from fusepass.triton_kernels import kept, launch
+from fusepass.runtime import row_chunks
 
 _ARGUMENTS = "Tensor a, Tensor b, Tensor[] side, Tensor?[] factors"
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 LIBRARY.define(f"gemm_epilogue.loss({_ARGUMENTS}, str epilogue) -> Tensor[]", tags=_TAGS)
 LIBRARY.define(f"gemm_epilogue.with_grads({_ARGUMENTS}, bool[] wanted, str epilogue) -> Tensor[]", tags=_TAGS)
 LOSS, WITH_GRADS = torch.ops.fusepass.gemm_epilogue.loss, torch.ops.fusepass.gemm_epilogue.with_grads
-
-_SHARED = "row", "scalar"  # the side inputs that are the same for every row
 
 
 class LossAhead(torch.autograd.Function):
@@ -83,71 +78,12 @@ def _in_chunks(
     check_labels(bound.epilogue, sides, b.shape[1], at_once=a.is_cpu)
     differential = Differential(text, a.dtype, factors, wanted, logarithmic=True)
     flat = a.reshape(a.shape[:-1].numel(), a.shape[-1])
+    kinds, factors = [kind for kind, _ in differential.others], [*map(in_memory, factors)]
     with torch.autocast(a.device.type, enabled=False):
-        results, grads = _by_rows(bound, differential, flat, b, sides, [*map(in_memory, factors)])
+        results, grads = row_chunks.loss_with_gradients(
+            bound, differential.reading, differential.operands, kinds, flat, b, sides, factors
+        )
     return [*(x.view(*a.shape[:-1], 1) for x in results), *differential.gradients(grads, (a, b, *sides))]
-
-
-def _by_rows(
-    bound: Bound,
-    differential: Differential,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    sides: Tensors,
-    factors: Optionals,
-) -> tuple[list[torch.Tensor], Optionals]:
-    """The epilogue's results, and the gradients as `chunks.backward` has them."""
-
-    def differentiate(
-        logits: kept.KeptLogits, sides: Any, factors: Any, results: Any, *onto: Any
-    ) -> list[Any]:
-        gradient, read = differential.reading(sides, results, factors)
-        return logits.differentiate(gradient, differential.operands, read, onto)
-
-    heights, odd = kept.heights(a), kept.odd_columns(*b.shape)
-    sides = tuple(map(_flat, bound.epilogue.sides, sides))
-    factors = [_flat("column", x) for x in factors]
-    last = kept.KeptLogits(a, b, [odd] if odd else [])
-    of_last = [_in_rows(heights, each) for each in last.reduce(bound, sides)]
-    inputs = a.split(heights), _in_rows(heights, sides, bound.epilogue.sides), _in_rows(heights, factors)
-    parts, found, grad_b = [], [], None
-    for rows, own_sides, own_factors, *own_last in zip(*inputs, *of_last, strict=True):
-        logits = kept.KeptLogits(rows, b, kept.pieces(rows, odd.start if odd else b.shape[1]))
-        parts.append(launch.joined(bound.epilogue, logits.reduce(bound, own_sides) + own_last))
-        grad_a, grad_b, *others = differentiate(logits, own_sides, own_factors, parts[-1], None, grad_b)
-        if grad_a is not None and not odd:  # else rounding waits for the odd columns, which may cancel it
-            grad_a = grad_a.to(a.dtype)
-        found.append((grad_a, *others))
-    results = [torch.cat(each) for each in zip(*parts, strict=True)]
-    grad_a, *others = map(_joined, ["store", *(kind for kind, _ in differential.others)], *found)
-    if odd:
-        if grad_b is not None:
-            grad_b[:, odd].zero_()
-        grad_a, grad_b, *more = differentiate(last, sides, factors, results, grad_a, grad_b)
-        others = [torch.cat(pair, -1) for pair in zip(others, more, strict=True)]
-    return results, [grad_a, grad_b, *others]
-
-
-def _flat(kind: SideKind, x: Any) -> Any:
-    return x if x is None or kind in _SHARED else x.reshape(-1, 1)
-
-
-def _in_rows(heights: list[int], tensors: Optionals, kinds: Sequence[SideKind] = ()) -> list[Any]:
-    """For each chunk, its rows of each tensor. One split costs the host far less than a slice for each."""
-    split = [
-        [x] * len(heights) if x is None or kind in _SHARED else x.split(heights)
-        for x, kind in itertools.zip_longest(tensors, kinds)
-    ]
-    return [tuple(each[index] for each in split) for index in range(len(heights))]
-
-
-def _joined(kind: str, *parts: Any) -> Any:
-    if parts[0] is None:
-        return None
-    if kind == "colsum":
-        return functools.reduce(torch.add, parts)
-    # Row sums have a column for each chunk of columns, and a short last chunk of rows may have had fewer.
-    return torch.cat([part.sum(-1, keepdim=True) for part in parts] if kind == "rowsum" else parts)
 
 
 def with_grads_in_aten(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[torch.Tensor]:

@@ -19,7 +19,7 @@ from fusepass.epilogue.text import parse, to_text
 from fusepass.ops.gemm import LIBRARY, OVERLOADS, Tensors, as_returned, in_aten, run_fused
 from fusepass.ops.gradients import Optionals, refuse_second_derivative, side_gradient
 from fusepass.ops.recompute import RecomputedProduct
-from fusepass.triton_kernels import launch
+from fusepass.runtime import launch
 
 _SUBCLASS = torch.DispatchKey.Python
 

@@ -18,16 +18,13 @@ import torch
 from fusepass._torch import (
     OpOverload,
     below_autograd,
-    in_idle_modes,
     needs_dispatcher,
     untraced,
-    without_modes,
 )
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
 from fusepass.epilogue.text import EpilogueError, parse
-from fusepass.ops.spent import free_sides
-from fusepass.triton_kernels import launch
+from fusepass.runtime import launch
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -74,22 +71,13 @@ def run_fused(operands: Sequence[torch.Tensor], side: Sequence[torch.Tensor], te
 
 
 @untraced
-def _direct(
-    op: OpOverload, a: torch.Tensor, b: torch.Tensor, *rest: Any, spent: dict[int, torch.Tensor] | None = None
-) -> Any:
-    """Runs the overload that suits the epilogue. The trip through C++ and back would double its host time.
-
-    `spent` has the buffer of each side input that the caller will not read again, by position.
-    """
+def _direct(op: OpOverload, a: torch.Tensor, b: torch.Tensor, *rest: Any) -> Any:
+    """Runs the overload that suits the epilogue. The trip through C++ and back would double its host time."""
     *c, side, text = rest
     if needs_dispatcher((a, b, *c, *side)):
-        if spent and in_idle_modes():
-            with without_modes():
-                return _direct(op, a, b, *rest, spent=spent)
         return op(a, b, *rest)
-    free = free_sides(side, spent) if spent else ()
     with below_autograd():
-        results = launch.gemm(a, b, side, text, *c, spent=free)
+        results = launch.gemm(a, b, side, text, *c)
     return results[0] if len(results) == 1 else results
 
 

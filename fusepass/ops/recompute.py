@@ -22,8 +22,7 @@ from fusepass.epilogue.text import parse
 from fusepass.ops.differential import Differential, empty_gradients
 from fusepass.ops.gemm import LIBRARY, Tensors, run_fused
 from fusepass.ops.gradients import Optionals, refuse_second_derivative
-from fusepass.triton_kernels import chunks, launch
-from fusepass.triton_kernels.routes import CUBLAS
+from fusepass.runtime import chunks, launch
 
 LIBRARY.define(
     "gemm_epilogue_backward(Tensor a, Tensor b, Tensor[] side, Tensor[] maxima, Tensor?[] grads, "
@@ -72,9 +71,7 @@ def _in_chunks(
     # On the forward's route, and in its chunks if it had any, the product comes out bit for bit the same.
     route = launch.route_of(bind(differential.forward, a, b, sides), a, b, sides)
     run = functools.partial(launch.on_route, bound, route)
-    columns = chunks.column_chunks(
-        a, b.shape[1], chunks.PARTS_UNFUSED if route in (None, CUBLAS) else chunks.PARTS
-    )
+    columns = chunks.column_chunks(a, b.shape[1], chunks.PARTS_UNFUSED if route.is_library else chunks.PARTS)
     with torch.autocast(a.device.type, enabled=False):
         found = chunks.backward(run, bound.epilogue, columns, differential.operands, a, b, *read)
     return differential.gradients(found, (a, b, *sides))

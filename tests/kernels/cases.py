@@ -9,9 +9,9 @@ import torch
 from fusepass.epilogue.bind import bind, side_shape
 from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.epilogue.text import parse
+from fusepass.runtime.problem import describe
 from fusepass.triton_kernels import cards
 from fusepass.triton_kernels.forms import is_fast
-from fusepass.triton_kernels.problem import describe
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -89,29 +89,6 @@ CASES = {
         (None, None, F32, torch.bool),
     ),
 }
-
-
-# For each result, the side whose memory it takes when all are spent.
-OVERWRITTEN = {
-    "times slope": [0, None],
-    "residual+slope": [1, None],
-    "two results": [None, 1, 0, None],
-    "dropout": [1, None],
-    "fp32 residual": [1],
-    "masked": [None, None],  # a mask has another dtype
-    "sum only": [None],
-    "gated backward": [None, None],  # the result is twice as wide
-}
-
-
-def with_spent_sides(a, b, sides, *rest):
-    """The call with copies of its sides, and their positions."""
-    return (a, b, [side.clone() for side in sides], *rest), tuple(range(len(sides)))
-
-
-def overwritten(results, sides):
-    places = {side.data_ptr(): index for index, side in enumerate(sides)}
-    return [places.get(result.data_ptr()) for result in results]
 
 
 def text_of(name, dtype):

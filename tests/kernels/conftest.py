@@ -3,7 +3,7 @@ import torch
 
 from bench import cuda
 from bench.stub import libraries
-from fusepass.triton_kernels import launch
+from fusepass.runtime import launch
 from tests.helpers import other_process
 from tests.kernels import stub_card
 

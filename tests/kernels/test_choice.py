@@ -8,15 +8,15 @@ import torch
 from fusepass.epilogue.bind import bind_types
 from fusepass.epilogue.dtypes import Type
 from fusepass.epilogue.text import parse
+from fusepass.runtime.problem import Size
+from fusepass.runtime.target import target_for
 from fusepass.triton_kernels import cards, choice, routes
 from tests.kernels.cases import A100, B200, BF16, F16, F32, H100, sketch
 
 
 def reason(monkeypatch, card, problem):
     monkeypatch.setattr(cards, "card_of", lambda device: card)
-    return choice.why_slower(
-        problem.bound, problem.rows, problem.columns, problem.depth, torch.device("cuda"), problem.batch
-    )
+    return target_for(torch.device("cuda")).why_slower(problem.bound, problem.size, False)
 
 
 @pytest.mark.parametrize(
@@ -122,11 +122,10 @@ def test_route_does_not_depend_on_a_stored_slope(dtype):
 
 
 def test_cpu_is_slower_except_in_the_interpreter(monkeypatch):
-    arguments = sketch("gelu", F16, 8, 8, 8).bound, 8, 8, 8, torch.device("cpu")
+    arguments = sketch("gelu", F16, 8, 8, 8).bound, Size(8, 8, 8), False
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    assert choice.why_slower(*arguments) is None
-    monkeypatch.delenv("TRITON_INTERPRET")
-    assert "NVIDIA card" in choice.why_slower(*arguments)
+    assert target_for(torch.device("cpu")).why_slower(*arguments) is None
+    assert "no kernels for mps" in target_for(torch.device("mps")).why_slower(*arguments)
 
 
 def test_a_bare_residual_is_worth_less_than_an_activation(monkeypatch):
@@ -134,7 +133,7 @@ def test_a_bare_residual_is_worth_less_than_an_activation(monkeypatch):
 
     def why(steps):
         bound = bind_types(parse(f"v1; s0: tile; t0 = add(acc, s0); {steps}"), F16, (Type(F16),))
-        return choice.why_slower(bound, 8192, 768, 3072, torch.device("cuda"))
+        return choice.why_slower(bound, Size(8192, 768, 3072), H100)
 
     assert why("t1 = gelu(t0); store t1") is None
     assert "cuBLAS gains more" in why("store t0")

@@ -15,9 +15,9 @@ from fusepass.epilogue.dtypes import Type
 from fusepass.epilogue.expr import ACC, call, side
 from fusepass.epilogue.primitives import CAST_TO, LOGIC, PRIMITIVES
 from fusepass.epilogue.program import Epilogue, Output
+from fusepass.runtime.problem import Matrix
 from fusepass.triton_kernels import _triton, plans, pointwise, routes, sums
 from fusepass.triton_kernels.arguments import Pointer
-from fusepass.triton_kernels.problem import Matrix
 from tests.kernels import stub_card
 from tests.kernels.cases import A100, B200, BF16, CASES, F16, F32, H100, RTX3090, sketch
 

@@ -1,7 +1,6 @@
 """Whole training steps as CUDA graphs, from a cold cache, on the stub card. Its kernels compute nothing, so
 these check what is launched; test_gpu.py checks the numbers."""
 
-import contextlib
 from functools import partial
 from unittest import mock
 
@@ -13,9 +12,7 @@ from bench import cases, cuda, workloads
 from bench.contenders import fused_program
 from bench.stub.measure import launches
 from bench.trial import Trial
-from fusepass.ops.gemm import DIRECT
-from fusepass.triton_kernels import kept, launch
-from tests.helpers import overwrites
+from fusepass.runtime import launch, row_chunks
 
 # The Hopper kernel, a gated one, the cuBLAS route, and a loss that takes its gradients ahead.
 STEPS = [cases.GELU_MLP, cases.GATED, cases.GATED_LARGE, cases.TRAINED_LOSSES[0]]
@@ -43,22 +40,6 @@ def test_reduce_overhead_replays_every_fused_op(case, fused, on_stub):
     assert on_stub(replayed_by_inductor, case) == (fused, 0)
 
 
-def overwritten_in_each_step():
-    torch.compiler.reset()
-    trial = Trial(cases.GELU_MLP, "cuda")
-    step = trial.step(torch.compile(trial.module, backend="fusepass", mode="reduce-overhead"))
-    totals = []
-    for _ in range(3):
-        with overwrites() as counts:
-            step(trial.inputs)
-        totals.append(sum(counts))
-    return totals
-
-
-def test_reduce_overhead_records_a_gradient_over_its_slope(on_stub):
-    assert on_stub(overwritten_in_each_step) == [1, 1, 0]  # to compile, to record, and to replay
-
-
 def growth_with_offloading():
     """The bytes that four more steps add, once a model's graphs have had six to settle."""
     torch.compiler.reset()
@@ -78,38 +59,6 @@ def growth_with_offloading():
 
 def test_reduce_overhead_does_not_leak_offloaded_tiles(on_stub):
     assert on_stub(growth_with_offloading) == (6, 0)
-
-
-def overwritten_in_a_capture(made):
-    add = getattr(torch.ops.fusepass.gemm_epilogue.default, DIRECT)
-    x = torch.empty(128, 128, device="cuda", dtype=torch.float16)
-    pool = torch.cuda.MemPool()
-    with torch.cuda.use_mem_pool(pool) if made == "in another pool" else contextlib.nullcontext():
-        tile = torch.empty_like(x)
-    with torch.no_grad(), overwrites() as counts, torch.cuda.graph(torch.cuda.CUDAGraph()):
-        tile = torch.empty_like(x) if made == "inside" else tile
-        add(x, x, [tile], "v1; s0: tile; t0 = add(acc, s0); store t0", spent={0: tile})
-    del tile  # before its pool
-    return counts
-
-
-@pytest.mark.parametrize("made", ["inside", "before", "in another pool"])
-def test_a_capture_overwrites_only_its_own_memory(made, on_stub):
-    assert on_stub(overwritten_in_a_capture, made) == [int(made == "inside")]
-
-
-def overwritten_without_snapshots():
-    """The stub has no `cudaMallocAsync`, so this acts as that allocator does."""
-    with mock.patch.multiple(
-        torch.cuda,
-        get_allocator_backend=lambda: "cudaMallocAsync",
-        memory_snapshot=mock.Mock(side_effect=RuntimeError),
-    ):
-        return overwritten_in_a_capture("inside")
-
-
-def test_a_capture_with_another_allocator_overwrites_nothing(on_stub):
-    assert on_stub(overwritten_without_snapshots) == [0]
 
 
 def launched_cold_and_warm(case):
@@ -141,7 +90,7 @@ def taken_by_a_loss(measure, hidden, classes):
 def test_an_odd_number_of_classes_costs_each_chunk_one_launch(on_stub):
     odd, aligned = (on_stub(taken_by_a_loss, launches, 768, classes) for classes in (50_257, 50_304))
     once = 12  # the product, reductions and gradients of the last 17 classes, for all rows
-    assert aligned < odd <= aligned + kept.ROW_PARTS + once
+    assert aligned < odd <= aligned + row_chunks.ROW_PARTS + once
 
 
 def test_an_odd_number_of_classes_costs_a_deep_product_no_memory(on_stub):

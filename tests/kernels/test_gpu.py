@@ -1,6 +1,5 @@
 """What only a card can show. The other kernel tests run on the card too, where there is one."""
 
-import dataclasses
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusepass.triton_kernels import cards, choice, launch, plans, routes, tuning
+from fusepass.runtime import launch
+from fusepass.triton_kernels import cards, choice, plans, routes, tuning
 from tests.kernels.cases import (
     BF16,
     CASES,
@@ -19,10 +19,8 @@ from tests.kernels.cases import (
     arguments,
     assert_right,
     inputs_of,
-    overwritten,
     problem_of,
     text_of,
-    with_spent_sides,
 )
 
 pytestmark = pytest.mark.gpu
@@ -31,8 +29,8 @@ RELU = "v1; s0: row; t0 = bias(acc, s0); t1 = relu(t0); store t1"
 KERNELS = [route for route in routes.ALL if route != routes.CUBLAS]
 
 
-def plan_for(route, call, card=None, spent=()):
-    problem, card = dataclasses.replace(problem_of(*call), spent=spent), card or cards.card_of(call[0].device)
+def plan_for(route, call, card=None):
+    problem, card = problem_of(*call), card or cards.card_of(call[0].device)
     if route not in routes.candidates(problem, card):
         pytest.skip(f"{card.name} does not run this on {route}")
     plan = plans.product_plan(problem, route, card)
@@ -65,18 +63,6 @@ def test_tma_kernel_is_right_and_repeats_itself(route, name, dtype):
 def test_every_tile(route, name):
     call = arguments(name, dtype_for(route), 3000, 2064, 784, "cuda")
     assert_right(plan_for(route, call)(), *call)
-
-
-@pytest.mark.parametrize("name", ["times slope", "two results", "fp32 residual"])
-@pytest.mark.parametrize("route", KERNELS, ids=str)
-def test_writing_over_a_tile_changes_no_bit(route, name):
-    call = arguments(name, dtype_for(route), 3000, 2064, 784, "cuda")
-    wanted = plan_for(route, call)()
-    for _ in range(20):  # a race need not show every time
-        mine, spent = with_spent_sides(*call)
-        found = plan_for(route, mine, spent=spent)()
-        assert set(overwritten(found, mine[2])) != {None}
-        assert all(map(torch.equal, found, wanted))
 
 
 @pytest.mark.parametrize("route", [*KERNELS, routes.CUBLAS], ids=str)
@@ -205,7 +191,7 @@ def test_card_that_is_not_current():
 def test_two_processes_give_the_same_bits():
     script = f"""
 import hashlib, torch
-from fusepass.triton_kernels import launch
+from fusepass.runtime import launch
 torch.use_deterministic_algorithms(True)
 torch.manual_seed(0)
 a, b, slope = (torch.randn(shape).half().cuda() for shape in ((8192, 768), (768, 3072), (8192, 3072)))

@@ -13,9 +13,10 @@ from fusepass.epilogue.text import parse
 from fusepass.ops.ahead import WITH_GRADS
 from fusepass.ops.differential import Differential
 from fusepass.ops.recompute import BACKWARD
-from fusepass.triton_kernels import _triton, cards, choice, chunks, hopper, kept, launch, routes, tuning
+from fusepass.runtime import chunks, launch, row_chunks
+from fusepass.runtime.softmax import with_reductions
+from fusepass.triton_kernels import _triton, cards, choice, hopper, routes, tuning
 from fusepass.triton_kernels.results import Results
-from fusepass.triton_kernels.softmax import with_reductions
 from tests.kernels import stub_card
 from tests.kernels.cases import A100, B200, BF16, F16, F32, H100, grid, problem_of, unfilled, unrounded
 from tests.kernels.simulator import simulate
@@ -68,7 +69,7 @@ def test_route(route, size, name, device, monkeypatch):
     problem, card = problem_of(*call), cards.card_of(torch.device(device))
     if route not in routes.candidates(problem, card) and (device, route) != ("cpu", routes.WIDE):
         pytest.skip(f"{card.name} does not run {route}")
-    assert_right(launch.plan_for(problem, route, card)(*call[:2], *call[2]), *call)
+    assert_right(launch.plan_for(problem, route)(*call[:2], *call[2]), *call)
 
 
 @pytest.mark.parametrize("name", ["loss", "smoothed", "with logits", "softmax", "kept"])
@@ -76,7 +77,7 @@ def test_route(route, size, name, device, monkeypatch):
 def test_hopper_kernel_in_the_simulator(size, name):
     a, b, sides, text = call_of("loss" if name == "kept" else name, F16, *size)
     problem = problem_of(a, b, sides, text)
-    problem = kept.keeping(problem.bound, a, b, *sides) if name == "kept" else problem
+    problem = row_chunks.keeping(problem.bound, a, b, *sides) if name == "kept" else problem
     problem = with_reductions(problem, [0]) if name == "softmax" else problem
     results = Results(problem, routes.TURNS.piece)
     tensors = [a, b, *sides, *(torch.full(shape, torch.nan, dtype=dtype) for shape, dtype in results.fresh)]
@@ -124,15 +125,10 @@ def test_backward_takes_the_forwards_route_in_chunks(route, device, monkeypatch)
         assert (got - want).norm() <= torch.finfo(BF16).eps * want.norm()
 
 
-def as_on_a_card(a, columns):
-    return chunks.between(0, chunks.aligned(columns), columns)
-
-
 @pytest.mark.parametrize("name", ["loss", "bare", "smoothed"])
 @pytest.mark.parametrize("route", [routes.CUBLAS, routes.MEDIUM, routes.WIDE, routes.TURNS], ids=str)
 def test_gradients_ahead_on_every_route(route, name, device, monkeypatch):
-    monkeypatch.setattr(choice, "SHORTEST_CHUNK", 1)
-    monkeypatch.setattr(kept, "pieces", as_on_a_card)
+    monkeypatch.setattr(row_chunks, "SHORTEST_CHUNK", 1)
     a, b, sides, text = call_of(name, BF16, 300, 145, 16, device)
     if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
         pytest.skip(f"this card does not run {route}")
@@ -160,7 +156,10 @@ def assert_gradients_ahead(a, b, sides, text):
 
 def test_a_gradient_overwrites_the_kept_logits(device):
     a, b, sides, text = call_of("loss", BF16, 20, 64, 16, device)
-    logits, factors = kept.KeptLogits(a, b, [slice(0, 64)]), [None, *torch.randn(2, 20, 1, device=device)]
+    logits, factors = (
+        row_chunks.KeptLogits(a, b, [slice(0, 64)]),
+        [None, *torch.randn(2, 20, 1, device=device)],
+    )
     (results,) = logits.reduce(bind(parse(text), a, b, sides), sides)
     (piece,) = logits._logits
     assert torch.equal(piece, torch.addmm(sides[0], a, b))
@@ -201,7 +200,7 @@ def test_tuning_checks_every_route_of_a_head(device):
         problem_of(*call_of("loss", BF16, 20, 64, 16, device)),
         cards.card_of(torch.device(device)),
     )
-    plans = {route: launch.plan_for(problem, route, card) for route in routes.candidates(problem, card)}
+    plans = {route: launch.plan_for(problem, route) for route in routes.candidates(problem, card)}
     assert not tuning._wrong(problem, plans)
     assert choice.case_of(problem).key.endswith(" loss")
 
@@ -211,7 +210,7 @@ def test_tuning_sees_the_chunks_of_a_loss_with_gradients_ahead(device):
     with tuning.recording() as calls:
         assert_gradients_ahead(a, b, sides, text)
     (problem,), card = calls, cards.card_of(a.device)
-    plans = {route: launch.plan_for(problem, route, card) for route in routes.candidates(problem, card)}
+    plans = {route: launch.plan_for(problem, route) for route in routes.candidates(problem, card)}
     assert not tuning._wrong(problem, plans)
     assert choice.case_of(problem).key.endswith(" kept loss")
 
@@ -224,8 +223,7 @@ def training_step(name, size, ahead):
         mock.patch.object(cards, "card_of", lambda device: H100),
         mock.patch.object(chunks, "wide_product", lambda a, b, total: a.new_empty(a.shape[0], b.shape[1])),
         mock.patch.object(torch.Tensor, "addmm_"),
-        mock.patch.object(kept, "pieces", as_on_a_card),
-        mock.patch.object(kept, "ROW_PARTS", 2),
+        mock.patch.object(row_chunks, "ROW_PARTS", 2),
         mock.patch.object(_triton, "ready", wraps=_triton.ready) as ready,
     ):
         wanted = [True, True, name == "loss", False]
@@ -272,7 +270,7 @@ def test_at_full_size_and_repeats_itself(route, name, dtype):
     problem, card = problem_of(*call), cards.card_of(call[0].device)
     if route not in routes.candidates(problem, card):
         pytest.skip(f"{card.name} does not run {route}")
-    run = functools.partial(launch.plan_for(problem, route, card), *call[:2], *call[2])
+    run = functools.partial(launch.plan_for(problem, route), *call[:2], *call[2])
     first = run()
     assert_right(first, *call)
     for _ in range(5):

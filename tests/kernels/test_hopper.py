@@ -1,27 +1,21 @@
 """The Hopper kernel's source in the simulator: its numbers, its use of buffers, and that it ends."""
 
-import dataclasses
-
 import pytest
 import torch
 
+from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels import hopper, routes
-from fusepass.triton_kernels.problem import Problem
-from fusepass.triton_kernels.results import written_over
 from fusepass.triton_kernels.staging import staging_for
 from tests.kernels.cases import (
     BF16,
     CASES,
     F16,
     H100,
-    OVERWRITTEN,
     arguments,
     assert_right,
     inputs_of,
-    overwritten,
     problem_of,
     sketch,
-    with_spent_sides,
 )
 from tests.kernels.simulator import Hazard, Program, junk, simulate
 
@@ -35,8 +29,8 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-def run(call, route=routes.TURNS, processors=2, spent=(), **options):
-    problem = dataclasses.replace(problem_of(*call), spent=spent)
+def run(call, route=routes.TURNS, processors=2, **options):
+    problem = problem_of(*call)
     assert route in routes.candidates(problem, H100)
     epilogue, types = problem.bound.epilogue, problem.bound.result_types(problem.shape)
     stored = [epilogue.outputs[parts[0]].kind == "store" for parts in epilogue.results]
@@ -48,8 +42,6 @@ def run(call, route=routes.TURNS, processors=2, spent=(), **options):
     ]
     launch = hopper.launch(problem, route, H100._replace(processors=processors))
     inputs = inputs_of(*call)
-    for result, side in written_over(problem).items():
-        results[result - len(inputs)] = inputs[side]
     simulate(launch, [*inputs, *results], **options)
     return [
         x if store else x.sum(0).to(dtype)
@@ -90,16 +82,6 @@ def test_schedule(name, size, processors, route):
 def test_any_order_of_events(name, seed):
     call = arguments(name, F16, 640, 128, 128)
     assert_right(run(call, processors=1, seed=seed), *call)
-
-
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("name", OVERWRITTEN)
-def test_results_written_over_their_tiles(name, seed):
-    call = arguments(name, F16, 300, 136, 72)
-    mine, spent = with_spent_sides(*call)
-    results = run(mine, processors=1, spent=spent, seed=seed)
-    assert overwritten(results, mine[2]) == OVERWRITTEN[name]
-    assert_right(results, *call)
 
 
 @pytest.mark.parametrize("offset", [8, 1], ids=["by TMA", "by pointer"])

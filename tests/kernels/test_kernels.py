@@ -9,9 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fusepass.epilogue.expr import ACC, side
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse
-from fusepass.triton_kernels import cards, launch, plans, routes
+from fusepass.runtime import launch
+from fusepass.runtime.problem import Matrix, Problem
+from fusepass.triton_kernels import cards, plans, routes
 from fusepass.triton_kernels.arguments import epilogue_arguments
-from fusepass.triton_kernels.problem import Matrix, Problem
 from tests.kernels.cases import (
     BF16,
     CASES,

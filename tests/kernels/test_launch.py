@@ -1,16 +1,15 @@
 """The entry points: checking arguments, reusing plans, and where ATen does the work."""
 
-import importlib
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 
-import fusepass
 from fusepass.epilogue.text import EpilogueError, parse
-from fusepass.triton_kernels import launch, plans
+from fusepass.runtime import launch
+from fusepass.triton_kernels import plans
+from tests.helpers import python
 from tests.kernels.cases import F16, F32, arguments, assert_right, text_of
 
 
@@ -100,14 +99,15 @@ def test_pointwise_refuses_sides_that_do_not_fit(shapes, message, device):
         launch.pointwise(x, sides, parse(text_of("sum only", F32)))
 
 
-def test_cpu_runs_in_aten_with_neither_triton_nor_cuda(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("CUDA was initialised"))
-    monkeypatch.delattr(fusepass, "triton_kernels")  # the import below replaces it
-    others = {name: each for name, each in sys.modules.items() if "triton_kernels" not in name}
-    call = arguments("gelu", F16, 4, 8, 8)
-    with mock.patch.dict(sys.modules, others | {"triton": None}, clear=True):
-        tuning = importlib.import_module("fusepass.triton_kernels.tuning")
-        assert tuning.launch is not launch and tuning.choice.fingerprint()
-        outputs = tuning.launch.gemm(*call)
-    assert_right(outputs, *call)
+def test_a_cpu_needs_neither_triton_nor_cuda():
+    script = """
+import sys, torch
+sys.modules["triton"] = torch.cuda._lazy_init = None
+from fusepass import targets
+from fusepass.runtime import launch
+from tests.kernels.cases import F16, arguments, assert_right
+call = arguments("gelu", F16, 4, 8, 8)
+assert_right(launch.gemm(*call), *call)
+print(targets.fingerprint())
+"""
+    assert "interpreter=False" in python("-c", script, TRITON_INTERPRET="0").stdout

@@ -10,7 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
-from fusepass.triton_kernels import _triton, launch, plans, routes
+from fusepass.runtime import launch
+from fusepass.triton_kernels import _triton, plans, routes
 from tests.kernels import stub_card
 from tests.kernels.cases import BF16, F16, F32, H100, arguments, inputs_of, problem_of, unfilled
 

@@ -10,7 +10,8 @@ import torch
 
 from bench import cases
 from bench.trial import Trial
-from fusepass.triton_kernels import _triton, hopper, launch, portable, rows, sums
+from fusepass.runtime import launch
+from fusepass.triton_kernels import _triton, hopper, portable, rows, sums
 
 TINY = "linear-gelu-bf16-16x384x1536"
 

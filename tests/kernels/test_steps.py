@@ -13,7 +13,8 @@ from fusepass.epilogue.expr import ACC, call, side
 from fusepass.epilogue.primitives import LOGIC, PRIMITIVES
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse
-from fusepass.triton_kernels import codegen, launch
+from fusepass.runtime import launch
+from fusepass.triton_kernels import codegen
 from tests.kernels.cases import BF16, F16, F32, FAST_SLOPE_ERROR, FAST_VALUE_ERROR, text_of, unrounded
 
 VALUES = [0.0, -0.0, 1e-6, -1e-3, 0.3, -0.7, 1.0, -1.0, 2.5, -2.7, 12.0, -14.0, 200.0, -200.0]

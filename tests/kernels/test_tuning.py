@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fusepass.triton_kernels import cards, choice, launch, plans, routes, tuned, tuning
+from fusepass.runtime import launch
+from fusepass.triton_kernels import cards, choice, plans, routes, tuned, tuning
 from tests.kernels.cases import A100, F16, H100, arguments, sketch
 
 
@@ -86,8 +87,7 @@ def test_stored_route_overrides_the_rule_on_its_own_card(monkeypatch):
     assert choice.route(sketch("gelu", F16, 4096, 3072, 768), H100) == routes.TURNS
     assert choice.route(problem, A100) == routes.LARGE
     assert choice.fingerprint() != before
-    monkeypatch.setattr(cards, "card_of", lambda device: H100)
-    assert "tuning" in choice.why_slower(problem.bound, 8192, 3072, 768, torch.device("cuda"))
+    assert "tuning" in choice.why_slower(problem.bound, problem.size, H100)
 
 
 def test_stored_route_is_not_used_for_a_layout_that_it_cannot_serve():

@@ -10,7 +10,8 @@ from fusepass.epilogue.bind import bind_types
 from fusepass.epilogue.derivative import plan_forward
 from fusepass.epilogue.text import parse, to_text
 from fusepass.patterns.defined import DEFINED, PatternError
-from fusepass.triton_kernels import _triton, choice, launch, plans, routes, user_check, user_forms
+from fusepass.runtime import launch
+from fusepass.triton_kernels import _triton, choice, plans, routes, user_check, user_forms
 from fusepass.triton_kernels.forms import library_calls
 from tests.kernels.cases import BF16, F32, H100, arguments, problem_of, unfilled
 

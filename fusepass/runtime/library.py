@@ -1,4 +1,4 @@
-"""The route for shapes where no fused kernel wins: cuBLAS, and then one pointwise kernel."""
+"""The route for shapes where no fused kernel wins: PyTorch's own product, and then one pointwise kernel."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.expr import ACCS, Expr, inputs_of
 from fusepass.epilogue.program import Output
-from fusepass.triton_kernels.problem import ALIGNMENT, Matrix, Plan, Problem, Tensors
+from fusepass.runtime.problem import ALIGNMENT, Matrix, Plan, Problem, Tensors
 
 
 def plan(problem: Problem, pointwise: Callable[[Problem], Plan]) -> Plan:
@@ -33,7 +33,7 @@ def plan(problem: Problem, pointwise: Callable[[Problem], Plan]) -> Plan:
 
 
 def _after_products(problem: Problem) -> tuple[Problem, list[int | None]]:
-    """What is left for the pointwise kernel, and for each product the side input that cuBLAS adds."""
+    """What is left for the pointwise kernel, and for each product the side input that `addmm` adds."""
     bound, count, addends = problem.bound, problem.products, []
     for acc in ACCS[:count]:
         # cuBLAS has no batched product with a bias: baddbmm first copies it into the result.

@@ -4,6 +4,7 @@ step normalises them in place."""
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 import torch
 
@@ -13,10 +14,7 @@ from fusepass.epilogue.evaluate import along_rows
 from fusepass.epilogue.expr import ACC, call, side
 from fusepass.epilogue.primitives import CAST_TO, exp
 from fusepass.epilogue.program import SOFTMAXES, Epilogue, Output
-from fusepass.triton_kernels import plans
-from fusepass.triton_kernels.cards import Card
-from fusepass.triton_kernels.problem import Matrix, Plan, Problem
-from fusepass.triton_kernels.routes import CUBLAS, Route
+from fusepass.runtime.problem import Matrix, Plan, Problem
 
 _NORMALISED = {
     "softmax": exp(ACC - side(0)) / side(1),
@@ -25,13 +23,16 @@ _NORMALISED = {
 }
 
 
-def plan(problem: Problem, route: Route, card: Card) -> Plan:
+def first_step(problem: Problem, by_library: bool) -> Problem:
+    """After a library's product the reductions would take a pass, and PyTorch's softmax needs none."""
+    return with_reductions(problem, [] if by_library else problem.bound.epilogue.positions(*SOFTMAXES))
+
+
+def plan(problem: Problem, product: Plan, pointwise: Callable[[Problem], Plan] | None) -> Plan:
+    """`product` runs the first step. Without `pointwise`, PyTorch's softmax is the second."""
     outputs = problem.bound.epilogue.outputs
     places = problem.bound.epilogue.positions(*SOFTMAXES)
-    # After cuBLAS the reductions would take a pass of their own, and PyTorch's kernel needs none.
-    reduced = [] if route == CUBLAS else places
-    product = plans.product_plan(with_reductions(problem, reduced), route, card)
-    finishes = {index: _finish(problem, index, card) for index in reduced}
+    finishes = {index: pointwise(_second_step(problem, index)) for index in places} if pointwise else {}
 
     def run(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         results = list(product(*inputs))
@@ -59,12 +60,10 @@ def with_reductions(problem: Problem, reduced: list[int]) -> Problem:
     return dataclasses.replace(problem, bound=bound.writing(outputs, dtypes))
 
 
-def _finish(problem: Problem, index: int, card: Card) -> Plan:
+def _second_step(problem: Problem, index: int) -> Problem:
     kind, dtype = problem.bound.epilogue.outputs[index].kind, problem.bound.output_dtypes[index]
     epilogue = Epilogue(("column", "column"), (Output("store", call(CAST_TO[dtype], _NORMALISED[kind])),))
     bound = bind_types(epilogue, dtype, (Type(torch.float32),) * 2)
     logits = Matrix.dense(dtype, problem.rows, problem.columns)
     column = Matrix.dense(torch.float32, problem.rows, 1)
-    return plans.pointwise_plan(
-        Problem(bound, problem.device, problem.shape, (logits,), (column, column)), card
-    )
+    return Problem(bound, problem.device, problem.shape, (logits,), (column, column))

@@ -13,13 +13,24 @@ import torch
 from fusepass.epilogue.bind import Bound, side_shape
 from fusepass.epilogue.program import SideKind
 from fusepass.epilogue.text import EpilogueError
-from fusepass.triton_kernels import _torch
+from fusepass.runtime import settings
 
 Tensors = tuple[torch.Tensor, ...]
 Plan = Callable[..., Tensors]  # takes the operands, then the sides
 
 ALIGNMENT = 16  # bytes: what vector loads and TMA need
 _OVERHANG = 256  # the most that a tile reaches past a matrix's edge
+
+
+class Size(NamedTuple):
+    rows: int  # over the whole batch
+    columns: int  # of one product
+    depth: int
+    batch: int = 1
+
+    def __str__(self) -> str:
+        batch = f"batch={self.batch}, " if self.batch > 1 else ""
+        return f"{batch}M={self.rows // self.batch}, N={self.columns}, K={self.depth}"
 
 
 class Matrix(NamedTuple):
@@ -87,7 +98,6 @@ class Problem:
     copied: tuple[int, ...] = ()  # the inputs that have to be made contiguous before they flatten
     tf32: bool = False
     kept: bool = False  # whether its row reductions read the logits that it stores, and not the accumulator
-    spent: tuple[int, ...] = ()  # the sides that a result may be written over
 
     @property
     def rows(self) -> int:
@@ -114,6 +124,10 @@ class Problem:
     @property
     def depth(self) -> int:
         return self.operands[0].columns
+
+    @property
+    def size(self) -> Size:
+        return Size(self.rows, self.columns, self.depth, self.batch)
 
     @property
     def inputs(self) -> tuple[Matrix, ...]:
@@ -146,7 +160,7 @@ def describe(bound: Bound, operands: Sequence[torch.Tensor], sides: Sequence[tor
     flattened = [_flattened(each, batch_dims) for each in operands] + [_flattened(each, 0) for each in sides]
     matrices = tuple(matrix for matrix, _ in flattened)
     copied = tuple(index for index, (_, needs_copy) in enumerate(flattened) if needs_copy)
-    tf32 = bound.dtype == torch.float32 and _torch.allows_tf32()
+    tf32 = bound.dtype == torch.float32 and settings.allows_tf32()
     return Problem(bound, first.device, shape, matrices[:count], matrices[count:], copied, tf32)
 
 

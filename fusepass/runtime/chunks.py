@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fusepass.epilogue.program import Epilogue, SideKind
-from fusepass.triton_kernels import cards
-from fusepass.triton_kernels.problem import Tensors
+from fusepass.runtime.problem import Tensors
+from fusepass.runtime.target import target_for
 
 Run = Callable[..., Tensors]  # takes a, some columns of b, and the side inputs for those
 
-# A kernel keeps the product in registers. cuBLAS and ATen write it in fp32 too, so their chunks are narrower.
+# A kernel keeps the product in registers. A library writes it in fp32 too, so its chunks are narrower.
 PARTS, PARTS_UNFUSED = 8, 32
 # In elements. A card needs more of them than a CPU does to outlast the launches.
 SMALLEST_ON_CARD, SMALLEST = 2**23, 2**16
@@ -77,12 +77,12 @@ def backward(
     """The gradients of a and b, then the epilogue's other outputs, with a column of row sums for each chunk.
 
     If a or b is wanted, the first output is the product's gradient, which is used up chunk by chunk.
-    `onto` holds what other columns gave a's gradient and other rows b's. Those are added to in place.
-    The gradient of a is not rounded to 16 bits.
+    `onto` holds what other columns gave a's gradient and other rows b's, in fp32. Those are added to in
+    place, and the gradient of a is never rounded to 16 bits.
     """
     flat = a if a.dim() == 2 else a.reshape(a.shape[:-1].numel(), a.shape[-1])
-    (grad_a, grad_b), others = onto, []
-    beta = 0 if grad_b is None else 1
+    (grad_a, grad_b), others, target = onto, [], target_for(a.device)
+    adds = grad_b is not None
     if wanted[1] and grad_b is None:
         grad_b = b.new_empty(b.shape[::-1]).t()
     for chunk in chunks:
@@ -91,7 +91,7 @@ def backward(
         if wanted[0]:
             grad_a = wide_product(results[0], weight.t(), grad_a)
         if grad_b is not None:
-            _columns(chunk, grad_b).addmm_(flat.t(), results[0], beta=beta)
+            target.multiply_into(_columns(chunk, grad_b).t(), results[0].t(), flat, adds)
         del results[: any(wanted)]  # so that the next chunk can have its memory
         others.append(results)
     joined = others[0] if len(others) == 1 else [torch.cat(each, -1) for each in zip(*others, strict=True)]
@@ -100,10 +100,11 @@ def backward(
 
 def wide_product(a: torch.Tensor, b: torch.Tensor, total: torch.Tensor | None = None) -> torch.Tensor:
     """a @ b, not rounded to 16 bits. If there is a `total`, it is added to that in place."""
-    if a.dtype.itemsize == 2 and a.is_cuda and cards.card_of(a.device):
-        if total is None:
-            return torch.mm(a, b, torch.float32)
-        return torch.addmm(total, a, b, torch.float32, out=total)
-    if a.dtype.itemsize == 2:  # only the kernels' cards have a 16-bit product with an fp32 result
-        a, b = a.float(), b.float()
-    return a @ b if total is None else total.addmm_(a, b)
+    out = a.new_empty((len(a), b.shape[1]), dtype=wide(a.dtype)) if total is None else total
+    target_for(a.device).multiply_into(out, a, b, total is not None)
+    return out
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """That of a partial sum."""
+    return torch.float32 if dtype.itemsize == 2 else dtype

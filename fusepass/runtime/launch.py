@@ -11,12 +11,12 @@ import torch
 
 from fusepass.epilogue.bind import Bound, bind, bind_types
 from fusepass.epilogue.dtypes import type_of
-from fusepass.epilogue.evaluate import check_labels, evaluate, evaluate_product
-from fusepass.epilogue.program import ROW_REDUCTIONS, SOFTMAXES, Epilogue
+from fusepass.epilogue.evaluate import check_labels, evaluate_product
+from fusepass.epilogue.program import ROW_REDUCTIONS, Epilogue
 from fusepass.epilogue.text import EpilogueError, parse
-from fusepass.triton_kernels import _torch, cards, choice, chunks, joins
-from fusepass.triton_kernels.problem import ALIGNMENT, Plan, Problem, Tensors, describe
-from fusepass.triton_kernels.routes import CUBLAS, MEDIUM, Route, candidates
+from fusepass.runtime import chunks, joins, settings, softmax
+from fusepass.runtime.problem import ALIGNMENT, Plan, Problem, Tensors, describe
+from fusepass.runtime.target import Route, target_of
 
 MAX_PLANS = 1024
 
@@ -28,21 +28,15 @@ _plans_lock = threading.Lock()
 
 
 def gemm(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    sides: Sequence[torch.Tensor],
-    text: str,
-    c: torch.Tensor | None = None,
-    *,
-    spent: tuple[int, ...] = (),
+    a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor], text: str, c: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, ...]:
     """The results for a [..., K] times b [K, N], or for a batch of each: contiguous, on any device.
 
-    `c` is a gated op's second weight. A result is fresh, or in the memory of one of the `spent` sides.
+    `c` is a gated op's second weight.
     """
     inputs = (a, b, *sides) if c is None else (a, b, c, *sides)
-    key = _signature((text, c is None, spent), inputs)
-    plan, problem = _plans.get(key) or _remember(key, *_plan_gemm(a, b, sides, text, c, spent))
+    key = _signature((text, c is None), inputs)
+    plan, problem = _plans.get(key) or _remember(key, *_plan_gemm(a, b, sides, text, c))
     if observers and problem:
         announce(problem)
     return plan(*inputs)
@@ -56,16 +50,14 @@ def foresee(
     threads: int,
 ) -> None:
     """Has other threads compile what `gemm` will need, for tensors on `device` that are laid out as these."""
-    from fusepass.triton_kernels import plans, softmax  # imports Triton
-
     a, b, *c = operands
     problem = dataclasses.replace(
         describe(bind(parse(text), a, b, sides, *c), operands, sides), device=device
     )
-    if (card := card_for(problem)) and (route := choice.route(problem, card)) != CUBLAS:
-        if places := problem.bound.epilogue.positions(*SOFTMAXES):
-            problem = softmax.with_reductions(problem, places)
-        plans.compile_later(problem, route, card, threads)
+    target = target_of(problem)
+    if not (route := target.route(problem)).is_library:
+        problem = softmax.first_step(problem, False) if problem.bound.epilogue.has_softmax else problem
+        target.compile_later(problem, route, threads)
 
 
 def announce(problem: Problem) -> None:
@@ -99,26 +91,24 @@ def planned(make: Callable[..., Plan], work: Hashable, *tensors: torch.Tensor) -
     return plan
 
 
-def route_of(bound: Bound, a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor]) -> Route | None:
-    """The route that `gemm` takes for these tensors; None for ATen."""
+def route_of(bound: Bound, a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor]) -> Route:
+    """The route that `gemm` takes for these tensors."""
     problem = describe(bound, (a, b), sides)
-    card = card_for(problem)
-    return choice.route(problem, card) if card else None
+    return target_of(problem).route(problem)
 
 
 def on_route(
-    bound: Bound, route: Route | None, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
+    bound: Bound, route: Route, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
     """One chunk of a product with row reductions, or of its backward.
 
     Its product is never rounded to 16 bits, on any route. The backward subtracts the forward's maximum from
     it, and takes the exponential of any difference between the two.
     """
-    if route is None:
-        return in_aten(bound, a, b, *sides)
     operands: tuple[torch.Tensor, ...] = (a, b)
-    if route == CUBLAS:
-        operands = (chunks.wide_product(a.reshape(-1, a.shape[-1]), b).view(*a.shape[:-1], -1),)
+    if route.is_library:
+        flat = a.reshape(a.shape[:-1].numel(), a.shape[-1])
+        operands = (chunks.wide_product(flat, b).view(*a.shape[:-1], b.shape[1]),)
     return planned(_plan_on_route, (bound, route), *operands, *sides)(*operands, *sides)
 
 
@@ -129,12 +119,7 @@ def forget_plans() -> None:
 
 
 def _signature(epilogue: Hashable, tensors: tuple[torch.Tensor, ...]) -> Hashable:
-    first = tensors[0]
-    key = [
-        epilogue,
-        first.dtype is torch.float32 and _torch.allows_tf32(),
-        first.is_cpu and cards.interpreting(),
-    ]
+    key = [epilogue, settings.for_operand(tensors[0])]
     for tensor in tensors:
         if tensor.layout is not torch.strided:
             raise EpilogueError(f"a fused product takes dense tensors, not {tensor.layout}")
@@ -162,35 +147,17 @@ def in_aten(bound: Bound, a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor)
     return evaluate_product(bound, a, b, rest[weights:], *rest[:weights])
 
 
-def card_for(problem: Problem) -> cards.Card | None:
-    """None where ATen does the work: the kernels compute in fp32, and an empty product has no tiles."""
-    if any(
-        matrix.dtype == torch.float64 or 0 in (matrix.batch, matrix.rows, matrix.columns)
-        for matrix in problem.inputs
-    ):
-        return None
-    return cards.card_of(problem.device)
-
-
 def _plan_gemm(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    sides: Sequence[torch.Tensor],
-    text: str,
-    c: torch.Tensor | None,
-    spent: tuple[int, ...],
+    a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor], text: str, c: torch.Tensor | None
 ) -> tuple[Plan, Problem | None]:
-    """The plan, and the problem for observers. They run it again and again, so in it no side is spent."""
+    """The plan, and the problem for observers."""
     bound = bind(parse(text), a, b, sides, c)
     problem = describe(bound, (a, b) if c is None else (a, b, c), sides)
-    card = card_for(problem)
-    if card:
-        plan = plan_for(dataclasses.replace(problem, spent=spent), choice.route(problem, card), card)
-    else:
-        plan = _in_chunks(bound, None) if bound.epilogue.reduces_rows else functools.partial(in_aten, bound)
+    target = target_of(problem)
+    plan = plan_for(problem, target.route(problem))
     if "labels" in bound.epilogue.sides:
         plan = functools.partial(_with_checked_labels, bound.epilogue, plan)
-    return plan, problem if card else None
+    return plan, problem if target.has_kernels else None
 
 
 def _with_checked_labels(
@@ -200,17 +167,13 @@ def _with_checked_labels(
     return plan(a, b, *sides)
 
 
-def plan_for(problem: Problem, route: Route, card: cards.Card) -> Plan:
-    from fusepass.triton_kernels import plans, softmax  # imports Triton
-
-    if problem.bound.epilogue.has_softmax:
-        return softmax.plan(problem, route, card)
-    if problem.bound.epilogue.reduces_rows and route == CUBLAS and not problem.kept:
+def plan_for(problem: Problem, route: Route) -> Plan:
+    if problem.bound.epilogue.reduces_rows and route.is_library and not problem.kept:
         return _in_chunks(problem.bound, route)
-    return plans.product_plan(problem, route, card)
+    return target_of(problem).plan(problem, route)
 
 
-def _in_chunks(bound: Bound, route: Route | None) -> Plan:
+def _in_chunks(bound: Bound, route: Route) -> Plan:
     run = functools.partial(on_route, bound, route)
 
     def plan(a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -221,16 +184,12 @@ def _in_chunks(bound: Bound, route: Route | None) -> Plan:
 
 
 def _plan_on_route(work: tuple[Bound, Route], first: torch.Tensor, *rest: torch.Tensor) -> Plan:
-    from fusepass.triton_kernels import plans  # imports Triton
-
     bound, route = work
-    if route == CUBLAS:
+    if route.is_library:
         return plan_pointwise(bound, first, *rest)
     problem = describe(bound, (first, rest[0]), rest[1:])
-    card = cards.card_of(problem.device)
-    assert card is not None
-    # TMA cannot serve the last few of an odd number of columns.
-    return plans.product_plan(problem, route if route in candidates(problem, card) else MEDIUM, card)
+    target = target_of(problem)
+    return target.product_plan(problem, target.route_for_chunk(problem, route))
 
 
 def _plan_unbound(epilogue: Epilogue, x: torch.Tensor, *sides: torch.Tensor) -> Plan:
@@ -243,10 +202,5 @@ def _plan_unbound(epilogue: Epilogue, x: torch.Tensor, *sides: torch.Tensor) -> 
 
 def plan_pointwise(bound: Bound, x: torch.Tensor, *sides: torch.Tensor) -> Plan:
     """After the sides, the plan may be given a tensor that it is free to write its first result to."""
-    problem, count = describe(bound, (x,), sides), len(sides)
-    card = card_for(problem)
-    if card is None:
-        return lambda x, *rest: evaluate(bound, x, rest[:count])
-    from fusepass.triton_kernels import plans  # imports Triton
-
-    return plans.pointwise_plan(problem, card)
+    problem = describe(bound, (x,), sides)
+    return target_of(problem).pointwise_plan(problem)
