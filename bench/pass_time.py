@@ -1,11 +1,11 @@
-"""Times the pass on the CPU, on transformers of 100 and 1,000 layers."""
+"""Times the pass on the CPU, on deep graphs and wide ones, of 100 and 1,000 layers or branches."""
 
 from __future__ import annotations
 
 import argparse
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any
 
@@ -43,6 +43,25 @@ class Block(nn.Module):
 
 def exported(layers: int) -> ExportedProgram:
     return torch.export.export(nn.Sequential(*(Block() for _ in range(layers))), (torch.randn(SHAPE),))
+
+
+class Branches(nn.Module):
+    def __init__(self, count: int, join: Callable[[Tensor, Iterator[Tensor]], Any]) -> None:
+        super().__init__()
+        self.layers, self.join = nn.ModuleList(nn.Linear(HIDDEN, HIDDEN) for _ in range(count)), join
+
+    def forward(self, x: Tensor) -> Any:
+        x = 2 * x  # a step, which each branch could also compute for itself
+        return self.join(x, (F.gelu(layer(x)) for layer in self.layers))
+
+
+def summed(branches: int) -> ExportedProgram:
+    return torch.export.export(Branches(branches, lambda x, ys: sum(ys)), (torch.randn(SHAPE),))
+
+
+def readers(branches: int) -> ExportedProgram:
+    """Each product and each epilogue reads one tensor, and each branch is an output."""
+    return torch.export.export(Branches(branches, lambda x, ys: [y + x for y in ys]), (torch.randn(SHAPE),))
 
 
 def training(layers: int) -> GraphModule:
@@ -96,9 +115,9 @@ def _append(graph: Graph, nodes: list[Node], copied: dict[Node, Node]) -> dict[N
 
 def _timed(function: Callable[..., Any], *args: Any) -> tuple[float, Any]:
     gc.collect()  # the collector stays on, as it is for users, but gets no garbage from the round before
-    start = time.perf_counter()
+    start = time.process_time()
     result = function(*args)
-    return time.perf_counter() - start, result
+    return time.process_time() - start, result
 
 
 def measure(
@@ -114,22 +133,26 @@ def measure(
         alone.append(seconds)
     return {
         "graph": build.__name__,
-        "layers": layers,
+        "size": layers,
         "nodes": len(module.graph.nodes),
         "products fused": f"{sum(row['fused'] is not None for row in report)} of {len(report)}",
-        "pass alone, s": median(alone),
-        "fusepass.fuse, s": median(whole),
+        "pass alone, CPU s": median(alone),
+        "fusepass.fuse, CPU s": median(whole),
     }
 
 
-def main() -> None:
+GRAPHS = {build.__name__: build for build in (exported, training, summed, readers)}
+
+
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m bench.pass_time", description=__doc__)
-    parser.add_argument("--layers", nargs="+", type=int, default=[100, 1000])
+    parser.add_argument("--layers", nargs="+", type=int, default=[100, 1000], help="or branches")
+    parser.add_argument("--graphs", nargs="+", choices=GRAPHS, default=list(GRAPHS))
     parser.add_argument("--rounds", type=int, default=3, help="the table has their median")
-    args = parser.parse_args()
-    jobs = [(build, layers) for build in (exported, training) for layers in args.layers]
+    args = parser.parse_args(argv)
+    jobs = [(GRAPHS[name], layers) for name in args.graphs for layers in args.layers]
     rows = [measure(build, layers, args.rounds) for build, layers in tqdm(jobs, unit="graph")]
-    print(describe(machine("cpu")), tabulate(rows, "keys", "github", floatfmt=".2f"), sep="\n\n")
+    print(describe(machine("cpu", tiny=False)), tabulate(rows, "keys", "github", floatfmt=".2f"), sep="\n\n")
 
 
 if __name__ == "__main__":

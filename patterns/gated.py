@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from fusepass.engine.nodes import shape, val
 from fusepass.engine.pattern import Context, Match, Pattern, Refusal, Turn
+from fusepass.epilogue.expr import ACC, downstream, inputs, leaf, walk
 from fusepass.epilogue.primitives import CASTS
 from fusepass.patterns.halves import half_taken, splits_in_two
 from fusepass.patterns.pointwise import nodes_read, read_step
@@ -48,7 +49,7 @@ def _regions(node: Node, product: Product, context: Context) -> Iterator[Region]
         yield Region({node: product}, context, packed=True)
     if not any(map(context.analysis(steps_of).is_activation, after)):
         return
-    for side in Region({node: product}, context).sides.tiles():
+    for side in _factors(Region({node: product}, context)):
         partner = _product_behind(side, context)
         other = read_product(partner, context) if partner and partner is not node else None
         if (
@@ -57,6 +58,15 @@ def _regions(node: Node, product: Product, context: Context) -> Iterator[Region]
             and _are_alike(node, product, partner, other, context)
         ):
             yield Region({node: product, partner: other}, context)
+
+
+def _factors(region: Region) -> list[Node]:
+    """The tiles that something of the product is multiplied by. Only those can come from its partner."""
+    values = [value for member in region.members.values() for value in member.values]
+    on_product = downstream(values, [ACC])
+    products = (step for step in walk(values) if step.op == "mul" and step in on_product)
+    read = set(inputs(arg for step in products for arg in step.args if arg not in on_product))
+    return [tile for tile in region.sides.tiles() if leaf(tile) in read]
 
 
 def _followers(node: Node, context: Context) -> set[Node]:

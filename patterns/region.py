@@ -21,7 +21,7 @@ from fusepass.engine.nodes import (
 )
 from fusepass.engine.pattern import Context
 from fusepass.epilogue.dtypes import FLOATS
-from fusepass.epilogue.expr import ACC, ACC2, ACCS, Expr, call, inputs_of, leaf, substitute
+from fusepass.epilogue.expr import ACC, ACC2, ACCS, Expr, call, inputs, inputs_of, leaf, substitute
 from fusepass.epilogue.primitives import CAST_TO, is_gradient
 from fusepass.patterns.halves import half_taken, joined_halves, splits_in_two
 from fusepass.patterns.pointwise import is_widening, nodes_read
@@ -31,6 +31,9 @@ from fusepass.patterns.steps import Step, steps_of
 from fusepass.patterns.views import is_view, same_order
 
 MAX_MEMBERS = 64
+# More would not fit a kernel's registers.
+MAX_TILES_READ = 4
+TOO_MANY_READ = "the epilogue would read too many tensors"
 
 # Whether a member is worth keeping follows from its role; see `selection`.
 Role = Literal["product", "view", "widening", "narrowing", "step", "activation", "gate", "colsum"]
@@ -184,12 +187,19 @@ class Region:
             self._typed(substitute(step.expr, {each: parts[half] for each, parts in read.items()}), node)
             for half in range(count)
         )
+        if self._tiles_read(values) > MAX_TILES_READ:  # else each branch of a long sum would follow all of it
+            raise Blocked(TOO_MANY_READ)
         role = _role(node, step, parents[0], values[0])
         overwritten = read.get(leaf(node.all_input_nodes[0]))
         if overwritten and len(read) > 1 and is_private_write(node):
             # Under autocast the operands' dtypes may differ, and then the overwritten one's counts.
             values = tuple(call("type_as", *pair) for pair in zip(values, overwritten, strict=True))
         return Member(role, values, parents, frozenset(absorbed))
+
+    def _tiles_read(self, values: tuple[Expr, ...]) -> int:
+        if len(self.sides.kinds) <= MAX_TILES_READ:
+            return 0
+        return sum(self.sides.kinds.get(each) == "tile" for each in inputs(values))
 
     def _typed(self, value: Expr, node: Node) -> Expr:
         if val(node).dtype not in (*FLOATS, torch.bool):

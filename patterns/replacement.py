@@ -25,7 +25,7 @@ from fusepass.epilogue.text import to_text
 from fusepass.ops.gemm import overload_for
 from fusepass.patterns.halves import Half, emit_halves
 from fusepass.patterns.products import Product
-from fusepass.patterns.region import Region
+from fusepass.patterns.region import MAX_TILES_READ, TOO_MANY_READ, Region
 from fusepass.patterns.sizes import Sizes
 from fusepass.runtime.problem import Size
 from fusepass.runtime.target import target_for
@@ -35,7 +35,6 @@ aten = torch.ops.aten
 # Below the format's limits, to leave room for what training adds, and to keep a kernel in its registers.
 _MAX_OUTPUTS = 4
 _MAX_STEPS = 64
-_MAX_TILES_READ = 4
 
 
 class Labels(NamedTuple):
@@ -135,8 +134,8 @@ class Replacement:
             return "a head cannot also write a result in two halves"
         if len(epilogue.steps) > _MAX_STEPS:
             return f"the epilogue would take more than {_MAX_STEPS} steps"
-        if len(epilogue.sides) > MAX_SIDES or epilogue.sides.count("tile") > _MAX_TILES_READ:
-            return "the epilogue would read too many tensors"
+        if len(epilogue.sides) > MAX_SIDES or epilogue.sides.count("tile") > MAX_TILES_READ:
+            return TOO_MANY_READ
         if not all(map(self._sizes.can_view, self._shapes())):
             return "the dynamic shape of the result is known only from the product itself"
         return None

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from fusepass.engine.effects import is_private_write
 from fusepass.engine.nodes import op_name, shape, short_dtype, val, why_not_dense, without_leading_ones
-from fusepass.engine.pattern import Context
+from fusepass.engine.pattern import SEARCH_LIMIT, Context
 from fusepass.epilogue.dtypes import FLOATS, NUMBER, Type, step_type, type_of
 from fusepass.epilogue.expr import ACCS, Expr, call, inputs_of, leaf, substitute, walk
 from fusepass.epilogue.primitives import CAST_TO, CASTS
@@ -150,7 +150,8 @@ class Sides:
         tiles = [source for source in sources if self.kinds[leaf(source)] == "tile"]
         if len(walk([value])) > 2 * _MAX_PULLED or any(map(_is_better_placed, tiles)):
             return False
-        only_reader = len(self._steps.readers(node)) == 1 and len(tiles) <= 2
+        few_users = len(node.users) <= SEARCH_LIMIT
+        only_reader = few_users and len(self._steps.readers(node)) == 1 and len(tiles) <= 2
         return only_reader or sum(val(tile).dtype.itemsize for tile in tiles) <= val(node).dtype.itemsize
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -88,7 +89,7 @@ def steps_of(context: Context) -> Steps:
 
 def reaches_memory(node: Node) -> bool:
     """Whether this value is written out whatever a compiler does: no pointwise kernel can absorb it."""
-    stack = list(node.users)
+    stack = list(itertools.islice(node.users, SEARCH_LIMIT))
     for _ in range(SEARCH_LIMIT):
         if not stack:
             break
@@ -97,7 +98,7 @@ def reaches_memory(node: Node) -> bool:
         if user.op == "output" or is_product(user) or name.startswith("fusepass.") or "attention" in name:
             return True
         if is_view(user) and not _copies(user):
-            stack += user.users
+            stack += itertools.islice(user.users, SEARCH_LIMIT)
     return False
 
 

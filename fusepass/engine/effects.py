@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 
 import torch
@@ -54,7 +55,8 @@ def is_private_write(node: Node) -> bool:
 def _is_private(node: object) -> bool:
     """Whether the node, and each one that it is a view of, has a single reader, back to a new tensor."""
     while isinstance(node, Node) and isinstance(node.target, OpOverload) and node.target.namespace == "aten":
-        if sum(not reads_metadata_only(user) for user in node.users) != 1:
+        readers = itertools.filterfalse(reads_metadata_only, node.users)
+        if len(list(itertools.islice(readers, 2))) != 1:
             return False
         aliases = any(result.alias_info for result in schema(node.target).returns)
         if not aliases and op_name(node) not in _HIDDEN_ALIASES:

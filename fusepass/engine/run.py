@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from fusepass.engine.pattern import Context, Match, Pattern, Refusal
 from fusepass.engine.rewrite import apply, why_unsafe
+from fusepass.engine.wide import in_groups
 
 
 class Outcome(NamedTuple):
@@ -21,9 +22,13 @@ def run_patterns(
     graph: Graph, patterns: Sequence[Pattern], *, compiled: bool = False, only_faster: bool = False
 ) -> dict[Node, Outcome]:
     """Each pattern sees the whole graph before the next one does, so it chooses first."""
-    context = Context(graph, patterns, compiled)
+    with in_groups(graph):
+        return _run(Context(graph, patterns, compiled), only_faster)
+
+
+def _run(context: Context, only_faster: bool) -> dict[Node, Outcome]:
     outcomes: dict[Node, Outcome] = {}
-    in_turn = sorted(patterns, key=lambda each: each.turn)
+    in_turn = sorted(context.patterns, key=lambda each: each.turn)
     for matcher, roots in dict.fromkeys((pattern.match, pattern.roots) for pattern in in_turn):
         for node in roots(context):
             if not node.users:  # erased by an earlier rewrite, or dead from the start
