@@ -168,7 +168,7 @@ def with_graph(
     program: torch.export.ExportedProgram, module: torch.fx.GraphModule, signature: Any, calls: Any
 ) -> torch.export.ExportedProgram:
     """A program like this one around another graph. Weights are shared, not copied."""
-    return torch.export.ExportedProgram(
+    rebuilt = torch.export.ExportedProgram(
         root=module,
         graph=module.graph,
         graph_signature=signature,
@@ -179,6 +179,11 @@ def with_graph(
         constants=dict(program.constants),
         verifiers=program.verifiers,
     )
+    # The constructor derives the guards from the graph's sizes, which a loaded program has without them.
+    rebuilt._guards_code = list(program._guards_code)
+    # Whatever else the caller or a later PyTorch has put there.
+    vars(rebuilt).update({name: value for name, value in vars(program).items() if name not in vars(rebuilt)})
+    return rebuilt
 
 
 def load_pt2(file: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,8 +29,10 @@ def trace_on(function: Callable[..., Any], vals: Sequence[torch.Tensor], **optio
     modes = {getattr(each, "fake_mode", None) for each in vals}
     # make_fx, run on real tensors, gives each value a fake mode of its own.
     mode = (modes.pop() if len(modes) == 1 else None) or FakeTensorMode()
+    # Working out a view's strides guards against sizes such as 1, for which the traced ops hold as well.
+    unguarded = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
     # The C++ forms of some composite ops would fix a dynamic size at the example's.
-    with mode, torch.no_grad(), enable_python_dispatcher():
+    with mode, unguarded, torch.no_grad(), enable_python_dispatcher():
         examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in vals]
         graph = make_fx(lambda *tensors: function(*tensors), **options)(*examples).graph
     graph.eliminate_dead_code()
