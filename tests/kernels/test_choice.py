@@ -1,4 +1,4 @@
-"""The rule: it picks what won at each measured shape, and says why where it declines."""
+"""The rule: which route it picks, and why it declines. No test here shows that a route is the fastest."""
 
 import dataclasses
 
@@ -19,34 +19,38 @@ def reason(monkeypatch, card, problem):
     return target_for(torch.device("cuda")).why_slower(problem.bound, problem.size, False)
 
 
-@pytest.mark.parametrize(
-    ("card", "name", "dtype", "size", "route"),
-    [
-        (H100, "gelu", F16, (8192, 3072, 768), routes.TURNS),
-        (H100, "times slope", F16, (8192, 3072, 768), routes.TURNS),
-        (H100, "gelu", F16, (8192, 768, 768), routes.TURNS),
-        (H100, "gelu", F16, (8192, 768, 3072), routes.TURNS),
-        (H100, "gelu", BF16, (8191, 3080, 776), routes.TURNS),
-        (H100, "relu+mask", BF16, (16384, 4096, 1024), routes.TURNS),
-        (H100, "masked", BF16, (16384, 4096, 1024), routes.SHORT_TURNS),
-        (H100, "gelu", F16, (8192, 16384, 4096), routes.WIDE),
-        (H100, "times slope", F16, (8192, 16384, 4096), routes.SHORT_TURNS),
-        (H100, "gelu", F16, (512, 3072, 768), routes.MEDIUM),
-        (H100, "gelu", F16, (16, 4096, 4096), routes.DECODE),
-        (H100, "gelu", F16, (1, 4096, 4096), routes.DECODE),
-        (H100, "gelu", F16, (33, 37, 67), routes.MEDIUM),
-        (H100, "gelu", F32, (8192, 3072, 768), routes.LARGE_FP32),
-        (H100, "gelu", F32, (4096, 4096, 4096), routes.LARGE_FP32),
-        (H100, "gelu", F32, (512, 3072, 768), routes.MEDIUM_FP32),
-        (H100, "gated", BF16, (8192, 2816, 1024), routes.TURNS),
-        (H100, "gated+slopes", BF16, (8192, 2816, 1024), routes.TURNS),
-        (H100, "gated backward", BF16, (8192, 2816, 1024), routes.TURNS),
-        (H100, "gated", BF16, (1, 14336, 4096), routes.DECODE),
-        (H100, "groups", BF16, (1024, 3072, 768, (8,)), routes.TURNS),
-        (H100, "groups", BF16, (60, 512, 256, (8,)), routes.MEDIUM),
-        (A100, "gelu", BF16, (8192, 3072, 768), routes.LARGE),
-    ],
-)
+# A prototype of the kernel was timed on an H100 with this dtype and size.
+PROTOTYPE_TIMED = [
+    (H100, "gelu", F16, (8192, 3072, 768), routes.TURNS),
+    (H100, "times slope", F16, (8192, 3072, 768), routes.TURNS),
+    (H100, "gelu", F16, (8192, 768, 768), routes.TURNS),
+    (H100, "gelu", F16, (8192, 768, 3072), routes.TURNS),
+    (H100, "gelu", F16, (8192, 16384, 4096), routes.WIDE),
+    (H100, "times slope", F16, (8192, 16384, 4096), routes.SHORT_TURNS),
+    (H100, "gelu", F16, (512, 3072, 768), routes.MEDIUM),
+    (H100, "gelu", F16, (16, 4096, 4096), routes.DECODE),
+    (H100, "gelu", F32, (8192, 3072, 768), routes.LARGE_FP32),
+    (H100, "gelu", F32, (4096, 4096, 4096), routes.LARGE_FP32),
+]
+# Nothing was timed here. These only record how the rule carries on from those.
+NOT_TIMED = [
+    (H100, "gelu", BF16, (8191, 3080, 776), routes.TURNS),
+    (H100, "relu+mask", BF16, (16384, 4096, 1024), routes.TURNS),
+    (H100, "masked", BF16, (16384, 4096, 1024), routes.SHORT_TURNS),
+    (H100, "gelu", F16, (1, 4096, 4096), routes.DECODE),
+    (H100, "gelu", F16, (33, 37, 67), routes.MEDIUM),
+    (H100, "gelu", F32, (512, 3072, 768), routes.MEDIUM_FP32),
+    (H100, "gated", BF16, (8192, 2816, 1024), routes.TURNS),
+    (H100, "gated+slopes", BF16, (8192, 2816, 1024), routes.TURNS),
+    (H100, "gated backward", BF16, (8192, 2816, 1024), routes.TURNS),
+    (H100, "gated", BF16, (1, 14336, 4096), routes.DECODE),
+    (H100, "groups", BF16, (1024, 3072, 768, (8,)), routes.TURNS),
+    (H100, "groups", BF16, (60, 512, 256, (8,)), routes.MEDIUM),
+    (A100, "gelu", BF16, (8192, 3072, 768), routes.LARGE),
+]
+
+
+@pytest.mark.parametrize(("card", "name", "dtype", "size", "route"), PROTOTYPE_TIMED + NOT_TIMED)
 def test_fuses(card, name, dtype, size, route, monkeypatch):
     problem = sketch(name, dtype, *size)
     assert choice.route(problem, card) == route
