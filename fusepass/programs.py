@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from fusepass._torch import with_graph
 from fusepass.engine.nodes import graph_modules
 from fusepass.engine.rewrite import BOUNDARY
+from fusepass.ops.gemm import is_fused
 
 Program = TypeVar("Program", ExportedProgram, GraphModule)
 T = TypeVar("T")
@@ -35,6 +36,11 @@ def module_of(program: object) -> GraphModule:
             "Dynamo are not; pass torch.export.export(module, args) or make_fx(module)(*args)"
         )
     return program
+
+
+def fused_nodes(program: object) -> list[Node]:
+    graphs = (each.graph for _, each in graph_modules(module_of(program)))
+    return [node for graph in graphs for node in graph.nodes if is_fused(node)]
 
 
 def is_aten_level(module: GraphModule) -> bool:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
 
+from fusepass.checking import Errors, Run, Tolerance, compare
 from fusepass.cli.arrays import read_array, write_array
 from fusepass.cli.console import Problem
 from fusepass.cli.outputs import written_whole
 from fusepass.engine.nodes import short_dtype
-from fusepass.testing.accuracy import Errors, Run, Tolerance, compare
+from fusepass.testing.runs import Runner
+from fusepass.testing.sampling import judge_stored
 
 
 class Distance(TypedDict):
@@ -46,7 +49,7 @@ def write_golden(folder: Path, inputs: Mapping[str, Any], outputs: Mapping[str, 
 
 
 def golden_paths(folder: Path, kind: str, count: int) -> list[Path]:
-    if not folder.is_dir():
+    if not os.path.isdir(folder):
         raise Problem(f"{folder} is not a folder of golden files")
     if (found := len(list(folder.glob(f"{kind}_*.npy")))) != count:
         raise Problem(f"{folder} has {found} {kind} files, and the program needs {count}")
@@ -58,31 +61,34 @@ def _paths(folder: Path, kind: str, count: int) -> list[Path]:
 
 
 def distances(
-    folder: Path, outputs: Mapping[str, torch.Tensor], errors: list[Errors], tolerance: Tolerance | None
+    folder: Path, outputs: Mapping[str, torch.Tensor], unfused: Runner, tolerance: Tolerance | None
 ) -> list[Distance]:
-    """How far each output is from its file. `errors` has what the accuracy rule allows these outputs."""
-    allowed = {row["tensor"]: row["allowed"] for row in errors}
-    paths = golden_paths(folder, "output", len(outputs))
+    """How far each output is from its file. The outputs are known to meet the accuracy rule."""
+    paths = dict(zip(outputs, golden_paths(folder, "output", len(outputs)), strict=True))
+    stored = {name: read_array(paths[name], y.dtype, y.device) for name, y in outputs.items()}
+    by_rule = {} if tolerance else judge_stored(unfused, stored)
     return [
-        _distance(name, output, path, allowed[name], tolerance)
-        for (name, output), path in zip(outputs.items(), paths, strict=True)
+        _distance(name, outputs[name], x, paths[name], by_rule.get(name), tolerance)
+        for name, x in stored.items()
     ]
 
 
 def _distance(
-    name: str, output: torch.Tensor, path: Path, error: float | None, tolerance: Tolerance | None
+    name: str,
+    output: torch.Tensor,
+    golden: torch.Tensor,
+    path: Path,
+    by_rule: Errors | None,
+    tolerance: Tolerance | None,
 ) -> Distance:
-    golden = read_array(path, output.dtype, output.device)
     # With no limit for an element, this still compares shapes, integers, infinities and NaNs.
     row = compare(name, Run(output, golden), Run(golden, golden), tolerance or Tolerance(math.inf, 0))
-    # Both may be off from float64 by `error`, in opposite directions.
-    allowed = None if error is None else 2 * error
-    is_far = allowed is not None and row["fused_error"] > allowed
+    is_far = by_rule and by_rule["problem"]
     return Distance(
         tensor=name,
         file=path.name,
         distance=row["fused_error"],
-        allowed=allowed,
+        allowed=by_rule["allowed"] if by_rule else None,
         max_difference=row["max_difference"],
         problem=row["problem"] or ("too far from the golden file" if is_far else None),
     )

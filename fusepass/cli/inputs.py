@@ -10,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 
-from fusepass._torch import pytree
+from fusepass._torch import pytree, size_hint
 from fusepass.cli.arrays import read_array
 from fusepass.cli.console import Problem, first_line, progress
 from fusepass.engine.nodes import is_tensor, val
@@ -50,9 +50,19 @@ def _specs(program: ExportedProgram) -> list[Any]:
 
 
 def _read(path: Path, example: Any) -> Any:
-    if isinstance(example, torch.Tensor):
-        return read_array(path, example.dtype, example.device).requires_grad_(example.requires_grad)
-    return read_array(path, torch.int64, torch.device("cpu")).tolist()  # a dynamic int
+    if not isinstance(example, torch.Tensor):
+        return read_array(path, torch.int64, torch.device("cpu")).tolist()  # a dynamic int
+    x = _laid_out_as(example, read_array(path, example.dtype, example.device))
+    return x.requires_grad_(example.requires_grad)
+
+
+def _laid_out_as(example: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """The program's views may hold only for the order that its example's dimensions had in memory."""
+    strides = [size_hint(each) or 0 for each in example.stride()] if example.layout == torch.strided else [0]
+    if len(strides) != x.dim() or not all(strides):
+        return x
+    order = sorted(range(x.dim()), key=lambda dim: -strides[dim])
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
 def device_of(program: ExportedProgram) -> torch.device:
@@ -67,12 +77,14 @@ def outputs_of(program: ExportedProgram, inputs: Inputs) -> dict[str, torch.Tens
     return {name: value for name, value in results.items() if name.startswith("output")}
 
 
-def eager_outputs(unfused: ExportedProgram, inputs: Inputs) -> dict[str, torch.Tensor]:
+def eager_outputs(
+    unfused: ExportedProgram, inputs: Inputs, name: str = "the program"
+) -> dict[str, torch.Tensor]:
     """What fails here is no fault of fusion."""
     if device_of(unfused).type == "meta":
-        raise Problem("the program is on the meta device, where it has no values to compute with")
+        raise Problem(f"{name} is on the meta device, where it has no values to compute with")
     try:
         with progress("running unfused"):
             return outputs_of(unfused, inputs)
     except Exception as error:  # guards and ops raise all kinds
-        raise Problem(f"the program does not run on these inputs: {first_line(error)}") from error
+        raise Problem(f"{name} does not run on these inputs: {first_line(error)}") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from argparse import Namespace
 from typing import Any
 
@@ -10,12 +11,14 @@ from tabulate import tabulate
 from torch.export import ExportedProgram
 
 from fusepass.api import fuse, unfuse
-from fusepass.cli import golden
+from fusepass.checking import Incomparable, Tolerance
+from fusepass.cli import archive, golden
 from fusepass.cli.commands import load
-from fusepass.cli.console import Problem, Result, kernels_on, progress
+from fusepass.cli.console import Problem, Result, first_line, kernels_on, progress
 from fusepass.cli.inputs import Inputs, device_of, eager_outputs, input_names, outputs_of, read_inputs
 from fusepass.report import summary
-from fusepass.testing.accuracy import Tolerance
+from fusepass.testing.runs import Runner
+from fusepass.testing.verification import Disagreement, verify
 
 _GOLDEN_HEADERS = ["tensor", "file", "distance", "allowed", "max difference", ""]
 
@@ -23,14 +26,17 @@ _GOLDEN_HEADERS = ["tensor", "file", "distance", "allowed", "max difference", ""
 def run(options: Namespace) -> Result:
     _check_options(options)
     program = load(options).program
+    original = archive.read(options.original).program if options.original else None
     paths = options.inputs
     if options.golden:
         paths = golden.golden_paths(options.golden, "input", len(input_names(program)))
     inputs = read_inputs(program, paths)
     eager = eager_outputs(unfuse(program), inputs)
+    if original is not None:
+        eager = eager_outputs(unfuse(original), inputs, str(options.original))
     _check_program(program, inputs, eager, options.backward)
 
-    result = _against_unfused(program, inputs, options)
+    result = _against_unfused(program, original, inputs, options)
     if result.failure:
         return result
     if options.golden:
@@ -47,8 +53,11 @@ def _check_options(options: Namespace) -> None:
     if options.golden and options.write_golden:
         raise Problem("pass --golden or --write-golden, not both")
     folder = options.write_golden
-    if folder and folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise Problem(f"cannot write {folder}: it exists and is not an empty folder")
+    try:
+        if folder and os.path.exists(folder) and (not folder.is_dir() or os.listdir(folder)):
+            raise Problem(f"cannot write {folder}: it exists and is not an empty folder")
+    except OSError as error:
+        raise Problem(f"cannot write {folder}: {first_line(error)}") from error
 
 
 def _check_program(program: ExportedProgram, inputs: Inputs, outputs: dict[str, Any], backward: bool) -> None:
@@ -59,27 +68,28 @@ def _check_program(program: ExportedProgram, inputs: Inputs, outputs: dict[str, 
         raise Problem("--backward has nothing to check: no parameter or input requires a gradient")
 
 
-def _against_unfused(program: ExportedProgram, inputs: Inputs, options: Namespace) -> Result:
-    # This imports the compiler, which takes seconds.
-    from fusepass.testing.verification import Disagreement, verify
-
-    kernels, where = kernels_on(device_of(program))
-    data: dict[str, Any] = {"kernels": kernels, "errors": None, "golden": None}
-    tolerance = {"atol": options.atol, "rtol": options.rtol}
+def _against_unfused(
+    program: ExportedProgram, original: ExportedProgram | None, inputs: Inputs, options: Namespace
+) -> Result:
+    chosen = {name: getattr(options, name) for name in ("backward", "atol", "rtol")}
     try:
         with progress("comparing fused, unfused and float64"):
-            checked = verify(program, inputs.args, inputs.kwargs, backward=options.backward, **tolerance)
+            failure, checked = None, verify(program, inputs.args, inputs.kwargs, original=original, **chosen)
     except Disagreement as error:
         failure, checked = str(error).splitlines()[0], error.result
-        return Result(f"{checked}\n\n{where}", data | {"errors": checked.errors}, failure)
-    return Result(f"{checked}\n\n{summary(checked.report)}. {where}", data | {"errors": checked.errors})
+    except Incomparable as error:
+        raise Problem(str(error)) from error
+    kernels, where = kernels_on(device_of(program))
+    data = {name: getattr(checked, name) for name in ("only_kernels", "errors", "nodes")}
+    text = f"{checked}\n\n{summary(checked.report)}. {where}"
+    return Result(text, {"kernels": kernels, **data, "golden": None}, failure)
 
 
 def _against_golden(program: ExportedProgram, inputs: Inputs, options: Namespace, so_far: Result) -> Result:
-    with progress("running fused"):
-        outputs = outputs_of(fuse(program), inputs)
     tolerance = None if options.atol is None else Tolerance(options.atol, options.rtol)
-    rows = golden.distances(options.golden, outputs, so_far.data["errors"], tolerance)
+    unfused = Runner(unfuse(program).module(), inputs.args, inputs.kwargs, backward=False)
+    with progress("comparing with the golden files"):
+        rows = golden.distances(options.golden, outputs_of(fuse(program), inputs), unfused, tolerance)
     cells = [list((row | {"problem": row["problem"] or "ok"}).values()) for row in rows]
     table = tabulate(cells, _GOLDEN_HEADERS, floatfmt=".1e", missingval="-")
     failed = ", ".join(row["tensor"] for row in rows if row["problem"])

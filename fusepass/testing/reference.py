@@ -11,17 +11,18 @@ from typing import Any
 import torch
 
 from fusepass._torch import OpOverload, TorchDispatchMode, pytree, schema
+from fusepass.checking.intervals import FAST_GELU_ERROR, FAST_GELU_SLOPE_ERROR
 from fusepass.epilogue.expr import ACCS, walk
 from fusepass.epilogue.primitives import expand
 from fusepass.epilogue.program import Output
 from fusepass.epilogue.text import parse, to_text
 from fusepass.ops.gemm import OVERLOADS, run_fused
+from fusepass.testing.jitter import Jitter
+from fusepass.testing.nodes import NodeCheck, check_node
 
 aten = torch.ops.aten
 
 _RELUS = (aten.relu.default, aten.relu_.default)
-# The documented absolute errors of the fast 16-bit GELU and of its slope.
-_FAST_VALUE_ERROR, _FAST_SLOPE_ERROR = 3e-5, 1.1e-4
 
 
 def _is_draw(func: Any) -> bool:
@@ -51,12 +52,18 @@ class _Mode(TorchDispatchMode):
 
 
 class Tape(_Mode):
-    """Notes what a run's ReLUs gave, inside fused products too, and the dtypes of its random draws."""
+    """Notes what a run's ReLUs gave, inside fused products too, and the dtypes of its random draws.
 
-    def __init__(self) -> None:
+    It judges each fused node as it runs.
+    """
+
+    def __init__(self, jitter: Jitter | None = None) -> None:
         super().__init__()
+        self.jitter = jitter
         self.relus: list[torch.Tensor] = []
         self.draws: dict[tuple[Any, ...], list[torch.dtype | None]] = {}
+        self.nodes: list[NodeCheck] = []
+        self.has_fast_gelu = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_draw(func):
@@ -66,7 +73,10 @@ class Tape(_Mode):
             self.relus.append(result.clone())
         elif func in OVERLOADS:
             self._note_fused(*args)
-        return result
+        if node := check_node(func, args, result):
+            self.nodes.append(node)
+            self.has_fast_gelu |= "gelu" in node["label"] and args[0].dtype.itemsize <= 2
+        return self.jitter(func, args, kwargs or {}, result) if self.jitter else result
 
     def _note_fused(self, *args: Any) -> None:
         *operands, side, text = args
@@ -144,9 +154,9 @@ class Float64(_Mode):
 
     def _with_fast_error(self, func: Any, args: Any, result: Any) -> Any:
         if self._fast_gelu and func is aten.gelu.default:
-            return result + _FAST_VALUE_ERROR * result.abs().clamp_min(1)
+            return result + FAST_GELU_ERROR * result.abs().clamp_min(1)
         if self._fast_gelu and func is aten.gelu_backward.default:
-            return result + _FAST_SLOPE_ERROR * args[0]
+            return result + FAST_GELU_SLOPE_ERROR * args[0]
         return result
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from fusepass.checking import Incomparable
+from fusepass.ops.autograd import FusedProduct
 from fusepass.testing.reference import widened_in_place
 from fusepass.tracing import fresh_copy, has_changed, named_tensors, undisturbed, writable
 
@@ -22,6 +24,9 @@ class Runner:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     backward: bool
+    # Gives an output its upstream gradient. By default that is random, because the gradients of a sum
+    # or a mean are too regular or too small to show a fault.
+    upstream: Callable[[torch.Tensor], torch.Tensor] | None = None
     # These are fixed by the first run, so that all runs answer the same question.
     _written: list[str] | None = None
     _weights: dict[str, torch.Tensor] | None = None
@@ -41,29 +46,29 @@ class Runner:
         wide = [*inputs.values(), *(self._weights or {}).values(), *self._state()] if float64 else []
         with undisturbed(self.model), widened_in_place(wide), torch.set_grad_enabled(self.backward):
             args, kwargs = writable(copies, given)
-            before = fresh_copy(self._writable(args, kwargs)) if self._written is None else {}
+            before = fresh_copy(self._writable(args, kwargs))
             torch.manual_seed(0)
             with mode or contextlib.nullcontext():
                 outputs = named_tensors("output", model(*args, **kwargs))
             after = self._writable(args, kwargs)
+            written = [name for name in after if name not in before or has_changed(after[name], before[name])]
             if self._written is None:
-                self._written = [
-                    name for name in after if name not in before or has_changed(after[name], before[name])
-                ]
-            results = fresh_copy(
-                outputs | {f"new value of {name}": after.get(name) for name in self._written}
-            )
+                self._written = written
+            new_values = {f"new value of {name}": after.get(name) for name in (*self._written, *written)}
+            results = fresh_copy(outputs | new_values)
             if self.backward:
-                # Watched, the fused op's backward would run in ATen, and its kernel would go unchecked.
-                with mode if mode and float64 else contextlib.nullcontext():
+                # Watched, a fused op's own backward would run in ATen, and its kernel would go unchecked.
+                is_watched = mode is not None and not _has_fused_backward(outputs)
+                with mode if mode and is_watched else contextlib.nullcontext():
                     results |= self._gradients(outputs, inputs)
         return results
 
-    def draw_upstream(self) -> None:
-        """Random, because the gradients of a sum or a mean are too regular or too small to show a fault."""
-        self._upstream = {
-            name: torch.randn(y.shape, generator=self._generator).to(y) for name, y in self._upstream.items()
-        }
+    def twin(self, model: Callable[..., Any]) -> Runner:
+        """Asks the same question of a model that has its own weights and buffers, under the same names."""
+        return replace(self, model=model, _weights=None)
+
+    def _random_like(self, y: torch.Tensor) -> torch.Tensor:
+        return torch.randn(y.shape, generator=self._generator).to(y)
 
     def _state(self) -> Iterator[torch.Tensor]:
         if isinstance(self.model, torch.nn.Module):
@@ -77,10 +82,12 @@ class Runner:
         roots = {name: y for name, y in outputs.items() if y.requires_grad}
         if self._weights is None:
             if not roots:
-                raise ValueError("no output requires a gradient: pass backward=False, or set requires_grad")
+                raise Incomparable("no output requires a gradient: pass backward=False, or set requires_grad")
             self._weights = self._find_weights(list(roots.values()), list(inputs.values()))
-            self._upstream = roots
-            self.draw_upstream()
+        if not self._upstream:
+            self._upstream = {name: (self.upstream or self._random_like)(y) for name, y in roots.items()}
+        if any(name not in roots or roots[name].shape != x.shape for name, x in self._upstream.items()):
+            return {}  # they then count as missing
         leaves = {name: x for name, x in inputs.items() if x.requires_grad} | self._weights
         ys = [outputs[name] for name in self._upstream]
         upstream = [grad.to(y.dtype) for grad, y in zip(self._upstream.values(), ys, strict=True)]
@@ -101,11 +108,20 @@ def _inputs(args: Any, kwargs: Any) -> dict[str, torch.Tensor]:
 
 
 def _leaves(roots: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    return (node.variable for node in _autograd_nodes(roots) if hasattr(node, "variable"))
+
+
+def _has_fused_backward(outputs: Results) -> bool:
+    """A compiled graph has none: its backward is a graph too, with fused nodes of its own."""
+    names = {node.name() for node in _autograd_nodes(list(outputs.values()))}
+    return f"{FusedProduct.__name__}Backward" in names
+
+
+def _autograd_nodes(roots: list[torch.Tensor]) -> Iterator[Any]:
     stack, seen = [root.grad_fn for root in roots], set()
     while stack:
         node = stack.pop()
         if node is not None and node not in seen:
             seen.add(node)
             stack += [each for each, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable
+            yield node

@@ -1,53 +1,113 @@
-"""Runs a model fused, unfused and in float64, and judges each result."""
+"""Runs a model fused, unfused and in float64, and judges each result and each fused node."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-import torch
-
-from fusepass.report import Report
-from fusepass.testing.accuracy import Errors, Run, Tolerance, compare
+from fusepass.checking import Errors, Incomparable, Noise, Run, Tolerance, compare, noise_of
+from fusepass.testing.jitter import Jitter
+from fusepass.testing.nodes import NodeCheck
 from fusepass.testing.reference import Float64, Tape
 from fusepass.testing.runs import Results, Runner
 
-# Where a few elements make up a gradient's norm, as in BERT's LayerNorm weights, each run's error is about
-# one random number, and one is often twice another. A near miss is judged again over more upstream gradients.
-_NEAR_MISS, _MAX_SAMPLES = 5, 8
+# Only a result that is in doubt costs more runs. One that is `_FAR` times off after a few is not.
+_MOST_RUNS, _FEW_RUNS, _FAR = 16, 3, 30
 
 
-class Sample:
-    def __init__(self, runner: Runner, fused_model: Callable[..., Any]) -> None:
-        self._runner, self._unfused_tape, self._fused_tape = runner, Tape(), Tape()
+class Verdict(NamedTuple):
+    errors: list[Errors]
+    nodes: list[NodeCheck]
+
+    @property
+    def failed(self) -> list[str]:
+        """The names of the wrong results, and then of the wrong nodes."""
+        tensors = [row["tensor"] for row in self.errors if row["problem"]]
+        return tensors + [f"node {index}" for index, node in enumerate(self.nodes) if node["problem"]]
+
+
+def judge(
+    runner: Runner,
+    fused_model: Callable[..., Any],
+    tolerance: Tolerance | None = None,
+    *,
+    own_weights: bool = False,
+) -> Verdict:
+    """Holds any callable to the accuracy rule, with the runner's model as the unfused one.
+
+        assert not judge(Runner(function, args, {}, backward=True), compiled).failed
+
+    The two share their weights and buffers, unless `own_weights` is set.
+    """
+    sample = _Sample(
+        runner, lambda tape: (runner.twin(fused_model) if own_weights else runner).run(fused_model, tape)
+    )
+    errors = _errors(sample, tolerance)
+    for name, value in sample.extra.items():
+        row = compare(name, Run(None, value), Run(value, value))
+        errors[name] = row | {"problem": "only in the fused results"}
+    return Verdict(list(errors.values()), [] if tolerance else sample.fused_tape.nodes)
+
+
+def judge_stored(runner: Runner, results: Results) -> dict[str, Errors]:
+    """Holds results from another machine to the rule. Eager may round worse there, so twice as loosely."""
+    return _errors(_Sample(runner, lambda tape: results), slack=2)
+
+
+def _errors(sample: _Sample, tolerance: Tolerance | None = None, slack: float = 1) -> dict[str, Errors]:
+    errors = {name: compare(name, *runs, tolerance, slack=slack) for name, runs in sample.runs.items()}
+    if any(row["unfused_error"] > 0.1 for row in errors.values()):  # by such a yardstick anything passes
+        sample.check_repeatable()
+    doubted: dict[str, list[Noise]] = {name: [] for name, row in errors.items() if _is_in_doubt(row)}
+    other_runs = sample.other_runs()
+    for count in range(1, _MOST_RUNS + 1):
+        if not doubted:
+            break
+        runs = next(other_runs)
+        for name, noise in list(doubted.items()):
+            # A size that depends on the values may differ between runs.
+            noise += [noise_of(runs[name])] if runs[name].result.shape == runs[name].reference.shape else []
+            row = errors[name] = compare(name, *sample.runs[name], noise=noise, slack=slack)
+            if not row["problem"] or (
+                count >= _FEW_RUNS and row["fused_error"] > _FAR * (row["allowed"] or 0)
+            ):
+                del doubted[name]
+    return errors
+
+
+def _is_in_doubt(row: Errors) -> bool:
+    return row["problem"] is not None and row["allowed"] is not None
+
+
+class _Sample:
+    def __init__(self, runner: Runner, run_fused: Callable[[Tape], Results]) -> None:
+        self._runner, self._unfused_tape, self.fused_tape = runner, Tape(), Tape()
         unfused = runner.run(runner.model, self._unfused_tape)
         if not unfused:
-            raise ValueError("the model returns no tensor that verify can find, and changes none")
-        fused = runner.run(fused_model, self._fused_tape)
-        reference = self._reference(self._unfused_tape)
-        fused_reference = self._reference(self._fused_tape) if self._unfused_tape.relus else reference
+            raise Incomparable("the model returns no tensor that verify can find, and changes none")
+        if not any(x.numel() for x in unfused.values()):
+            raise Incomparable(
+                "every result of the model is empty for these inputs, so nothing can be compared"
+            )
+        fused = run_fused(self.fused_tape)
+        self.extra = {name: value for name, value in fused.items() if name not in unfused}
+        self._exact = self._reference(self._unfused_tape)
+        self._fused_exact = self._following(self.fused_tape)
         self.runs = {
-            name: (Run(fused.get(name), fused_reference[name]), Run(value, reference[name]))
+            name: (Run(fused.get(name), self._fused_exact[name]), Run(value, self._exact[name]))
             for name, value in unfused.items()
         }
 
-    def _reference(self, followed: Tape, fast_gelu: bool = False) -> Results:
-        mode = Float64(self._unfused_tape, followed, fast_gelu)
-        return self._runner.run(self._runner.model, mode, float64=True)
+    def other_runs(self) -> Iterator[dict[str, Run]]:
+        """Runs that are right, each with another error than eager's."""
+        if self.fused_tape.has_fast_gelu:
+            yield _paired(self._reference(self.fused_tape, fast_gelu=True), self._fused_exact)
+        for seed in range(_MOST_RUNS):
+            tape = Tape(Jitter(seed))
+            results = self._runner.run(self._runner.model, tape)
+            yield _paired(results, self._following(tape))
 
-    def errors(self, tolerance: Tolerance | None, report: Report) -> dict[str, Errors]:
-        fused = [(row["fused"], getattr(torch, row["dtype"] or "float32")) for row in report if row["fused"]]
-        has_fast_gelu = any("gelu" in label and dtype != torch.float32 for label, dtype in fused)
-        eps = max((torch.finfo(dtype).eps for _, dtype in fused if dtype.is_floating_point), default=0.0)
-        errors = {name: compare(name, *runs, tolerance, eps=eps) for name, runs in self.runs.items()}
-        if any(row["unfused_error"] > 0.1 for row in errors.values()):  # by such a yardstick anything passes
-            self._check_repeatable()
-        if has_fast_gelu and tolerance is None and any(row["problem"] for row in errors.values()):
-            shifted = self._reference(self._fused_tape, fast_gelu=True)
-            return {name: compare(name, *runs, None, shifted[name], eps) for name, runs in self.runs.items()}
-        return errors
-
-    def _check_repeatable(self) -> None:
+    def check_repeatable(self) -> None:
         for name, again in self._runner.run(self._runner.model).items():
             first, again = self.runs[name][1].result, again.double()
             if name.startswith("output") and (again - first).norm() > 0.01 * again.norm():
@@ -56,28 +116,13 @@ class Sample:
                     "the model keeps some state, or has its own random generator"
                 )
 
+    def _following(self, tape: Tape) -> Results:
+        return self._reference(tape) if self._unfused_tape.relus else self._exact
 
-def settle_near_misses(
-    errors: dict[str, Errors], first: Sample, runner: Runner, fused_model: Callable[..., Any]
-) -> dict[str, Errors]:
-    """The same rule, over each doubtful gradient's values for several upstream gradients together."""
-    pooled = {name: [first.runs[name]] for name, row in errors.items() if row["problem"]}
-    for _ in range(_MAX_SAMPLES - 1):
-        if not pooled or not all(_is_near_miss(errors[name]) for name in pooled):
-            break
-        runner.draw_upstream()
-        runs = Sample(runner, fused_model).runs
-        for name, samples in pooled.items():
-            samples.append(runs[name])
-            fused, unfused = map(_stacked, zip(*samples, strict=True))
-            errors = errors | {name: compare(name, fused, unfused, None)}
-        pooled = {name: samples for name, samples in pooled.items() if errors[name]["problem"]}
-    return errors
+    def _reference(self, followed: Tape, fast_gelu: bool = False) -> Results:
+        mode = Float64(self._unfused_tape, followed, fast_gelu)
+        return self._runner.run(self._runner.model, mode, float64=True)
 
 
-def _is_near_miss(row: Errors) -> bool:
-    return row["tensor"].startswith("grad") and row["fused_error"] < _NEAR_MISS * (row["allowed"] or 0)
-
-
-def _stacked(runs: tuple[Run, ...]) -> Run:
-    return Run(*map(torch.stack, zip(*runs, strict=True)))
+def _paired(results: Results, references: Results) -> dict[str, Run]:
+    return {name: Run(results[name], reference) for name, reference in references.items() if name in results}

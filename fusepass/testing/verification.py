@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tabulate import tabulate
@@ -13,31 +13,48 @@ from torch.fx import GraphModule
 
 from fusepass import _inductor
 from fusepass.api import example_inputs, unfuse
+from fusepass.checking import NOTHING_TO_COMPARE, Errors, Tolerance
 from fusepass.engine.pattern import Pattern
 from fusepass.passes import checked_patterns, fuse_module
 from fusepass.patterns import DEFAULT_PATTERNS
-from fusepass.programs import is_aten_level, module_of, rewritten
+from fusepass.programs import fused_nodes, is_aten_level, module_of, rewritten
 from fusepass.report import Report
-from fusepass.testing.accuracy import Errors, Tolerance
+from fusepass.testing.nodes import NodeCheck
 from fusepass.testing.recorder import Recorder
 from fusepass.testing.runs import Runner
-from fusepass.testing.sampling import Sample, settle_near_misses
+from fusepass.testing.sampling import Verdict, judge
 from fusepass.tracing import check_call
+
+_ONLY_KERNELS = (
+    "This checks only the kernels, because the program was fused already. "
+    "To check the rewrite too, pass the unfused one as original= or --original."
+)
 
 
 @dataclass(repr=False)
 class Verification:
-    """Prints as a table of errors. `forward` and `backward` list the fused graphs that were run."""
+    """Prints as a table of errors. `forward` and `backward` list the fused graphs that were run.
+
+    `nodes` has a row for each call of a fused node, in the order in which they ran.
+    """
 
     errors: list[Errors]
     forward: list[GraphModule]
     backward: list[GraphModule]
     report: Report
+    nodes: list[NodeCheck] = field(default_factory=list)
+    only_kernels: bool = False  # the reference was written out from the fused nodes themselves
 
     def __repr__(self) -> str:
         headers = ["tensor", "dtype", "fused error", "unfused error", "allowed", "max difference", ""]
         rows = [list((row | {"problem": row["problem"] or "ok"}).values()) for row in self.errors]
-        return tabulate(rows, headers, floatfmt=".1e", missingval="-")
+        nodes = [
+            f"node {index}, {node['label']} of {node['shape']}: {node['problem']}"
+            for index, node in enumerate(self.nodes)
+            if node["problem"]
+        ]
+        table = tabulate(rows, headers, floatfmt=".1e", missingval="-")
+        return "\n".join([table, *nodes, *[_ONLY_KERNELS] * self.only_kernels])
 
 
 class Disagreement(AssertionError):
@@ -53,12 +70,16 @@ def verify(
     atol: float | None = None,
     rtol: float | None = None,
     patterns: Iterable[Pattern] = DEFAULT_PATTERNS,
+    original: Any = None,
 ) -> Verification:
     """Checks that fusing changes no output, nor with `backward=True` any gradient, by more than rounding.
 
-    Each tensor must meet `|fused - ref| <= 2 |unfused - ref| + eps |ref|`, in the 2-norm, with `ref` computed
-    in float64. Given `atol` and `rtol`, each element must instead be that close to the unfused one.
-    A program goes through `fuse`, and a module or function through `torch.compile`.
+    Each fused node is held to what rounding allows its own arguments. Each result of the model may be about
+    twice as far from float64 as the unfused one: as a whole, in its rows and columns, and in scale.
+    Given `atol` and `rtol`, each element of a result must instead be that close to the unfused one.
+
+    A program goes through `fuse`, and a module or function through `torch.compile`. A program that is fused
+    already is its own reference, which checks only its kernels, unless you pass the `original`.
     Raises AssertionError with the table of errors.
     """
     __tracebackhide__ = True
@@ -67,20 +88,36 @@ def verify(
     is_program = isinstance(model, ExportedProgram) or (
         isinstance(model, GraphModule) and is_aten_level(model)
     )
-    runner = Runner(_callable(unfuse(model)) if is_program else model, args, kwargs, backward)
+    runner = Runner(_unfused(model, original, is_program), args, kwargs, backward)
     check_call(runner.model, args, kwargs)
 
     with (_as_program if is_program else _compiled)(model, checked) as (fused_model, result):
-        sample = Sample(runner, fused_model)
+        verdict = judge(runner, fused_model, tolerance, own_weights=original is not None)
         if not result.forward:
             raise RuntimeError("torch.compile compiled no part of this model, so there is nothing to verify")
-        errors = settle_near_misses(sample.errors(tolerance, result.report), sample, runner, fused_model)
-    result.errors = list(errors.values())
-    if failed := [name for name, row in errors.items() if row["problem"]]:
-        error = Disagreement(f"fused and unfused results differ: {', '.join(failed)}\n\n{result}")
+    result.errors, result.nodes = verdict
+    result.only_kernels = is_program and bool(fused_nodes(model if original is None else original))
+    if verdict.failed:
+        error = Disagreement(f"{_failure(verdict)}\n\n{result}")
         error.result = result
         raise error
     return result
+
+
+def _failure(verdict: Verdict) -> str:
+    names = ", ".join(verdict.failed)
+    problems = {row["problem"] for row in (*verdict.errors, *verdict.nodes)}
+    if problems <= {None, NOTHING_TO_COMPARE}:
+        return f"nothing can be compared, because these inputs leave no finite value in: {names}"
+    return f"fused and unfused results differ: {names}"
+
+
+def _unfused(model: Any, original: Any, is_program: bool) -> Callable[..., Any]:
+    if original is None:
+        return _callable(unfuse(model)) if is_program else model
+    if not is_program:
+        raise TypeError("original= goes with a fused program; a module or a function is its own original")
+    return _callable(unfuse(original))
 
 
 @contextlib.contextmanager

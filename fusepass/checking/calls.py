@@ -1,0 +1,134 @@
+"""Holds the results of one fused call, value by value, to the bounds that rounding leaves them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from fusepass.checking import sums
+from fusepass.checking.accuracy import NOTHING_TO_COMPARE, why_incomparable
+from fusepass.checking.intervals import Interval, Slack, enclose, point
+from fusepass.epilogue.bind import Bound
+from fusepass.epilogue.evaluate import flat_side, join
+from fusepass.epilogue.expr import ACCS, Expr
+from fusepass.epilogue.program import SideKind
+
+_BLOCK = 2**18  # values at a time, so that checking a large call takes little more memory than its results
+_FLUSHED = Slack(absolute=1e-35)  # kernels may take what is near fp32's smallest number for zero
+
+
+class Expected:
+    """What a right kernel may return for these arguments. It runs no kernel, and can judge many."""
+
+    def __init__(
+        self,
+        bound: Bound,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        sides: Sequence[torch.Tensor],
+        c: torch.Tensor | None = None,
+    ) -> None:
+        self._types = bound.result_types((*a.shape[:-1], b.shape[-1]))
+        with torch.no_grad(), torch.autocast(a.device.type, enabled=False):
+            self._bounds = _bounds(bound, a, (b,) if c is None else (b, c), sides)
+
+    def problem(self, results: Sequence[torch.Tensor]) -> str | None:
+        """What is wrong with the call's results, or None."""
+        if len(results) != len(self._bounds):
+            return f"{len(results)} results, not {len(self._bounds)}"
+        for index, (result, bounds, kind) in enumerate(zip(results, self._bounds, self._types, strict=True)):
+            if problem := why_incomparable(result, *kind) or _outside(result.detach(), bounds):
+                return f"result {index}: {problem}"
+        is_bounded = any((low.isfinite() & high.isfinite()).any() for low, high in self._bounds)
+        return None if is_bounded else NOTHING_TO_COMPARE
+
+
+def _outside(result: torch.Tensor, bounds: Interval) -> str | None:
+    (low, high), result = bounds, result.reshape(bounds.low.shape)
+    # Whether an infinity turns into NaN depends on how a function is written.
+    may_be_nan = result.isnan() & (low.isinf() | high.isinf())
+    wrong = ~((low <= result) & (result <= high) | low.isnan() | high.isnan() | may_be_nan)
+    if not (count := int(wrong.sum())):
+        return None
+    at = row, column = divmod(int(wrong.flatten().byte().argmax()), wrong.shape[1])
+    got, least, most = (f"{float(x[at]):.7g}" for x in (result, low, high))
+    wanted = least if least == most else f"from {least} to {most}"
+    return f"{count} of {wrong.numel()} values are wrong; row {row}, column {column} is {got}, not {wanted}"
+
+
+def _bounds(
+    bound: Bound, a: torch.Tensor, weights: Sequence[torch.Tensor], sides: Sequence[torch.Tensor]
+) -> list[Interval]:
+    """For each result, as a matrix in its own dtype. Rounding keeps order, so these bounds are exact."""
+    blocks = [list(_outputs(bound, inputs)) for inputs in _inputs(bound, a, weights, sides)]
+    outputs = []
+    for index, (output, dtype) in enumerate(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)):
+        whole = Interval(*map(torch.cat, zip(*(block[index] for block in blocks), strict=True)))
+        outputs.append(_stored(sums.total(whole, 0), dtype) if output.kind == "colsum" else whole)
+    lows, highs = (join(bound.epilogue, ends) for ends in zip(*outputs, strict=True))
+    return list(map(Interval, lows, highs))
+
+
+def _outputs(bound: Bound, inputs: dict[Expr, Interval]) -> Iterator[Interval]:
+    """For one block of rows. A column sum is that of the block, and not yet rounded."""
+    shape, logits = inputs[ACCS[0]].low.shape, None
+    values = enclose(bound.epilogue.values, inputs, bound.dtype)
+    for (kind, _), value, dtype in zip(bound.epilogue.outputs, values, bound.output_dtypes, strict=True):
+        tile = value.map(lambda x: x.expand(shape))
+        if kind == "colsum":
+            yield sums.total(tile, 0)
+        elif kind == "store":
+            yield _stored(tile, dtype)
+        else:
+            # Logits may go through memory, in 16 bits, between the product and the work along their rows.
+            tile = tile.or_rounded(bound.dtype).or_rounded(dtype)
+            logits = logits if kind == "rowshifted" and logits else tile
+            yield _stored(sums.along_rows(kind, tile, logits), dtype)
+
+
+def _stored(value: Interval, dtype: torch.dtype) -> Interval:
+    return value if dtype == torch.bool else value.widened(_FLUSHED).map(lambda x: x.to(dtype))
+
+
+def _inputs(
+    bound: Bound, a: torch.Tensor, weights: Sequence[torch.Tensor], sides: Sequence[torch.Tensor]
+) -> Iterator[dict[Expr, Interval]]:
+    """The products and the side inputs, for each block of rows."""
+    wide = torch.float64 if torch.float64 in (bound.dtype, *bound.side_dtypes) else torch.float32
+    rows, columns = math.prod(a.shape[:-1]), weights[0].shape[-1]
+    for block, products in _products(a, weights):
+        # The cuBLAS route rounds a product, as eager does.
+        accs = (each.map(lambda x: x.to(wide).flatten(0, -2)).or_rounded(bound.dtype) for each in products)
+        inputs = dict(zip(ACCS, accs, strict=False))
+        for (name, kind), x in zip(bound.epilogue.side_kinds.items(), sides, strict=True):
+            part = _rows_of(kind, x, block, rows, columns)
+            inputs[name] = point(part if part.dtype == torch.bool else part.to(wide))
+        yield inputs
+
+
+def _products(a: torch.Tensor, weights: Sequence[torch.Tensor]) -> Iterator[tuple[range, list[Interval]]]:
+    """Blocks of rows, or of whole matrices if there is a batch of them. An empty product has one block."""
+    depth, columns = weights[0].shape[-2:]
+    is_batch = weights[0].dim() > 2
+    height = a.shape[-2] if is_batch else 1
+    a = a.flatten(0, -3) if is_batch else a.reshape(math.prod(a.shape[:-1]), depth)
+    shared = [] if is_batch else [sums.Weight(b) for b in weights]
+    # A wide product still takes enough rows at a time to be worth reading its weight.
+    count = max(_BLOCK // max(height * columns, 1), 1 if is_batch else 32)
+    for start in range(0, max(len(a), 1), count):
+        part = slice(start, start + count)
+        own = shared or [sums.Weight(b.flatten(0, -3)[part]) for b in weights]
+        rows = range(start * height, min(start + count, len(a)) * height)
+        yield rows, [weight.product(a[part]) for weight in own]
+
+
+def _rows_of(kind: SideKind, x: torch.Tensor, block: range, rows: int, columns: int) -> torch.Tensor:
+    if kind == "groups":
+        groups = torch.atleast_2d(x).flatten(0, -2)
+        own = torch.arange(block.start, block.stop, device=x.device) * len(groups) // max(rows, 1)
+        return groups[own]
+    if kind not in ("row", "scalar"):
+        x = x.reshape(rows, columns if kind == "tile" else 1)[block.start : block.stop]
+    return flat_side(kind, x, len(block), columns)

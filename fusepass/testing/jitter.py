@@ -1,0 +1,70 @@
+"""Rounds an eager run differently, to show how far rounding alone can move its results.
+
+One run's error can be far below its usual size: a loss has only one, and a product of whole numbers none.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+
+_EPS = torch.finfo(torch.float32).eps
+_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+# Another library's version of these is off by a few last bits of fp32.
+_FUNCTIONS = {
+    getattr(aten, name)
+    for names in (
+        "exp expm1 log log1p sin cos erf sigmoid tanh gelu silu mish hardswish softplus",
+        "_softmax _log_softmax",
+        "sigmoid_backward tanh_backward gelu_backward silu_backward mish_backward hardswish_backward",
+    )
+    for name in names.split()
+}
+
+
+class Jitter:
+    """Moves the results of the ops that a fused kernel does its own way, by as much as that could."""
+
+    def __init__(self, seed: int) -> None:
+        self._multiplier = random.Random(seed).getrandbits(62) | 1
+
+    def __call__(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        op = getattr(func, "overloadpacket", None)
+        if type(result) is not torch.Tensor or not result.is_floating_point() or "out" in kwargs:
+            return result
+        if any(x.layout != torch.strided for x in args if isinstance(x, torch.Tensor)):
+            return result
+        if op in _PRODUCTS:
+            return self._product(func, args, kwargs, result)
+        if op is aten.sum and result.numel():
+            terms = func(args[0].double().square(), *args[1:]).sqrt()
+            count = args[0].numel() // result.numel()
+            return self._moved(result, result.double(), _summing(count) * (terms + result.abs()))
+        if op in _FUNCTIONS:
+            return self._moved(result, result.double(), 3 * _EPS * result.abs())
+        return result
+
+    def _product(self, func: Any, args: Any, kwargs: dict[str, Any], result: torch.Tensor) -> torch.Tensor:
+        wide = [x.double() for x in args if isinstance(x, torch.Tensor)]
+        exact, (a, b) = func.overloadpacket(*wide, **kwargs), wide[-2:]
+        terms, depth = (a.square() @ b.square()).sqrt(), a.shape[-1]
+        spread = _summing(depth) * (terms + exact.abs()) + torch.finfo(result.dtype).eps / 2 * exact.abs()
+        # A tensor core cuts its sum off towards zero after every few terms.
+        return self._moved(result, exact * (1 - result.is_cuda * depth / 32 * _EPS), spread)
+
+    def _moved(self, result: torch.Tensor, value: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
+        """Equal values move alike, as they round alike: their errors add up, and do not cancel."""
+        bits = value.float().contiguous().view(torch.int32).long() * self._multiplier
+        uniform = ((bits ^ (bits >> 31)) * self._multiplier >> 40) / 2**23
+        moved = (value + spread * uniform).to(result.dtype)
+        return result.copy_(moved.where(moved.isfinite() & result.isfinite(), result))
+
+
+def _summing(count: int) -> float:
+    """The usual error of adding this many terms one after another in fp32, relative to their size."""
+    return _EPS * (1 + math.sqrt(count) / 4)

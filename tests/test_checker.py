@@ -1,0 +1,157 @@
+"""Faults that one norm for each tensor would pass. Each is planted, in every dtype, and must be found."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from bench.check import Check, WrongResult
+from fusepass.runtime import launch
+from fusepass.testing import assert_node_counts, verify
+from tests.helpers import FUSED, export
+
+ROWS, COLUMNS = 8192, 8
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=str)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def without_the_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Makes every fused node return `fault(kernel, *inputs)`."""
+    plan_gemm = launch._plan_gemm
+
+    def plant(fault):
+        def faulty(*args):
+            kernel, problem = plan_gemm(*args)
+            return lambda *inputs: fault(kernel, *inputs), problem
+
+        monkeypatch.setattr(launch, "_plans", {})
+        monkeypatch.setattr(launch, "_plan_gemm", faulty)
+
+    return plant
+
+
+def layer(x, w, b):
+    return F.gelu(F.linear(x, w, b))
+
+
+def loss(x, w, b, labels):
+    return F.cross_entropy(F.linear(x, w, b).float(), labels)
+
+
+def arguments(dtype, rows=ROWS, columns=COLUMNS, scale=0.25):
+    tensors = torch.randn(rows, 16), scale * torch.randn(columns, 16), scale * torch.randn(columns)
+    return [x.to(dtype).requires_grad_() for x in tensors]
+
+
+def with_block(y, rows, columns, value):
+    y = y.clone()
+    y[rows, columns] = value
+    return y
+
+
+# The blocks are a smaller part of the result than 64 x 64 is of 8192 x 3072.
+WRONG_RESULTS = {
+    "times 1.01": lambda y: y * 1.01,
+    "last row at zero": lambda y: with_block(y, -1, slice(None), 0),
+    "block at zero": lambda y: with_block(y, slice(64, 67), slice(2, 5), 0),
+    "block of NaN": lambda y: with_block(y, slice(64, 67), slice(2, 5), torch.nan),
+}
+WRONG_LOSSES = {
+    "neighbour's label": lambda b, labels: (b, labels.roll(1, 0)),
+    "bias dropped": lambda b, labels: (b * 0, labels),
+}
+
+
+@pytest.mark.parametrize("fault", WRONG_RESULTS.values(), ids=WRONG_RESULTS)
+def test_verify_finds_a_wrong_result_of_a_kernel_or_a_rewrite(fault, dtype, plant):
+    args = arguments(dtype)
+    program = export(layer, *args)
+    with pytest.raises(AssertionError, match="differ: output\n"):
+        verify(export(lambda *args: fault(layer(*args)), *args), original=program)
+    plant(lambda kernel, *inputs: (fault(kernel(*inputs)[0]),))
+    with pytest.raises(AssertionError, match="differ: output, node 0\n"):
+        verify(program)
+
+
+@pytest.mark.parametrize("fault", WRONG_RESULTS.values(), ids=WRONG_RESULTS)
+def test_the_benchmark_finds_a_wrong_result(fault, dtype):
+    args = [x.detach() for x in arguments(dtype)]
+    exact = layer(*(x.double() for x in args))
+    check = Check((exact,), (layer(*args),))
+    assert check("rounded once", (exact.to(dtype),)) < torch.finfo(dtype).eps
+    with pytest.raises(WrongResult, match="result 0"):
+        check("planted", (fault(exact.to(dtype)),))
+
+
+def test_the_benchmark_fails_with_only_noise_to_compare():
+    noise = (torch.randn(8),)
+    with pytest.raises(WrongResult, match="nothing can be compared"):
+        Check((torch.full((8,), 1e-17).double(),), noise)("noise", noise)
+
+
+@pytest.mark.parametrize("index", range(3), ids=["input", "weight", "bias"])
+def test_verify_finds_a_gradient_times_1_01(index, dtype):
+    def scaled(*args):
+        args = list(args)
+        args[index] = args[index] + 0.01 * (args[index] - args[index].detach())
+        return layer(*args)
+
+    args = arguments(dtype, rows=256, columns=32)
+    with pytest.raises(AssertionError, match=rf"differ: grad of args\[{index}\]\n"):
+        verify(export(scaled, *args), original=export(layer, *args), backward=True)
+
+
+@pytest.mark.parametrize("fault", WRONG_LOSSES.values(), ids=WRONG_LOSSES)
+def test_verify_finds_a_loss_that_is_off_by_less_than_a_thousandth(fault, dtype, plant):
+    x, w, b, labels = args = *arguments(dtype, scale=0.02), torch.randint(COLUMNS, (ROWS,))
+    assert abs(loss(x, w, *fault(b, labels)) / loss(*args) - 1) < 1e-3
+    program = export(loss, *args)
+    assert_node_counts(verify(program).forward, {FUSED: 1})
+    with pytest.raises(AssertionError, match="differ: output\n"):
+        verify(export(lambda x, w, *rest: loss(x, w, *fault(*rest)), *args), original=program)
+    plant(lambda kernel, a, b, *sides: kernel(a, b, *fault(*sides)))
+    with pytest.raises(AssertionError, match="differ: output, node 0\n"):
+        verify(program)
+
+
+def test_verify_finds_a_wrong_node_whose_fault_the_output_hides(dtype, plant):
+    program = export(lambda *args: layer(*args)[:-1].sum(), *arguments(dtype, rows=64))
+    plant(lambda kernel, *inputs: (WRONG_RESULTS["last row at zero"](kernel(*inputs)[0]),))
+    with pytest.raises(AssertionError, match=r"(?s)differ: node 0\n.*matmul\+bias\+gelu.*row 63"):
+        verify(program)
+
+
+def test_verify_fails_where_a_result_has_no_finite_value(dtype):
+    x, w, b = arguments(dtype, rows=8)
+    program = export(lambda *args: F.layer_norm(layer(*args), [COLUMNS]), x, w, b)
+    x = with_block(x.detach(), 0, 0, torch.inf)
+    assert verify(program, (x, w, b)).errors[0]["fused_error"] > 0  # the other rows
+    with pytest.raises(
+        AssertionError, match=r"nothing can be compared.*grad of args\[1\], grad of args\[2\]"
+    ):
+        verify(program, (x, w, b), backward=True)
+
+
+@pytest.mark.parametrize(
+    ("other", "problem"),
+    [
+        (lambda x, w, b: torch.tanh(F.linear(x, w, b)), "too far from float64"),
+        (lambda x, w, b: layer(x, w, b)[1:], r"\[7, 8\], not \w+ \[8, 8\]"),
+        (lambda x, w, b: [layer(x, w, b)], "missing from the fused results"),
+        (lambda x, w, b: (layer(x.clone(), w, b), x.zero_())[0], "only in the fused results"),
+    ],
+    ids=["activation", "shape", "structure", "changed input"],
+)
+def test_verify_finds_a_program_that_is_not_the_originals(other, problem, dtype):
+    x, w, b = arguments(dtype, rows=8)
+    original = export(layer, x.detach(), w, b)
+    with pytest.raises(AssertionError, match=problem):
+        verify(export(other, x.detach().clone(), w, b), original=original, backward=True)
