@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from fusepass.checking import NOTHING_TO_COMPARE, Expected
 from fusepass.runtime import launch
 from fusepass.runtime.problem import Matrix, Plan, Problem
 from fusepass.triton_kernels import cards, choice, routes, tuned
@@ -55,9 +56,11 @@ def measure(calls: Iterable[Problem]) -> list[dict[str, Any]]:
         card = _card(device)
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             times = _times(problems, card)
-        winner = min((time, route) for route, time in times.items() if time is not None)[1]
-        tuned.save(card, {key: winner})
-        launch.forget_plans()
+        timed = [(time, route) for route, time in times.items() if time is not None]
+        winner = min(timed)[1] if timed else None
+        if winner is not None:
+            tuned.save(card, {key: winner})
+            launch.forget_plans()
         rows += [
             {
                 "card": card.name,
@@ -75,7 +78,8 @@ def _cases(calls: Iterable[Problem]) -> dict[tuple[torch.device, str], list[Prob
     """Of the calls that differ only in their row count, the largest stands for the rest."""
     cases: dict[tuple[torch.device, str], dict[Any, Problem]] = {}
     for call in sorted(calls, key=lambda call: call.rows):
-        flat = dataclasses.replace(call, shape=(call.rows, call.columns), copied=())
+        leading = (call.batch, call.height) if call.batch > 1 else (call.rows,)
+        flat = dataclasses.replace(call, shape=(*leading, call.columns), copied=())
         cases.setdefault((call.device, choice.case_of(call).key), {})[call.bound, call.k_major] = flat
     return {case: list(problems.values()) for case, problems in cases.items()}
 
@@ -92,43 +96,36 @@ def _card(device: torch.device) -> Card:
 def _times(problems: Sequence[Problem], card: Card) -> dict[Route, float | None]:
     able = [routes.candidates(problem, card) for problem in problems]
     totals = {route: 0.0 for route in able[0] if all(route in each for each in able)}
-    wrong: set[Route] = set()
+    wrong: dict[Route, str] = {}
     for problem in problems:
         contenders = {route: launch.plan_for(problem, route) for route in totals}
-        wrong |= _wrong(problem, contenders)
-        inputs = [_inputs(problem, seed, exact=False) for seed in range(INPUT_SETS)]
+        inputs = [_inputs(problem, seed) for seed in range(INPUT_SETS)]
+        wrong |= _wrong(problem, contenders, inputs[0])
         calls = {
             route: [functools.partial(plan, *each) for each in inputs] for route, plan in contenders.items()
         }
         for route, time in _race(calls, problem.device).items():
             totals[route] += time
-    for route in wrong:
-        case = choice.case_of(problems[0]).key
+    case = choice.case_of(problems[0]).key
+    for route, fault in wrong.items():
+        failure = "could not be checked" if fault == NOTHING_TO_COMPARE else "gave a wrong result"
         warnings.warn(
-            f"{route} gave a wrong result for {case} on {card.name}: please report it", stacklevel=3
+            f"{route} {failure} for {case} on {card.name} ({fault}): please report it", stacklevel=3
         )
     return {route: None if route in wrong else total for route, total in totals.items()}
 
 
-def _wrong(problem: Problem, contenders: Mapping[Route, Plan]) -> set[Route]:
-    """The routes with an output much further from ATen's than the cuBLAS route's is."""
-    inputs = _inputs(problem, 0, exact=True)
-    wanted = launch.in_aten(problem.bound, *inputs)
-    errors = {route: list(map(_error, plan(*inputs), wanted)) for route, plan in contenders.items()}
-    allowed = [2 * error + 8 * torch.finfo(problem.bound.dtype).eps for error in errors[routes.CUBLAS]]
-    return {route for route in errors if any(map(float.__gt__, errors[route], allowed))}
+def _wrong(
+    problem: Problem, contenders: Mapping[Route, Plan], inputs: list[torch.Tensor]
+) -> dict[Route, str]:
+    """What is wrong with the results of each route that has a fault."""
+    (a, b, *c), sides = inputs[: len(problem.operands)], inputs[len(problem.operands) :]
+    expected = Expected(problem.bound, a, b, sides, *c)
+    return {route: fault for route, plan in contenders.items() if (fault := expected.problem(plan(*inputs)))}
 
 
-def _error(got: torch.Tensor, wanted: torch.Tensor) -> float:
-    got, wanted = (each.flatten().float().nan_to_num(0, 0, 0) for each in (got, wanted))
-    return float(((got - wanted).norm() / wanted.norm().clamp(min=1e-30)).nan_to_num(torch.inf))
-
-
-def _inputs(problem: Problem, seed: int, exact: bool) -> list[torch.Tensor]:
-    """Random inputs with the call's strides. A product of `exact` ones is the same in any order of summing.
-
-    Timing needs the others: a card draws less power on round numbers, and then runs faster.
-    """
+def _inputs(problem: Problem, seed: int) -> list[torch.Tensor]:
+    """Random inputs with the call's strides."""
     generator = torch.Generator(problem.device).manual_seed(seed)
 
     def filled(matrix: Matrix, scale: float) -> torch.Tensor:
@@ -137,9 +134,10 @@ def _inputs(problem: Problem, seed: int, exact: bool) -> list[torch.Tensor]:
         strides = matrix.batch_stride, matrix.row_stride, matrix.column_stride
         end = start + sum((n - 1) * stride for n, stride in zip(size, strides, strict=True)) + 1
         values = torch.randn(end, generator=generator, device=problem.device)
-        values = (
-            (values.sign() if exact else values) * scale if matrix.dtype.is_floating_point else values > 0
-        )
+        if matrix.dtype == torch.int64:  # labels
+            values = torch.randint(problem.columns, (end,), generator=generator, device=problem.device)
+        else:
+            values = values * scale if matrix.dtype.is_floating_point else values > 0
         return values.to(matrix.dtype).as_strided(size, strides, start).squeeze(0)
 
     weights, scale = range(1, len(problem.operands)), 0.5 ** (problem.depth.bit_length() // 2)

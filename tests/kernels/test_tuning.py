@@ -1,20 +1,26 @@
 """Recording, checking and storing. The clock is made up, so these run without a card."""
 
+import errno
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+import fusepass
 from fusepass.runtime import launch
 from fusepass.triton_kernels import cards, choice, plans, routes, tuned, tuning
-from tests.kernels.cases import A100, F16, H100, arguments, sketch
+from tests.helpers import export, mlp
+from tests.kernels.cases import A100, BF16, F16, F32, H100, arguments, sketch
 
 
-def record(device, *names, rows=24):
+def record(device, *names, rows=24, dtype=F16):
     with tuning.recording() as calls:
         for name in names:
-            launch.gemm(*arguments(name, F16, rows, 32, 16, device))
+            launch.gemm(*arguments(name, dtype, rows, 32, 16, device))
     return calls
 
 
@@ -60,18 +66,60 @@ def test_gated_batch_is_a_case_of_its_own(clock, device):
     assert all(row["microseconds"] for row in rows)
 
 
-def test_wrong_route_cannot_win(clock, device, monkeypatch):
-    calls, right = record(device, "gelu"), plans.product_plan
+def spoil(monkeypatch, spoiled, value):
+    """Makes these routes write `value` to one element of their first result."""
+    right = plans.product_plan
 
     def broken(problem, route, card):
-        plan = right(problem, route, card)
-        return (lambda *inputs: (plan(*inputs)[0].roll(1),)) if route == routes.DECODE else plan
+        def plan(*inputs):
+            results = right(problem, route, card)(*inputs)
+            results[0].view(-1)[results[0].argmax()] = value
+            return results
+
+        return plan if route in spoiled else right(problem, route, card)
 
     monkeypatch.setattr(plans, "product_plan", broken)
+
+
+@pytest.mark.parametrize("value", [0, torch.nan])
+@pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
+def test_wrong_route_cannot_win(clock, device, dtype, value, monkeypatch):
+    calls = record(device, "gelu", dtype=dtype)
+    winner = next(row["route"] for row in tuning.measure(calls) if row["chosen"])
+    spoil(monkeypatch, [route for route in routes.ALL if str(route) == winner], value)
+    with pytest.warns(UserWarning, match="wrong result.*1 of 768 values"):
+        rows = tuning.measure(calls)
+    assert [row["route"] for row in rows if row["microseconds"] is None] == [winner]
+    assert [row["route"] != winner for row in rows if row["chosen"]] == [True]
+
+
+def test_nothing_is_stored_if_no_route_is_right(clock, device, monkeypatch):
+    calls = record(device, "gelu")
+    spoil(monkeypatch, routes.ALL, 0)
     with pytest.warns(UserWarning, match="wrong result"):
-        rows = {row["route"]: row for row in tuning.measure(calls)}
-    assert rows[str(routes.DECODE)]["microseconds"] is None
-    assert rows[str(routes.MEDIUM)]["chosen"]
+        assert not any(row["chosen"] or row["microseconds"] for row in tuning.measure(calls))
+    assert not tuned.directory().exists()
+
+
+@pytest.mark.filterwarnings("error:.*please report it")
+@pytest.mark.parametrize("exported", [False, True], ids=["compiled", "exported"])
+def test_tune_stores_a_checked_winner_for_each_product_of_a_training_step(clock, device, exported):
+    def loss(x, w, head, labels):
+        return F.cross_entropy(F.gelu(x @ w) @ head, labels)
+
+    args = [torch.randn(size).to(device, F16).requires_grad_() for size in [(24, 16), (16, 32), (32, 40)]]
+    args += [torch.arange(24, device=device)]
+    rows = fusepass.tune(*([export(loss, *args)] if exported else [loss, *args]), backward=True)
+    chosen = {row["case"]: row["route"] for row in rows if row["chosen"]}
+    assert all(row["microseconds"] for row in rows)
+    assert "float16 M<=32 N=32 K=16" in chosen and any("N=40 K=32" in case for case in chosen)
+    stored = tuned.load(cards.card_of(torch.device(device)))
+    assert {case: str(route) for case, route in stored.items()} == chosen
+
+
+def test_tune_says_when_nothing_fuses(device):
+    with pytest.raises(tuning.TuningError, match="no fused product ran"):
+        fusepass.tune(export(mlp(torch.nn.Identity(), device=device), torch.ones(4, 16, device=device)))
 
 
 def test_measure_needs_a_card():
@@ -103,9 +151,47 @@ def test_saving_keeps_earlier_routes_and_leaves_one_file():
     assert list(tuned.directory().iterdir()) == [tuned.path_for(H100)]
 
 
-@pytest.mark.parametrize("content", [b"", b'{"a": ', b"[]", b'{"a": "no such route"}', b'{"a": []}', b"\xff"])
-def test_damaged_file_is_named(content):
+def as_another_users(path, monkeypatch):
+    """Root may read any file, so no permissions would do."""
+    path.write_text("{}")
+    read = Path.read_bytes
+
+    def refuse(self):
+        if self == path:
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        return read(self)
+
+    monkeypatch.setattr(Path, "read_bytes", refuse)
+
+
+UNUSABLE = {
+    "No such file": lambda path, _: path.symlink_to("nowhere"),
+    "symbolic links": lambda path, _: path.symlink_to(path),
+    "Permission denied": as_another_users,
+    "not a regular file": lambda path, _: os.mkfifo(path),
+    "damaged .Expecting value": lambda path, _: path.write_text('{"a": '),
+    "damaged .*decode": lambda path, _: path.write_bytes(b"\xff"),
+    "damaged .*a kernel's name": lambda path, _: path.write_text('{"a": []}'),
+}
+
+
+@pytest.mark.parametrize("cause", UNUSABLE)
+def test_a_file_that_cannot_be_used_is_named_and_stops_only_saving(cause, monkeypatch):
     tuned.directory().mkdir(parents=True)
-    tuned.path_for(H100).write_bytes(content)
-    with pytest.raises(tuned.TuningError, match=r"NVIDIA-H100.*\.json is damaged.*delete it"):
-        choice.route(sketch("gelu", F16, 8192, 3072, 768), H100)
+    UNUSABLE[cause](tuned.path_for(H100), monkeypatch)
+    choice.fingerprint()  # every compile takes it, on a CPU too
+    with pytest.warns(UserWarning, match=rf"NVIDIA-H100.*\.json .*{cause}.*built-in rule"):
+        assert choice.route(sketch("gelu", F16, 8192, 3072, 768), H100) == routes.TURNS
+    with pytest.raises(tuned.TuningError, match=rf"{cause}.*delete it"):
+        tuned.save(H100, {"case": routes.WIDE})
+
+
+def test_a_renamed_route_leaves_the_other_choices_in_force():
+    renamed, known = (sketch("gelu", F16, rows, 3072, 768) for rows in (8192, 4096))
+    stored = {choice.case_of(renamed).key: "old name", choice.case_of(known).key: str(routes.CUBLAS)}
+    tuned.directory().mkdir(parents=True)
+    tuned.path_for(H100).write_text(json.dumps(stored))
+    with pytest.warns(UserWarning, match=r"does not have \(old name\)"):
+        assert [choice.route(each, H100) for each in (renamed, known)] == [routes.TURNS, routes.CUBLAS]
+    tuned.save(H100, {"case": routes.WIDE})
+    assert json.loads(tuned.path_for(H100).read_text()) == stored | {"case": str(routes.WIDE)}
