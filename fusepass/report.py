@@ -84,7 +84,13 @@ def cells(row: Row) -> list[str | None]:
         "x".join(str(n) if isinstance(n, int) else f"({n})" for n in each) for each in row["shapes"]
     )
     result = row["fused"] or f"not fused: {row['reason']}"
-    return [row["graph"], row["module"], source, shapes, row["dtype"], result]
+    texts = [row["graph"], row["module"], source, shapes, row["dtype"], result]
+    return [text and printable(text) for text in texts]
+
+
+def printable(text: str) -> str:
+    """Escapes control characters. A terminal would obey those in a name, and SVG may hold none."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _shortened(code: str) -> str:

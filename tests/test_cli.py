@@ -1,3 +1,4 @@
+import collections
 import json
 import os
 import resource
@@ -155,6 +156,9 @@ def test_a_write_that_fails_halfway_leaves_the_old_file(problem, monkeypatch):
         (str, "no/out.pt2", "No such file"),
         (os.mkdir, "out", "Is a directory"),
         (os.mkfifo, "out", "regular file"),
+        (lambda name: os.symlink(name, name), "out", "Too many levels of symbolic links"),
+        (lambda name: os.chmod(name, 0o444), "fused.pt2", "it is read-only"),
+        (str, "model.pt2/out", "Not a directory"),
     ],
 )
 def test_an_output_that_cannot_be_written(problem, make, output, cause):
@@ -182,6 +186,12 @@ BAD_FILES = {
     "gemm_epilogue.nine; upgrade fusepass": lambda: edited(
         "fused.pt2", b"epilogue.default", b"epilogue.nine"
     ),
+    "is a column, and must flatten to": lambda: edited("fused.pt2", b"s0: row", b"s0: column"),
+    "reads 2 side inputs, but got 1": lambda: edited("fused.pt2", b"s0: row", b"s0: row; s1: row"),
+    "needs gated_epilogue": lambda: edited("fused.pt2", b"gelu(t0)", b"mul(t0, acc2)"),
+    "where needs a bool": lambda: edited("fused.pt2", b"gelu(t0)", b"where(t0, t0, t0)"),
+    "does not fit its results": lambda: edited("fused.pt2", b"store t1", b"store t0; store t1"),
+    "fit its results": lambda: edited("fused.pt2", b"store t1", b"colsum t1"),
     "mine.gelu.default; pass --import": lambda: edited("model.pt2", b"aten.gelu", b"mine.gelu"),
 }
 
@@ -210,6 +220,29 @@ def test_import_defines_a_custom_op(data, problem, monkeypatch):
     assert "cannot import no_ops" in problem("explain bad.pt2 --import no_ops")
 
 
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [("1 +", "invalid syntax"), ("1 / 0", "division by zero"), ("exit('no card')", "no card")],
+)
+def test_a_module_that_fails_when_it_is_imported(problem, monkeypatch, code, cause):
+    Path("failing.py").write_text(code.replace("exit", "raise SystemExit"))
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    assert f"cannot import failing: {cause}" in problem("explain model.pt2 --import failing")
+
+
+def test_a_long_cause_ends_with_a_whole_word():
+    assert console.first_line(ValueError("several-words " * 99)).endswith(" several-words ...")
+
+
+def test_control_characters_are_printed_as_escapes(run, problem):
+    save(torch.nn.Sequential(collections.OrderedDict({"a\x1bc": mlp()})), torch.ones(4, 16))
+    out = run("explain other.pt2").out + run("verify other.pt2 --backward").out
+    assert "\x1b" not in out and r"a\x1bc.0 " in out and r"grad of a\x1bc.0.weight" in out
+    assert r"cannot read a\x1b.pt2" in problem("explain a\x1b.pt2")
+    assert r"cannot import a\x1b" in problem("explain model.pt2 --import a\x1b")
+
+
 def test_an_unexpected_error_is_not_a_failed_check(run, monkeypatch):
     monkeypatch.setattr(fusepass.api, "explain", lambda program: 1 / 0)
     assert "ZeroDivisionError" in run("explain model.pt2", code=3).err
@@ -230,11 +263,25 @@ def test_verify_checks_outputs_and_gradients(data, file):
     assert all(row["fused_error"] <= row["allowed"] for row in errors)
 
 
+def test_verify_checks_the_rewrite_of_a_fused_file_only_given_the_original(run, data, problem):
+    edited("fused.pt2", b"gelu(", b"gelu_tanh(")
+    assert "checks only the kernels" in run("verify bad.pt2").out
+    assert data("verify bad.pt2 --original bad.pt2")["only_kernels"]
+    assert "results differ: output" in run("verify bad.pt2 --original model.pt2", code=1).err
+    for command in ("verify model.pt2", "verify fused.pt2 --original model.pt2 --backward"):
+        assert not data(command)["only_kernels"]
+    save(mlp(hidden=8), torch.ones(4, 8))
+    assert "other.pt2 does not run on these inputs" in problem("verify fused.pt2 --original other.pt2")
+
+
 def test_verify_fails_on_a_wrong_kernel(run, data, monkeypatch):
     monkeypatch.setattr(launch, "_plans", {})
     monkeypatch.setattr(launch, "_plan_gemm", lambda a, b, *_: (lambda a, b, *_: (a @ b,), None))
     out, err = run("verify model.pt2 --write-golden golden", code=1)
-    assert "too far from float64" in out and err == "fusepass: fused and unfused results differ: output\n"
+    assert (
+        "too far from float64" in out
+        and err == "fusepass: fused and unfused results differ: output, node 0\n"
+    )
     assert not Path("golden").exists()
     assert not data("verify model.pt2", code=1)["ok"]
     assert data("verify model.pt2 --atol 100 --rtol 0")["ok"]
@@ -246,6 +293,7 @@ def test_verify_fails_on_a_wrong_kernel(run, data, monkeypatch):
         ([np.ones((4, 15))], "does not run on these inputs"),
         ([np.ones((4, 16))] * 2, "one .npy file for each of input, and got 2"),
         ([np.ones((4, 16), np.complex64)], "holds complex64, and the program has float32"),
+        ([np.full((4, 16), -1e40)], "holds -1e+40, too large for the program's float32"),
         ([np.array([None])], "cannot read 0.npy as a .npy file"),
     ],
 )
@@ -253,6 +301,36 @@ def test_inputs_that_do_not_fit(problem, arrays, cause):
     for number, array in enumerate(arrays):
         np.save(f"{number}.npy", array)
     assert cause in problem("verify model.pt2 --inputs " + " ".join(f"{n}.npy" for n in range(len(arrays))))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(b"}", b" "), (b"'<f8'", b"'<,8'"), (b"(4, 16), }" + b" " * 12, b"(4, 16" + b"0" * 12 + b"), }")],
+)
+def test_a_damaged_header(problem, old, new):
+    np.save("x.npy", np.ones((4, 16)))
+    Path("x.npy").write_bytes(Path("x.npy").read_bytes().replace(old, new))
+    assert "cannot read x.npy as a .npy file" in problem("verify model.pt2 --inputs x.npy")
+
+
+def test_inputs_that_leave_nothing_to_compare(run, problem):
+    np.save("x.npy", np.full((4, 16), np.nan))
+    assert "nothing can be compared" in run("verify model.pt2 --inputs x.npy", code=1).err
+    np.save("x.npy", np.ones((0, 16)))
+    assert "nothing can be compared" in problem("verify model.pt2 --inputs x.npy")
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["contiguous example", "transposed example"])
+def test_the_order_of_dimensions_and_bytes_in_a_file_changes_nothing(run, transposed):
+    def model(x):
+        return torch.relu((x.T if transposed else x).view(8, 8) @ torch.eye(8))
+
+    x = torch.randn(16, 4).T if transposed else torch.randn(4, 16)
+    save(model, x)
+    for index, (dtype, order) in enumerate([("<f4", "C"), ("<f4", "F"), (">f4", "C"), (">f8", "F")]):
+        np.save("x.npy", x.numpy().astype(dtype, order))
+        run(f"verify other.pt2 --inputs x.npy --write-golden {index}")
+        assert np.load(f"{index}/output_0.npy").tolist() == model(x).tolist()
 
 
 def test_given_inputs_stand_in_for_missing_ones(run, problem):
@@ -273,6 +351,13 @@ def test_given_inputs_stand_in_for_missing_ones(run, problem):
         ("--golden nowhere", "not a folder of golden files"),
         ("--golden .", "has 0 input files, and the program needs 1"),
         ("--write-golden .", "not an empty folder"),
+        (f"--write-golden {'x' * 300}", "File name too long"),
+        (f"--golden {'x' * 300}", "not a folder of golden files"),
+        ("--original nowhere.pt2", "cannot read nowhere.pt2: No such file"),
+        ("--atol=-1 --rtol 0", "--atol: expected a number of at least 0"),
+        ("--import ./ops.py", "expected the name of a module on PYTHONPATH"),
+        ("--import .ops", "expected the name of a module on PYTHONPATH"),
+        ("--fast", "unrecognized arguments: --fast; see fusepass --help"),
     ],
 )
 def test_options_that_do_not_fit(problem, options, cause):
@@ -311,6 +396,15 @@ def test_golden_files_hold_bfloat16_exactly_and_keep_the_structure(run, data):
     }
     assert np.load("golden/output_0.npy").tolist() == model(x, 2, **kwargs)["y"].tolist()
     assert [row["problem"] for row in data("verify other.pt2 --golden golden")["golden"]] == [None, None]
+
+
+def test_golden_files_catch_one_wrong_row(run):
+    save(mlp(dtype=torch.bfloat16), torch.randn(8192, 16).bfloat16())
+    run("verify other.pt2 --write-golden golden")
+    stored = np.load("golden/output_0.npy")
+    stored[-1] = 0
+    np.save("golden/output_0.npy", stored)
+    assert "differ from the golden files: output" in run("verify other.pt2 --golden golden", code=1).err
 
 
 def test_golden_files_catch_other_weights(run, data):

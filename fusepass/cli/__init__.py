@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import sys
 import traceback
 from collections.abc import Sequence
 
-from fusepass.cli.console import Problem
+from fusepass.cli.console import Problem, complain, show
 from fusepass.cli.parser import build_parser
 
 __all__ = ["main"]
@@ -16,11 +15,11 @@ OK, CHECK_FAILED, UNUSABLE, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = build_parser().parse_args(argv)
     try:
+        options = build_parser().parse_args(argv)
         result = options.run(options)
     except Problem as problem:
-        print(f"fusepass: {problem}", file=sys.stderr)
+        complain(problem)
         return UNUSABLE
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -30,9 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return CRASHED
     if isinstance(result, int):  # the demo prints as it goes
         return result
-    print(_as_json({"ok": not result.failure} | result.data) if options.json else result.text)
+    show(_as_json({"ok": not result.failure} | result.data) if options.json else result.text)
     if result.failure:
-        print(f"fusepass: {result.failure}", file=sys.stderr)
+        complain(result.failure)
     return CHECK_FAILED if result.failure else OK
 
 

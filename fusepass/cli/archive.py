@@ -16,11 +16,16 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
 
-from fusepass._torch import load_pt2
+from fusepass._torch import load_pt2, pytree
 from fusepass.cli.console import Problem, first_line, progress
 from fusepass.cli.outputs import written_whole
-from fusepass.epilogue.text import parse
+from fusepass.engine.nodes import arguments, val
+from fusepass.epilogue.bind import bind
+from fusepass.epilogue.text import EpilogueError, parse
+from fusepass.ops.gemm import overload_for
+from fusepass.programs import fused_nodes
 
 _MODEL = "models/model.json"
 _HOW = "fusepass reads what torch.export.save writes"
@@ -48,6 +53,8 @@ def read(path: Path) -> Archive:
             file.seek(0)
             with _quiet():
                 contents = load_pt2(file)
+            for node in fused_nodes(contents.exported_programs["model"]):
+                _check_fused(node)
     except Exception as error:  # a damaged archive can make PyTorch raise anything
         cause = first_line(error).rstrip(".")
         hint = "; pass --import with the module that registers it" if "not registered" in cause else ""
@@ -122,6 +129,20 @@ def _check_op(name: str) -> None:
         fixes = {"fusepass": "upgrade fusepass", "aten": "upgrade PyTorch"}
         fix = fixes.get(name.partition(".")[0], "pass --import with the module that defines it")
         raise Problem(f"it calls the unknown op {name}; {fix}") from None
+
+
+def _check_fused(node: Node) -> None:
+    """Loading runs no op, so it accepts an epilogue that does not fit its node."""
+    *operands, sides, text = arguments(node)
+    # In an autocast region the operands get one dtype only when the product runs.
+    a, b, *c = (val(each).to(val(operands[0]).dtype) for each in operands)
+    try:
+        bound = bind(parse(text), a, b, list(map(val, sides)), *c)
+    except EpilogueError as error:
+        raise Problem(f"the epilogue of {node.name} does not fit its arguments: {error}") from None
+    ranks = [len(shape) for shape, _ in bound.result_types((*a.shape[:-1], b.shape[-1]))]
+    if node.target is not overload_for(text) or ranks != [x.dim() for x in pytree.tree_leaves(val(node))]:
+        raise Problem(f"the epilogue of {node.name} does not fit its results")
 
 
 @contextlib.contextmanager

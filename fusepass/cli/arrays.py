@@ -23,14 +23,23 @@ def write_array(tensor: torch.Tensor, path: Path) -> None:
 
 
 def read_array(path: Path, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Contiguous, whatever the file's order of dimensions and bytes."""
     try:
         with path.open("rb") as file:
-            tensor = torch.from_numpy(np.lib.format.read_array(file, allow_pickle=False))
-    except (OSError, ValueError, TypeError) as error:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+        tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C", copy=False))
+    except Exception as error:  # a damaged header can make NumPy raise anything
         raise Problem(f"cannot read {path} as a .npy file: {first_line(error)}") from error
     if not _fits(tensor, dtype):
         raise Problem(f"{path} holds {short_dtype(tensor.dtype)}, and the program has {short_dtype(dtype)}")
-    return tensor.to(device, dtype)
+    rounded = tensor.to(dtype)
+    # float8 has no `isfinite`.
+    lost = tensor.isfinite() & ~(rounded.float() if dtype.itemsize == 1 else rounded).isfinite()
+    if lost.any():
+        raise Problem(
+            f"{path} holds {array[lost.numpy()][0]}, too large for the program's {short_dtype(dtype)}"
+        )
+    return rounded.to(device)
 
 
 def _fits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:

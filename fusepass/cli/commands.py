@@ -10,11 +10,9 @@ from fusepass import api
 from fusepass.cli import archive
 from fusepass.cli.console import Problem, Result, first_line, progress
 from fusepass.cli.outputs import written_whole
-from fusepass.engine.nodes import graph_modules
-from fusepass.ops.gemm import is_fused
 from fusepass.passes import fuse_module
 from fusepass.patterns import DEFAULT_PATTERNS
-from fusepass.programs import rewritten
+from fusepass.programs import fused_nodes, rewritten
 from fusepass.report import Report, summary
 
 
@@ -47,9 +45,7 @@ def fuse(options: Namespace) -> Result:
 
 def unfuse(options: Namespace) -> Result:
     program, extra_files = load(options)
-    count = sum(
-        is_fused(node) for _, each in graph_modules(program.graph_module) for node in each.graph.nodes
-    )
+    count = len(fused_nodes(program))
     with progress("unfusing"):
         plain = api.unfuse(program)
     archive.write(archive.Archive(plain, extra_files), options.output)
@@ -61,7 +57,7 @@ def load(options: Namespace) -> archive.Archive:
     for name in options.imports:
         try:
             importlib.import_module(name)
-        except ImportError as error:
+        except (Exception, SystemExit) as error:  # the module's own code runs
             raise Problem(f"cannot import {name}: {first_line(error)}") from error
     return archive.read(options.file)
 

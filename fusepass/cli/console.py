@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import textwrap
 import threading
 import time
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusepass.report import printable
 from fusepass.runtime.target import target_for
 
 # Seconds before the first line of progress, and between the later ones.
@@ -33,7 +35,16 @@ def first_line(error: BaseException) -> str:
         error = error.__cause__
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    line = str(error).strip().partition("\n")[0] or type(error).__name__
+    return textwrap.shorten(line, 300, placeholder=" ...", break_on_hyphens=False)
+
+
+def show(text: str) -> None:
+    print("\n".join(map(printable, text.split("\n"))))
+
+
+def complain(message: object) -> None:
+    print(f"fusepass: {printable(str(message))}", file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -44,7 +55,7 @@ def progress(work: str) -> Iterator[None]:
     def tell() -> None:
         wait = FIRST_PROGRESS
         while not done.wait(wait):
-            print(f"{work}... {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+            print(f"{printable(work)}... {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
             wait = NEXT_PROGRESS
 
     thread = threading.Thread(target=tell)

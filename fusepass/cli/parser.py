@@ -6,9 +6,10 @@ import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from fusepass.cli import bench, commands, verify
-from fusepass.cli.console import Result
+from fusepass.cli.console import Problem, Result
 
 _EPILOG = (
     "Exit codes: 0 done, 1 a check failed, 2 an unusable file or option, 3 an unexpected error. "
@@ -16,8 +17,13 @@ _EPILOG = (
 )
 
 
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Problem(f"{message}; see {self.prog} --help")
+
+
 def build_parser() -> ArgumentParser:
-    parser = ArgumentParser(
+    parser = _Parser(
         "fusepass", description="Fuses matmul + bias + activation in PyTorch graphs.", epilog=_EPILOG
     )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -48,6 +54,7 @@ def _common(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--import",
         dest="imports",
+        type=_module,
         action="append",
         default=[],
         metavar="MODULE",
@@ -90,6 +97,12 @@ def _verify(parser: ArgumentParser) -> None:
         help="run on this folder's inputs, and check against its outputs too",
     )
     parser.add_argument(
+        "--original",
+        type=Path,
+        metavar="PT2",
+        help="the program that FILE was fused from; without it, a fused FILE has only its kernels checked",
+    )
+    parser.add_argument(
         "--write-golden", type=Path, metavar="DIR", help="write the inputs and eager outputs to a new folder"
     )
     parser.add_argument("--backward", action="store_true", help="check the gradients too")
@@ -107,6 +120,12 @@ def number(text: str) -> float:
     if not 0 <= (value := float(text)) < math.inf:
         raise ArgumentTypeError(f"expected a number of at least 0, not {text!r}")
     return value
+
+
+def _module(text: str) -> str:
+    if "/" in text or text.endswith(".py") or not all(text.split(".")):
+        raise ArgumentTypeError(f"expected the name of a module on PYTHONPATH, such as ops, not {text!r}")
+    return text
 
 
 def _drawing(text: str) -> Path:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from fusepass.drawing.boxes import Box
 from fusepass.drawing.folding import Repeat
 from fusepass.drawing.sketch import Product
-from fusepass.report import Row, cells
+from fusepass.report import Row, cells, printable
 
 Kind = Literal["other", "product", "epilogue", "fused", "refused", "region", "repeat"]
 
@@ -52,7 +52,7 @@ def repeat_caption(repeat: Repeat, products: list[Product]) -> Caption:
 
 
 def _module(row: Row) -> list[str]:
-    return (row["module"] or "").split(".")
+    return printable(row["module"] or "").split(".")
 
 
 def _tail(name: str) -> str:
