@@ -52,7 +52,9 @@ def read(
     elif KIND == "column":
         x = tl.load(side.pointer + m * side.row_stride, m < M)[:, None]
     elif KIND == "labels":
-        x = tl.cast(tl.load(side.pointer + m * side.row_stride, m < M), n.dtype)[:, None] == n[None, :]
+        # In a chunk of the classes, a label that belongs to the next chunk may lie in the tile's overhang.
+        labels = tl.load(side.pointer + m * side.row_stride, m < M)
+        x = tl.cast(tl.where(labels < N, labels, -1), n.dtype)[:, None] == n[None, :]
     else:
         rows = m // side.group_rows if KIND == "groups" else m
         at = rows[:, None] * side.row_stride + n[None, :] * side.column_stride
