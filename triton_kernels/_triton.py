@@ -7,8 +7,10 @@ takes longer than eager's two ops together. `ready` does all that once and leave
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from types import SimpleNamespace
@@ -19,9 +21,6 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.nvidia import driver as nvidia
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
 from triton.runtime import _async_compile
 from triton.runtime.interpreter import InterpretedFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -29,17 +28,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from fusepass.triton_kernels.arguments import Grouped, Launch, Pointer, Strided, TensorMap
 from fusepass.triton_kernels.steps import INTERPRETED
 
-# Triton 3.9 renamed both copies, and left the old names as stubs that raise.
-tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-# The same memory under another shape. Triton 3.9 made it public.
-reinterpret = (
-    getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
-)
-
 # A plan serves every layer of its shape, and the caching allocator hands each the same addresses again.
 _MAPS_KEPT = 256
-_GLUON_DTYPES = {torch.float16: gl.float16, torch.bfloat16: gl.bfloat16, torch.uint8: gl.uint8}
 
 _loaded: dict[tuple[str, int], tuple[Any, int]] = {}
 _started: dict[str, Future[Any]] = {}
@@ -52,6 +42,21 @@ def is_tile_function(function: Any) -> bool:
         return False
     parameters = list(inspect.signature(function.fn).parameters.values())
     return bool(parameters) and all(each.default is not each.empty for each in parameters[1:])
+
+
+@functools.cache
+def has_gluon() -> bool:
+    """Whether this Triton has the experimental names that the Hopper kernel is written in."""
+    try:
+        importlib.import_module(f"{__package__}.hopper")
+    except (ImportError, AttributeError) as error:
+        warnings.warn(
+            f"fusepass's Hopper kernel does not work with Triton {triton.__version__}, "
+            f"so slower routes take its place: {error}",
+            stacklevel=2,
+        )
+        return False
+    return True
 
 
 def loop_bound(count: int) -> Any:
@@ -85,8 +90,9 @@ def _descriptor(kernel: Any, tensor_map: TensorMap, base: Any) -> Any:
     described = (base, [matrix.rows, matrix.columns], [matrix.row_stride, 1], block)
     if INTERPRETED or not kernel.is_gluon():
         return TensorDescriptor(*described)
-    layout = gl.NVMMASharedLayout.get_default_for(block, _GLUON_DTYPES[tensor_map.dtype])
-    return GluonDescriptor(*described, layout)
+    from fusepass.triton_kernels import _gluon  # no other kernel needs its names
+
+    return _gluon.descriptor(*described)
 
 
 def interpret(launch: Launch, tensors: Sequence[torch.Tensor]) -> None:
@@ -226,14 +232,12 @@ def _load(kernel: Any, types: list[str]) -> tuple[Any, int]:
     return _loaded[kernel.hash, device]
 
 
-# Triton 3.8 added a third parameter, which the NVIDIA backend ignores.
-_UNUSED = (None,) * (len(inspect.signature(nvidia.make_tensordesc_arg).parameters) - 2)
-
-
 def _encoder(tensor_map: TensorMap, metadata: dict[str, Any]) -> Callable[[int], Any]:
     matrix = tensor_map.matrix
     shape, strides = (matrix.rows, matrix.columns), (matrix.row_stride, 1)
     offset = tensor_map.start * matrix.dtype.itemsize
+    # Triton 3.8 added a third parameter, which the NVIDIA backend ignores.
+    unused = (None,) * (len(inspect.signature(nvidia.make_tensordesc_arg).parameters) - 2)
 
     @functools.lru_cache(maxsize=_MAPS_KEPT)  # a map is only numbers, so it cannot go stale
     def encode(address: int) -> Any:
@@ -241,6 +245,6 @@ def _encoder(tensor_map: TensorMap, metadata: dict[str, Any]) -> Callable[[int],
         described = SimpleNamespace(
             base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False
         )
-        return nvidia.make_tensordesc_arg(described, metadata, *_UNUSED)[0]
+        return nvidia.make_tensordesc_arg(described, metadata, *unused)[0]
 
     return encode

@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels import steps, tiles
-from fusepass.triton_kernels._triton import reinterpret, tma_load, tma_store
+from fusepass.triton_kernels._gluon import reinterpret, store_wait, tma_load, tma_store
 from fusepass.triton_kernels.arguments import Launch, TensorMap, epilogue_arguments, tma_arguments
 from fusepass.triton_kernels.cards import Card
 from fusepass.triton_kernels.routes import Route
@@ -46,7 +46,7 @@ class Staged(NamedTuple):
 
     loads: Any
     load_buffers: Any
-    loaded: Any  # the barrier that the loads signal
+    loaded: Any  # the barrier that the loads signal, if there are any
     stores: Any
     store_buffers: Any
 
@@ -130,7 +130,9 @@ def _staged(load_slots: gl.tuple, store_slots: gl.tuple, STAGING: gl.constexpr) 
             store_buffers += (load_buffers[slot],)
         else:
             store_buffers += (_buffers(store_slots[slot], STAGING.buffers),)
-    return Staged(loads, load_buffers, _barriers(1), stores, store_buffers)
+    # Triton would give the bytes of a barrier that nothing waits on to a buffer, which PTX leaves undefined.
+    loaded = _barriers(1) if len(STAGING.loads) > 0 else ()
+    return Staged(loads, load_buffers, loaded, stores, store_buffers)
 
 
 @gluon.jit
@@ -244,7 +246,7 @@ def _worker(
             row, column = tiles.offset(i, WIRING), tiles.offset(2 * j + h, WIRING)
             tiles.write_all(outputs, results, row, column, m, n + h * HALF_N, M, N, WIRING)
         lap += 1  # noqa: SIM113 (a kernel has no enumerate)
-    tma.store_wait(0)  # shared memory must outlive the copies that read it
+    store_wait(0)  # shared memory must outlive the copies that read it
 
 
 @gluon.jit
@@ -301,7 +303,7 @@ def _halves(x: gl.tensor, LAYOUT: gl.constexpr) -> gl.tuple:
 def _request(staged: Staged, row: gl.tensor, column: gl.tensor) -> None:
     """Starts the copies of the staged sides, for as many halves from `column` on as have buffers."""
     if len(staged.loads) > 0:
-        tma.store_wait(0)  # earlier results may still be leaving these buffers
+        store_wait(0)  # earlier results may still be leaving these buffers
         if len(staged.stores) == 0:
             hopper.fence_async_shared()  # puts the last tile's reads before the copies, as `_send` does
         SECOND: gl.constexpr = staged.loads[1].block_type.nbytes if len(staged.loads) > 1 else 0
@@ -380,7 +382,7 @@ def _send(
         buffer = staged.store_buffers[slot].index(H % staged.store_buffers[slot].shape[0])
         if slot >= STAGING.in_place:
             # Copies finish in order, and this many have started since the last one from this buffer.
-            tma.store_wait(len(staged.stores) * STAGING.buffers - 1)
+            store_wait(len(staged.stores) * STAGING.buffers - 1)
         buffer.store(packed[slot])
         hopper.fence_async_shared()
         tma_store(staged.stores[slot], [row, column], buffer)

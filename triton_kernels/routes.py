@@ -75,4 +75,7 @@ def _by_tma(problem: Problem) -> list[Route]:
     crosses = problem.height % TURNS.rows or (not problem.k_major and problem.depth % TURNS.depth)
     if problem.batch > 1 and crosses:
         return []
-    return [TURNS, SHORT_TURNS, *([WIDE] if problem.batch == problem.products == 1 else [])]
+    from fusepass.triton_kernels import _triton  # imports Triton
+
+    turns = [TURNS, SHORT_TURNS] if _triton.has_gluon() else []
+    return [*turns, *([WIDE] if problem.batch == problem.products == 1 else [])]

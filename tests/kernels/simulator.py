@@ -358,6 +358,7 @@ def simulate(launch, tensors, seed=0, program_type=Program):
             tiles=rebound(vars(tiles), **shared),
             **dict.fromkeys(["hopper", "mbarrier", "tma"], program),
             reinterpret=reinterpret,
+            store_wait=program.store_wait,
             tma_load=program.tma_load,
             tma_store=program.tma_store,
         )

@@ -18,7 +18,7 @@ from fusepass.epilogue.program import Epilogue, Output
 from fusepass.runtime.problem import Matrix
 from fusepass.triton_kernels import _triton, plans, pointwise, routes, sums
 from fusepass.triton_kernels.arguments import Pointer
-from tests.kernels import stub_card
+from tests.kernels import shared_memory, stub_card
 from tests.kernels.cases import A100, B200, BF16, CASES, F16, F32, H100, RTX3090, sketch
 
 SIZE = 8192, 3072, 768
@@ -41,6 +41,7 @@ def summary(launch):
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
         )
     assert (kernel.metadata.tmem_size or 0) <= 512  # the columns of Blackwell's tensor memory
+    assert not shared_memory.overlaps(kernel)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     stages = launch.arguments.get("STAGES") or launch.options.get("num_stages")
     return Compiled(kernel.asm["ptx"], kernel.metadata.shared, registers, stack, stages)

@@ -111,3 +111,23 @@ assert_right(launch.gemm(*call), *call)
 print(targets.fingerprint())
 """
     assert "interpreter=False" in python("-c", script, TRITON_INTERPRET="0").stdout
+
+
+WITHOUT_A_NAME = """
+import pytest, torch
+from triton.experimental.gluon.language.nvidia.hopper import tma
+for name in ("async_load", "async_copy_global_to_shared"):
+    vars(tma).pop(name, None)
+import fusepass
+from fusepass.triton_kernels import routes
+from tests.kernels.cases import BF16, H100, arguments, assert_right, sketch
+call = arguments("gelu", BF16, 8, 8, 8)
+assert_right([torch.ops.fusepass.gemm_epilogue(*call)], *call)
+with pytest.warns(UserWarning, match="Hopper kernel does not work with Triton .*async_copy_global_to_shared"):
+    able = routes.candidates(sketch("gelu", BF16, 8192, 3072, 768), H100)
+assert {route.kernel for route in able} == {"cublas", "portable", "wide"}
+"""
+
+
+def test_a_triton_without_one_of_gluons_names_loses_only_the_hopper_kernel():
+    python("-c", WITHOUT_A_NAME, TRITON_INTERPRET="1")
