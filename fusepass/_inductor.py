@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import os
 import sys
@@ -27,6 +28,8 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from torch._inductor.utils import get_donated_idxs
 from torch.fx import Graph, GraphModule, Node
+
+from fusepass._torch import in_memory
 
 __all__ = [
     "CustomGraphPass",
@@ -79,6 +82,28 @@ def _is_subgraph(node: Node) -> bool:
 def _donate_nothing() -> None:
     metadata: Any = torch._guards.TracingContext.get().fw_metadata
     metadata.bw_donated_idxs = []
+
+
+def resolving_gradients(compiled: Any, inputs: Sequence[Any]) -> Any:
+    """Autograd may only flag a gradient as negated or as zero, and generated code would read its memory."""
+    if not any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs):
+        return compiled
+
+    @functools.wraps(compiled)
+    def run(*args: Any) -> Any:
+        results = compiled(*args)
+        trained = (x for x in results if isinstance(x, torch.Tensor) and x.requires_grad)
+        for node in {(x if x._base is None else x._base).grad_fn for x in trained}:
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                node.register_prehook(_resolved)
+        return results
+
+    return run
+
+
+def _resolved(grads: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...] | None:
+    # Compiled autograd traces hooks, and cannot trace these flags.
+    return None if torch.compiler.is_compiling() else tuple(map(in_memory, grads))
 
 
 def replayed_counter() -> Counter[str]:

@@ -127,7 +127,8 @@ class Backend:
             _inductor.choose_triton_cache(on_card[0])  # also when a cached graph skips the pass
         if not _inductor.setting(settings.config, "post_grad_custom_pre_pass"):  # see `_with_fusion`
             fusion.run_early(module)
-        return _inductor.compile_fx(module, inputs, config_patches=_with_fusion(settings.config, fusion))
+        compiled = _inductor.compile_fx(module, inputs, config_patches=_with_fusion(settings.config, fusion))
+        return _inductor.resolving_gradients(compiled, inputs)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`, to free CUDA graphs and start the report afresh."""
