@@ -28,6 +28,7 @@ HigherOrderOperator = torch._ops.HigherOrderOperator
 FakeTensor = torch._subclasses.FakeTensor
 FakeTensorMode = torch._subclasses.FakeTensorMode
 KeySet = torch._C.DispatchKeySet
+is_fake = torch._subclasses.fake_tensor.is_fake  # also inside a wrapper
 
 SOFTMAX_BACKWARD: dict[str, Any] = {
     "softmax": torch._softmax_backward_data,
@@ -93,6 +94,18 @@ def is_transformed(tensors: Sequence[torch.Tensor]) -> bool:
 def was_written(tensor: torch.Tensor) -> bool:
     """Whether an in-place op may have changed this tensor, or one that shares its memory."""
     return tensor.is_inference() or tensor._version > 0
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def version_holder(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor that shares this one's count of writes, and does not keep its memory alive."""
+    with torch._C._DisableTorchDispatch():
+        holder = tensor.detach()
+        holder.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return holder
 
 
 def release_saved_tensors(ctx: Any) -> None:

@@ -169,6 +169,50 @@ def compare(case, words, dtype=torch.float64):
     return " ".join(map(word_of, results)), collectives.get_total_counts()
 
 
+def penalise(name, words):
+    """The gradients of a penalty on the gradients."""
+    wholes = randn(*CASES[name].shapes, dtype=torch.float64)
+    found = []
+    for tensors in (list(map(placed, wholes, words.split())), wholes):
+        loss = sum((y * y).sum() for y in fused(CASES[name].text, *tensors))
+        grads = torch.autograd.grad(loss, tensors, create_graph=True)
+        found.append(torch.autograd.grad(sum((grad * grad).sum() for grad in grads), tensors))
+    assert_close([x.full_tensor() for x in found[0]], found[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("row", "0R R1 R0"),
+        ("row", "1 0 R"),
+        ("linear", "1 0 R R R"),
+        ("gated", "0 R R"),
+        ("softmax", "R 1 0"),
+    ],
+)
+def test_second_derivatives(ranks, name, words):
+    ranks(penalise, name, words)
+
+
+def overwrite(which):
+    text = "v1; s0: tile; t0 = add(acc, s0); t1 = relu(t0); store t1"
+    leaves = list(map(placed, randn(*CASES["tile"].shapes, dtype=torch.float64), "0R0"))
+    tensors = dict(zip(("input", "weight", "residual"), (x * 1 for x in leaves), strict=True))
+    (tensors["result"],) = fused(text, *tensors.values())
+    wanted = torch.autograd.grad(tensors["result"].sum(), leaves, retain_graph=True)
+    tensors[which].mul_(1)
+    loss = tensors.pop("result").sum()
+    tensors.clear()
+    assert_close(*([x.full_tensor() for x in grads] for grads in (torch.autograd.grad(loss, leaves), wanted)))
+
+
+def test_overwriting_a_dtensor_is_an_error_only_if_the_backward_reads_it(ranks):
+    ranks(overwrite, "residual")
+    for which in ("input", "weight", "result"):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            ranks(overwrite, which)
+
+
 def sharded_loss(name, words):
     wholes = head_inputs("cpu", rows=(4, 6), classes=8)
     module = fusepass.fuse(export(LOSSES[name], *wholes)).graph_module

@@ -23,7 +23,7 @@ from fusepass.epilogue.evaluate import evaluate, flat_side, join
 from fusepass.epilogue.text import parse, to_text
 from fusepass.ops.gemm import LIBRARY, OVERLOADS, Tensors, as_returned, run_fused
 from fusepass.ops.placements import Argument, Call, Placements, Split, choose_split
-from fusepass.ops.shards import FromLocal, ToLocal
+from fusepass.ops.shards import Shards
 
 _cached_text = functools.lru_cache(maxsize=256)(to_text)
 
@@ -44,41 +44,42 @@ def on_shards(op: OpOverload, *args: Any) -> torch.Tensor | Tensors:
 
 def _run(split: Split, bound: Bound, operands: list[DTensor], sides: list[DTensor], text: str) -> Tensors:
     mesh, shape = operands[0].device_mesh, (*operands[0].shape[:-1], operands[1].shape[-1])
-    a, *weights = (_local(split, *each) for each in zip(operands, split.operands, strict=True))
+    shards = Shards()
+    a, *weights = (_local(shards, split, *each) for each in zip(operands, split.operands, strict=True))
     if "depth" in split.axes and split.call.addends is None:
-        parts = [FromLocal.apply(a @ weight, mesh, split.output("store"), shape) for weight in weights]
+        parts = [shards.from_local(a @ weight, mesh, split.output("store"), shape) for weight in weights]
         split = split.reduced
-        acc, *acc2 = (_local(split, part, split.output("store")) for part in parts)
-        results = evaluate(bound, acc, _local_sides(split, sides), *acc2)
+        acc, *acc2 = (_local(shards, split, part, split.output("store")) for part in parts)
+        results = evaluate(bound, acc, _local_sides(shards, split, sides), *acc2)
     else:
-        results = run_fused((a, *weights), _local_sides(split, sides), text)
+        results = run_fused((a, *weights), _local_sides(shards, split, sides), text)
     kinds = (bound.epilogue.outputs[each[0]].kind for each in bound.epilogue.results)
     return tuple(
-        FromLocal.apply(result, mesh, split.output(kind), size)
+        shards.from_local(result, mesh, split.output(kind), size)
         for result, kind, (size, _) in zip(results, kinds, bound.result_types(shape), strict=True)
     )
 
 
-def _local(split: Split, x: DTensor, placements: Placements) -> torch.Tensor:
-    return ToLocal.apply(x, placements, split.gradient(placements))
+def _local(shards: Shards, split: Split, x: DTensor, placements: Placements) -> torch.Tensor:
+    return shards.to_local(x, placements, split.gradient(placements))
 
 
-def _local_sides(split: Split, sides: list[DTensor]) -> list[torch.Tensor]:
+def _local_sides(shards: Shards, split: Split, sides: list[DTensor]) -> list[torch.Tensor]:
     if None in split.sides:
         call = split.call
-        sides = [x if split.sides[at] else _like_rows(call, at, x) for at, x in enumerate(sides)]
+        sides = [x if split.sides[at] else _like_rows(shards, call, at, x) for at, x in enumerate(sides)]
         split = Split(dataclasses.replace(call, sides=_described(sides)), split.axes)
-    return [_local(split, *each) for each in zip(sides, filter(None, split.sides), strict=True)]
+    return [_local(shards, split, *each) for each in zip(sides, filter(None, split.sides), strict=True)]
 
 
-def _like_rows(call: Call, index: int, side: DTensor) -> DTensor:
+def _like_rows(shards: Shards, call: Call, index: int, side: DTensor) -> DTensor:
     """A side input gathered, and given the leading shape of `a`, after which it shards as `a` does."""
     mesh, shape = side.device_mesh, (*call.leading, side.shape[-1])
     everywhere = (Replicate(),) * mesh.ndim
-    whole = ToLocal.apply(side, everywhere, everywhere)
+    whole = shards.to_local(side, everywhere, everywhere)
     kind = call.epilogue.sides[index]
     flat = flat_side(kind, whole, math.prod(call.leading), side.shape[-1]) if kind == "groups" else whole
-    return FromLocal.apply(flat.reshape(shape), mesh, everywhere, shape)
+    return shards.from_local(flat.reshape(shape), mesh, everywhere, shape)
 
 
 def _on_mesh(op: OpOverload, x: torch.Tensor, mesh: DeviceMesh) -> DTensor:
