@@ -36,9 +36,8 @@ class ReplacementAhead(Replacement):
 
     def _emit_results(self, a: Node, weights: Sequence[Node], sides: list[Node], emit: Emit) -> list[Node]:
         factors, vals = self._ending.emit_factors(a, self._sizes, emit), self._vals(val(a))
-        call = emit(
-            LOSS, a, *weights, sides, factors, to_text(self.epilogue), val=[*vals, vals[0].new_empty(())]
-        )
+        counted, text = self._ending.emit_counted(a, self._sizes, emit), to_text(self.epilogue)
+        call = emit(LOSS, a, *weights, sides, factors, counted, text, val=[*vals, vals[0].new_empty(())])
         *columns, zero = emit_items(call, emit)
         (loss,) = self._ending.emit_results(columns, self._sizes, emit)
         zero = emit(torch.ops.aten.type_as.default, zero, loss, val=val(loss).clone())

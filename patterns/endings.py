@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -115,7 +115,10 @@ class LossEnding(Ending):
         return len(self._readers) == 1 and self._readers[0][0].derivatives is not None
 
     def emit_factors(self, a: Node, sizes: Sizes, emit: Emit) -> list[Node | None]:
-        """For each output, the loss's derivative by it; for the sum of exponentials, by its logarithm."""
+        """For each output, the loss's derivative by it; for the sum of exponentials, by its logarithm.
+
+        The maximum has none. If the loss drops rows, it gets the mask of the others.
+        """
         ((loss, _),), (reductions,) = self._readers, self._reductions
         inputs = [self._matrix, *filter(None, (loss.labels, loss.weight))]
 
@@ -129,7 +132,22 @@ class LossEnding(Ending):
             for name, output in reductions.items()
             if name not in ("maximum", "share")
         }
+        if self._moves:
+            read = self._by_label(lambda labels: torch.ones_like(labels, dtype=torch.bool), a, sizes, emit)
+            columns[reductions["maximum"]] = read
         return [columns.get(output) for output in self.outputs]
+
+    def emit_counted(self, a: Node, sizes: Sizes, emit: Emit) -> Node:
+        """The mask of the product's rows whose label is not ignored."""
+        ignored = self._readers[0][0].ignored
+        assert ignored is not None
+        return self._by_label(lambda labels: _as_int64(labels) != ignored, a, sizes, emit)
+
+    def _by_label(self, function: Callable[[Tensor], Tensor], a: Node, sizes: Sizes, emit: Emit) -> Node:
+        labels = self._readers[0][0].labels
+        assert labels is not None
+        column = self._traced(lambda x: function(x).reshape(-1, 1), [labels], emit)
+        return self._for_all_rows(column, a, sizes, emit)
 
     def emit_results(self, columns: Sequence[Node], sizes: Sizes, emit: Emit) -> list[Node]:
         # Rows are dropped before any arithmetic, or a NaN in one of them would reach the gradients.
@@ -153,11 +171,10 @@ class LossEnding(Ending):
         classes = self._classes(matrix)
         vectors = {name: tensor.reshape(-1) for name, tensor in given.items()}
         result = loss.finish(_rows(loss, loss.normalises or bool(logits.softmax), classes, **vectors))
-        return (
-            result.type_as(matrix)
-            if self._follows_weight(loss, matrix)
-            else result.to(val(loss.result).dtype)
-        )
+        if self._region.context.compiled or not self._follows_weight(loss, matrix):
+            return result.to(val(loss.result).dtype)
+        # Autocast makes `prod` fp32 on every device, as it does a loss. An empty one launches nothing.
+        return result.type_as(matrix.new_empty((0, 1)).prod(1))
 
     @property
     def _matrix(self) -> Node:
@@ -167,7 +184,7 @@ class LossEnding(Ending):
         return matrix.shape[-2 if self._region.products[self._region.root].transposed else -1]
 
     def _follows_weight(self, loss: Loss, matrix: Tensor) -> bool:
-        """Where no cast fixes its dtype, a loss follows `.half()`, and stays fp32 under autocast."""
+        """Where no cast fixes its dtype, a loss follows `.half()`, and is fp32 under autocast."""
         is_cast = any(map(_names_dtype, (*self._region.members, *self.nodes)))
         return val(loss.result).dtype == matrix.dtype and not is_cast
 

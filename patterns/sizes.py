@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from fusepass._torch import size_key
 from fusepass.engine.nodes import shape, val
@@ -36,4 +39,17 @@ class Sizes:
         if size in self._dims:
             node, dim = self._dims[size]
             return emit(aten.sym_size.int, node, dim, val=val(node).shape[dim])
+        if size not in self._numbers and self._follows_from_dims(size):  # an empty tensor cannot tell a -1
+            op = operator.add if size.is_Add else operator.mul
+            terms = (self.emit(_key(term), emit) for term in size.args)
+            return functools.reduce(lambda *pair: emit(op, *pair, val=op(*map_arg(pair, val))), terms)
         return self._numbers.get(size, -1)
+
+    def _follows_from_dims(self, size: Any) -> bool:
+        if isinstance(size, int) or size in self._dims:
+            return True
+        return (size.is_Add or size.is_Mul) and all(self._follows_from_dims(_key(term)) for term in size.args)
+
+
+def _key(term: Any) -> Any:
+    return int(term) if term.is_Integer else term

@@ -13,7 +13,7 @@ from fusepass.ops.ahead import WITH_GRADS
 from fusepass.runtime import chunks, row_chunks
 from fusepass.testing import Recorder, assert_node_counts, verify
 from tests.heads import CLASSES, LOSSES, assert_same_step, head_inputs, plain_loss, saved_tensors
-from tests.helpers import ALWAYS, FUSED, check
+from tests.helpers import ALWAYS, FUSED, check, export
 from tests.kernels.test_heads import TEXTS
 
 ROWS = (4, 10)
@@ -71,6 +71,74 @@ def test_every_label_ignored(device):
     recorder = Recorder()
     assert_same_step(
         torch.compile(plain_loss, backend=recorder), plain_loss, (x, w, b, y * 0 - 100), equal_nan=True
+    )
+    assert_node_counts(recorder, AHEAD)
+
+
+def masked_classes(x, w, b, y):
+    logits = F.linear(x, w, b).masked_fill(torch.arange(CLASSES, device=x.device) > 30, -torch.inf)
+    return F.cross_entropy(logits.flatten(0, 1), y.flatten())
+
+
+def scaled_rows(x, w, b, y, scale, temperature):
+    return F.cross_entropy((F.linear(x, w, b) * scale / temperature).flatten(0, 1), y.flatten())
+
+
+UPSTREAM = {
+    "summed": (with_options(reduction="sum"), []),
+    "weighted and smoothed": (with_options(label_smoothing=0.1), [(CLASSES,)]),
+    "a class of no weight": (with_options(reduction="sum"), [(CLASSES,)]),
+    "shifted": (LOSSES["shifted logits"], []),
+    "masked classes": (masked_classes, []),
+    "scaled rows": (scaled_rows, [(*ROWS, 1), ()]),
+}
+
+
+@pytest.mark.parametrize("ahead", [True, False], ids=["ahead", "repeated"])
+@pytest.mark.parametrize("name", UPSTREAM)
+def test_an_upstream_gradient_of_zero_inf_or_nan(name, ahead, device, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # no kernel takes part in the scaling
+    (model, shapes), (*floats, y) = UPSTREAM[name], inputs(device)
+    extra = [
+        torch.rand(shape, device=device).add(0.5).requires_grad_(name == "scaled rows") for shape in shapes
+    ]
+    y, leaves = y % 30, [x for x in (*floats, *extra) if x.requires_grad]
+    if name == "a class of no weight":
+        extra[0][y[0, 0]] = 0
+    recorder = Recorder()
+    fused = (
+        torch.compile(model, backend=recorder)
+        if ahead
+        else fusepass.fuse(export(model, *floats, y, *extra)).module()
+    )
+    for ignored in (y >= 0, y % 3 == 1):
+        losses = [run(*floats, y.masked_fill(ignored, -100), *extra) for run in (fused, model)]
+        for upstream in torch.tensor([0, torch.inf, -torch.inf, torch.nan], device=device):
+            got, wanted = (torch.autograd.grad(loss, leaves, upstream, retain_graph=True) for loss in losses)
+            # Whether a sum of infinities is NaN depends on the signs of terms that are no longer there.
+            wanted = [x.masked_fill(x.isinf(), torch.nan) for x in wanted] if ahead else wanted
+            torch.testing.assert_close(got, wanted, atol=0, rtol=0, equal_nan=True)
+    assert_node_counts(*((recorder, AHEAD) if ahead else (fused, {FUSED: 1})))
+
+
+def test_a_summed_loss_over_a_count_of_zero_through_inductor(device):
+    def model(x, w, b, y):
+        count = (y >= 0).sum()
+        return torch.where(count > 0, with_options(reduction="sum")(x, w, b, y) / count, 0.0)
+
+    *floats, y = inputs(device)
+    compiled = torch.compile(model, backend="fusepass", options=ALWAYS)
+    assert_same_step(compiled, model, (*floats, torch.full_like(y, -100)), atol=0, rtol=0)
+    assert fusepass.backend_report()[0]["fused"].endswith("cross_entropy+cross_entropy_grad")
+
+
+@pytest.mark.parametrize("name", ["plain", "shifted logits"])
+def test_nan_in_a_row_whose_label_is_ignored_spreads_as_in_eager(name, device):
+    x, w, b, y = inputs(device)
+    x.detach()[0, 0], x.detach()[1, -1], y[0], y[1, -1] = torch.nan, torch.nan, -100, -100
+    recorder = Recorder()
+    assert_same_step(
+        torch.compile(LOSSES[name], backend=recorder), LOSSES[name], (x, w, b, y), equal_nan=True
     )
     assert_node_counts(recorder, AHEAD)
 
@@ -198,7 +266,7 @@ def test_only_the_gradients_are_saved_and_the_products_are_three(monkeypatch):
     assert_same_step(compiled, plain_loss, (*floats, y))
     with saved_tensors() as saved, torch.profiler.profile(with_flops=True, record_shapes=True) as profile:
         compiled(*floats, y).backward()
-    assert sorted(x.numel() for x in saved) == sorted(x.numel() for x in floats)
+    assert sorted(x.numel() for x in saved) == sorted(x.numel() for x in (*floats, y))  # a flag for each row
     products = [each for each in profile.events() if each.name in ("aten::mm", "aten::addmm_")]
     shapes = [[shape for shape in each.input_shapes if shape][-2:] for each in products]
     assert sum(m * k * n for (m, k), (_, n) in shapes) == 3 * 256 * 16 * 600

@@ -6,10 +6,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
 
 import fusepass
 from fusepass.testing import assert_node_counts, verify
-from tests.heads import CLASSES, LOSSES, NO_LOSS_LEFT, head_inputs, plain_loss, saved_tensors
+from tests.heads import (
+    CLASSES,
+    LOSSES,
+    NO_LOSS_LEFT,
+    assert_same_step,
+    head_inputs,
+    plain_loss,
+    saved_tensors,
+)
 from tests.helpers import FUSED, ROUTES, check, epilogues, export, randn
 
 
@@ -242,6 +251,39 @@ def test_dtype_follows_half_and_autocast(name, device):
     torch.testing.assert_close(fused(*halves, y)[0], LOSSES[name](*halves, y), rtol=2e-2, atol=0)
     with torch.autocast(device, torch.bfloat16):
         torch.testing.assert_close(fused(*floats, y)[0], LOSSES[name](*floats, y), rtol=2e-2, atol=0)
+        torch.testing.assert_close(fused(*halves, y)[0], LOSSES[name](*halves, y), rtol=2e-2, atol=0)
+
+
+@pytest.mark.parametrize("name", ["plain", "logits returned", "transposed", "transposed and shifted"])
+def test_an_empty_batch(name, device):
+    model = {
+        **LOSSES,
+        "transposed": lambda x, w, b, y: F.cross_entropy(F.linear(x, w, b).transpose(1, 2), y),
+        "transposed and shifted": lambda x, w, b, y: F.cross_entropy(
+            F.linear(x, w, b)[:, :-1].transpose(1, 2), y[:, 1:], reduction="sum"
+        ),
+    }[name]
+    rows = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+    program = export(model, *head_inputs(device), dynamic_shapes=((rows, None, None, rows),))
+    fused, args = fusepass.fuse(program), head_inputs(device, rows=(0, 5))
+    assert_node_counts(fused, {FUSED: 1, **NO_LOSS_LEFT})
+    for each in (fused, fusepass.unfuse(fused)):
+        losses = [pytree.tree_leaves(run(*args))[0] for run in (each.module(), model)]
+        torch.testing.assert_close(*losses, equal_nan=True)
+        torch.testing.assert_close(*(torch.autograd.grad(loss, args[:3]) for loss in losses))
+
+
+def test_a_side_input_that_was_made_in_inference_mode(device):
+    def model(x, w, b, y, offset):
+        return F.cross_entropy(F.linear(x, w, b) + offset, y)
+
+    args, offset = head_inputs(device, rows=(6,)), torch.randn(6, CLASSES, device=device)
+    fused = fusepass.fuse(export(model, *args, offset))
+    assert_node_counts(fused, {"matmul+bias+residual+cross_entropy": 1})
+    with torch.inference_mode():
+        x, w, b, offset = (each.clone() for each in (*args[:3], offset))
+    assert_same_step(fused.module(), model, (*args[:2], b, args[3], offset))
+    assert_same_step(fused.module(), model, (x, w, *args[2:], offset))
 
 
 def test_derivatives(device):
@@ -252,8 +294,6 @@ def test_derivatives(device):
     loss = fused(x, w, b, y)
     first, second = (torch.autograd.grad(loss, (x, w, b), retain_graph=True) for _ in range(2))
     assert all(map(torch.equal, first, second))
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(loss, x, create_graph=True)
 
 
 def test_inputs_that_eager_does_not_keep_may_be_overwritten(device):

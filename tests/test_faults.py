@@ -265,11 +265,11 @@ def test_backward_writes_to_nothing_that_it_was_given(fused):
     assert_all(upstream, 1)
 
 
-def test_double_backward_is_a_clear_error(fused):
+def test_double_backward(fused):
     x = zeros(1, 1, requires_grad=True)
     y = fused(lambda *args: F.gelu(linear(*args)), x, ones(1, 1), zeros(1))
-    with pytest.raises(RuntimeError, match=r"no second derivative.*fusepass.unfuse"):
-        torch.autograd.grad(y.sum(), x, create_graph=True)
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    assert torch.autograd.grad(slope.sum(), x)[0].item() == pytest.approx(0.797885)
 
 
 def test_torch_func_and_forward_mode(device):

@@ -142,10 +142,20 @@ def test_a_lazy_gradient(text, eager, loss, device):
     torch.testing.assert_close(*(torch.autograd.grad(loss(y), (a, b)) for y in results))
 
 
+def test_a_lazy_gradient_into_a_compiled_backward(device):
+    def model(a, b):
+        return (a @ b).sin()
+
+    args, upstream = randn((4, 8), (8, 8), device=device), torch._neg_view(torch.randn(4, 8, device=device))
+    runs = torch.compile(model, backend="fusepass"), model
+    torch.testing.assert_close(*(torch.autograd.grad(run(*args), args, upstream) for run in runs))
+    torch.testing.assert_close(*(torch.autograd.grad(run(*args).sgn().sum(), args) for run in runs))
+
+
 def test_lazily_negated_operands_and_factors(device):
     a, b, factors = randn((4, 8), (8, 8), (4, 1), device=device)
     negated = [torch.complex(x, x).conj().imag for x in (a, factors.detach())]
     assert all(x.is_neg() for x in negated)
-    fused = LOSS(negated[0], b, [], negated[1:], "v2; t0 = tanh(acc); rowsum t0")[-1]
+    fused = LOSS(negated[0], b, [], negated[1:], factors != 0, "v2; t0 = tanh(acc); rowsum t0")[-1]
     losses = fused, ((-a @ b).tanh() * -factors).sum()
     torch.testing.assert_close(*(torch.autograd.grad(loss, (a, b)) for loss in losses))

@@ -203,3 +203,16 @@ def test_backend_and_unfuse(device):
         grads = [torch.autograd.grad(each, args, grad) for each in (got, wanted)]
         torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
     assert fusepass.backend_report()[0]["fused"] == "matmul+bias+log_softmax"
+
+
+@pytest.mark.parametrize(
+    ("steps", "dtype"), [("softmax acc", torch.float32), ("t0 = to_f16(acc); log_softmax t0", torch.float16)]
+)
+def test_cudas_autocast_gives_fp32_unless_a_dtype_was_named(steps, dtype):
+    with torch._subclasses.FakeTensorMode():
+        a = torch.empty(8, 8, device="cuda")
+        torch.set_autocast_enabled("cuda", True)  # `torch.autocast` would ask for a card
+        try:
+            assert torch.ops.fusepass.gemm_epilogue(a, a, [], f"v2; {steps}").dtype == dtype
+        finally:
+            torch.set_autocast_enabled("cuda", False)

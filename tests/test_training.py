@@ -26,7 +26,8 @@ def fused_model(route, model, x):
     return torch.compile(model, backend=recorder), lambda: count_nodes(recorder.forward)[FUSED]
 
 
-def saved_bytes(run, x):
+def saved_bytes(run, x, parameters=()):
+    """Leaves out these parameters, which take their memory in any case."""
     saved = {}
 
     def pack(tensor):
@@ -35,7 +36,7 @@ def saved_bytes(run, x):
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         run(x)
-    return sum(saved.values())
+    return sum(saved[at] for at in saved.keys() - {each.data_ptr() for each in parameters})
 
 
 def save_products(ctx, op, *args, **kwargs):
@@ -74,7 +75,7 @@ def test_an_exported_module_saves_no_more_than_eager_and_can_be_checkpointed(act
     model, x = mlp(act(), device=device), torch.randn(32, 16, device=device, requires_grad=True)
     fused, count = fused_model("export", model, x)
     assert count() == 1
-    assert saved_bytes(fused, x) <= saved_bytes(model, x)
+    assert saved_bytes(fused, x, model.parameters()) <= saved_bytes(model, x, model.parameters())
     found = torch.autograd.grad(checkpoint(fused, x, use_reentrant=False).sum(), x)
     torch.testing.assert_close(found, torch.autograd.grad(model(x).sum(), x))
 

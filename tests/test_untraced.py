@@ -15,7 +15,7 @@ ROW_SUMS = "v2; t0 = tanh(acc); rowsum t0"
 CALLS = {
     "product": lambda a, b: GEMM(a, b, [], "v1; t0 = gelu(acc); store t0"),
     "repeated": lambda a, b: GEMM(a, b, [], ROW_SUMS),
-    "ahead": lambda a, b: LOSS(a, b, [], [a.new_ones(len(a), 1)], ROW_SUMS)[-1],
+    "ahead": lambda a, b: LOSS(a, b, [], [a.new_ones(len(a), 1)], a.new_ones(len(a), 1).bool(), ROW_SUMS)[-1],
 }
 
 

@@ -132,13 +132,22 @@ def _unless_flat(g: Expr, s: Expr) -> Expr:
     return where(call("eq", s, 0), 0, g * s)
 
 
+def _unless_flat_in_aten(g: torch.Tensor, s: torch.Tensor) -> torch.Tensor:
+    """The same values. A slope that only passes through 0 keeps its part in a second derivative."""
+    return torch.where((s == 0) & ~g.isfinite(), 0, g) * s
+
+
+_TIMES_SLOPE = Primitive(2, None, None, operator.mul)
+_UNLESS_FLAT = Primitive(2, _unless_flat_in_aten, None, _unless_flat)
+
+
 def _activation(
     name: str,
     aten: Callable[..., torch.Tensor] | None,
     formula: Callable[..., Expr] | None,
     slope: Callable[..., Expr],
     arity: int = 1,
-    gradient: Callable[[Expr, Expr], Expr] = operator.mul,
+    gradient: Primitive = _TIMES_SLOPE,
 ) -> None:
     """Arguments after the first are the activation's constants."""
 
@@ -148,7 +157,7 @@ def _activation(
     ACTIVATIONS.append(name)
     PRIMITIVES[name] = Primitive(arity, aten, derivative, formula, constants=arity - 1)
     PRIMITIVES[f"{name}_slope"] = Primitive(arity, None, None, slope, constants=arity - 1)
-    PRIMITIVES[f"{name}_grad"] = Primitive(2, None, None, gradient)
+    PRIMITIVES[f"{name}_grad"] = gradient
 
 
 def _normal_cdf(x: Expr) -> Expr:
@@ -204,8 +213,8 @@ _activation(
 _activation("quick_gelu", None, lambda x: x * sigmoid(1.702 * x), lambda x: _swish_slope(1.702 * x))
 _activation("silu", F.silu, lambda x: x * sigmoid(x), _swish_slope)
 _activation("mish", F.mish, lambda x: x * tanh(_softplus(x)), _mish_slope)
-_activation("hardswish", F.hardswish, _hardswish, _hardswish_slope, gradient=_unless_flat)
-_activation("squared_relu", None, lambda x: relu(x) * relu(x), lambda x: 2 * relu(x), gradient=_unless_flat)
+_activation("hardswish", F.hardswish, _hardswish, _hardswish_slope, gradient=_UNLESS_FLAT)
+_activation("squared_relu", None, lambda x: relu(x) * relu(x), lambda x: 2 * relu(x), gradient=_UNLESS_FLAT)
 _activation(
     "leaky_relu",
     None,
@@ -222,7 +231,7 @@ _activation("tanh", torch.tanh, None, lambda x: 1 - tanh(x) * tanh(x))
 # `derivative` differentiates the first itself, because that takes differentiating its result.
 NAMED = ("activation", "slope", "grad")
 PRIMITIVES["activation"] = PRIMITIVES["slope"] = Primitive(2, None, None, lambda value, x: value)
-PRIMITIVES["grad"] = Primitive(2, None, None, _unless_flat)
+PRIMITIVES["grad"] = _UNLESS_FLAT
 
 
 def full_name(step: Expr) -> str:

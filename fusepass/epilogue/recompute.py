@@ -35,12 +35,15 @@ def plan_recompute(
     given: tuple[bool, ...],
     dtype: torch.dtype,
     logarithmic: bool = False,
+    differentiable: bool = False,
 ) -> Recompute:
     """`wanted` is for the product and then each side input; `given` says which outputs have a gradient.
 
-    With `logarithmic`, the gradient that comes with a `rowsumexp` is that of its logarithm.
+    With `logarithmic`, the gradient that comes with a `rowsumexp` is that of its logarithm, and in the
+    place of the `rowmax`'s may come a mask of the rows that are read. With `differentiable`, the result's own
+    derivative is right too.
     """
-    grads = gradients(_seeds(forward, given, logarithmic), [ACC, *forward.side_kinds])
+    grads = gradients(_seeds(forward, given, logarithmic, differentiable), [ACC, *forward.side_kinds])
     if dtype in CAST_TO:  # if only 16-bit results have a gradient, a side input's could overflow otherwise
         casts = [CAST_TO[dtype], *["to_f32"] * len(forward.sides)]
         grads = [grad and call(cast, grad) for cast, grad in zip(casts, grads, strict=True)]
@@ -61,18 +64,22 @@ def plan_recompute(
     return Recompute(epilogue, sources, tuple(results))
 
 
-def _seeds(forward: Epilogue, given: tuple[bool, ...], logarithmic: bool) -> Iterator[tuple[Expr, Expr]]:
+def _seeds(
+    forward: Epilogue, given: tuple[bool, ...], logarithmic: bool, differentiable: bool
+) -> Iterator[tuple[Expr, Expr]]:
     for index, (kind, value) in enumerate(forward.outputs):
         if not given[index] or kind == "rowmax":
             continue
         grad = leaf(Source("grad", index))
         if kind == "rowsumexp" and logarithmic:
-            grad = where(call("eq", grad, 0), 0, grad / leaf(Source("output", index)))
+            # As in eager, a NaN in a row spreads even if its label is ignored, but not if a slice drops it.
+            grad = grad / leaf(Source("output", index))
+            grad = where(leaf(Source("grad", index - 1)), grad, 0) if given[index - 1] else grad
         if kind == "rowsumexp":
             shifted = value - leaf(Source("output", index - 1))
             # Unlike `minimum` this drops a NaN. A row that has one and counts has it in its gradient already,
-            # and a row that nothing read must get zeros.
-            grad = grad * exp(where(call("lt", shifted, 0), shifted, 0))
+            # and a row that nothing read must get zeros. A limit of 0 would flatten the slope at the maximum.
+            grad = grad * exp(where(call("lt", shifted, int(differentiable)), shifted, 0))
         if kind == "rowshifted":
             value = value * (forward.outputs[index - 2].value - leaf(Source("output", index - 2)))
         yield value, grad

@@ -1,10 +1,12 @@
 """Training a loss in three products, as unfused code does: its gradients are taken ahead, in the forward.
 
-    gemm_epilogue.loss(a, b, side, factors, epilogue)
+    gemm_epilogue.loss(a, b, side, factors, counted, epilogue)
     gemm_epilogue.with_grads(a, b, side, factors, wanted, epilogue)
 
 That takes a loss whose derivative by each row reduction is known beforehand, as a mean cross-entropy's is.
 `factors` holds those derivatives, a column or None for each result; for a `rowsumexp`, by its logarithm.
+A `rowmax` has none, and in its place may stand a mask of the rows that the loss reads. `counted` is the mask
+of those whose label is not ignored.
 
 Both ops return the epilogue's results, which have no gradient. `with_grads` goes on with the loss's gradients
 for the `wanted` ones of a, b and the side inputs. `loss` calls it, and ends with a zero that has those
@@ -13,6 +15,7 @@ gradients: add that to the loss.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,16 +23,19 @@ import torch
 
 from fusepass._torch import in_memory, untraced
 from fusepass.epilogue.bind import Bound, bind
+from fusepass.epilogue.derivative import gradients
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
+from fusepass.epilogue.expr import ACC, leaf, walk
+from fusepass.epilogue.primitives import expand
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.ops.differential import Differential, empty_gradients
 from fusepass.ops.gemm import LIBRARY, Tensors
-from fusepass.ops.gradients import Optionals, refuse_second_derivative
+from fusepass.ops.gradients import Optionals
 from fusepass.runtime import row_chunks
 
 _ARGUMENTS = "Tensor a, Tensor b, Tensor[] side, Tensor?[] factors"
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
-LIBRARY.define(f"gemm_epilogue.loss({_ARGUMENTS}, str epilogue) -> Tensor[]", tags=_TAGS)
+LIBRARY.define(f"gemm_epilogue.loss({_ARGUMENTS}, Tensor counted, str epilogue) -> Tensor[]", tags=_TAGS)
 LIBRARY.define(f"gemm_epilogue.with_grads({_ARGUMENTS}, bool[] wanted, str epilogue) -> Tensor[]", tags=_TAGS)
 LOSS, WITH_GRADS = torch.ops.fusepass.gemm_epilogue.loss, torch.ops.fusepass.gemm_epilogue.with_grads
 
@@ -37,37 +43,61 @@ LOSS, WITH_GRADS = torch.ops.fusepass.gemm_epilogue.loss, torch.ops.fusepass.gem
 class LossAhead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, text: str, factors: Optionals, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
+        ctx: Any, text: str, factors: Optionals, counted: torch.Tensor, *inputs: torch.Tensor
     ) -> Tensors:
-        found = WITH_GRADS(a, b, sides, factors, list(ctx.needs_input_grad[2:]), text)
+        a, b, *sides = inputs
+        found = WITH_GRADS(a, b, sides, factors, list(ctx.needs_input_grad[3:]), text)
         results, grads = found[: len(factors)], found[len(factors) :]
-        ctx.save_for_backward(*grads)
+        ctx.save_for_backward(counted, *grads)
+        ctx.text = text
         ctx.mark_non_differentiable(*results)
         return *results, results[0].new_zeros(())
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        refuse_second_derivative()
-        saved = iter(ctx.saved_tensors)
-        _, _, *wanted = ctx.needs_input_grad
-        found = [
-            _scaled(next(saved), grads[-1], index == 1) if flag else None for index, flag in enumerate(wanted)
-        ]
-        return None, None, *found
+        if torch.is_grad_enabled():
+            raise RuntimeError("a loss that took its gradients in the forward has no second derivative")
+        counted, *saved = ctx.saved_tensors
+        # In eager, inf or NaN from upstream reaches only the rows that count. There inf turns into NaN, when
+        # the label's term is taken from the softmax's.
+        finite, taken = grads[-1].isfinite(), iter(saved)
+        for_rows, for_all = (
+            torch.where(finite, grads[-1], torch.where(x, torch.nan, 0)) for x in (counted, counted.any())
+        )
+        cuts = _cuts_gradients(ctx.text)
+
+        def scaled(kind: str) -> torch.Tensor:
+            grad = next(taken)
+            if kind == "weight":  # Inductor overwrites a saved tensor only if it goes in memory's order
+                return _scaled(grad.t(), for_all, cuts).t()
+            if kind in ("row", "scalar"):
+                return _scaled(grad, for_all, cuts)
+            return _scaled(
+                grad, for_rows.reshape(grad.shape if kind == "column" else (*grad.shape[:-1], 1)), cuts
+            )
+
+        kinds = zip(("input", "weight", *parse(ctx.text).sides), ctx.needs_input_grad[3:], strict=True)
+        return None, None, None, *(scaled(kind) if flag else None for kind, flag in kinds)
 
 
-def _scaled(grad: torch.Tensor, scale: torch.Tensor, transposed: bool) -> torch.Tensor:
-    if transposed:  # Inductor overwrites a saved tensor only where it goes through it in memory's order
-        return _scaled(grad.t(), scale, False).t()
+def _scaled(grad: torch.Tensor, scale: torch.Tensor, keeps_zeros: bool) -> torch.Tensor:
     # Upcast, or the scale would be rounded to 16 bits, and the same way for every element.
-    return (grad.to(scale.dtype) * scale).to(grad.dtype)
+    product = (grad.to(scale.dtype) * scale).to(grad.dtype)
+    return torch.where(grad == 0, grad, product) if keeps_zeros else product
+
+
+@functools.lru_cache(maxsize=256)
+def _cuts_gradients(text: str) -> bool:
+    """Whether a step before the loss gives some logits a zero gradient whatever comes, as a mask does."""
+    epilogue = parse(text)
+    seeds = [(epilogue.values[index], leaf("seed")) for index in epilogue.positions("rowmax")]
+    return any(step.op == "where" for step in walk(expand(filter(None, gradients(seeds, [ACC])))))
 
 
 @untraced
-def _loss(
-    a: torch.Tensor, b: torch.Tensor, sides: Tensors, factors: Optionals, text: str
-) -> list[torch.Tensor]:
-    return list(LossAhead.apply(text, factors, a, b, *sides))
+def _loss(a: torch.Tensor, b: torch.Tensor, sides: Tensors, *rest: Any) -> list[torch.Tensor]:
+    factors, counted, text = rest
+    return list(LossAhead.apply(text, factors, counted, a, b, *sides))
 
 
 @untraced

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
 import torch
 
 from fusepass._torch import OpOverload, untraced
-from fusepass.epilogue.text import parse
+from fusepass.epilogue.expr import call
+from fusepass.epilogue.primitives import CASTS
+from fusepass.epilogue.program import SOFTMAXES, Output
+from fusepass.epilogue.text import parse, to_text
 from fusepass.ops.gemm import LIBRARY, OVERLOADS
 
 
@@ -21,8 +25,20 @@ def _autocast(op: OpOverload, device: str, *args: Any) -> Any:
         operands = [
             x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in operands
         ]
+        text = _with_fp32_softmax(text) if device == "cuda" else text
     with torch.autocast(device, enabled=False):
         return op(*operands, side, text)
+
+
+@functools.lru_cache(maxsize=256)
+def _with_fp32_softmax(text: str) -> str:
+    """CUDA's autocast gives a softmax in fp32, unless it was told a dtype."""
+    epilogue = parse(text)
+    outputs = tuple(
+        Output(kind, call("to_f32", value) if kind in SOFTMAXES and value.op not in CASTS else value)
+        for kind, value in epilogue.outputs
+    )
+    return text if outputs == epilogue.outputs else to_text(dataclasses.replace(epilogue, outputs=outputs))
 
 
 for _op in OVERLOADS:

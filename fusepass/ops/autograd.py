@@ -16,10 +16,12 @@ from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import evaluate, evaluate_product
 from fusepass.epilogue.program import MAX_OUTPUTS, MAX_STEPS, SOFTMAXES, Epilogue
 from fusepass.epilogue.text import parse, to_text
+from fusepass.ops import second_order
 from fusepass.ops.gemm import LIBRARY, OVERLOADS, Tensors, as_returned, in_aten, run_fused
-from fusepass.ops.gradients import Optionals, refuse_second_derivative, side_gradient
-from fusepass.ops.recompute import RecomputedProduct
-from fusepass.runtime import launch
+from fusepass.ops.gradients import Optionals, is_differentiated, savable, side_gradient
+from fusepass.ops.recompute import recomputed
+from fusepass.runtime import chunks, launch
+from fusepass.runtime.target import target_for
 
 _SUBCLASS = torch.DispatchKey.Python
 
@@ -43,12 +45,12 @@ class FusedProduct(torch.autograd.Function):
             x.clone() if source in plan.copied else x for source, x in zip(plan.saved, saved, strict=True)
         ]
         saved += [results[index] for index in ctx.epilogue.positions(*SOFTMAXES)]
-        ctx.save_for_backward(
-            a if wants_b or wants_c else None, *((b, c) if wants_a else (None, None)), *saved
-        )
+        operands = a if wants_b or wants_c else None, *((b, c) if wants_a else (None, None))
+        ctx.save_for_backward(*map(savable, (*operands, *saved)))
         ctx.plan, ctx.dtype, ctx.shape = plan, a.dtype, (*a.shape[:-1], b.shape[-1])
         ctx.batched, ctx.side_shapes = b.dim() > 2, [side.shape for side in sides]
         ctx.side_types = tuple(map(type_of, sides))
+        second_order.set_aside(ctx, (a, b, c, *sides), operands)
         ctx.set_materialize_grads(False)
         returned = list(zip(results, ctx.epilogue.results, strict=False))
         ctx.mark_non_differentiable(
@@ -59,12 +61,15 @@ class FusedProduct(torch.autograd.Function):
     @staticmethod
     @_torch.disable_dynamo  # compiled autograd would trace the planning of the kernel
     def backward(ctx: Any, *result_grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        refuse_second_derivative()
         a, b, c, *saved = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            places = [result for result, _ in _places(ctx.plan.epilogue)]
+            saved = second_order.attached(ctx, (a, b, c), saved, places)
         grads = _through_epilogue(ctx, saved, result_grads)
         # Eager has freed what its activation saved by the time that the products allocate.
         del saved
         _torch.release_saved_tensors(ctx)
+        second_order.release(ctx)
         grad, grad2 = (None if each is None else each.to(ctx.dtype) for each in grads[:2])
         weight_grads = (
             _weight_gradient(each, a, ctx.batched) if wanted else None
@@ -135,7 +140,7 @@ def _pointwise_backward(plan: Backward, tensors: dict[Source, torch.Tensor]) -> 
     outputs: Tensors = ()
     if plan.sources:
         first, *sides = (tensors[source] for source in plan.sources)
-        if _torch.are_plain([first, *sides]):
+        if _kernels_may_read(first, *sides):
             outputs = launch.pointwise(first, sides, plan.epilogue)
         else:
             # If a compiler is tracing, it can fuse these ATen ops into the product before them.
@@ -145,19 +150,40 @@ def _pointwise_backward(plan: Backward, tensors: dict[Source, torch.Tensor]) -> 
     return [outputs[at] if isinstance(at, int) else at and tensors[at] for at in plan.results]
 
 
+def _kernels_may_read(*tensors: torch.Tensor) -> bool:
+    return _torch.are_plain(tensors) and not is_differentiated(tensors)
+
+
+def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if not _kernels_may_read(a, b):
+        return a @ b
+    multiply = target_for(a.device).multiply
+    return multiply(a, b) if b.dim() > 2 else multiply(_matrix(a), b).view(*a.shape[:-1], b.shape[1])
+
+
+def _matrix(x: torch.Tensor) -> torch.Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
 def _input_gradient(grads: Optionals, weights: Optionals) -> torch.Tensor | None:
-    terms = [g @ w.mT for g, w in zip(grads, weights, strict=True) if g is not None and w is not None]
-    return functools.reduce(torch.add, terms) if terms else None
+    terms = [(g, w.mT) for g, w in zip(grads, weights, strict=True) if g is not None and w is not None]
+    if len(terms) < 2:
+        return _product(*terms[0]) if terms else None
+    (g, w), (g2, w2) = terms
+    # The two may cancel, and eager rounds only their sum if the weights are the halves of one.
+    if w.dim() == 2 and _kernels_may_read(g, w, g2, w2):
+        total = chunks.wide_product(_matrix(g2), w2, chunks.wide_product(_matrix(g), w))
+        return total.to(g.dtype).view(*g.shape[:-1], w.shape[1])
+    return _product(torch.cat([g, g2], -1), torch.cat([w, w2], -2))
 
 
 def _weight_gradient(grad: torch.Tensor | None, a: torch.Tensor, batched: bool) -> torch.Tensor | None:
     if grad is None:
         return None
     if batched:
-        return a.mT @ grad
-    rows = math.prod(a.shape[:-1])
+        return _product(a.mT, grad)
     # Transposed like Linear's weight, so that autograd can keep the result without copying it.
-    return (grad.reshape(rows, grad.shape[-1]).t() @ a.reshape(rows, a.shape[-1])).t()
+    return _product(_matrix(grad).t(), _matrix(a)).t()
 
 
 @_torch.untraced
@@ -172,7 +198,7 @@ def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.T
 
             return on_shards(op, *args)
         if parse(text).reduces_rows:
-            return as_returned(op, text, RecomputedProduct.apply(text, a, b, *side))
+            return as_returned(op, text, recomputed(text, a, b, side))
         return as_returned(op, text, FusedProduct.apply(text, a, b, *(c or [None]), *side))
     if not _torch.only_kernel_follows(keys):
         return _torch.redispatch(op, keys, *args)

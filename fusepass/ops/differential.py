@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,10 +27,11 @@ class Differential:
         grads: Optionals,
         wanted: Sequence[bool],
         logarithmic: bool = False,
+        differentiable: bool = False,
     ) -> None:
         self.forward, self._dtype, self._wanted = parse(text), dtype, wanted
         flags, given = (wanted[0] or wanted[1], *wanted[2:]), tuple(grad is not None for grad in grads)
-        self._plan = plan_recompute(self.forward, flags, given, dtype, logarithmic)
+        self._plan = plan_recompute(self.forward, flags, given, dtype, logarithmic, differentiable)
         self._has_gradient = self._plan.results[0] is not None
         # Whether a and b have a gradient, and the outputs that come after the product's.
         self.operands = wanted[0] and self._has_gradient, wanted[1] and self._has_gradient
@@ -58,7 +60,10 @@ class Differential:
         self, a: torch.Tensor, b: torch.Tensor, sides: Tensors, outputs: Any, grads: Optionals
     ) -> list[torch.Tensor]:
         """Holds the whole gradient of the logits, and can be traced."""
-        flat, (bound, read) = a.reshape(-1, a.shape[-1]), self.reading(sides, outputs, grads)
+        flat, (bound, read) = (
+            a.reshape(math.prod(a.shape[:-1]), a.shape[-1]),
+            self.reading(sides, outputs, grads),
+        )
         with torch.autocast(a.device.type, enabled=False):
             results = evaluate_product(bound, flat, b, read)
             grad_a = results[0] @ b.t() if self.operands[0] else None

@@ -7,17 +7,20 @@ from collections.abc import Sequence
 
 import torch
 
+from fusepass._torch import is_transformed
 from fusepass.epilogue.program import SideKind
 
 Optionals = Sequence[torch.Tensor | None]
 
 
-def refuse_second_derivative() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "a fused product has no second derivative, so create_graph=True cannot pass through it; "
-            "use torch.func, or the program from fusepass.unfuse"
-        )
+def savable(x: torch.Tensor | None) -> torch.Tensor | None:
+    """Autograd saves no tensor that was made in inference mode, and eager may have had no need to."""
+    return x.clone() if x is not None and x.is_inference() else x
+
+
+def is_differentiated(grads: Optionals) -> bool:
+    """Whether the backward that got these is itself differentiated or batched, which takes ATen ops."""
+    return torch.is_grad_enabled() or is_transformed([grad for grad in grads if grad is not None])
 
 
 def side_gradient(grad: torch.Tensor | None, kind: SideKind, shape: torch.Size) -> torch.Tensor | None:

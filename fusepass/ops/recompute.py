@@ -10,6 +10,7 @@ one for a, b and each side input. It returns the wanted gradients.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from fusepass.epilogue.recompute import plan_recompute
 from fusepass.epilogue.text import parse
 from fusepass.ops.differential import Differential, empty_gradients
 from fusepass.ops.gemm import LIBRARY, Tensors, run_fused
-from fusepass.ops.gradients import Optionals, refuse_second_derivative
+from fusepass.ops.gradients import Optionals, is_differentiated, savable
 from fusepass.runtime import chunks, launch
 
 LIBRARY.define(
@@ -32,14 +33,20 @@ LIBRARY.define(
 BACKWARD = torch.ops.fusepass.gemm_epilogue_backward.default
 
 
+def recomputed(text: str, a: torch.Tensor, b: torch.Tensor, sides: Tensors) -> Tensors:
+    # Eager would not keep these, so the program is free to overwrite them. A tile is too large to copy.
+    # Autograd sees the copies being made, or a second derivative would end at them.
+    kinds = itertools.chain(parse(text).sides, itertools.repeat(None))  # the op says if they are too many
+    kept = [x if kind == "tile" else x.clone() for x, kind in zip(sides, kinds, strict=False)]
+    return RecomputedProduct.apply(text, a if b.requires_grad else a.clone(), b, *kept)
+
+
 class RecomputedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, text: str, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Tensors:
         epilogue, results = parse(text), run_fused((a, b), sides, text)
         maxima = [results[index] for index in epilogue.positions("rowmax")]
-        # Eager would not keep these, so the program is free to overwrite them. A tile is too large to copy.
-        kept = [x if kind == "tile" else x.clone() for kind, x in zip(epilogue.sides, sides, strict=True)]
-        ctx.save_for_backward(a if ctx.needs_input_grad[2] else a.clone(), b, *kept, *maxima)
+        ctx.save_for_backward(*map(savable, (a, b, *sides)), *maxima)
         ctx.text = text
         ctx.set_materialize_grads(False)
         wanted = (any(ctx.needs_input_grad[1:3]), *ctx.needs_input_grad[3:])
@@ -49,10 +56,10 @@ class RecomputedProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        refuse_second_derivative()
         (a, b, *rest), wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         sides, maxima = rest[: len(wanted) - 2], rest[len(wanted) - 2 :]
-        found = iter(BACKWARD(a, b, sides, maxima, list(grads), list(wanted), ctx.text))
+        run = backward_in_aten if is_differentiated(grads) else BACKWARD
+        found = iter(run(a, b, sides, maxima, list(grads), list(wanted), ctx.text))
         return None, *(next(found) if flag else None for flag in wanted)
 
 
@@ -80,7 +87,8 @@ def _in_chunks(
 def backward_in_aten(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
     """Takes the op's arguments."""
     sides, maxima, grads, wanted, text = rest
-    return Differential(text, a.dtype, grads, wanted).at_once(a, b, sides, _by_position(maxima, text), grads)
+    differential = Differential(text, a.dtype, grads, wanted, differentiable=True)
+    return differential.at_once(a, b, sides, _by_position(maxima, text), grads)
 
 
 def _by_position(maxima: Tensors, text: str) -> dict[int, torch.Tensor]:
@@ -93,4 +101,5 @@ def _allocate(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[torch.Tensor
 
 
 LIBRARY.impl(BACKWARD, _in_chunks, "CompositeExplicitAutograd")
+LIBRARY.impl(BACKWARD, backward_in_aten, "Batched")  # for `is_grads_batched`, which is older than torch.func
 torch.library.register_fake(BACKWARD, _allocate, lib=LIBRARY)

@@ -6,11 +6,12 @@ import torch
 from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.ops.ahead import WITH_GRADS
 from fusepass.ops.recompute import BACKWARD
-from fusepass.triton_kernels import cards, choice, hopper, kept, launch, routes
+from fusepass.runtime import launch
+from fusepass.triton_kernels import cards, choice, hopper, routes
 from fusepass.triton_kernels.results import Results
 from tests.kernels.cases import F16, F32, H100, problem_of
 from tests.kernels.simulator import simulate
-from tests.kernels.test_heads import TEXTS, as_on_a_card, small_chunks
+from tests.kernels.test_heads import TEXTS, small_chunks
 
 # All logits are negative and all shares count, so one column of the overhang would change a result.
 TEXT = (
@@ -27,24 +28,14 @@ def chunk(columns, labels, dtype=F16, device="cpu"):
 
 
 def check_chunk(route, columns, device):
-    labels = [
-        -1,
-        0,
-        columns - 1,
-        columns,
-        columns + 1,
-        columns | 31,
-        columns | 63,
-        columns | 127,
-        columns | 255,
-    ]
+    labels = [-1, 0, columns - 1, columns, columns + 1, *(columns | tile - 1 for tile in (32, 64, 128, 256))]
     simulated = route == routes.TURNS
     a, b, sides = chunk(columns, labels, device="cpu" if simulated else device)
     problem, card = problem_of(a, b, sides, TEXT), cards.card_of(a.device)
     if simulated:
         found = in_the_simulator(problem, a, b, *sides)
     elif device == "cpu" or route in routes.candidates(problem, card):
-        found = launch.plan_for(problem, route, card)(a, b, *sides)
+        found = launch.plan_for(problem, route)(a, b, *sides)
     else:
         pytest.skip(f"{card.name} does not run {route}")
     wanted = evaluate_product(problem.bound, a, b, sides)
@@ -79,7 +70,6 @@ def test_chunks_of_every_size(route, device):
 
 def check_step(route, classes, ahead, device, monkeypatch):
     small_chunks(monkeypatch)
-    monkeypatch.setattr(kept, "pieces", as_on_a_card)
     monkeypatch.setattr(choice, "route", lambda problem, card: route)
     labels = sorted({0, classes - 1, *(at for at in range(64, classes, 64))})
     a, b, sides = chunk(classes, labels, F32, device)
