@@ -6,7 +6,6 @@ import functools
 import hashlib
 import inspect
 import itertools
-import marshal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +20,7 @@ from fusepass.engine.retrace import emit_graph, stand_ins, trace_at
 from fusepass.engine.rewrite import LABEL
 from fusepass.patterns.defined import DEFINED, PatternError, check_name
 from fusepass.patterns.fusion_checks import check_agreement, check_graphs, check_signatures
+from fusepass.patterns.identity import identity
 from fusepass.patterns.subgraph import between, bindings, is_incidental
 
 Guard = Callable[..., str | None]
@@ -133,26 +133,10 @@ class _Fusion:
         traces = [str(trace_at(each, self._example, "export")) for each in (self.function, self.replacement)]
         functions = (self.function, self.replacement, *self.guards)
         return hashlib.sha256(
-            repr((self.name, traces, [_identity(each) for each in functions])).encode()
+            repr((self.name, traces, [identity(each) for each in functions])).encode()
         ).hexdigest()
 
 
 def _layout(node: Node) -> tuple[Any, ...]:
     strides = None if is_contiguous(node) else str(val(node).stride())
     return shape(node), val(node).dtype, val(node).device, strides
-
-
-def _identity(function: Any) -> Any:
-    """A function's code and the values that it reads. An address in a repr only costs a cache miss."""
-    if not inspect.isfunction(function):
-        return repr(function)
-    variables, code = inspect.getclosurevars(function), function.__code__
-    values = {**variables.globals, **variables.nonlocals}
-    modules = [vars(value) for value in values.values() if inspect.ismodule(value)]
-    settings = [module[name] for module in modules for name in code.co_names if name in module]
-    return (
-        marshal.dumps(code),
-        function.__defaults__,
-        values,
-        [each for each in settings if not callable(each)],
-    )

@@ -1,5 +1,7 @@
 """Users' own activations and patterns, through public names only."""
 
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -211,6 +213,25 @@ def test_patterns_have_a_place_in_the_cache_key():
     assert None not in keys
     assert len(set(keys)) == len(keys)
     assert key(rms_pattern()) == keys[3]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def most(): return LIMIT",
+        "def most(): return inner()\ndef inner(): return max(LIMIT for _ in 'x') if LIMIT else most()",
+        "def most(limit=LIMIT): return limit",
+        "class Limits:\n    @staticmethod\n    def most(): return LIMIT\ndef most(): return Limits.most()",
+    ],
+)
+def test_the_cache_key_follows_a_guard_into_what_it_calls(source):
+    def key(limit):
+        helpers = types.ModuleType("helpers")
+        exec(f"LIMIT = {limit}\n{source}", vars(helpers))
+        pattern = rms_pattern(guards=[lambda weight: None if weight.dim() <= helpers.most() else "too many"])
+        return pattern.fingerprint()
+
+    assert key(1) == key(1) != key(2)
 
 
 def test_patterns_through_the_backend(device):
