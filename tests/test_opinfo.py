@@ -14,9 +14,10 @@ from tests.helpers import FUSED, randn
 
 PRODUCTS = ["addmm", "mm", "matmul", "bmm", "baddbmm", "nn.functional.linear"]
 ACTIVATIONS = [
+    *(f"nn.functional.{name}" for name in ("relu", "gelu", "silu", "leaky_relu", "hardswish", "mish")),
     *(
         f"nn.functional.{name}"
-        for name in ("relu", "gelu", "silu", "leaky_relu", "hardswish", "mish", "hardtanh")
+        for name in ("hardtanh", "relu6", "hardsigmoid", "elu", "softplus", "threshold")
     ),
     *("sigmoid", "tanh"),
 ]
@@ -24,11 +25,12 @@ ACTIVATIONS = [
 
 @functools.cache
 def samples(name, device):
-    pytest.importorskip("expecttest")  # PyTorch's samples import it
     from torch.testing._internal.common_methods_invocations import op_db
 
     infos = [info for info in op_db if info.name == name]
-    return [(info.op, sample) for info in infos for sample in info.sample_inputs(device, torch.float32, True)]
+    found = [(info.op, each) for info in infos for each in info.sample_inputs(device, torch.float32, True)]
+    assert any(sample.input.numel() for _, sample in found), f"PyTorch has no sample with values for {name}"
+    return found
 
 
 def agrees_and_fuses(function, tensors):
@@ -46,13 +48,17 @@ def agrees_and_fuses(function, tensors):
 
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_product_samples(name, device):
-    fused = []
+    fused = []  # for each sample in which there is something to multiply
     for op, sample in samples(name, device):
         tensors = [x.detach().requires_grad_() for x in (sample.input, *sample.args) if torch.is_tensor(x)]
-        fused.append(
-            agrees_and_fuses(lambda *xs, op=op, kwargs=sample.kwargs: F.gelu(op(*xs, **kwargs) / 50), tensors)
-        )
-    assert sum(fused) >= len(fused) // 3
+        count = agrees_and_fuses(lambda *xs, op=op, kw=sample.kwargs: F.gelu(op(*xs, **kw) / 50), tensors)
+        fused += [count] * all(x.numel() for x in tensors)
+    assert sum(fused) > len(fused) // 3
+
+
+def test_an_op_without_samples_fails(device):
+    with pytest.raises(AssertionError, match="no sample"):
+        samples("renamed", device)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
