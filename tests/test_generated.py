@@ -1,125 +1,83 @@
-"""Random programs either fuse and agree with eager, or are left alone.
+"""Seeded programs on each route and target. `python -m tests.generated` runs any number of them."""
 
-FUSEPASS_PROGRAMS sets how many the export route gets, and FUSEPASS_SEED picks other ones.
-"""
-
-import contextlib
-import itertools
-import math
-import os
+import collections
+from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, assume, given, reject, seed, settings
 
 import fusepass
-from fusepass.testing import Recorder
-from fusepass.testing.reference import Float64, Tape, widened_in_place
-from tests.helpers import ALWAYS, export
-from tests.metadata import layout, wrong_metadata
-from tests.programs import programs
+from fusepass.runtime import launch, row_chunks
+from tests.conftest import HAS_GPU
+from tests.generated import cases, routes
+from tests.generated.data import Input
+from tests.generated.programs import Program
 
-PROGRAMS = int(os.environ.get("FUSEPASS_PROGRAMS", 60))
-# By what each route costs: Inductor's code generation takes seconds for each program.
-SHARES = {"export": 1, "decomposed": 0.3, "recorder": 0.4, "backend": 0.05}
-
-
-def run(function, program, device, mode=None):
-    """The outputs, the inputs as the program left them, and the gradients."""
-    args = program.arguments(device)
-    with widened_in_place(args if isinstance(mode, Float64) else []), mode or contextlib.nullcontext():
-        outputs = function(*args)
-        roots, leaves = ([x for x in tensors if x.requires_grad] for tensors in (outputs, args))
-        upstream = [(torch.arange(y.numel()) * 7 % 9 / 4 - 1).view(y.shape).to(y) for y in roots]
-        grads = torch.autograd.grad(roots, leaves, upstream, materialize_grads=True) if roots else ()
-        return list(outputs), [x.detach() for x in args], list(grads)
+KERNELS = "gpu" if HAS_GPU else "interpreter"
+# By what each costs. No two runs share a seed.
+RUNS = [
+    ("traced", "aten", 100),
+    ("traced", KERNELS, 15),
+    ("exported", "aten", 10),
+    ("decomposed", "aten", 8),
+    ("saved", "aten", 8),
+    ("recorder", "aten", 20),
+    ("recorder", KERNELS, 6),
+    ("backend", KERNELS, 5),
+]
 
 
-def aliasing(tensors):
-    memory = [x.untyped_storage().data_ptr() if x.numel() else object() for x in tensors]
-    return [first == second for first, second in itertools.combinations(memory, 2)]
-
-
-def assert_agrees(function, program, device, eager, exact):
-    outputs, args, grads = run(function, program, device)
-    assert [(layout(y), y.requires_grad) for y in outputs] == [(layout(y), y.requires_grad) for y in eager[0]]
-    assert aliasing(outputs + args) == aliasing(eager[0] + eager[1])
-    # A 16-bit value anywhere in the program limits every result, and sums of terms near 1 may cancel.
-    used = (dtype for dtype in (torch.bfloat16, torch.float16) if str(dtype) in repr(program))
-    eps = torch.finfo(next(used, torch.float32)).eps
-    for got, expected, wide in zip(
-        *map(itertools.chain.from_iterable, ((outputs, args, grads), eager, exact)), strict=True
-    ):
-        assert got.dtype == expected.dtype
-        got, expected, wide = (x.detach().double() for x in (got, expected, wide))
-        allowed = 2 * (expected - wide).norm() + 4 * eps * (wide.norm() + math.sqrt(wide.numel()))
-        assert min((got - wide).norm(), (got - expected).norm()) <= allowed
-
-
-def prepare(route, program, device, patterns):
-    """The program as this route runs it, and a function that gives the report once it has run."""
-    function = program.function()
-    if route == "recorder":
-        recorder = Recorder(patterns)
-        return torch.compile(function, backend=recorder, dynamic=False), lambda: recorder.report
-    if route == "backend":
-        options = ALWAYS | {"fallback_random": True, "fusepass.patterns": patterns}
-        return torch.compile(
-            function, backend="fusepass", options=options, dynamic=False
-        ), fusepass.backend_report
-    exported = export(function, *program.arguments(device))
-    exported = exported.run_decompositions() if route == "decomposed" else exported
-    before, fused = exported.graph_module.code, fusepass.fuse(exported, patterns)
-    exported.graph_module.recompile()
-    assert exported.graph_module.code == before
-    assert fusepass.fuse(fused, patterns).graph_module.code == fused.graph_module.code
-    assert not wrong_metadata(fused.graph_module, program.arguments(device))
-    return fused.module(), lambda: fusepass.explain(fused, patterns=patterns)
-
-
-def check(route, program, device, expected, patterns):
-    torch.compiler.reset()
-    torch._dynamo.utils.counters.clear()
-    function, report = prepare(route, program, device, patterns)
-    assert_agrees(function, program, device, *expected)
-    assert all(row["fused"] or row["reason"] for row in report())
-    return any(row["fused"] for row in report())
-
-
-def passes(attempt):
-    try:
-        return attempt(), True
-    except Exception:
-        return None, False
-
-
-@pytest.mark.parametrize("route", SHARES)
-def test_generated_programs(route, device):
-    fused, unsupported = [], []
-
-    @seed(f"{route} {os.environ.get('FUSEPASS_SEED', 0)}")
-    @settings(
-        max_examples=round(PROGRAMS * SHARES[route]),
-        deadline=None,
-        database=None,
-        suppress_health_check=HealthCheck,
-    )
-    @given(programs())
-    def each_program(program):
-        tape = Tape()
-        eager, valid = passes(lambda: run(program.function(), program, device, tape))
-        assume(valid and all(x.isfinite().all() for x in itertools.chain(*eager)))
-        expected = eager, run(program.function(), program, device, Float64(tape, Tape()))
+@pytest.mark.parametrize(("route", "target", "count"), RUNS)
+def test_generated_programs(route, target, count):
+    seed, outcomes = RUNS.index((route, target, count)), collections.Counter()
+    for number in range(count):
+        case = cases.draw(seed, number, target, route)
         try:
-            fused.append(check(route, program, device, expected, fusepass.DEFAULT_PATTERNS))
-        except Exception:
-            # Some programs fail on this route with nothing fused at all. Those are PyTorch's faults.
-            if passes(lambda: check(route, program, device, expected, []))[1]:
-                raise
-            unsupported.append(program)
-            reject()
+            outcomes[cases.check(case, target)] += 1
+        except Exception as error:
+            again = f"--seed {seed} --first {number} --route {route} --target {target}"
+            raise AssertionError(f"python -m tests.generated 1 {again}\n{case}") from error
+    assert outcomes[cases.FUSED] >= count / 3, outcomes
+    assert outcomes[cases.INVALID] + outcomes[cases.AS_INDUCTOR] <= 1 + count / 6, outcomes
 
-    each_program()
-    print(f"{route}: {sum(fused)} of {len(fused)} programs had a fused product; {len(unsupported)} skipped")
-    assert len(unsupported) <= 2 + len(fused) // 5, unsupported[0]
-    assert sum(fused) >= len(fused) // 3
+
+def case_of(expression, route, *more):
+    operands = (Input(shape, torch.float32, "normal", grad=True) for shape in ((9, 4), (4, 21)))
+    program = Program(
+        f"def program(x, w{', y' * len(more)}):\n    return [{expression}]", (*operands, *more), 0
+    )
+    return cases.Case(program, route, "normal", lowered=True)
+
+
+def test_lowered_thresholds_give_a_small_loss_the_routes_of_a_large_one():
+    case = case_of("F.cross_entropy(x @ w, y)", "recorder", Input((9,), torch.int64, "last", 21))
+    with mock.patch.object(row_chunks, "KeptLogits", wraps=row_chunks.KeptLogits) as kept:
+        assert cases.check(case, "aten") == cases.FUSED
+    assert {len(call.args[0]) for call in kept.call_args_list} == {
+        4,
+        1,
+        9,
+    }  # the last column takes all rows at once
+    assert max(len(call.args[2]) for call in kept.call_args_list) > 1
+
+
+def test_the_checker_follows_a_relu_before_a_loss():
+    case = case_of("F.cross_entropy(F.relu(x @ w), y)", "traced", Input((9,), torch.int64, "random", 21))
+    assert cases.check(case, KERNELS) == cases.FUSED
+
+
+@pytest.mark.parametrize("route", ["traced", "recorder"])
+def test_a_crash_of_ours_is_not_blamed_on_pytorch(route):
+    """This one needs no pattern, so a control run through fusepass would crash too."""
+    crash = mock.patch.object(fusepass.passes, "run_patterns", side_effect=RuntimeError("ours"))
+    with crash, mock.patch.object(routes, "by_inductor", lambda f: f), pytest.raises(Exception, match="ours"):
+        cases.check(case_of("F.gelu(x @ w)", route), "aten")
+
+
+def test_a_wrong_result_of_ours_is_not_excused_by_another_of_inductors():
+    def doubled(*args, right=launch.evaluate_product):
+        return tuple(2 * y for y in right(*args))
+
+    wrong_too = mock.patch.object(routes, "by_inductor", lambda f: lambda *xs: [3 * y for y in f(*xs)])
+    with wrong_too, mock.patch.object(launch, "evaluate_product", doubled), pytest.raises(cases.WrongResults):
+        cases.check(case_of("F.gelu(x @ w)", "recorder"), "aten")

@@ -14,7 +14,7 @@ from fusepass._torch import OpOverload, TorchDispatchMode, pytree, schema
 from fusepass.checking.intervals import FAST_GELU_ERROR, FAST_GELU_SLOPE_ERROR
 from fusepass.epilogue.expr import ACCS, walk
 from fusepass.epilogue.primitives import expand
-from fusepass.epilogue.program import Output
+from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse, to_text
 from fusepass.ops.gemm import OVERLOADS, run_fused
 from fusepass.testing.jitter import Jitter
@@ -83,6 +83,7 @@ class Tape(_Mode):
         epilogue = parse(text)
         for step in walk(expand(epilogue.values, keep="relu".__eq__)):
             if step.op == "relu":
+                epilogue, side = _without_labels(epilogue, side)
                 # The second weight is read, if only to be dropped, so that the same kernel computes it.
                 outputs = (
                     Output("store", step),
@@ -90,6 +91,13 @@ class Tape(_Mode):
                 )
                 alone = dataclasses.replace(epilogue, outputs=outputs, joined=())
                 self.relus.append(run_fused(operands, side, to_text(alone))[0])
+
+
+def _without_labels(epilogue: Epilogue, sides: list[torch.Tensor]) -> tuple[Epilogue, list[torch.Tensor]]:
+    """Only a row reduction may take labels, and no ReLU reads them. An unread column takes their place."""
+    kinds = tuple("column" if kind == "labels" else kind for kind in epilogue.sides)
+    sides = [x.bool().reshape(-1, 1) if x.dtype == torch.int64 else x for x in sides]
+    return dataclasses.replace(epilogue, sides=kinds), sides
 
 
 class Float64(_Mode):

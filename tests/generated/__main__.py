@@ -1,0 +1,41 @@
+"""Runs generated programs, and prints each that fails. A seed and a number name a program."""
+
+import argparse
+import os
+import sys
+import time
+import traceback
+from collections import Counter
+
+parser = argparse.ArgumentParser("python -m tests.generated", description=__doc__)
+parser.add_argument("count", type=int, help="how many programs to run")
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--first", type=int, default=0, help="the number of the first program")
+parser.add_argument("--target", choices=["aten", "cpu", "interpreter", "gpu"], default="aten")
+parser.add_argument("--route", help="one route for all programs; by default the cheap ones get most")
+args = parser.parse_args()
+os.environ["TRITON_INTERPRET"] = str(int(args.target == "interpreter"))  # before Triton is imported
+
+import torch  # noqa: E402
+from tabulate import tabulate  # noqa: E402
+from tqdm import trange  # noqa: E402
+
+from tests.generated.cases import OUTCOMES, SHARES, check, draw  # noqa: E402
+
+if args.route not in (None, *SHARES):
+    parser.error(f"the routes are {', '.join(SHARES)}")
+torch.set_num_threads(1)
+counts, seconds = Counter(), Counter()
+for number in trange(args.first, args.first + args.count, unit="program", disable=None):
+    case, start = draw(args.seed, number, args.target, args.route), time.process_time()
+    try:
+        counts[case.route, check(case, args.target)] += 1
+    except Exception:
+        counts[case.route, "failed"] += 1
+        print(f"Program {number} of seed {args.seed} failed:\n{case}\n{traceback.format_exc(-3)}", flush=True)
+    seconds[case.route] += time.process_time() - start
+
+columns = *OUTCOMES, "failed"
+rows = [(route, *(counts[route, each] for each in columns), round(seconds[route])) for route in SHARES]
+print(tabulate(rows, ["route", *columns, "CPU s"], "github"))
+sys.exit(any(outcome == "failed" for _, outcome in counts))

@@ -1,0 +1,105 @@
+"""The ways by which a generated program reaches the pass, and the targets on which it then runs."""
+
+import contextlib
+import importlib
+import io
+from collections.abc import Callable
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import fusepass
+from fusepass.engine.nodes import describe
+from fusepass.programs import module_of
+from fusepass.runtime import chunks, launch, row_chunks, target
+from fusepass.testing import Recorder
+from tests.helpers import ALWAYS, export
+from tests.metadata import wrong_metadata
+
+# Each target's kind, and its module in fusepass.targets.
+TARGETS = {"aten": "aten", "cpu": "cpu", "interpreter": "triton", "gpu": "triton"}
+# With these, a loss of a few rows and classes runs in chunks, and takes its gradients ahead.
+LOWERED = {
+    chunks: {
+        "SMALLEST": 1,
+        "SMALLEST_ON_CARD": 1,
+        "TILE_COLUMNS": 8,
+        "ALIGNED_COLUMNS": 4,
+        "PARTS_UNFUSED": 4,
+    },
+    row_chunks: {"TILE_ROWS": 2, "SHORTEST_CHUNK": 1, "ROW_PARTS": 3},
+}
+EAGER_DRAWS = {"fallback_random": True}
+
+
+class Fused(NamedTuple):
+    function: Callable
+    report: Callable  # to be called once the function has run
+
+
+def device_of(kind):
+    return torch.device("cuda" if kind == "gpu" else "cpu")
+
+
+@contextlib.contextmanager
+def running_on(kind, lowered):
+    finders = [importlib.import_module(f"fusepass.targets.{name}").find for name in (TARGETS[kind], "aten")]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(target, "_finders", finders))
+        for module, values in LOWERED.items() if lowered else ():
+            stack.enter_context(mock.patch.multiple(module, **values))
+        launch.forget_plans()
+        stack.callback(launch.forget_plans)
+        found = target.target_for(device_of(kind))
+        assert found.kind == kind, f"fused nodes would run {found.name}"
+        yield
+
+
+def reloaded(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    return torch.export.load(file)
+
+
+# These run nothing of ours.
+TRACERS = {
+    "traced": lambda function, args: make_fx(function, pre_dispatch=True)(*args),
+    "exported": lambda function, args: export(function, *args),
+    "decomposed": lambda function, args: export(function, *args).run_decompositions(),
+    "saved": lambda function, args: reloaded(export(function, *args)),
+}
+
+
+def callable_of(program):
+    return program.module() if isinstance(program, torch.export.ExportedProgram) else program
+
+
+def fused_program(route, traced, args):
+    before, fused = module_of(traced).code, fusepass.fuse(traced)
+    module_of(traced).recompile()
+    assert module_of(traced).code == before, "fuse changed its argument"
+    again = fusepass.fuse(fused)
+    # Steps that end at an in-place op pay only once a later fused node has made them reach memory.
+    writes = any(describe(node).endswith("_") for node in module_of(fused).graph.nodes)
+    assert writes or module_of(again).code == module_of(fused).code, "a second pass found more"
+    assert not wrong_metadata(module_of(fused), args)
+    stored = reloaded(fused) if route == "saved" else fused
+    return Fused(callable_of(stored), lambda: fusepass.explain(stored))
+
+
+def compiled(route, function):
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    if route == "recorder":
+        recorder = Recorder()
+        return Fused(torch.compile(function, backend=recorder, dynamic=False), lambda: recorder.report)
+    ours = torch.compile(function, backend="fusepass", options=ALWAYS | EAGER_DRAWS, dynamic=False)
+    return Fused(ours, fusepass.backend_report)
+
+
+def by_inductor(function):
+    torch.compiler.reset()
+    return torch.compile(function, options=dict(EAGER_DRAWS), dynamic=False)
