@@ -30,7 +30,12 @@ class Differential:
         differentiable: bool = False,
     ) -> None:
         self.forward, self._dtype, self._wanted = parse(text), dtype, wanted
-        flags, given = (wanted[0] or wanted[1], *wanted[2:]), tuple(grad is not None for grad in grads)
+        # A maximum has no gradient, so all that counts in its place is a mask of the rows.
+        flags, maxima = (wanted[0] or wanted[1], *wanted[2:]), self.forward.positions("rowmax")
+        given = tuple(
+            grad is not None and (index not in maxima or grad.dtype == torch.bool)
+            for index, grad in enumerate(grads)
+        )
         self._plan = plan_recompute(self.forward, flags, given, dtype, logarithmic, differentiable)
         self._has_gradient = self._plan.results[0] is not None
         # Whether a and b have a gradient, and the outputs that come after the product's.
