@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -38,6 +39,8 @@ SOFTMAX_BACKWARD: dict[str, Any] = {
 # The calls by which Dynamo's graphs open and close an autocast region.
 enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autocast
 disable_dynamo = torch._disable_dynamo  # `torch.compiler.disable`, but it imports Dynamo only when called
+# Takes the shape, strides and dtype. It skips the dispatcher, as Inductor's code does.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 # Outputs made under this guard carry no view history, so callers may write to them in place.
@@ -131,6 +134,12 @@ def needs_dispatcher(tensors: Sequence[torch.Tensor]) -> bool:
         or not are_plain(tensors)
         or is_transformed(tensors)
     )
+
+
+@functools.cache
+def parallel_for() -> ctypes.c_void_p:
+    """The address of `at::parallel_for` in torch's stable C interface."""
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
 
 
 def in_memory(x: torch.Tensor | None) -> torch.Tensor | None:

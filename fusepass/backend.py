@@ -20,6 +20,8 @@ from fusepass.early import fuse_heads
 from fusepass.engine.pattern import Pattern
 from fusepass.passes import checked_patterns, fuse_graph
 from fusepass.patterns import DEFAULT_PATTERNS
+from fusepass.patterns.bare import BARE_PRODUCTS
+from fusepass.patterns.gemm_epilogue import ARITHMETIC
 from fusepass.precompile import precompile
 from fusepass.report import Report, cells
 from fusepass.saved import trim_saved_tensors
@@ -40,9 +42,11 @@ class Fusion:
         if not isinstance(self.always, bool):
             raise TypeError(f"fusepass's option `always` is True or False, not {self.always!r}")
 
-    def run(self, graph: Graph) -> Report:
+    def run(self, graph: Graph, is_last: bool = False) -> Report:
+        """Bare products wait for the last run, because until then something may still fuse with them."""
+        patterns = (*self.patterns, *[BARE_PRODUCTS] * (is_last and ARITHMETIC in self.patterns))
         name = "backward" if _inductor.is_backward(graph) else "forward"
-        return fuse_graph(graph, self.patterns, name, compiled=True, only_faster=not self.always)
+        return fuse_graph(graph, patterns, name, compiled=True, only_faster=not self.always)
 
     def run_early(self, module: GraphModule) -> None:
         """Fuses the heads of Dynamo's graph, in place."""
@@ -67,7 +71,7 @@ class PostGradPass(_inductor.CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for other in self.before:
             other(graph)
-        report = self.fusion.run(graph)
+        report = self.fusion.run(graph, is_last=True)
         precompile(graph)
         _codegen.call_directly(graph)
         _inductor.keep_inputs_of_subgraphs(graph)
@@ -184,6 +188,9 @@ def _source_hash() -> str:
     # Unlike a recursive glob, this follows the links to the folders beside the package.
     folders = os.walk(Path(__file__).parent, followlinks=True)
     files = sorted(
-        Path(folder, name) for folder, _, names in folders for name in names if name.endswith(".py")
+        Path(folder, name)
+        for folder, _, names in folders
+        for name in names
+        if name.endswith((".py", ".h", ".cpp"))
     )
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

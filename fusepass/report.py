@@ -32,7 +32,7 @@ class Row(TypedDict):
     shapes: list[list[int | str]]  # of a and b in a @ b; a dynamic size is a string
     dtype: str | None
     fused: str | None  # the label of the fused node
-    reason: str | None  # why not, if `fused` is None
+    reason: str | None  # why nothing fused. With a label too, the bare product runs on a faster kernel.
 
 
 class Report(list[Row]):
@@ -75,7 +75,10 @@ def report_of(sketches: Sequence[Sketch]) -> Report:
 
 
 def summary(report: Report) -> str:
-    return f"{sum(row['fused'] is not None for row in report)} of {len(report)} matrix products fused"
+    replaced = [row for row in report if row["fused"]]
+    bare = sum(row["reason"] is not None for row in replaced)
+    faster = f"; {bare} more run unfused, on a product that is faster than PyTorch's here" if bare else ""
+    return f"{len(replaced) - bare} of {len(report)} matrix products fused{faster}"
 
 
 def cells(row: Row) -> list[str | None]:
@@ -83,7 +86,8 @@ def cells(row: Row) -> list[str | None]:
     shapes = " @ ".join(
         "x".join(str(n) if isinstance(n, int) else f"({n})" for n in each) for each in row["shapes"]
     )
-    result = row["fused"] or f"not fused: {row['reason']}"
+    unfused = "faster product, not fused" if row["fused"] else "not fused"
+    result = f"{unfused}: {row['reason']}" if row["reason"] else row["fused"]
     texts = [row["graph"], row["module"], source, shapes, row["dtype"], result]
     return [text and printable(text) for text in texts]
 

@@ -16,6 +16,7 @@ from fusepass.ops.ahead import LOSS
 from fusepass.patterns.endings import LossEnding
 from fusepass.patterns.replacement import Replacement, emit_items
 from fusepass.runtime.row_chunks import why_not_ahead
+from fusepass.runtime.target import target_for
 
 
 def rows_and_depth(a: Node) -> tuple[int, int]:
@@ -31,8 +32,10 @@ class ReplacementAhead(Replacement):
     def why_unfit(self) -> str | None:
         if not self._ending.knows_derivatives:
             return "the loss's derivatives are known only in the backward"
-        dtype = val(self._region.root).dtype
-        return why_not_ahead(self.epilogue, dtype, *rows_and_depth(self._product.a)) or super().why_unfit()
+        result = val(self._region.root)
+        shortest = target_for(result.device).shortest_chunk if self._region.context.only_faster else None
+        sizes = rows_and_depth(self._product.a)
+        return why_not_ahead(self.epilogue, result.dtype, *sizes, shortest) or super().why_unfit()
 
     def _emit_results(self, a: Node, weights: Sequence[Node], sides: list[Node], emit: Emit) -> list[Node]:
         factors, vals = self._ending.emit_factors(a, self._sizes, emit), self._vals(val(a))

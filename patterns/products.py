@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Node
 
-from fusepass._torch import size_key
+from fusepass._torch import size_hint, size_key
 from fusepass.engine.nodes import (
     arguments,
     is_contiguous,
@@ -25,6 +26,7 @@ from fusepass.engine.nodes import (
 from fusepass.engine.pattern import Context, Refusal
 from fusepass.epilogue.dtypes import FLOATS
 from fusepass.patterns.views import same_matrices
+from fusepass.runtime.problem import Size
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,14 @@ def _with_one_matrix(product: Product, node: Node, context: Context) -> Product 
 def _repeats_in_memory(weight: Node) -> bool:
     """A backward graph may get the expanded weight as an input."""
     return 0 not in shape(weight) and all(size_key(stride) == 0 for stride in val(weight).stride()[:-2])
+
+
+def size_of(product: Product, node: Node) -> Size | None:
+    """In the example that was traced. None if it depends on data."""
+    batch = math.prod(val(product.weight).shape[:-2]) if product.batched else 1
+    sizes = math.prod(val(node).shape[:-1]), val(node).shape[-1], val(product.a).shape[-1], batch
+    hints: list[Any] = [size_hint(size) for size in sizes]
+    return None if None in hints else Size(*hints)
 
 
 def operands(node: Node) -> list[Node]:

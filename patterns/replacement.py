@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from fusepass._torch import size_hint, size_key
+from fusepass._torch import size_key
 from fusepass.engine.nodes import op_name, shape, val
 from fusepass.engine.pattern import Emit, Match
 from fusepass.engine.rewrite import PARTNER, erasable, origin
@@ -24,10 +23,9 @@ from fusepass.epilogue.program import MAX_OUTPUTS, MAX_SIDES, Epilogue, Output
 from fusepass.epilogue.text import to_text
 from fusepass.ops.gemm import overload_for
 from fusepass.patterns.halves import Half, emit_halves
-from fusepass.patterns.products import Product
+from fusepass.patterns.products import Product, size_of
 from fusepass.patterns.region import MAX_TILES_READ, TOO_MANY_READ, Region
 from fusepass.patterns.sizes import Sizes
-from fusepass.runtime.problem import Size
 from fusepass.runtime.target import target_for
 
 aten = torch.ops.aten
@@ -209,16 +207,13 @@ class Replacement:
         )
 
     def _why_slower(self) -> str | None:
-        result, product = val(self._region.root), self._product
-        batch = math.prod(val(product.weight).shape[:-2]) if product.batched else 1
-        sizes = (math.prod(result.shape[:-1]), result.shape[-1], val(product.a).shape[-1], batch)
-        rows, columns, depth, matrices = map(size_hint, sizes)
-        if rows is None or columns is None or depth is None or matrices is None:
+        result, size = val(self._region.root), size_of(self._product, self._region.root)
+        if size is None:
             return "its size depends on data, so no kernel can be expected to win"
         read = (each.value.node if isinstance(each.value, Labels) else each.value for each in self._sides)
         bound = bind_types(self.epilogue, result.dtype, tuple(type_of(val(each)) for each in read))
-        columns //= 1 + self._region.packed
-        return target_for(result.device).why_slower(bound, Size(rows, columns, depth, matrices), self._AHEAD)
+        size = size._replace(columns=size.columns // (1 + self._region.packed))
+        return target_for(result.device).why_slower(bound, size, self._AHEAD)
 
 
 def emit_items(node: Node, emit: Emit) -> list[Node]:

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,12 +8,15 @@ torch.set_num_threads(1)  # the tensors are tiny, and the tests run side by side
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
-    # Set before any kernel is defined, so that CPU tensors run the real kernels.
-    os.environ["TRITON_INTERPRET"] = "1"
+    # Set before any kernel is defined, so that CPU tensors run Triton's kernels. With 0 they run C++.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("FUSEPASS_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "fusepass"))
 
 import torch._dynamo  # noqa: E402 (it imports Triton, which reads the variable above)
 
 from fusepass.patterns.defined import DEFINED  # noqa: E402
+from fusepass.runtime import launch  # noqa: E402
+from fusepass.targets import cpu  # noqa: E402
 
 
 def pytest_runtest_setup(item):
@@ -24,6 +28,41 @@ def pytest_runtest_setup(item):
 def device():
     """Where the Triton kernels run on this machine."""
     return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture
+def as_machine(monkeypatch):
+    """`as_machine(machine)` runs CPU tensors as that CPU would, and `as_machine(None)` runs them in ATen."""
+
+    def switch(machine):
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+        monkeypatch.setattr(cpu, "this_machine", lambda: machine)
+        launch.forget_plans()
+
+    yield switch
+    launch.forget_plans()
+
+
+@pytest.fixture
+def in_aten(as_machine):
+    as_machine(None)
+
+
+@pytest.fixture
+def in_cpp(as_machine):
+    """What this CPU would leave to PyTorch's product runs in the kernels too, so all CPUs test alike."""
+    machine = cpu.this_machine()._replace(native_dtypes=(), has_slow_library=True)
+    as_machine(machine)
+    return machine
+
+
+@pytest.fixture(params=["in_aten", "in_cpp", "in_triton"])
+def each_target(request):
+    """The device for each way to run fused nodes in turn."""
+    if request.param == "in_triton":
+        return "cuda" if HAS_GPU else "cpu"
+    request.getfixturevalue(request.param)
+    return "cpu"
 
 
 @pytest.fixture(autouse=True)

@@ -258,8 +258,7 @@ def test_backward_twice_and_after_the_inputs_have_changed(device):
     assert_node_counts(recorder, AHEAD)
 
 
-def test_only_the_gradients_are_saved_and_the_products_are_three(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+def test_only_the_gradients_are_saved_and_the_products_are_three(in_aten, monkeypatch):
     monkeypatch.setattr(chunks, "SMALLEST", 1)
     *floats, y = inputs("cpu", classes=600, rows=(4, 64))
     compiled = torch.compile(plain_loss, backend="fusepass", options=ALWAYS)

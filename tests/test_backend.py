@@ -45,13 +45,12 @@ def test_training_with_dynamic_shapes_compiles_once(act, device):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
-def test_a_cpu_without_the_interpreter_is_left_to_inductor_with_the_reason(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+def test_a_cpu_without_kernels_is_left_to_inductor_with_the_reason(in_aten):
     model, x = mlp(), torch.randn(4, 16)
     with torch.no_grad():
         torch.testing.assert_close(torch.compile(model, backend="fusepass")(x), model(x))
     assert labels() == []
-    assert "this is on cpu" in fusepass.backend_report()[0]["reason"]
+    assert "no kernels for this CPU" in fusepass.backend_report()[0]["reason"]
 
 
 def test_the_interpreter_is_part_of_the_cache_key(monkeypatch):

@@ -421,7 +421,7 @@ def test_golden_files_catch_other_weights(run, data):
     assert (row["problem"], row["distance"]) == ("float32 [4, 16], not float32 [3]", None)
 
 
-@pytest.mark.parametrize(("interpret", "kernels"), [("1", "interpreter"), ("0", "aten")])
+@pytest.mark.parametrize(("interpret", "kernels"), [("1", "interpreter"), ("0", "cpu")])
 def test_bench_says_what_it_timed(run, data, monkeypatch, interpret, kernels):
     if interpret == "1" and torch.cuda.is_available():
         pytest.skip("the kernels were defined for the card")

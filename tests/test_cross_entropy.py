@@ -68,16 +68,13 @@ def test_only_some_gradients(trained, device):
     check("export", plain_loss, args, {"matmul+bias+cross_entropy": 1})
 
 
-@pytest.mark.parametrize("interpreted", [True, False], ids=["kernels", "ATen"])
 @pytest.mark.parametrize(
     ("classes", "rows"),
     [(1, (3,)), (2, ()), (5, (0,)), pytest.param(50_257, (2, 2), marks=pytest.mark.slow)],
     ids=str,
 )
-def test_any_size(classes, rows, interpreted, device, monkeypatch):
-    if not interpreted:
-        device = "cpu"
-        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+def test_any_size(classes, rows, each_target):
+    device = each_target
 
     def model(x, w, b, y):
         logits = F.linear(x, w, b)
@@ -100,11 +97,8 @@ def test_large_logits_lose_nothing(offset, dtype, device):
     assert dtype == torch.float32 or all(row["fused_error"] < torch.finfo(dtype).eps for row in result.errors)
 
 
-@pytest.mark.parametrize("interpreted", [True, False], ids=["kernels", "ATen"])
-def test_masked_classes_and_broken_rows_are_eagers(interpreted, device, monkeypatch):
-    if not interpreted:
-        device = "cpu"
-        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+def test_masked_classes_and_broken_rows_are_eagers(each_target):
+    device = each_target
 
     def model(x, w, mask, y):
         return F.cross_entropy(F.linear(x, w) + mask, y, reduction="none")
@@ -133,12 +127,9 @@ def test_a_row_that_the_shift_drops_does_not_reach_the_gradients(device):
     check("export", model, (x, w, mask, y), {"matmul+residual+cross_entropy": 1})
 
 
-@pytest.mark.parametrize("interpreted", [True, False], ids=["kernels", "ATen"])
 @pytest.mark.parametrize("weighted", [False, True])
-def test_smoothing_of_rows_that_are_masked_throughout(weighted, interpreted, device, monkeypatch):
-    if not interpreted:
-        device = "cpu"
-        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+def test_smoothing_of_rows_that_are_masked_throughout(weighted, each_target):
+    device = each_target
 
     def model(x, w, mask, y, weight):
         logits = F.linear(x, w) + mask

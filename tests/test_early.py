@@ -294,11 +294,10 @@ def test_what_the_backend_trains_on_an_h100(name, size, outcome, monkeypatch):
     assert outcome in found
 
 
-def test_the_reason_reaches_the_report(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+def test_the_reason_reaches_the_report(in_aten):
     args = head_inputs("cpu")
     assert_same_step(torch.compile(plain_loss, backend="fusepass"), plain_loss, args)
-    assert "the kernels need an NVIDIA card" in fusepass.backend_report()[0]["reason"]
+    assert "no kernels for this CPU" in fusepass.backend_report()[0]["reason"]
 
 
 @torch._dynamo.config.patch(ignore_logging_functions=set())

@@ -18,12 +18,9 @@ from tests.helpers import FUSED, epilogues, export
 nan, inf = math.nan, math.inf
 
 
-@pytest.fixture(params=["aten", "kernels"])
-def device(request, device, monkeypatch):
-    if request.param == "kernels":
-        return device
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    return "cpu"
+@pytest.fixture
+def device(each_target):
+    return each_target
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 def distilbert(device, monkeypatch):
     from transformers import AutoModel, AutoTokenizer
 
-    # At this size the interpreter takes minutes, so a CPU runs the epilogues in ATen.
+    # At this size the interpreter takes minutes, so a CPU runs its own kernels.
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     name = "distilbert/distilbert-base-uncased"
     texts = ["Two kernels become one.", "The backward pass fuses as well, and it agrees with eager."]

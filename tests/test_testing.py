@@ -91,8 +91,7 @@ def test_verify_rejects_a_zeroed_gradient_however_small(dtype, monkeypatch):
         verify(export(lambda *args: F.gelu(F.linear(*args)).mean() / 100, *args), backward=True)
 
 
-def test_verify_rejects_a_relu_that_opens_in_the_wrong_place(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+def test_verify_rejects_a_relu_that_opens_in_the_wrong_place(in_aten, monkeypatch):
     wrong = dataclasses.replace(primitives.PRIMITIVES["relu"], aten=lambda x: x * (x > 0.01))
     monkeypatch.setitem(primitives.PRIMITIVES, "relu", wrong)
     with pytest.raises(AssertionError, match=r"grad of 0.weight"):

@@ -215,7 +215,7 @@ def test_verify_under_autocast(device):
 
 @each_route
 def test_a_small_transformer_follows_eagers_loss_curve(route, device, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # a CPU takes its 200 steps in ATen
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # a CPU takes its 200 steps in C++
     layer = torch.nn.TransformerEncoderLayer(32, 4, 64, 0.0, "gelu", batch_first=True)
     encoder = torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
     eager = torch.nn.Sequential(torch.nn.Embedding(20, 32), encoder, torch.nn.Linear(32, 20)).to(device)

@@ -161,18 +161,6 @@ def why_slower(bound: Bound, size: Size, card: Card, ahead: bool = False) -> str
     return chosen if isinstance(chosen, str) else None
 
 
-def why_not_repeat(epilogue: Epilogue, depth: int, why_not_ahead: str | None) -> str | None:
-    if _head(epilogue) != "loss":
-        return "the logits are also read elsewhere, so repeating the product in the backward saves no memory"
-    if depth <= DEEPEST_REPEATED:
-        return None
-    cause = why_not_ahead or "that takes one mean or summed loss, outside a checkpoint"
-    return (
-        f"the backward would repeat the product, which at K={depth} is slower than keeping the logits, "
-        f"and the forward cannot take the gradients: {cause}"
-    )
-
-
 def fingerprint() -> str:
     """Changes with all else that can change `why_slower`: tunings, TF32, the interpreter, users' forms."""
     forms = sorted(f"{form.step.value}={form.step!r}" for form in user_forms.paired())

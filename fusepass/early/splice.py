@@ -29,7 +29,7 @@ from fusepass.ops.gemm import is_fused
 from fusepass.patterns.ahead import rows_and_depth
 from fusepass.patterns.heads import CROSS_ENTROPY, CROSS_ENTROPY_AHEAD, HEADS, LEFT_WHOLE
 from fusepass.patterns.products import is_product
-from fusepass.runtime.problem import Size
+from fusepass.runtime.row_chunks import why_not_repeat
 from fusepass.runtime.target import target_for
 
 
@@ -81,10 +81,9 @@ def _fuse(head: Head, patterns: Sequence[Pattern], only_faster: bool) -> None:
     if len(nodes) != 1 or not _epilogue(nodes[0]).needs_whole_rows:
         return
     if only_faster and _trains(head) and is_fused(nodes[0]) and _epilogue(nodes[0]).reduces_rows:
-        a, b = arguments(nodes[0])[:2]
-        rows, depth = rows_and_depth(a)
-        size = Size(rows, rows_and_depth(b)[1], depth)
-        if reason := target_for(val(a).device).why_not_repeat(_epilogue(nodes[0]), val(a).dtype, size):
+        a = arguments(nodes[0])[0]
+        target, dtype = target_for(val(a).device), val(a).dtype
+        if reason := why_not_repeat(target, _epilogue(nodes[0]), dtype, *rows_and_depth(a)):
             raise LeftWhole(reason)
     _splice(graph, head)
 

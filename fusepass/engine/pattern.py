@@ -31,6 +31,7 @@ class Match:
     outputs: Sequence[Node]
     build: Callable[[Emit], Sequence[Node]]  # emits the replacement and returns one node for each output
     why_slower: Callable[[], str | None] = lambda: None
+    is_bare: bool = False  # it fuses nothing, so the report keeps the reason for that
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Turn(enum.IntEnum):
     SOFTMAXES = 3
     ACTIVATIONS = 4
     ARITHMETIC = 5
+    BARE_PRODUCTS = 6
 
 
 Matcher = Callable[[Node, "Context"], Match | Refusal | None]
@@ -75,8 +77,8 @@ class Pattern:
 class Context:
     """What patterns know about the graph that is being rewritten."""
 
-    def __init__(self, graph: Graph, patterns: Sequence[Pattern], compiled: bool) -> None:
-        self.graph, self.patterns = graph, patterns
+    def __init__(self, graph: Graph, patterns: Sequence[Pattern], compiled: bool, only_faster: bool) -> None:
+        self.graph, self.patterns, self.only_faster = graph, patterns, only_faster
         # In a compiler's graph, dtypes and strides are guaranteed. Elsewhere they are the example's.
         self.compiled = compiled
         self.replaced: dict[Node, Node] = {}

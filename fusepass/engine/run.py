@@ -23,10 +23,10 @@ def run_patterns(
 ) -> dict[Node, Outcome]:
     """Each pattern sees the whole graph before the next one does, so it chooses first."""
     with in_groups(graph):
-        return _run(Context(graph, patterns, compiled), only_faster)
+        return _run(Context(graph, patterns, compiled, only_faster))
 
 
-def _run(context: Context, only_faster: bool) -> dict[Node, Outcome]:
+def _run(context: Context) -> dict[Node, Outcome]:
     outcomes: dict[Node, Outcome] = {}
     in_turn = sorted(context.patterns, key=lambda each: each.turn)
     for matcher, roots in dict.fromkeys((pattern.match, pattern.roots) for pattern in in_turn):
@@ -35,12 +35,15 @@ def _run(context: Context, only_faster: bool) -> dict[Node, Outcome]:
                 continue
             answer = matcher(node, context)
             if isinstance(answer, Match):
-                reason = why_unsafe(node, answer, context) or (answer.why_slower() if only_faster else None)
+                reason = why_unsafe(node, answer, context) or (
+                    answer.why_slower() if context.only_faster else None
+                )
                 if reason is None:
                     apply(node, answer, context)
-                outcomes[node] = (
-                    Outcome(None, reason) if reason else Outcome(answer.label, None, answer.nodes)
-                )
+                    earlier = outcomes[node].reason if answer.is_bare and node in outcomes else None
+                    outcomes[node] = Outcome(answer.label, earlier, answer.nodes)
+                elif not answer.is_bare:
+                    outcomes[node] = Outcome(None, reason)
             elif isinstance(answer, Refusal):
                 outcomes.setdefault(node, Outcome(None, answer.reason))
     return outcomes

@@ -21,7 +21,7 @@ from fusepass.epilogue.primitives import CAST_TO
 from fusepass.epilogue.program import Epilogue, Output, SideKind
 from fusepass.runtime import chunks, launch
 from fusepass.runtime.problem import Plan, Problem, Tensors, describe
-from fusepass.runtime.target import target_for, target_of
+from fusepass.runtime.target import Target, target_for, target_of
 
 Optionals = Sequence[torch.Tensor | None]
 # Takes the sides, the forward's results and the factors. Gives the gradient's epilogue and what that reads.
@@ -29,21 +29,42 @@ Gradient = Callable[[Any, Any, Any], tuple[Bound, list[torch.Tensor]]]
 
 ROW_PARTS = 8
 TILE_ROWS = 128
-# With fewer rows, a card would wait for memory while it adds a chunk's share to the weight's gradient.
+# With fewer rows, a device would wait for memory while it adds a chunk's share to the weight's gradient.
+# This is a card's, and it holds wherever the graph alone decides. A target may name its own.
 SHORTEST_CHUNK = 1024
 
 _SHARED = "row", "scalar"  # the side inputs that are the same for every row
 
 
-def why_not_ahead(epilogue: Epilogue, dtype: torch.dtype, rows: int, depth: int) -> str | None:
+def why_not_ahead(
+    epilogue: Epilogue, dtype: torch.dtype, rows: int, depth: int, shortest_chunk: int | None = None
+) -> str | None:
     """Why a mean or summed loss should not take its gradients in the forward."""
     if not epilogue.is_by_rows:
         return "a mask or bias that differs between rows comes before the loss"
     if dtype == torch.float16:
         return "in float16 they would underflow before a loss scale reached them"
     # The weight's gradient is then held until the backward, and has to be smaller than the logits.
-    fewest = 2 * max(depth, SHORTEST_CHUNK)
+    fewest = 2 * max(depth, shortest_chunk or SHORTEST_CHUNK)
     return f"that takes {fewest} rows, and there are {rows}" if rows < fewest else None
+
+
+def why_not_repeat(
+    target: Target, epilogue: Epilogue, dtype: torch.dtype, rows: int, depth: int
+) -> str | None:
+    """Why training should keep a loss's logits, where the fused backward would compute them again."""
+    if target.deepest_repeated is None:
+        return None
+    if epilogue.positions("store"):
+        return "the logits are also read elsewhere, so repeating the product in the backward saves no memory"
+    if depth <= target.deepest_repeated:
+        return None
+    cause = why_not_ahead(epilogue, dtype, rows, depth, target.shortest_chunk)
+    return (
+        f"the backward would repeat the product, which at K={depth} is slower than keeping the logits, "
+        "and the forward cannot take the gradients: "
+        + (cause or "that takes one mean or summed loss, outside a checkpoint")
+    )
 
 
 def loss_with_gradients(
@@ -114,7 +135,9 @@ def _joined(kind: str, *parts: Any) -> Any:
 def heights(a: torch.Tensor) -> list[int]:
     """The rows of each chunk."""
     rows = a.shape[0]
-    height = max(-(-rows // ROW_PARTS), SHORTEST_CHUNK if a.is_cuda else 1)
+    height = max(
+        -(-rows // ROW_PARTS), SHORTEST_CHUNK if a.is_cuda else target_for(a.device).shortest_chunk or 1
+    )
     height += -height % TILE_ROWS
     return [min(height, rows - top) for top in range(0, rows, height)] or [0]
 

@@ -28,7 +28,11 @@ def allows_bf16() -> bool:
 def for_operand(x: torch.Tensor) -> Hashable:
     """Those that can change how a product of this operand runs."""
     is_fp32 = x.dtype is torch.float32
-    return is_fp32 and allows_tf32(), x.is_cpu and (interpreting(), is_fp32 and allows_bf16())
+    return is_fp32 and allows_tf32(), x.is_cpu and (
+        interpreting(),
+        is_fp32 and allows_bf16(),
+        torch.get_num_threads(),
+    )
 
 
 def cache_folder() -> Path:

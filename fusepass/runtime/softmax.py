@@ -39,7 +39,7 @@ def plan(problem: Problem, product: Plan, pointwise: Callable[[Problem], Plan] |
         for index in reversed(places):
             if index in finishes:
                 *results, maximum, total = results
-                finishes[index](results[index], maximum, total, results[index])
+                (results[index],) = finishes[index](results[index], maximum, total, results[index])
             else:
                 results[index] = along_rows(outputs[index].kind, results[index])
         return tuple(results)

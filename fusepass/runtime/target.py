@@ -9,7 +9,6 @@ from typing import Protocol
 import torch
 
 from fusepass.epilogue.bind import Bound
-from fusepass.epilogue.program import Epilogue
 from fusepass.runtime import softmax
 from fusepass.runtime.problem import Plan, Problem, Size
 
@@ -28,6 +27,10 @@ class Target(abc.ABC):
     kind: str  # one word for programs to read
     name: str  # completes "Fused nodes ran ..."
     has_kernels = True
+    # The fewest rows of a loss that are worth a pass over the weight's gradient, if they are not a card's.
+    shortest_chunk: int | None = None
+    # Up to this depth, a loss's backward may as well repeat the product. None if speed does not matter.
+    deepest_repeated: int | None = None
 
     def runs(self, problem: Problem) -> bool:
         """Kernels compute in fp32, and an empty product has no tiles."""
@@ -71,9 +74,9 @@ class Target(abc.ABC):
     def why_slower(self, bound: Bound, size: Size, ahead: bool) -> str | None:
         """Why fusing would not beat Inductor. `ahead` is for a loss with gradients in the forward."""
 
-    def why_not_repeat(self, epilogue: Epilogue, dtype: torch.dtype, size: Size) -> str | None:
-        """Why training should keep a loss's logits, where the fused backward would compute them again."""
-        return None
+    def speeds_up(self, dtype: torch.dtype, size: Size) -> bool:
+        """Whether its product beats PyTorch's even with nothing to fuse."""
+        return False
 
 
 Finder = Callable[[torch.device], Target | None]

@@ -1,11 +1,11 @@
 """The devices that run fused products. Importing this package registers them."""
 
 from fusepass.runtime.target import register
-from fusepass.targets import aten, triton
+from fusepass.targets import aten, cpu, triton
 
-register(triton.find, aten.find)
+register(triton.find, cpu.find, aten.find)
 
 
 def fingerprint() -> str:
     """Changes with all that can change a target's answer to whether fusing pays."""
-    return triton.fingerprint()
+    return f"{triton.fingerprint()} {cpu.fingerprint()}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.evaluate import evaluate
 from fusepass.runtime.launch import in_aten
-from fusepass.runtime.problem import Plan, Problem, Size
+from fusepass.runtime.problem import Plan, Problem, Size, Tensors
 from fusepass.runtime.target import Route, Target
 
 
@@ -31,17 +30,24 @@ class Aten(Target):
         return _OnlyRoute()
 
     def product_plan(self, problem: Problem, route: Route) -> Plan:
-        return functools.partial(in_aten, problem.bound)
+        return lambda *tensors: in_aten(problem.bound, *tensors[: len(problem.inputs)])
 
     plan = product_plan  # a softmax needs no steps of its own
 
     def pointwise_plan(self, problem: Problem) -> Plan:
-        return lambda x, *rest: evaluate(problem.bound, x, rest[: len(problem.sides)])
+        def run(*tensors: torch.Tensor) -> Tensors:
+            x, *second = (each.reshape(problem.shape) for each in tensors[: problem.products])
+            return evaluate(problem.bound, x, tensors[problem.products : len(problem.inputs)], *second)
+
+        return run
 
     def why_slower(self, bound: Bound, size: Size, ahead: bool) -> str | None:
         return self._reason
 
 
 def find(device: torch.device) -> Aten:
-    which = "this card, only for NVIDIA's from sm_80 on" if device.type == "cuda" else device.type
-    return Aten(f"there are no kernels for {which}")
+    which = {
+        "cuda": "this card, only for NVIDIA's from sm_80 on",
+        "cpu": "this CPU, only for those with AVX2, AVX-512 or NEON",
+    }
+    return Aten(f"there are no kernels for {which.get(device.type, device.type)}")

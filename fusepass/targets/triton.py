@@ -7,9 +7,7 @@ from typing import Any
 import torch
 
 from fusepass.epilogue.bind import Bound
-from fusepass.epilogue.program import Epilogue
 from fusepass.runtime.problem import Plan, Problem, Size
-from fusepass.runtime.row_chunks import why_not_ahead
 from fusepass.runtime.target import Target
 from fusepass.triton_kernels import cards, choice, routes
 from fusepass.triton_kernels.choice import fingerprint
@@ -22,6 +20,7 @@ class Triton(Target):
         self.card, interprets = card, card is cards.INTERPRETER
         self.kind = "interpreter" if interprets else "gpu"
         self.name = f"{'in' if interprets else 'on'} {card.name}"
+        self.deepest_repeated = None if interprets else choice.DEEPEST_REPEATED
 
     def route(self, problem: Problem) -> routes.Route:
         return choice.route(problem, self.card)
@@ -52,13 +51,6 @@ class Triton(Target):
 
     def why_slower(self, bound: Bound, size: Size, ahead: bool) -> str | None:
         return choice.why_slower(bound, size, self.card, ahead)
-
-    def why_not_repeat(self, epilogue: Epilogue, dtype: torch.dtype, size: Size) -> str | None:
-        if self.card is cards.INTERPRETER:
-            return None
-        return choice.why_not_repeat(
-            epilogue, size.depth, why_not_ahead(epilogue, dtype, size.rows, size.depth)
-        )
 
 
 def _plans() -> Any:

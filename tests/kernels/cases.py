@@ -154,12 +154,12 @@ def largest(x):
     return float(x.nan_to_num(0, 0, 0).abs().max()) if x.numel() else 0.0
 
 
-def assert_right(outputs, a, b, sides, text, *c):
+def assert_right(outputs, a, b, sides, text, *c, fast_forms=True):
     """The accuracy rule for each element, so that a single wrong one shows. The product must be exact."""
     bound = bind(parse(text), a, b, sides, *c)
     wanted = evaluate_product(unrounded(bound, torch.float64), a.double(), b.double(), sides, *c)
     atens = evaluate_product(unrounded(bound, F32), a, b, sides, *c)
-    fast = is_fast(bound) and "gelu" in text
+    fast = fast_forms and is_fast(bound) and "gelu" in text
     types = bound.result_types((*a.shape[:-1], b.shape[-1]))
     assert [(output.shape, output.dtype) for output in outputs] == types
     for parts, got, want, aten in zip(bound.epilogue.results, outputs, wanted, atens, strict=True):

@@ -1,0 +1,105 @@
+"""Cuts a product into blocks that fit the caches and keep every thread busy.
+
+How the depth is cut fixes the order of every sum, so that depends on neither the threads nor the epilogue.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fusepass.cpu_kernels.machine import Machine
+from fusepass.runtime.problem import Problem
+
+# The C++ is compiled with these three.
+DEEPEST_BLOCK = 512  # a tile's rows then take half of a small L1
+SUMMED_ROWS = 48  # of one partial column sum; a multiple of every tile's rows
+WIDEST_REDUCED = 768  # the columns of a block whose rows are reduced
+
+_L2_SHARE = 0.55  # what a packed block of the weight may take
+_WIDEST = 384  # keeps a strip of sums in L1
+_TALLEST = 1536
+_KEPT_BYTES = 3 * 2**20  # of one thread's copied rows and unfinished sums, which wait in L3
+# Packing a weight costs as much as this many more rows, and copying rows as this many more columns.
+_PACKING_ROWS, _COPYING_COLUMNS, _TRANSPOSING_COLUMNS = 12, 6, 20
+# With fewer multiplications for each, threads cost more to wake than they save.
+_THREAD_WORK = 2**17
+_THREAD_ELEMENTS = 2**14
+
+
+class Blocks(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    piece_columns: int  # those whose weight is packed, and that are finished, at a time
+    threads: int
+
+
+def parts(size: int, part: int) -> int:
+    return -(-size // part)
+
+
+def _even(size: int, count: int, multiple: int) -> int:
+    """The size of each of `count` parts."""
+    return parts(parts(size, count), multiple) * multiple
+
+
+def _at_most(size: int, largest: int, multiple: int) -> int:
+    return _even(size, parts(size, max(largest // multiple, 1) * multiple), multiple)
+
+
+def _busy_threads(problem: Problem, threads: int) -> int:
+    # Few rows wait for the weight, as if there were more of them.
+    work = problem.batch * max(problem.height, 4) * problem.products * problem.columns * (problem.depth + 16)
+    return max(min(threads, work // _THREAD_WORK), 1)
+
+
+def for_tiles(problem: Problem, machine: Machine, threads: int) -> Blocks:
+    tile, threads = machine.vectors.tile_columns, _busy_threads(problem, threads)
+    depth = _at_most(problem.depth, DEEPEST_BLOCK, 16)
+    widest = min(int(_L2_SHARE * machine.l2_bytes) // (4 * depth), _WIDEST) // problem.products
+    widest = max(widest // tile, 1) * tile
+    copying = _COPYING_COLUMNS if problem.operands[0].column_stride == 1 else _TRANSPOSING_COLUMNS
+
+    def cut(rows: int, columns: int) -> Blocks:
+        piece = _at_most(columns, widest, tile)
+        return Blocks(rows, parts(columns, piece) * piece, depth, piece, threads)
+
+    def fits(blocks: Blocks) -> bool:
+        waiting = problem.products * blocks.columns * (depth < problem.depth)
+        return blocks.columns == blocks.piece_columns or 4 * blocks.rows * (depth + waiting) <= _KEPT_BYTES
+
+    def time(blocks: Blocks) -> int:
+        count = problem.batch * parts(problem.height, blocks.rows) * parts(problem.columns, blocks.columns)
+        rows, columns = min(blocks.rows, problem.height), min(blocks.columns, problem.columns)
+        return parts(count, threads) * (rows + _PACKING_ROWS) * (problem.products * columns + copying)
+
+    heights = _sizes(problem.height, (_TALLEST, _TALLEST // 2), SUMMED_ROWS, threads)
+    widths = _sizes(problem.columns, (widest, 2 * widest, 4 * widest), tile, threads)
+    return min(filter(fits, itertools.starmap(cut, itertools.product(heights, widths))), key=time)
+
+
+def _sizes(size: int, limits: Sequence[int], multiple: int, threads: int) -> list[int]:
+    """Of the fewest parts within each limit, and of a few more parts, which may suit the threads better."""
+    extras = sorted({0, 1, threads // 4, threads // 2, threads - 1})
+    return list(
+        dict.fromkeys(_even(size, parts(size, limit) + more, multiple) for limit in limits for more in extras)
+    )
+
+
+def for_few_rows(problem: Problem, threads: int) -> Blocks:
+    threads = _busy_threads(problem, threads)
+    # A contiguous column of the weight streams best whole. Contiguous rows add to sums that must stay in L1.
+    depth = _at_most(problem.depth, 4096, 32)
+    widest = 192 if problem.k_major else 4096 // problem.height
+    widest = min(widest, WIDEST_REDUCED) if problem.bound.epilogue.reduces_rows else widest
+    across = parts(parts(problem.columns, widest) * problem.batch, threads) * threads // problem.batch
+    columns = _even(problem.columns, across, 48)
+    return Blocks(problem.height, columns, depth, columns, threads)
+
+
+def for_pointwise(problem: Problem, threads: int) -> Blocks:
+    threads = max(min(threads, problem.rows * problem.columns // _THREAD_ELEMENTS), 1)
+    columns = _at_most(problem.columns, WIDEST_REDUCED if problem.bound.epilogue.reduces_rows else 4096, 16)
+    return Blocks(SUMMED_ROWS * parts(256, columns), columns, 0, columns, threads)

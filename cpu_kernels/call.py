@@ -1,0 +1,23 @@
+"""The structs of source/call.h."""
+
+from __future__ import annotations
+
+import ctypes
+
+
+def _integers(names: str) -> list[tuple[str, type]]:
+    return [(name, ctypes.c_int64) for name in names.split()]
+
+
+class Layout(ctypes.Structure):
+    _fields_ = _integers("row_stride column_stride batch_stride group_rows streamed_bytes")
+
+
+class Plan(ctypes.Structure):
+    _fields_ = (
+        *_integers("batch height columns depth products method block_rows block_columns block_depth"),
+        *_integers("piece_columns threads tensors"),
+        ("layouts", ctypes.POINTER(Layout)),
+        ("finish", ctypes.c_void_p),
+        ("parallel_for", ctypes.c_void_p),
+    )

@@ -1,0 +1,130 @@
+"""Prints an epilogue as a C++ function that finishes a block of sums. source/epilogue.h has its parts.
+
+Only templates from this file, numbers and generated names reach the source, never an epilogue's text.
+Sizes and row strides come with each call, so a new shape needs no new kernel.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from fusepass.epilogue.bind import Bound, round_to
+from fusepass.epilogue.expr import ACCS, Expr, side, walk
+from fusepass.epilogue.primitives import expand
+from fusepass.runtime.problem import Matrix, Problem
+
+TYPES = {torch.float32: "float", torch.bfloat16: "bfloat16", torch.float16: "float16", torch.bool: "bool"}
+
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+_OPERATORS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+_UNARY = "abs cos erf exp expm1 gelu gelu_slope log log1p sigmoid sin sqrt tanh to_bf16 to_f16 to_f32"
+TEMPLATES = {
+    **{name: f"{{}} {symbol} {{}}" for name, symbol in _OPERATORS.items()},
+    **{name: f"steps::{name}({{}})" for name in _UNARY.split()},
+    "neg": "-{}",
+    "minimum": "steps::minimum({}, {})",
+    "maximum": "steps::maximum({}, {})",
+    "where": "steps::truth({}) ? {} : {}",
+    "not": "~steps::truth({})",
+    "and": "steps::truth({}) & steps::truth({})",
+    "or": "steps::truth({}) | steps::truth({})",
+}
+_WRITERS = {"colsum": "ColumnSum", "rowsum": "RowSum", "rowmax": "RowMax", "rowshifted": "RowShifted"}
+
+_FINISH = """#include "epilogue.h"
+
+void finish(const Call& call, const Block& block, const Sums& sums) {{
+  for (i64 i = 0; i < block.rows; i++) {{
+    Row row{{call, block.row + i, block.column}};
+{before}
+    along_row(block.columns, [&](auto at) ALWAYS_INLINE {{
+{steps}
+      return [&, at, {kept}]() ALWAYS_INLINE {{
+{writes}
+      }};
+    }});
+{after}
+  }}
+}}
+"""
+
+
+def product_source(dtype: torch.dtype) -> str:
+    return f'#define ELEMENT {TYPES[dtype]}\n#include "product.cpp"\n'
+
+
+def epilogue_source(problem: Problem, in_memory: bool) -> str:
+    """With `in_memory`, the problem's operands are finished products."""
+    readers = [
+        _reader(index, "tile", problem.operands[index])
+        if in_memory
+        else f"Product{{sums.first[{index}] + i * sums.stride}}"
+        for index in range(problem.products)
+    ]
+    sides = zip(problem.bound.epilogue.sides, problem.sides, strict=True)
+    readers += [_reader(index, *each) for index, each in enumerate(sides, len(problem.operands))]
+    return _source(problem.bound, tuple(readers), len(problem.inputs))
+
+
+def _reader(tensor: int, kind: str, matrix: Matrix) -> str:
+    if kind == "labels":
+        return f"Labels(row, {tensor})"
+    spacing = {0: "REPEATED", 1: "ADJACENT"}.get(matrix.column_stride, "STRIDED")
+    return f"Input<{TYPES[matrix.dtype]}, {spacing}, {int(kind == 'groups')}>(row, {tensor})"
+
+
+@functools.lru_cache(maxsize=1024)
+def _source(bound: Bound, readers: tuple[str, ...], first_output: int) -> str:
+    count = len(bound.side_dtypes)
+    inputs = [*ACCS[: len(readers) - count], *map(side, range(count))]
+    before = [f"auto {each.value} = {reader};" for each, reader in zip(inputs, readers, strict=True)]
+    steps, values = _steps(bound.epilogue.values)
+    writes, after, logits = [], [], ""
+    for index, ((kind, _), dtype) in enumerate(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)):
+        if kind == "rowsumexp":  # the rowmax before it writes it
+            continue
+        name = f"out{index}"
+        before.append(f"{_WRITERS.get(kind, f'Store<{TYPES[dtype]}>')} {name}(row, {first_output + index});")
+        writes.append(
+            f"{name}.put(at, steps::{'truth' if dtype == torch.bool else 'to_f32'}({values[index]}));"
+        )
+        logits = name if kind == "rowmax" else logits
+        arguments = {"rowsum": "", "rowmax": "block.columns", "rowshifted": f"block.columns, {logits}"}
+        after += [f"{name}.finish({arguments[kind]});"] if kind in arguments else []
+    return _FINISH.format(
+        before=_indented(before, 4),
+        steps=_indented(steps, 6),
+        kept=", ".join(dict.fromkeys(values)),
+        writes=_indented(writes, 8),
+        after=_indented(after, 4),
+    )
+
+
+def _steps(values: Sequence[Expr]) -> tuple[list[str], list[str]]:
+    """The lines, and each value's name. All reads are among them, so an output may overwrite an input."""
+    roots = expand(values, keep=TEMPLATES.__contains__)
+    names = {expr: f"t{index}" for index, expr in enumerate(walk(roots))}
+    lines = [f"auto {name} = {_step(expr, names)};" for expr, name in names.items()]
+    return lines, [names[root] for root in roots]
+
+
+def _step(expr: Expr, names: dict[Expr, str]) -> str:
+    if expr.op == "input":
+        return f"{expr.value}(at)"
+    if expr.op == "const":
+        return f"all({_number(round_to(expr.value, torch.float32))})"
+    return TEMPLATES[expr.op].format(*(names[arg] for arg in expr.args))
+
+
+def _number(value: float) -> str:
+    if math.isfinite(value):
+        return f"{value.hex()}f"
+    return "NOT_A_NUMBER" if math.isnan(value) else "INF" if value > 0 else "-INF"
+
+
+def _indented(lines: Sequence[str], spaces: int) -> str:
+    return "\n".join(" " * spaces + line for line in lines)

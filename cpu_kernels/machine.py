@@ -1,0 +1,61 @@
+"""What the kernels need to know of this CPU."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from typing import NamedTuple
+
+import torch
+
+from fusepass.runtime import settings
+
+
+class Vectors(NamedTuple):
+    """An instruction set, and the tile of sums that fits its registers."""
+
+    name: str
+    flags: tuple[str, ...]
+    lanes: int
+    tile_rows: int
+    tile_vectors: int
+
+    @property
+    def tile_columns(self) -> int:
+        return self.tile_vectors * self.lanes
+
+
+_X86 = "-mavx2", "-mfma", "-mf16c"
+AVX2 = Vectors("AVX2", _X86, 8, 6, 2)
+AVX512 = Vectors("AVX-512", (*_X86, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"), 16, 8, 3)
+NEON = Vectors("NEON", (), 4, 8, 3)
+
+# The instructions with which PyTorch multiplies each dtype without widening it.
+_NATIVE = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "fp16_arith")}
+_SMALLEST_L2 = 2**18
+
+
+class Machine(NamedTuple):
+    vectors: Vectors
+    l2_bytes: int
+    native_dtypes: tuple[torch.dtype, ...]
+    # PyTorch multiplies fp32 with MKL, which is tuned for Intel's CPUs and not for AMD's.
+    has_slow_library: bool
+
+    def multiplies_in_16_bits(self, dtype: torch.dtype) -> bool:
+        """Then PyTorch's product is several times as fast as any in fp32."""
+        narrowed = dtype == torch.float32 and settings.allows_bf16()
+        return (torch.bfloat16 if narrowed else dtype) in self.native_dtypes
+
+
+@functools.cache
+def this_machine() -> Machine | None:
+    """None if there are no kernels for it. ATEN_CPU_CAPABILITY holds them back as it does PyTorch's."""
+    by_capability = {"AVX2": AVX2, "AVX512": AVX512}.get(torch.backends.cpu.get_cpu_capability())
+    vectors = NEON if platform.machine() in ("aarch64", "arm64") else by_capability
+    if vectors is None:
+        return None
+    facts = torch.cpu.get_capabilities()
+    native = [dtype for dtype, names in _NATIVE.items() if vectors != AVX2 and any(map(facts.get, names))]
+    slow = bool(facts.get("sse4a")) and torch.backends.mkl.is_available()  # only AMD has SSE4a
+    return Machine(vectors, max(facts.get("l2_cache_size", 0), _SMALLEST_L2), tuple(native), slow)

@@ -1,0 +1,76 @@
+"""Turns a problem into a function of the call's tensors. A plan holds no tensor."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from fusepass import _torch
+from fusepass.cpu_kernels import blocks, call, codegen, compiler
+from fusepass.cpu_kernels.blocks import Blocks
+from fusepass.cpu_kernels.choice import Route
+from fusepass.cpu_kernels.machine import Machine
+from fusepass.cpu_kernels.results import Results
+from fusepass.runtime.problem import Matrix, Plan, Problem, Tensors
+
+
+def compile_later(problem: Problem, machine: Machine) -> list[Future[ctypes.CDLL]]:
+    """The products of the dtype, and the epilogue."""
+    sources = codegen.product_source(problem.bound.dtype), codegen.epilogue_source(problem, in_memory=False)
+    return [compiler.compile_later(source, machine.vectors) for source in sources]
+
+
+def product_plan(problem: Problem, route: Route, machine: Machine) -> Plan:
+    products, epilogue = (each.result() for each in compile_later(problem, machine))
+    threads = torch.get_num_threads()
+    if route == Route.TILES:
+        cut = blocks.for_tiles(problem, machine, threads)
+    else:
+        cut = blocks.for_few_rows(problem, threads)
+    return _plan(problem, products.product, _described(problem, cut, epilogue, route), cut)
+
+
+def pointwise_plan(problem: Problem, machine: Machine) -> Plan:
+    epilogue = compiler.compile_later(
+        codegen.epilogue_source(problem, in_memory=True), machine.vectors
+    ).result()
+    cut = blocks.for_pointwise(problem, torch.get_num_threads())
+    return _plan(problem, epilogue.pointwise, _described(problem, cut, epilogue), cut)
+
+
+def _described(problem: Problem, cut: Blocks, epilogue: ctypes.CDLL, method: int = 0) -> call.Plan:
+    sizes = problem.batch, problem.height, problem.columns, problem.depth, problem.products
+    finish = ctypes.cast(epilogue.finish, ctypes.c_void_p)
+    return call.Plan(*sizes, method, *cut, finish=finish, parallel_for=_torch.parallel_for())
+
+
+def _layout(matrix: Matrix, rows: int) -> call.Layout:
+    streamed = matrix.dtype.itemsize if matrix.rows == rows and matrix.column_stride == 1 else 0
+    strides = matrix.row_stride, matrix.column_stride, matrix.batch_stride
+    return call.Layout(*strides, rows // matrix.rows, streamed)
+
+
+def _plan(problem: Problem, kernel: Any, described: call.Plan, cut: Blocks) -> Plan:
+    """A contiguous tensor that is passed after the sides takes the place of a fresh first result."""
+    results = Results(problem, cut)
+    layouts = [_layout(matrix, problem.rows) for matrix in problem.inputs] + results.layouts
+    described.tensors, described.layouts = len(layouts), (call.Layout * len(layouts))(*layouts)
+    kernel.restype = ctypes.c_bool
+    pointer, pack = ctypes.byref(described), struct.Struct(f"{len(layouts)}P").pack
+    count, copied, makers, places = len(problem.inputs), problem.copied, results.makers, results.places
+
+    def run(*tensors: torch.Tensor) -> Tensors:
+        inputs, written = list(tensors[:count]), list(tensors[count:])
+        for index in copied:
+            inputs[index] = inputs[index].contiguous()
+        written += [make() for make in makers[len(written) :]]
+        outputs = [written[index].data_ptr() + offset for index, offset in places]
+        if not kernel(pointer, pack(*map(torch.Tensor.data_ptr, inputs), *outputs)):
+            raise MemoryError("a fused product could not get its threads or their working memory")
+        return results.joined(written) if results.reduces else tuple(written)
+
+    return run

@@ -1,0 +1,65 @@
+"""The tensors that a kernel writes. Its reductions come in fp32 parts, which are joined here."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from fusepass import _torch
+from fusepass.cpu_kernels import call
+from fusepass.cpu_kernels.blocks import SUMMED_ROWS, Blocks, parts
+from fusepass.epilogue.program import ROW_REDUCTIONS
+from fusepass.runtime.problem import Problem, Tensors
+
+
+class Results:
+    def __init__(self, problem: Problem, blocks: Blocks) -> None:
+        epilogue = problem.bound.epilogue
+        self._types = problem.bound.result_types(problem.shape)
+        self._kinds = [epilogue.outputs[each[0]].kind for each in epilogue.results]
+        self.reduces = any(kind != "store" for kind in self._kinds)
+        self.makers: list[Callable[[], torch.Tensor]] = []
+        # For each output: its layout, and the result that holds it with its offset there in bytes.
+        self.layouts: list[call.Layout] = []
+        self.places: list[tuple[int, int]] = []
+        for index, (kind, (shape, dtype)) in enumerate(zip(self._kinds, self._types, strict=True)):
+            if kind == "colsum":
+                shape, dtype = (problem.batch * parts(problem.height, SUMMED_ROWS), *shape), torch.float32
+            elif kind in ROW_REDUCTIONS:
+                shape, dtype = (parts(problem.columns, blocks.piece_columns), problem.rows), torch.float32
+            empty = functools.partial(_torch.empty_on_cpu, tuple(shape), _strides(shape), dtype)
+            self.makers.append(functools.partial(_zeroed, empty) if kind == "colsum" else empty)
+            for half in range(len(epilogue.results[index])):
+                self.layouts.append(call.Layout(shape[-1], 1, 0, 1, dtype.itemsize * (kind == "store")))
+                self.places.append((index, half * problem.columns * dtype.itemsize))
+
+    def joined(self, written: list[torch.Tensor]) -> Tensors:
+        results = []
+        for index, (kind, x, (_, dtype)) in enumerate(zip(self._kinds, written, self._types, strict=True)):
+            if kind == "rowmax":
+                maxima, maximum = x, x.amax(0)
+                x = maximum
+            elif kind == "rowsumexp":
+                x = (x * (maxima - maximum).exp()).sum(0)
+            elif kind == "rowshifted":
+                # Each part is shifted by its own maximum, if that is finite. Its weights' sum comes next.
+                shifts = maxima.nan_to_num(torch.nan, 0, 0)
+                x = (x + written[index + 1] * (shifts - maximum)).sum(0)
+            elif kind != "store":
+                x = x.sum(0)
+            results.append(x.to(dtype))
+        # Resized, because autograd would forbid the caller to overwrite a view.
+        return tuple(x.resize_(shape) for x, (shape, _) in zip(results, self._types, strict=True))
+
+
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.append(strides[-1] * size)
+    return tuple(reversed(strides))
+
+
+def _zeroed(empty: Callable[[], torch.Tensor]) -> torch.Tensor:
+    return empty().zero_()

@@ -1,0 +1,113 @@
+// The product of a few rows. Packing would cost more than the arithmetic, so the weight is read where it lies.
+#pragma once
+
+#include "operands.h"
+
+// Together with one vector of each weight and one of a row, these sums fill the registers.
+constexpr int DOT_ROWS = 4, DOT_COLUMNS = LANES == 8 ? 3 : 6;
+
+// For a weight whose columns are contiguous, as a Linear's are going forward.
+template <int height, int width>
+void add_dots(const float* rows, i64 row_stride, Matrix<Element> weight, i64 depth, i64 columns, float* to, i64 stride) {
+  Vector sums[height][width] = {};
+  const Element* first[width];  // past the edge, the last column is read again
+  UNROLL for (int j = 0; j < width; j++) first[j] = weight.at(0, least(j, columns - 1));
+  auto add = [&](i64 k, auto read) ALWAYS_INLINE {
+    Vector weights[width];
+    UNROLL for (int j = 0; j < width; j++) weights[j] = read(first[j] + k);
+    UNROLL for (int i = 0; i < height; i++) {
+      Vector x = load(rows + i * row_stride + k);
+      UNROLL for (int j = 0; j < width; j++) accumulate(sums[i][j], x, weights[j]);
+    }
+  };
+  constexpr i64 line = 64 / sizeof(Element);
+  i64 k = 0, ahead = width * weight.column_stride;
+  for (; k + line <= depth; k += line) {
+    UNROLL for (int j = 0; j < width; j++) prefetch(first[j] + k + ahead, 1);
+    UNROLL for (i64 at = 0; at < line; at += LANES) add(k + at, [](const Element* from) ALWAYS_INLINE { return load(from); });
+  }
+  for (; k < depth; k += LANES) {
+    Vector last[width];
+    for (int j = 0; j < width; j++) last[j] = load_some(first[j] + k, 1, least(LANES, depth - k));
+    int j = 0;
+    add(k, [&](const Element*) ALWAYS_INLINE { return last[j++]; });
+  }
+  UNROLL for (int i = 0; i < height; i++)
+    UNROLL for (int j = 0; j < width; j++)
+      if (j < columns) to[i * stride + j] += sum_of_lanes(sums[i][j]);
+}
+
+template <int height = DOT_ROWS, class... Arguments>
+INLINE void add_dots_of(i64 rows, Arguments... arguments) {
+  if constexpr (height > 1)
+    if (rows < height) return add_dots_of<height - 1>(rows, arguments...);
+  add_dots<height, DOT_COLUMNS>(arguments...);
+}
+
+// For a weight whose rows are contiguous. Adds `count` of them, each times one number of every row.
+template <int count>
+void add_multiples(const float* rows, i64 row_stride, i64 height, Matrix<Element> weight, i64 columns, float* to,
+                   i64 stride) {
+  auto add = [&](i64 j, auto read) ALWAYS_INLINE {
+    Vector weights[count];
+    UNROLL for (int k = 0; k < count; k++) weights[k] = read(weight.first + k * weight.row_stride + j);
+    for (i64 i = 0; i < height; i++) {
+      Vector sum = all(rows[i * row_stride]) * weights[0];
+      UNROLL for (int k = 1; k < count; k++) sum = fma(all(rows[i * row_stride + k]), weights[k], sum);
+      store(to + i * stride + j, load(to + i * stride + j) + sum);
+    }
+  };
+  i64 j = 0;
+  for (; j + LANES <= columns; j += LANES)
+    add(j, [&](const Element* from) ALWAYS_INLINE {
+      if (j % (64 / sizeof(Element)) == 0) prefetch(from + count * weight.row_stride, 1);
+      return load(from);
+    });
+  if (j < columns) add(j, [&](const Element* from) { return load_some(from, 1, columns - j); });
+}
+
+class FewRows {
+ public:
+  FewRows(const Call& call, Scratch& scratch)
+      : call(call), plan(call.plan), row_stride(round_up(plan.block_depth, 16) + 16),
+        width(round_up(plan.block_columns, LANES)), stride(plan.products * width) {
+    scratch.lay_out({{&rows, plan.block_rows * row_stride}, {&sums, plan.block_rows * stride}});
+  }
+
+  void run(const Block& block) {
+    Operands operands(call, block);
+    __builtin_memset(sums, 0, block.rows * stride * sizeof(float));
+    for (i64 start = 0; start < plan.depth; start += plan.block_depth) {
+      i64 depth = least(plan.block_depth, plan.depth - start);
+      Matrix<Element> a = operands.a.from(0, start);
+      if (a.first != copied.first || block.rows != copied.rows || depth != copied.depth)
+        copy(a, block.rows, depth, rows, row_stride);
+      copied = {a.first, block.rows, depth};
+      for (i64 p = 0; p < plan.products; p++) add(operands.weights[p].from(start, 0), block, depth, sums + p * width);
+    }
+    plan.finish(call, block, Sums{{sums, sums + width}, stride});
+  }
+
+ private:
+  void add(Matrix<Element> weight, const Block& block, i64 depth, float* to) {
+    if (weight.row_stride == 1) {
+      for (i64 j = 0; j < block.columns; j += DOT_COLUMNS)
+        for (i64 i = 0; i < block.rows; i += DOT_ROWS)
+          add_dots_of(block.rows - i, rows + i * row_stride, row_stride, weight.from(0, j), depth, block.columns - j,
+                      to + i * stride + j, stride);
+      return;
+    }
+    i64 k = 0;
+    for (; k + 8 <= depth; k += 8) add_multiples<8>(rows + k, row_stride, block.rows, weight.from(k, 0), block.columns, to, stride);
+    for (; k < depth; k++) add_multiples<1>(rows + k, row_stride, block.rows, weight.from(k, 0), block.columns, to, stride);
+  }
+
+  const Call& call;
+  const Plan& plan;
+  const i64 row_stride, width, stride;
+  float *rows, *sums;
+  struct {
+    const Element* first;
+    i64 rows, depth;
+  } copied = {};  // what `rows` holds, which the next block mostly needs too
+};

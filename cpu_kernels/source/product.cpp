@@ -1,0 +1,23 @@
+// The products of one dtype. Every epilogue shares them, and is called through `Plan::finish`.
+#include "few_rows.h"
+#include "tiles.h"
+
+enum Method { TILES, FEW_ROWS };
+
+static thread_local Scratch scratch;
+
+template <class Multiplier>
+static bool run(const Call& call) {
+  bool has_memory = true;
+  bool started = on_threads(call.plan, [&](Blocks& blocks) {
+    Multiplier multiplier(call, scratch);
+    if (!scratch.is_ready()) return __atomic_store_n(&has_memory, false, __ATOMIC_RELAXED);
+    for (Block block; blocks.take(block);) multiplier.run(block);
+  });
+  return started && has_memory;
+}
+
+EXPORTED bool product(const Plan* plan, char* const* data) {
+  Call call{*plan, data};
+  return plan->method == TILES ? run<Tiles>(call) : run<FewRows>(call);
+}
