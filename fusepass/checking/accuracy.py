@@ -163,7 +163,8 @@ def _local_norms(x: torch.Tensor) -> dict[str, torch.Tensor]:
 def _local_fault(error: torch.Tensor, exact: torch.Tensor, noise: Noise, eps: float) -> str | None:
     sizes = _local_norms(exact)
     for kind, errors in _local_norms(error).items():
-        wrong = errors > _TIMES_WORST * getattr(noise, kind) + 2 * eps * sizes[kind]
+        size = sizes[kind].maximum(sizes[kind].mean())  # a small sum has the errors of its terms
+        wrong = errors > _TIMES_WORST * getattr(noise, kind) + 2 * eps * size
         if count := int(wrong.sum()):
             others = f" and {count - 1} more are" if count > 1 else " is"
             return f"{kind} {int(wrong.nonzero()[0])}{others} too far from float64"
