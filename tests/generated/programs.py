@@ -224,7 +224,7 @@ class Writer(dict):
         if field == "mask":
             return self.tensor(self.side_shape(), torch.bool, grad=False)
         if field == "labels":
-            return self.named(Input(self.rows, torch.int64, choice(list(LABELS)), max(n, 1)))
+            return self.named(Input(self.rows, torch.int64, choice(list(LABELS)), n))
         # These two stay the same within one statement.
         if field == "frozen":
             return self.setdefault(field, self.named(Input((n,), self.dtype, choice(self.kinds))))
@@ -257,6 +257,7 @@ class Writer(dict):
 
     def head(self):
         """The same for one that ends in a loss."""
+        self.columns = max(self.columns, 1)
         self.statement(self.random.choice([PRODUCTS[:4]] * 4 + [PRODUCTS]))
         for _ in range(self.random.randint(0, 2)):
             self.statement(self.random.choice([BEFORE_A_LOSS] * 6 + [ACTIVATIONS, ARITHMETIC, OTHERS]))
