@@ -8,15 +8,21 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from fusepass.engine.nodes import is_contiguous, is_dense, op_name
+from fusepass.engine.nodes import CAST_OPS, is_contiguous, is_dense, op_name
 from fusepass.engine.pattern import SEARCH_LIMIT, Context
 from fusepass.epilogue.expr import Expr, inputs, leaf, substitute
-from fusepass.epilogue.primitives import activation_of
+from fusepass.epilogue.primitives import activation_of, is_gradient
+from fusepass.epilogue.text import promotable
 from fusepass.patterns.activations import Activation
 from fusepass.patterns.pointwise import constants, nodes_read, read_step
 from fusepass.patterns.products import is_product
 from fusepass.patterns.recognise import Activations
 from fusepass.patterns.views import is_view
+
+_FP32_UNDER_AUTOCAST = {
+    f"aten.{name}"
+    for name in ("exp", "expm1", "log", "log1p", "pow", "square", "reciprocal", "rsqrt", "softplus")
+}
 
 
 @dataclass(frozen=True)
@@ -65,11 +71,18 @@ class Steps:
         # If a part of the spelling has been fused away, its input may be gone too.
         if found is None or any(each in self._context.replaced for each in found.interior):
             expr = read_step(node)
-            return None if expr is None else Step(expr, frozenset(constants(node)))
+            return None if expr is None else Step(self._marked(expr, [node]), frozenset(constants(node)))
         # Activations are found once, before any rewrite. Their inputs may have been replaced since.
         current = {each: leaf(self._context.current(each.value)) for each in inputs([found.step])}
         absorbed = found.interior.union(constants(node))
-        return Step(substitute(found.step, current), absorbed, activation_of(found.step))
+        expr = self._marked(substitute(found.step, current), [node, *found.interior])
+        return Step(expr, absorbed, activation_of(found.step))
+
+    def _marked(self, expr: Expr, nodes: list[Node]) -> Expr:
+        """An exported program may yet be called under autocast. Casts among the nodes fix their dtype."""
+        names = set(map(op_name, nodes))
+        is_settled = self._context.compiled or is_gradient(expr) or names & CAST_OPS
+        return promotable(expr) if names & _FP32_UNDER_AUTOCAST and not is_settled else expr
 
     def readers(self, node: Node) -> list[Node]:
         """The node's users, with each one inside an activation standing for the whole."""

@@ -222,6 +222,28 @@ def test_a_handwritten_gelu_whose_power_runs_in_fp32(device):
     )
 
 
+def test_a_program_fused_without_autocast_gets_its_dtypes():
+    """CUDA's gives exp in fp32, where fp16 would overflow from 11 on."""
+    names = "exp", "expm1", "log", "log1p", "square", "reciprocal", "rsqrt", "sqrt", "exp_"
+    functions = [getattr(torch, name) for name in names] + [F.softplus, F.elu, F.gelu, SPELLINGS["gpt-2"][1]]
+    functions += [lambda h: h**2 + 1, lambda h: h * h, lambda h: h.relu().square(), lambda h: h.exp().half()]
+
+    def model(x, w):
+        summed = F.gelu(x @ w)
+        return [summed, summed.sum(0), *(function(x @ w) for function in functions)]
+
+    fused = fusepass.fuse(make_fx(model, pre_dispatch=True)(*randn((4, 8), (8, 8), grad=False)))
+    assert_node_counts(fused, {FUSED: 1 + len(functions), "aten.sum": 0})
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with torch._subclasses.FakeTensorMode():
+            args = torch.empty(4, 8, device="cuda"), torch.empty(8, 8, device="cuda")
+            got, expected = ([y.dtype for y in run(*args)] for run in (fused, model))
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert got == expected and set(got) == {torch.float16, torch.float32}
+
+
 def test_cuda_autocast_on_fake_tensors():
     def model(x, w, b, v):
         return F.linear(SPELLINGS["gpt-2"][1](F.linear(x, w, b)), v)

@@ -11,7 +11,7 @@ import functools
 import re
 from typing import cast, get_args
 
-from fusepass.epilogue.expr import ACC, ACC2, Expr, const, side
+from fusepass.epilogue.expr import ACC, ACC2, Expr, call, const, side
 from fusepass.epilogue.primitives import NAMED, PRIMITIVES
 from fusepass.epilogue.program import (
     MAX_OUTPUTS,
@@ -82,6 +82,16 @@ def parse(text: str) -> Epilogue:
         raise EpilogueError("labels, row reductions and softmax need format v2")
     _check_rows(epilogue)
     return epilogue
+
+
+def promotable(value: Expr) -> Expr:
+    """Marks a value that CUDA's autocast gives in fp32. That is all it does, so `parse` drops it."""
+    return call("type_as", value, value)
+
+
+def promoted(text: str) -> str:
+    """The text with each `promotable` value in fp32."""
+    return re.sub(r"type_as\((\w+), \1\)", r"to_f32(\1)", text)
 
 
 def _check_rows(epilogue: Epilogue) -> None:
@@ -165,7 +175,7 @@ class _Reader:
             raise EpilogueError("a step needs an argument that is not a number")
         if any(arg.op != "const" for arg in args[len(args) - PRIMITIVES[op].constants :]):
             raise EpilogueError(f"the last argument of {op} must be a number")
-        return Expr(op, args, name)
+        return args[0] if op == "type_as" and args[0] is args[1] else Expr(op, args, name)
 
     def _lookup(self, name: str) -> Expr:
         if name not in self.names:

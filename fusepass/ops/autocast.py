@@ -12,7 +12,7 @@ from fusepass._torch import OpOverload, untraced
 from fusepass.epilogue.expr import call
 from fusepass.epilogue.primitives import CASTS
 from fusepass.epilogue.program import SOFTMAXES, Output
-from fusepass.epilogue.text import parse, to_text
+from fusepass.epilogue.text import parse, promoted, to_text
 from fusepass.ops.gemm import LIBRARY, OVERLOADS
 
 
@@ -25,17 +25,20 @@ def _autocast(op: OpOverload, device: str, *args: Any) -> Any:
         operands = [
             x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in operands
         ]
-        text = _with_fp32_softmax(text) if device == "cuda" else text
+        text = _with_fp32_results(text) if device == "cuda" else text
     with torch.autocast(device, enabled=False):
         return op(*operands, side, text)
 
 
 @functools.lru_cache(maxsize=256)
-def _with_fp32_softmax(text: str) -> str:
-    """CUDA's autocast gives a softmax in fp32, unless it was told a dtype."""
+def _with_fp32_results(text: str) -> str:
+    """CUDA's autocast gives powers and the like in fp32, and a softmax or a sum that names no dtype."""
+    text = promoted(text)
     epilogue = parse(text)
     outputs = tuple(
-        Output(kind, call("to_f32", value) if kind in SOFTMAXES and value.op not in CASTS else value)
+        Output(
+            kind, call("to_f32", value) if kind in (*SOFTMAXES, "colsum") and value.op not in CASTS else value
+        )
         for kind, value in epilogue.outputs
     )
     return text if outputs == epilogue.outputs else to_text(dataclasses.replace(epilogue, outputs=outputs))
