@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import fusepass
-from fusepass.runtime import launch, row_chunks
+from fusepass.runtime import launch, row_chunks, settings
 from tests.conftest import HAS_GPU
 from tests.generated import cases, routes
 from tests.generated.data import Input
 from tests.generated.programs import Program
 
-KERNELS = "gpu" if HAS_GPU else "interpreter"
+KERNELS = "gpu" if HAS_GPU else "interpreter" if settings.interpreting() else "cpu"
 # By what each costs. No two runs share a seed.
 RUNS = [
     ("traced", "aten", 100),
@@ -23,7 +23,10 @@ RUNS = [
     ("saved", "aten", 8),
     ("recorder", "aten", 20),
     ("recorder", KERNELS, 6),
-    ("backend", KERNELS, 5),
+    ("backend", KERNELS, 3),
+    ("traced", "cpu", 12),
+    ("recorder", "cpu", 4),
+    ("backend", "cpu", 3),
 ]
 
 
@@ -59,6 +62,11 @@ def test_lowered_thresholds_give_a_small_loss_the_routes_of_a_large_one():
         9,
     }  # the last column takes all rows at once
     assert max(len(call.args[2]) for call in kept.call_args_list) > 1
+
+
+def test_a_gradient_that_cancels_exactly_in_eager_may_keep_a_rounding_error():
+    loss = "F.cross_entropy(x @ w[:, :1], y, label_smoothing=0.1, reduction='sum')"
+    assert cases.check(case_of(loss, "traced", Input((9,), torch.int64, "random", 1)), "aten") == cases.FUSED
 
 
 def test_the_checker_follows_a_relu_before_a_loss():

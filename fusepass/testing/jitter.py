@@ -20,7 +20,7 @@ _FUNCTIONS = {
     getattr(aten, name)
     for names in (
         "exp expm1 log log1p sin cos erf sigmoid tanh gelu silu mish hardswish softplus",
-        "_softmax _log_softmax",
+        "_softmax",
         "sigmoid_backward tanh_backward gelu_backward silu_backward mish_backward hardswish_backward",
     )
     for name in names.split()
@@ -45,6 +45,8 @@ class Jitter:
             terms = func(args[0].double().square(), *args[1:]).sqrt()
             count = args[0].numel() // result.numel()
             return self._moved(result, result.double(), _summing(count) * (terms + result.abs()))
+        if op is aten._log_softmax:  # the logarithm of a sum near 1 is no more exact than that sum
+            return self._moved(result, result.double() - _EPS, 3 * _EPS * (1 + result.abs()))
         if op in _FUNCTIONS:
             return self._moved(result, result.double(), 3 * _EPS * result.abs())
         return result

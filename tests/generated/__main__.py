@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-import time
 import traceback
 from collections import Counter
 
@@ -22,18 +21,23 @@ from tqdm import trange  # noqa: E402
 
 from tests.generated.cases import OUTCOMES, SHARES, check, draw  # noqa: E402
 
+
+def cpu_seconds():
+    return sum(os.times()[:4])  # with those of the compilers
+
+
 if args.route not in (None, *SHARES):
     parser.error(f"the routes are {', '.join(SHARES)}")
 torch.set_num_threads(1)
 counts, seconds = Counter(), Counter()
 for number in trange(args.first, args.first + args.count, unit="program", disable=None):
-    case, start = draw(args.seed, number, args.target, args.route), time.process_time()
+    case, start = draw(args.seed, number, args.target, args.route), cpu_seconds()
     try:
         counts[case.route, check(case, args.target)] += 1
     except Exception:
         counts[case.route, "failed"] += 1
         print(f"Program {number} of seed {args.seed} failed:\n{case}\n{traceback.format_exc(-3)}", flush=True)
-    seconds[case.route] += time.process_time() - start
+    seconds[case.route] += cpu_seconds() - start
 
 columns = *OUTCOMES, "failed"
 rows = [(route, *(counts[route, each] for each in columns), round(seconds[route])) for route in SHARES]
