@@ -155,3 +155,15 @@ def test_verify_finds_a_program_that_is_not_the_originals(other, problem, dtype)
     original = export(layer, x.detach(), w, b)
     with pytest.raises(AssertionError, match=problem):
         verify(export(other, x.detach().clone(), w, b), original=original, backward=True)
+
+
+def test_verify_accepts_one_sum_whose_terms_eager_happens_to_round_exactly():
+    """As the gradient of a single bias under autocast: 16-bit terms, and an fp32 result."""
+
+    def total(x, parts):
+        return sum((x * part).bfloat16() for part in parts).sum().float()
+
+    x = torch.tensor([1.5234375])
+    eager, other = (export(lambda x, parts=parts: total(x, parts), x) for parts in ([1], [0.3, 0.7]))
+    assert total(x, [1]) == x != total(x, [0.3, 0.7])
+    assert verify(other, original=eager).errors[0]["fused_error"] < 2**-7

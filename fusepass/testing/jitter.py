@@ -14,6 +14,7 @@ import torch
 aten = torch.ops.aten
 
 _EPS = torch.finfo(torch.float32).eps
+_FEW = 8
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 # Another library's version of these is off by a few last bits of fp32.
 _FUNCTIONS = {
@@ -44,7 +45,9 @@ class Jitter:
         if op is aten.sum and result.numel():
             terms = func(args[0].double().square(), *args[1:]).sqrt()
             count = args[0].numel() // result.numel()
-            return self._moved(result, result.double(), _summing(count) * (terms + result.abs()))
+            # Terms may be rounded otherwise too. Among many sums, one run shows what that does.
+            rounding = torch.finfo(result.dtype).eps / 2 if result.numel() < _FEW else 0
+            return self._moved(result, result.double(), (_summing(count) + rounding) * (terms + result.abs()))
         if op is aten._log_softmax:  # the logarithm of a sum near 1 is no more exact than that sum
             return self._moved(result, result.double() - _EPS, 3 * _EPS * (1 + result.abs()))
         if op in _FUNCTIONS:
