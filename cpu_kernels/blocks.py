@@ -92,7 +92,7 @@ def for_few_rows(problem: Problem, threads: int) -> Blocks:
     threads = _busy_threads(problem, threads)
     # A contiguous column of the weight streams best whole. Contiguous rows add to sums that must stay in L1.
     depth = _at_most(problem.depth, 4096, 32)
-    widest = 192 if problem.k_major else 4096 // problem.height
+    widest = 4096 // problem.height
     widest = min(widest, WIDEST_REDUCED) if problem.bound.epilogue.reduces_rows else widest
     across = parts(parts(problem.columns, widest) * problem.batch, threads) * threads // problem.batch
     columns = _even(problem.columns, across, 48)

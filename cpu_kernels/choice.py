@@ -27,7 +27,7 @@ class Route(enum.IntEnum):
 _FEW_BY_COLUMNS, _FEW_BY_ROWS = 32, 8
 
 # A fused call costs about 20 microseconds in Python, which PyTorch spends on this many multiplications.
-_LEAST_WORK, _LEAST_WORK_IN_16_BITS = 2**22, 2**19
+_LEAST_WORK, _LEAST_WORK_IN_16_BITS = 2**22, 2**18
 # Narrower results fill too little of a vector.
 _FEWEST_COLUMNS, _FEWEST_COLUMNS_IN_16_BITS = 8, 2
 # Smaller matrices of an fp32 batch take longer to pack than to multiply.
@@ -78,14 +78,16 @@ def _why_library(dtype: torch.dtype, size: Size, machine: Machine) -> str | None
 
 
 def _is_small(dtype: torch.dtype, size: Size) -> bool:
-    # A single row waits for the weight, and in 16 bits PyTorch is slower for several than for one.
+    weight = size.columns * size.depth
     if dtype == torch.float32:
-        return max(size.rows, 4) * size.columns * size.depth < _LEAST_WORK
-    return size.rows * size.columns * size.depth * min(size.rows, 4) < _LEAST_WORK_IN_16_BITS
+        return max(size.rows, 4) * weight < _LEAST_WORK  # fewer rows wait for the weight just as long
+    if size.rows == size.batch and size.k_major:  # the one case in 16 bits where PyTorch keeps up with memory
+        return size.batch * weight < _LEAST_WORK
+    return size.rows * weight < _LEAST_WORK_IN_16_BITS
 
 
 def _why_not_taken(dtype: torch.dtype, size: Size, machine: Machine) -> str | None:
-    if 0 in size:
+    if size.is_empty:
         return "the product is empty"
     if _is_small(dtype, size):
         return f"at {size} calling the fused kernel takes longer than it saves"

@@ -183,7 +183,8 @@ def size_of(product: Product, node: Node) -> Size | None:
     batch = math.prod(val(product.weight).shape[:-2]) if product.batched else 1
     sizes = math.prod(val(node).shape[:-1]), val(node).shape[-1], val(product.a).shape[-1], batch
     hints: list[Any] = [size_hint(size) for size in sizes]
-    return None if None in hints else Size(*hints)
+    k_major = size_hint(val(product.weight).stride(-1 if product.transposed else -2)) == 1
+    return None if None in hints else Size._make([*hints, k_major])
 
 
 def operands(node: Node) -> list[Node]:

@@ -141,12 +141,12 @@ def route(problem: Problem, card: Card) -> Route:
 
 def why_slower(bound: Bound, size: Size, card: Card, ahead: bool = False) -> str | None:
     """Why the fused kernel would not beat cuBLAS and a pointwise kernel, or None if it should."""
-    rows, columns, depth, batch = size
+    rows, columns, depth, batch, _ = size
     if card is INTERPRETER:
         return None
     if torch.float64 in (bound.dtype, *bound.side_dtypes):
         return "the kernels do not compute in float64"
-    if 0 in (rows, columns, depth, batch):
+    if size.is_empty:
         return "the product is empty"
     case = Case.of(
         bound, rows, columns, depth, bound.dtype == torch.float32 and settings.allows_tf32(), batch

@@ -6,35 +6,38 @@
 // Together with one vector of each weight and one of a row, these sums fill the registers.
 constexpr int DOT_ROWS = 4, DOT_COLUMNS = LANES == 8 ? 3 : 6;
 
-// For a weight whose columns are contiguous, as a Linear's are going forward.
+// For a weight whose columns are contiguous, as a Linear's are going forward. It takes columns that lie `apart`,
+// so that over successive calls each is one unbroken stream through memory.
 template <int height, int width>
-void add_dots(const float* rows, i64 row_stride, Matrix<Element> weight, i64 depth, i64 columns, float* to, i64 stride) {
-  Vector sums[height][width] = {};
+NEVER_INLINE void add_dots(const float* rows, i64 row_stride, Matrix<Element> weight, i64 depth, i64 columns,
+                           i64 apart, float* to, i64 stride) {
   const Element* first[width];  // past the edge, the last column is read again
-  UNROLL for (int j = 0; j < width; j++) first[j] = weight.at(0, least(j, columns - 1));
-  auto add = [&](i64 k, auto read) ALWAYS_INLINE {
-    Vector weights[width];
-    UNROLL for (int j = 0; j < width; j++) weights[j] = read(first[j] + k);
+  UNROLL for (int j = 0; j < width; j++) first[j] = weight.at(0, least(j * apart, columns - 1));
+  i64 whole = depth - depth % LANES, ahead = parts(2048, depth * sizeof(Element)) * weight.column_stride;
+  Vector sums[height][width], weights[width];
+  // The ragged end comes first, while no sum is in a register yet.
+  UNROLL for (int j = 0; j < width; j++) weights[j] = whole < depth ? load_some(first[j] + whole, 1, depth - whole) : Vector{};
+  UNROLL for (int i = 0; i < height; i++) {
+    Vector x = whole < depth ? load(rows + i * row_stride + whole) : Vector{};
+    UNROLL for (int j = 0; j < width; j++) sums[i][j] = x * weights[j];
+  }
+  auto add = [&](i64 k) ALWAYS_INLINE {
+    UNROLL for (int j = 0; j < width; j++) weights[j] = load(first[j] + k);
     UNROLL for (int i = 0; i < height; i++) {
       Vector x = load(rows + i * row_stride + k);
-      UNROLL for (int j = 0; j < width; j++) accumulate(sums[i][j], x, weights[j]);
+      UNROLL for (int j = 0; j < width; j++) sums[i][j] = accumulate(sums[i][j], x, weights[j]);
     }
   };
-  constexpr i64 line = 64 / sizeof(Element);
-  i64 k = 0, ahead = width * weight.column_stride;
-  for (; k + line <= depth; k += line) {
+  constexpr int line = 64 / sizeof(Element);
+  i64 k = 0;
+  for (; k + line <= whole; k += line) {
     UNROLL for (int j = 0; j < width; j++) prefetch(first[j] + k + ahead, 1);
-    UNROLL for (i64 at = 0; at < line; at += LANES) add(k + at, [](const Element* from) ALWAYS_INLINE { return load(from); });
+    UNROLL for (int at = 0; at < line; at += LANES) add(k + at);
   }
-  for (; k < depth; k += LANES) {
-    Vector last[width];
-    for (int j = 0; j < width; j++) last[j] = load_some(first[j] + k, 1, least(LANES, depth - k));
-    int j = 0;
-    add(k, [&](const Element*) ALWAYS_INLINE { return last[j++]; });
-  }
+  for (; k < whole; k += LANES) add(k);
   UNROLL for (int i = 0; i < height; i++)
     UNROLL for (int j = 0; j < width; j++)
-      if (j < columns) to[i * stride + j] += sum_of_lanes(sums[i][j]);
+      if (j * apart < columns) to[i * stride + j * apart] += sum_of_lanes(sums[i][j]);
 }
 
 template <int height = DOT_ROWS, class... Arguments>
@@ -91,10 +94,11 @@ class FewRows {
  private:
   void add(Matrix<Element> weight, const Block& block, i64 depth, float* to) {
     if (weight.row_stride == 1) {
-      for (i64 j = 0; j < block.columns; j += DOT_COLUMNS)
+      i64 apart = parts(block.columns, DOT_COLUMNS);
+      for (i64 j = 0; j < apart; j++)
         for (i64 i = 0; i < block.rows; i += DOT_ROWS)
           add_dots_of(block.rows - i, rows + i * row_stride, row_stride, weight.from(0, j), depth, block.columns - j,
-                      to + i * stride + j, stride);
+                      apart, to + i * stride + j, stride);
       return;
     }
     i64 k = 0;

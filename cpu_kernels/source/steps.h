@@ -23,8 +23,8 @@ INLINE Vector to_f16(Vector x) {
 INLINE Vector abs(Vector x) { return Vector(Bits(x) & 0x7fffffff); }
 INLINE Vector with_sign_of(Vector x, Vector positive) { return Vector(Bits(positive) | (Bits(x) & 0x80000000)); }
 INLINE Vector sqrt(Vector x) { return square_root(x); }
-INLINE Vector minimum(Vector a, Vector b) { return (b < a) | (b != b) ? b : a; }
-INLINE Vector maximum(Vector a, Vector b) { return (b > a) | (b != b) ? b : a; }
+INLINE Vector minimum(Vector a, Vector b) { return ((b < a) | (b != b)) ? b : a; }
+INLINE Vector maximum(Vector a, Vector b) { return ((b > a) | (b != b)) ? b : a; }
 INLINE Vector at_most(Vector x, float bound) { return x > bound ? all(bound) : x; }
 INLINE Vector at_least(Vector x, float bound) { return x < bound ? all(bound) : x; }
 
@@ -97,7 +97,7 @@ INLINE Vector log(Vector x) {
 
 INLINE Vector log1p(Vector x) {
   Vector sum = 1 + x, lost = (x - (sum - 1)) / sum;
-  return sum == 1 ? x : log(sum) + ((sum > 0) & (sum < INF) ? lost : all(0));
+  return sum == 1 ? x : log(sum) + (((sum > 0) & (sum < INF)) ? lost : all(0));
 }
 
 // The normal distribution's weight above a, for a >= 0. From 6 on, 1 minus it is 1, and it counts as 0.

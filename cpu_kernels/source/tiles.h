@@ -19,7 +19,7 @@ struct Upcoming {
 
 // Each block of the depth is summed from zero, and then added to `earlier`. That lessens the error of a long sum.
 template <int vectors>
-void multiply_tile(const float* rows, const float* panel, i64 depth, const float* earlier, float* to, i64 stride,
+NEVER_INLINE void multiply_tile(const float* rows, const float* panel, i64 depth, const float* earlier, float* to, i64 stride,
                    Upcoming upcoming) {
   Vector sums[TILE_ROWS][vectors] = {};
   auto step = [&](i64 k) ALWAYS_INLINE {
@@ -27,7 +27,7 @@ void multiply_tile(const float* rows, const float* panel, i64 depth, const float
     UNROLL for (int v = 0; v < vectors; v++) weights[v] = load(panel + k * TILE_COLUMNS + v * LANES);
     UNROLL for (int i = 0; i < TILE_ROWS; i++) {
       Vector x = all(rows[i * ROW_STRIDE + k]);
-      UNROLL for (int v = 0; v < vectors; v++) accumulate(sums[i][v], x, weights[v]);
+      UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = accumulate(sums[i][v], x, weights[v]);
     }
   };
   i64 k = 0;

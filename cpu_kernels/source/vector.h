@@ -9,6 +9,7 @@
 
 #define ALWAYS_INLINE __attribute__((always_inline))
 #define INLINE inline ALWAYS_INLINE
+#define NEVER_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 #if (LANES == 16 && defined(__AVX512F__)) || (LANES == 8 && defined(__AVX2__))
@@ -77,11 +78,12 @@ INLINE Vector fma(Vector a, Vector b, Vector c) {
 }
 
 // For loops that need every register. Left to itself, GCC moves the sums about and spills some.
-INLINE void accumulate(Vector& sum, Vector a, Vector b) {
+INLINE Vector accumulate(Vector sum, Vector a, Vector b) {
 #ifdef X86
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
 #else
-  sum = fma(a, b, sum);
+  return fma(a, b, sum);
 #endif
 }
 

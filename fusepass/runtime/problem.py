@@ -27,6 +27,11 @@ class Size(NamedTuple):
     columns: int  # of one product
     depth: int
     batch: int = 1
+    k_major: bool = True  # as in `Problem`
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.rows, self.columns, self.depth, self.batch)
 
     def __str__(self) -> str:
         batch = f"batch={self.batch}, " if self.batch > 1 else ""
@@ -127,7 +132,7 @@ class Problem:
 
     @property
     def size(self) -> Size:
-        return Size(self.rows, self.columns, self.depth, self.batch)
+        return Size(self.rows, self.columns, self.depth, self.batch, self.k_major)
 
     @property
     def inputs(self) -> tuple[Matrix, ...]:

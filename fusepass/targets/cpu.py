@@ -73,7 +73,7 @@ class Cpu(Target):
 
 
 def _size(a: torch.Tensor, b: torch.Tensor) -> Size:
-    return Size(a.shape[:-1].numel(), b.shape[-1], a.shape[-1], b.shape[:-2].numel())
+    return Size(a.shape[:-1].numel(), b.shape[-1], a.shape[-1], b.shape[:-2].numel(), b.stride(-2) == 1)
 
 
 def _compiled(make: Callable[[], Plan], in_aten: Callable[..., Plan], *arguments: Any) -> Plan:
