@@ -13,11 +13,11 @@ from fusepass.cpu_kernels.machine import Machine
 from fusepass.runtime.problem import Problem
 
 # The C++ is compiled with these three.
-DEEPEST_BLOCK = 512  # a tile's rows then take half of a small L1
+DEEPEST_BLOCK = 384  # a tile's rows then take under half of a small L1
 SUMMED_ROWS = 48  # of one partial column sum; a multiple of every tile's rows
 WIDEST_REDUCED = 768  # the columns of a block whose rows are reduced
 
-_L2_SHARE = 0.55  # what a packed block of the weight may take
+_L2_SHARE = 0.57  # what a packed block of the weight may take
 _WIDEST = 384  # keeps a strip of sums in L1
 _TALLEST = 1536
 _KEPT_BYTES = 3 * 2**20  # of one thread's copied rows and unfinished sums, which wait in L3

@@ -51,7 +51,7 @@ def test_every_size_up_to_two_tiles(dtype, flips_a, flips_b, route, machine):
 @pytest.mark.parametrize("flips_a", [False, True])
 @pytest.mark.parametrize(
     "size",
-    [(1537, 17, 40), (769, 900, 513), (97, 385, 511), (96, 384, 512), (49, 2000, 1025), (3000, 400, 8)],
+    [(1537, 17, 40), (769, 900, 385), (97, 385, 383), (96, 384, 384), (49, 2000, 769), (3000, 400, 8)],
     ids=str,
 )
 def test_sizes_around_the_blocks(size, flips_a, machine):
