@@ -5,7 +5,7 @@ VENV ?= .venv
 PINS ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-sanitized lint
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m fusepass demo
@@ -15,6 +15,11 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -m slow
+
+# The C++ kernels' own tests, under AddressSanitizer and UndefinedBehaviorSanitizer.
+test-sanitized: $(VENV)/.dev
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+		$(BIN)/python -m pytest -m "not slow" tests/cpu --ignore tests/cpu/test_compiler.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -66,7 +66,7 @@ def _largest_fit(region: Region) -> Match | Refusal:
         if reason is None:
             match = replacement.match()
             if match.label in ("matmul", "matmul+bias"):
-                return Refusal("only a bias and casts follow it, which cuBLAS already fuses")
+                return Refusal("only a bias and casts follow it, which PyTorch's product already does")
             return match
     return Refusal(reason or _why_nothing(region))
 

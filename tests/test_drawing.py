@@ -114,7 +114,7 @@ def test_a_users_text_stays_text(tmp_path):
         node.meta["nn_module_stack"] = {"key": (name, "Linear")}
         node.meta["stack_trace"] = 'File "model.py", line 1, in forward\n    y = "</svg><img src=x>"'
     drawing = fusepass.explain(program).draw(tmp_path / "graph.html")
-    assert name.replace("\x07", "\ufffd") in texts(drawing)
+    assert name.replace("\x07", "\\x07") in texts(drawing)
     page = (tmp_path / "graph.html").read_text(encoding="utf-8")
     assert "<script" not in page and "<img" not in page and "&lt;img" in page
 

@@ -16,7 +16,8 @@ NEVER_INLINE void add_dots(const float* rows, i64 row_stride, Matrix<Element> we
   i64 whole = depth - depth % LANES, ahead = parts(2048, depth * sizeof(Element)) * weight.column_stride;
   Vector sums[height][width], weights[width];
   // The ragged end comes first, while no sum is in a register yet.
-  UNROLL for (int j = 0; j < width; j++) weights[j] = whole < depth ? load_some(first[j] + whole, 1, depth - whole) : Vector{};
+  UNROLL for (int j = 0; j < width; j++)
+    weights[j] = whole < depth ? load_some(first[j] + whole, 1, depth - whole) : Vector{};
   UNROLL for (int i = 0; i < height; i++) {
     Vector x = whole < depth ? load(rows + i * row_stride + whole) : Vector{};
     UNROLL for (int j = 0; j < width; j++) sums[i][j] = x * weights[j];
@@ -102,8 +103,10 @@ class FewRows {
       return;
     }
     i64 k = 0;
-    for (; k + 8 <= depth; k += 8) add_multiples<8>(rows + k, row_stride, block.rows, weight.from(k, 0), block.columns, to, stride);
-    for (; k < depth; k++) add_multiples<1>(rows + k, row_stride, block.rows, weight.from(k, 0), block.columns, to, stride);
+    for (; k + 8 <= depth; k += 8)
+      add_multiples<8>(rows + k, row_stride, block.rows, weight.from(k, 0), block.columns, to, stride);
+    for (; k < depth; k++)
+      add_multiples<1>(rows + k, row_stride, block.rows, weight.from(k, 0), block.columns, to, stride);
   }
 
   const Call& call;

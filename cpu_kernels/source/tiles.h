@@ -19,8 +19,8 @@ struct Upcoming {
 
 // Each block of the depth is summed from zero, and then added to `earlier`. That lessens the error of a long sum.
 template <int vectors>
-NEVER_INLINE void multiply_tile(const float* rows, const float* panel, i64 depth, const float* earlier, float* to, i64 stride,
-                   Upcoming upcoming) {
+NEVER_INLINE void multiply_tile(const float* rows, const float* panel, i64 depth, const float* earlier, float* to,
+                                i64 stride, Upcoming upcoming) {
   Vector sums[TILE_ROWS][vectors] = {};
   auto step = [&](i64 k) ALWAYS_INLINE {
     Vector weights[vectors];
@@ -87,7 +87,8 @@ class Tiles {
     i64 step = weight.is_transposed() ? depth : 4;
     for (i64 k = 0; k < depth; k += step) {
       if (weight.column_stride == 1)
-        for (i64 ahead = k + step; ahead < k + 2 * step; ahead++) prefetch(weight.at(ahead, 0), columns * sizeof(Element));
+        for (i64 ahead = k + step; ahead < k + 2 * step; ahead++)
+          prefetch(weight.at(ahead, 0), columns * sizeof(Element));
       for (i64 j = 0; j < columns; j += TILE_COLUMNS)
         copy(weight.from(k, j), least(step, depth - k), least(TILE_COLUMNS, columns - j),
              to + j * depth + k * TILE_COLUMNS, TILE_COLUMNS);

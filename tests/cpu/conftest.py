@@ -1,9 +1,16 @@
+import os
+
 import pytest
 import torch
 
+from fusepass.cpu_kernels import compiler
 from fusepass.cpu_kernels.machine import AVX2, AVX512, NEON, this_machine
 
 OWN = this_machine().vectors
+
+if "libasan" in os.environ.get("LD_PRELOAD", ""):  # by `make test-sanitized`
+    del os.environ["LD_PRELOAD"]  # it would slow the compiler down
+    compiler.FLAGS += ["-fsanitize=address,undefined", "-fno-sanitize-recover=undefined", "-g"]
 
 
 def runnable(vectors):

@@ -201,7 +201,7 @@ def test_tuning_checks_every_route_of_a_head(device):
         cards.card_of(torch.device(device)),
     )
     plans = {route: launch.plan_for(problem, route) for route in routes.candidates(problem, card)}
-    assert not tuning._wrong(problem, plans)
+    assert not tuning._wrong(problem, plans, tuning._inputs(problem, 0))
     assert choice.case_of(problem).key.endswith(" loss")
 
 
@@ -211,7 +211,7 @@ def test_tuning_sees_the_chunks_of_a_loss_with_gradients_ahead(device):
         assert_gradients_ahead(a, b, sides, text)
     (problem,), card = calls, cards.card_of(a.device)
     plans = {route: launch.plan_for(problem, route) for route in routes.candidates(problem, card)}
-    assert not tuning._wrong(problem, plans)
+    assert not tuning._wrong(problem, plans, tuning._inputs(problem, 0))
     assert choice.case_of(problem).key.endswith(" kept loss")
 
 

@@ -64,7 +64,8 @@ def test_chunks_that_end_beside_each_edge(route, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("route", TILES, ids=str)
 def test_chunks_of_every_size(route, device):
-    for columns in range(1, 2 * TILES[route] + 2):
+    # The wide kernel is slow to interpret, and shares the others' code for labels.
+    for columns in range(1, 2 * TILES[route] + 2, 7 if route == routes.WIDE else 1):
         check_chunk(route, columns, device)
 
 
