@@ -8,6 +8,7 @@ from random import Random
 import torch
 
 from fusepass.checking import NOTHING_TO_COMPARE, Incomparable
+from fusepass.testing.reference import Float64, Tape
 from fusepass.testing.runs import Runner
 from fusepass.testing.sampling import judge
 from tests.generated import routes
@@ -95,7 +96,13 @@ def check(case, target):
 
 def question_for(case, function, device, trains):
     model, values = case.program.taking_values(function), case.program.values(device)
-    return Question(model, values, {}, trains, lambda y: UPSTREAM[case.upstream](y.shape).to(y)).ask()
+    question = Question(model, values, {}, trains, lambda y: UPSTREAM[case.upstream](y.shape).to(y)).ask()
+    if "type_as" in case.program.source:
+        # On float64 inputs that makes no copy, so a later write can leave the program without a reference.
+        tape = Tape()
+        question.run(model, tape)
+        question.run(model, Float64(tape, tape), float64=True)
+    return question
 
 
 def check_traced(case, function, device, trains):
