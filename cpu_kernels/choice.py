@@ -106,5 +106,5 @@ def why_slower(bound: Bound, size: Size, machine: Machine) -> str | None:
 
 def speeds_up(dtype: torch.dtype, size: Size, machine: Machine) -> bool:
     suits = min(size.rows // size.batch, size.columns) <= _SHORT_SIDE and size.depth >= _SHALLOWEST_BARE
-    gains = dtype != torch.float32 or (suits and machine.has_slow_library)
+    gains = dtype.itemsize == 2 or (dtype == torch.float32 and suits and machine.has_slow_library)
     return gains and _why_not_taken(dtype, size, machine) is None
