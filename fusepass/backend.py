@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule
 from fusepass import _codegen, _inductor, targets
 from fusepass.early import fuse_heads
 from fusepass.engine.pattern import Pattern
+from fusepass.mutations import keep_readers_of_overwritten_inputs
 from fusepass.passes import checked_patterns, fuse_graph
 from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.patterns.bare import BARE_PRODUCTS
@@ -93,6 +94,7 @@ class Partitioner(_inductor.CustomPartitionerFn):
         self.fusion, self.other = fusion, other
 
     def __call__(self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
+        keep_readers_of_overwritten_inputs(gm.graph)
         forward, backward = (self.other or _inductor.min_cut_rematerialization_partition)(
             gm, joint_inputs, **kwargs
         )
@@ -174,10 +176,8 @@ def _with_fusion(patches: dict[str, Any], fusion: Fusion) -> dict[str, Any]:
     before = list(before) if isinstance(before, list | tuple) else [before]
     ours: dict[str, Any] = {"post_grad_custom_pre_pass": PostGradPass(fusion, before)}
     # A user's pass expects to see the graph before we do, so then nothing may fuse as early as the split.
-    if not before:
-        ours["custom_partitioner_fn"] = Partitioner(
-            fusion, _inductor.setting(patches, "custom_partitioner_fn")
-        )
+    at_split = Fusion((), fusion.always) if before else fusion
+    ours["custom_partitioner_fn"] = Partitioner(at_split, _inductor.setting(patches, "custom_partitioner_fn"))
     if fusion.always:
         patches = {"shape_padding": False} | patches  # padding puts a slice between product and epilogue
     return patches | ours

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fusepass
+from fusepass.testing import Recorder
 from tests.helpers import ALWAYS, mlp, randn
 
 
@@ -57,3 +58,29 @@ def test_a_nested_backward_keeps_its_inputs(region, device):
     found = gradients(torch.compile(function, backend="fusepass", options=ALWAYS), args)
     assert fused_rows()
     torch.testing.assert_close(found, gradients(function, args), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "read", [lambda x: x, lambda x: x.view(1, 50), lambda x: x.expand(2, 50).unbind()[1]]
+)
+@pytest.mark.parametrize("route", ["recorder", "backend", "backend after a user's pass"])
+def test_the_backward_does_not_recompute_from_an_input_that_the_forward_overwrote(read, route, in_aten):
+    def step(a, w, x):
+        h = a @ w + read(x)
+        x.add_(1)
+        return torch.nn.functional.mish(-h)
+
+    def gradients(function):
+        torch.manual_seed(0)
+        a, w, x = (
+            torch.randn(60, 8, requires_grad=True),
+            torch.randn(8, 50, requires_grad=True),
+            torch.randn(50),
+        )
+        return *torch.autograd.grad(function(a, w, x).mean(), (a, w)), x
+
+    options = {"post_grad_custom_pre_pass": lambda graph: None} if "pass" in route else None
+    backend = Recorder(patterns=[]) if route == "recorder" else "fusepass"
+    torch.testing.assert_close(
+        gradients(torch.compile(step, backend=backend, options=options)), gradients(step)
+    )
