@@ -28,7 +28,7 @@ V1_ACTIVATIONS = "gelu gelu_tanh quick_gelu silu mish hardswish squared_relu lea
 
 
 @pytest.mark.parametrize("unfused", [False, True])
-@pytest.mark.parametrize(("version", "plain", "gated"), [("v1", 3, 1), ("v2", 3, 0)])
+@pytest.mark.parametrize(("version", "plain", "gated"), [("v1", 3, 1), ("v2", 3, 0), ("v3", 3, 0)])
 def test_a_stored_program_gives_the_stored_outputs_and_gradient(version, plain, gated, unfused):
     program = torch.export.load(STORED / f"{version}.pt2")
     assert_node_counts(program, {FUSED: plain, "fusepass.gated_epilogue": gated})
@@ -76,9 +76,9 @@ torch.export.load({str(STORED / "v1.pt2")!r})
 def test_a_program_from_a_newer_fusepass_says_to_upgrade(tmp_path):
     with zipfile.ZipFile(STORED / "v1.pt2") as old, zipfile.ZipFile(tmp_path / "new.pt2", "w") as new:
         for name in old.namelist():
-            new.writestr(name, old.read(name).replace(b'"v1; ', b'"v3; '))
+            new.writestr(name, old.read(name).replace(b'"v1; ', b'"v4; '))
     program = torch.export.load(tmp_path / "new.pt2")
-    with pytest.raises(EpilogueError, match="format v3, and this fusepass reads up to v2: upgrade"):
+    with pytest.raises(EpilogueError, match="format v4, and this fusepass reads up to v3: upgrade"):
         program.module()(*program.example_inputs[0])
 
 
@@ -107,6 +107,7 @@ def chain(steps):
         ("v1; t0 = relu[mine](acc); store t0", "take a name in brackets"),
         ("v1; s0: cube; store acc", "expected `s0: row`"),
         ("v1; softmax acc", "need format v2"),
+        ("v2; t0 = clamp_min(acc, 0); store t0", "need format v3"),
         ("v2; rowmax acc", "stand together"),
         ("v2; t0 = relu(acc); rowmax acc; rowsumexp t0", "stand together"),
         ("v2; rowmax acc; rowsumexp acc; rowshifted 1.0", "between a `rowsumexp` and `rowsum w`"),

@@ -12,7 +12,7 @@ import re
 from typing import cast, get_args
 
 from fusepass.epilogue.expr import ACC, ACC2, Expr, call, const, side
-from fusepass.epilogue.primitives import NAMED, PRIMITIVES
+from fusepass.epilogue.primitives import CLAMPS, NAMED, PRIMITIVES
 from fusepass.epilogue.program import (
     MAX_OUTPUTS,
     MAX_SIDES,
@@ -23,9 +23,10 @@ from fusepass.epilogue.program import (
     SideKind,
 )
 
-VERSION = 2
+VERSION = 3
 MAX_LENGTH = 16384
 
+_ADDED_IN = {2: "labels, row reductions and softmax", 3: "clamp_min and clamp_max"}
 _VERSION = re.compile(r"v([0-9]{1,6})")
 _SIDE = re.compile(rf"(\w+): ({'|'.join(get_args(SideKind))})", re.ASCII)
 _STEP = re.compile(r"(\w+) = (\w+)(?:\[(\w{1,64})\])?\(([^()]*)\)", re.ASCII)
@@ -56,6 +57,8 @@ def to_text(epilogue: Epilogue) -> str:
 
 def _oldest_version(epilogue: Epilogue) -> int:
     """Text is written in the oldest version that can say it, so that older releases open what they can."""
+    if any(step.op in CLAMPS for step in epilogue.steps):
+        return 3
     return 2 if _works_along_rows(epilogue) else 1
 
 
@@ -78,8 +81,8 @@ def parse(text: str) -> Epilogue:
     if not reader.outputs:
         raise EpilogueError("the epilogue has no output: it needs one such as `store acc`")
     epilogue = Epilogue(tuple(reader.sides), tuple(reader.outputs), reader.autocast, tuple(reader.joined))
-    if version < _oldest_version(epilogue):
-        raise EpilogueError("labels, row reductions and softmax need format v2")
+    if version < (oldest := _oldest_version(epilogue)):
+        raise EpilogueError(f"{_ADDED_IN[oldest]} need format v{oldest}")
     _check_rows(epilogue)
     return epilogue
 

@@ -1,6 +1,6 @@
 """Writes a fused program and what eager computes for it. Run it once for each new version of the format:
 
-    python -m tests.stored.write v2
+    python -m tests.stored.write v3
 
 Use the oldest supported torch, and never write a released version's files again.
 """
@@ -53,9 +53,20 @@ class Heads(torch.nn.Module):
         return self.first(x).softmax(-1), loss, self.first(x).log_softmax(-1)
 
 
+class Clamps(torch.nn.Module):
+    """What v3 adds."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = torch.nn.Linear(8, 11)
+
+    def forward(self, x):
+        return self.first(x).clamp(min=-0.25), self.first(x).clamp(-0.5, 0.25), self.first(x).clamp(max=0.5)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    model = {"v1": Everything, "v2": Heads}[sys.argv[1]]()
+    model = {"v1": Everything, "v2": Heads, "v3": Clamps}[sys.argv[1]]()
     x, stem = torch.randn(2, 3, 8), Path(__file__).with_name(sys.argv[1])
     program = torch.export.export(model, (x,), dynamic_shapes=({1: torch.export.Dim.DYNAMIC},))
     fused = fusepass.fuse(program, [fusepass.activation(snake), *fusepass.DEFAULT_PATTERNS])
