@@ -9,6 +9,7 @@ import os
 import platform
 import subprocess
 import tempfile
+import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -76,13 +77,14 @@ def _is_whole(path: Path) -> bool:
 
 
 def _build(code: str, flags: tuple[str, ...], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        built = Path(folder, path.name).absolute()
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, path.name)
         _run_compiler([*flags, f"-I{SOURCE}", "-x", "c++", "-", "-o", str(built)], code)
         content = built.read_bytes()
-        built.write_bytes(content + hashlib.sha256(content).digest())
-        built.replace(path)  # other processes see all of it or nothing
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_suffix(f".{uuid.uuid4().hex}")
+    unfinished.write_bytes(content + hashlib.sha256(content).digest())
+    unfinished.replace(path)  # other processes see all of it or nothing
 
 
 def _run_compiler(arguments: list[str], code: str) -> None:
@@ -97,6 +99,6 @@ def _run_compiler(arguments: list[str], code: str) -> None:
         ) from error
     if run.returncode:
         lines = run.stderr.splitlines() or [f"exit status {run.returncode}"]
-        raise CompileError(
-            f"{compiler} failed: {next((line for line in lines if 'error' in line), lines[0])}"
-        )
+        # The linker names its cause first, and the compiler first names the files that led to it.
+        cause = next((line for line in lines if "error" in line and "collect2" not in line), lines[0])
+        raise CompileError(f"{compiler} failed: {cause}")

@@ -202,10 +202,15 @@ def with_graph(
         verifiers=program.verifiers,
     )
     # The constructor derives the guards from the graph's sizes, which a loaded program has without them.
-    rebuilt._guards_code = list(program._guards_code)
+    rebuilt._guards_code = guards_of(program)
     # Whatever else the caller or a later PyTorch has put there.
     vars(rebuilt).update({name: value for name, value in vars(program).items() if name not in vars(rebuilt)})
     return rebuilt
+
+
+def guards_of(program: torch.export.ExportedProgram) -> list[str]:
+    """The conditions on its inputs' shapes, as Python."""
+    return list(program._guards_code)
 
 
 def load_pt2(file: Any) -> Any:

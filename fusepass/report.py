@@ -13,6 +13,7 @@ from tabulate import tabulate
 from torch.fx import Node
 
 from fusepass.engine.nodes import is_tensor, op_name, shape, short_dtype, val
+from fusepass.ops.gemm import is_fused
 
 if TYPE_CHECKING:
     from fusepass.drawing.sketch import Sketch
@@ -103,13 +104,14 @@ def _shortened(code: str) -> str:
 
 def new_row(node: Node, graph: str, operands: list[Node]) -> Row:
     """A row for this node, with no outcome yet."""
+    typed = operands if is_fused(node) else (node, *operands)  # an epilogue may widen its result
     row = Row(
         graph=graph,
         module=None,
         source=None,
         code=None,
         shapes=_shapes(node, operands),
-        dtype=next((short_dtype(val(each).dtype) for each in (node, *operands) if is_tensor(each)), None),
+        dtype=next((short_dtype(val(each).dtype) for each in typed if is_tensor(each)), None),
         fused=None,
         reason=None,
     )

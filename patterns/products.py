@@ -44,8 +44,7 @@ class Product:
 
 
 def _addmm(bias: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Product:
-    # With beta = 0 the addend is not read: a NaN in it must not spread.
-    return Product(a, b, bias=None if beta == 0 else bias, alpha=alpha, beta=beta)
+    return Product(a, b, bias=bias, alpha=alpha, beta=beta)
 
 
 def _einsum(equation: str, tensors: list[Node], path: Any) -> Product | None:
@@ -110,6 +109,8 @@ def read_product(node: Node, context: Context) -> Product | Refusal:
     if product is None:
         unknown = f"{overload_name(node)} is not a form of product that fusepass reads"
         return Refusal(_UNREAD.get(op_name(node).removeprefix("aten."), unknown))
+    if product.bias and product.beta == 0 and (context.compiled or _is_blank(product.bias)):
+        product = dataclasses.replace(product, bias=None)  # nothing reads it, and no gradient is owed to it
     if reason := _why_no_kernel(node, product) or _why_invalid(product):
         return Refusal(reason)
     product = _with_one_matrix(product, node, context) or dataclasses.replace(product, batched=True)
@@ -122,6 +123,10 @@ def read_product(node: Node, context: Context) -> Product | Refusal:
     if without_leading_ones(shape(node)[:-1]) != without_leading_ones(rows):
         return Refusal("the result has more rows than the left operand, which is broadcast")
     return product
+
+
+def _is_blank(node: Node) -> bool:
+    return "empty" in op_name(node) or "zeros" in op_name(node)
 
 
 def _why_no_kernel(node: Node, product: Product) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -74,7 +75,9 @@ class Region:
         if kind is None:
             raise Blocked("the bias is broadcast over only part of the rows")
         bias = self.sides.add(product.bias, kind)
-        parts = self.sides.parts(bias if product.beta == 1 else bias * product.beta, len(accs))
+        if product.beta == 0:  # a NaN in it must not spread, and yet it has a gradient of zeros
+            bias = call("where", call("lt", bias, -math.inf), bias, 0)
+        parts = self.sides.parts(bias if product.beta in (0, 1) else bias * product.beta, len(accs))
         return tuple(call("bias", value, part) for value, part in zip(values, parts, strict=True))
 
     def _grow(self) -> None:

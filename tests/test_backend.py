@@ -150,3 +150,11 @@ def test_reduce_overhead_trains():
         torch.testing.assert_close(step(compiled, model, x), step(plain, model, x))
     assert "matmul+bias+gelu" in labels()
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_the_report_gives_the_products_dtype_where_the_epilogue_widens_it(in_aten):
+    model, x = torch.nn.Linear(8, 8), torch.randn(4, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.compile(lambda x: model(x) + x, backend="fusepass", options=ALWAYS)(x)
+    (row,) = fusepass.backend_report()
+    assert (row["fused"], row["dtype"]) == ("matmul+bias+residual", "bfloat16")

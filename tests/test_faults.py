@@ -46,6 +46,13 @@ def assert_all(x, value, dtype=torch.float32):
     assert x.numel() and (x == value).all(), x
 
 
+def test_an_addend_with_beta_0_gets_a_gradient_of_zeros(fused):
+    x, w, b = torch.ones(2, 3), torch.ones(3, 4), torch.tensor([nan, inf, -inf, 1], requires_grad=True)
+    y = fused(lambda x, w, b: relu(torch.addmm(b, x, w, beta=0)), x, w, b)
+    assert_all(y, 3)
+    assert_all(*torch.autograd.grad(y.sum(), b), 0)
+
+
 def test_alpha_and_beta_are_kept(fused):
     args = ones(2, 3), ones(3, 4), ones(4)
     assert_all(fused(lambda x, w, b: relu(torch.addmm(b, x, w, beta=0.5, alpha=2)), *args), 6.5)

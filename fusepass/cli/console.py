@@ -35,7 +35,7 @@ def first_line(error: BaseException) -> str:
         error = error.__cause__
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    line = str(error).strip().partition("\n")[0] or type(error).__name__
+    line = str(error).strip().partition("\n")[0].rstrip(": ") or type(error).__name__
     return textwrap.shorten(line, 300, placeholder=" ...", break_on_hyphens=False)
 
 

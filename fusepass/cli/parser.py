@@ -70,7 +70,7 @@ def _draw(parser: ArgumentParser) -> None:
 
 
 def _min_fused(parser: ArgumentParser) -> None:
-    parser.add_argument("--min-fused", type=int, default=0, metavar="N", help="fail if fewer products fuse")
+    parser.add_argument("--min-fused", type=count, default=0, metavar="N", help="fail if fewer products fuse")
 
 
 def _output(parser: ArgumentParser) -> None:
@@ -120,6 +120,11 @@ def number(text: str) -> float:
     if not 0 <= (value := float(text)) < math.inf:
         raise ArgumentTypeError(f"expected a number of at least 0, not {text!r}")
     return value
+
+
+def count(text: str) -> int:
+    number(text)
+    return int(text)
 
 
 def _module(text: str) -> str:

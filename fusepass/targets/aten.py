@@ -48,6 +48,6 @@ class Aten(Target):
 def find(device: torch.device) -> Aten:
     which = {
         "cuda": "this card, only for NVIDIA's from sm_80 on",
-        "cpu": "this CPU, only for those with AVX2, AVX-512 or NEON",
+        "cpu": "this CPU, only for those with AVX2, AVX-512 or NEON, where ATEN_CPU_CAPABILITY allows them",
     }
     return Aten(f"there are no kernels for {which.get(device.type, device.type)}")

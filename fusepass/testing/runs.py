@@ -82,7 +82,8 @@ class Runner:
         roots = {name: y for name, y in outputs.items() if y.requires_grad}
         if self._weights is None:
             if not roots:
-                raise Incomparable("no output requires a gradient: pass backward=False, or set requires_grad")
+                cure = "leave inference mode" if torch.is_inference_mode_enabled() else "set requires_grad"
+                raise Incomparable(f"no output requires a gradient: pass backward=False, or {cure}")
             self._weights = self._find_weights(list(roots.values()), list(inputs.values()))
         if not self._upstream:
             self._upstream = {name: (self.upstream or self._random_like)(y) for name, y in roots.items()}
