@@ -351,3 +351,14 @@ def test_log_probabilities_that_are_returned_fuse_as_a_softmax(route, device):
         return F.nll_loss(log_p.flatten(0, 1), y.flatten()), log_p
 
     check(route, model, head_inputs(device), {"matmul+bias+log_softmax": 1})
+
+
+def test_a_result_beside_the_loss_needs_a_gradient_only_if_it_did(in_aten):
+    def model(x, w, b, y):
+        h = x @ w
+        return F.cross_entropy(h + b, y), h
+
+    args = torch.randn(4, 8), torch.randn(8, 12), torch.randn(12, requires_grad=True), torch.arange(4)
+    fused = fusepass.fuse(export(model, *args))
+    assert_node_counts(fused, {FUSED: 1})
+    assert [y.requires_grad for y in fused.module()(*args)] == [True, False]

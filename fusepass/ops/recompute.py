@@ -18,6 +18,7 @@ import torch
 
 from fusepass._torch import in_memory, untraced
 from fusepass.epilogue.bind import bind
+from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.recompute import plan_recompute
 from fusepass.epilogue.text import parse
 from fusepass.ops.differential import Differential, empty_gradients
@@ -50,8 +51,10 @@ class RecomputedProduct(torch.autograd.Function):
         ctx.text = text
         ctx.set_materialize_grads(False)
         wanted = (any(ctx.needs_input_grad[1:3]), *ctx.needs_input_grad[3:])
-        flows = plan_recompute(epilogue, wanted, (True,) * len(results), a.dtype).epilogue.outputs
-        ctx.mark_non_differentiable(*maxima, *(y for y in results if y.dtype == torch.bool or not flows))
+        flows = _has_gradient(epilogue, wanted, a.dtype)
+        ctx.mark_non_differentiable(
+            *(y for y, flag in zip(results, flows, strict=True) if y.dtype == torch.bool or not flag)
+        )
         return results
 
     @staticmethod
@@ -61,6 +64,14 @@ class RecomputedProduct(torch.autograd.Function):
         run = backward_in_aten if is_differentiated(grads) else BACKWARD
         found = iter(run(a, b, sides, maxima, list(grads), list(wanted), ctx.text))
         return None, *(next(found) if flag else None for flag in wanted)
+
+
+@functools.lru_cache(maxsize=256)
+def _has_gradient(epilogue: Epilogue, wanted: tuple[bool, ...], dtype: torch.dtype) -> list[bool]:
+    """For each output, whether it depends on an input that wants a gradient."""
+    places = range(len(epilogue.outputs))
+    alone = (tuple(index == place for index in places) for place in places)
+    return [bool(plan_recompute(epilogue, wanted, given, dtype).epilogue.outputs) for given in alone]
 
 
 @untraced
