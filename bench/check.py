@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from bench.workloads import Tensors
-from fusepass.checking import Run, compare
+from collections.abc import Iterable
 
-# Looser than `verify`, which runs eager again when in doubt. Inductor and cuBLASLt must pass too, with sums
-# in their own order. It still refuses TF32 in place of fp32, whose error is near 3e-4.
+from torch import Tensor
+
+from bench.workloads import Tensors
+from fusepass.checking import Errors, Noise, Run, compare, noise_of
+
+# Looser than `verify`, because Inductor and cuBLASLt must pass too, with sums in their own order.
+# It still refuses TF32 in place of fp32, whose error is near 3e-4.
 SLACK, LEAST_EPS = 2, 1e-5
 
 
@@ -15,23 +19,30 @@ class WrongResult(Exception):
 
 
 class Check:
-    """Holds each result to the accuracy rule."""
+    """Holds each result to the accuracy rule.
 
-    def __init__(self, exact: Tensors, eager: Tensors) -> None:
-        self.exact, self.eager = exact, eager
+    `other_runs` are right too, and round differently. They are made only for a result that is in doubt: in a
+    deep model, one run's error in a gradient can be far below its usual size.
+    """
+
+    def __init__(self, exact: Tensors, eager: Tensors, other_runs: Iterable[Tensors] = ()) -> None:
+        self.exact, self.eager, self._other_runs = exact, eager, iter(other_runs)
+        self._noise: list[list[Noise]] = [[] for _ in exact]
 
     def __call__(self, name: str, results: Tensors) -> float:
         """The largest error relative to float64, if every one is acceptable."""
         if len(results) != len(self.eager):
             raise WrongResult(f"{name} returns {len(results)} results, and eager {len(self.eager)}")
         errors = []
-        for index, (result, eager, exact) in enumerate(zip(results, self.eager, self.exact, strict=True)):
+        for index, result in enumerate(results):
             if not result.isfinite().all():
                 raise WrongResult(f"{name}: result {index} holds NaN or infinity")
-            row = compare(name, Run(result, exact), Run(eager, exact), slack=SLACK, eps=LEAST_EPS)
+            row = self._compared(result, index)
             # A gradient that is zero in exact arithmetic, like that of attention's key bias, is only noise.
             if row["unfused_error"] >= 1:
                 continue
+            while row["problem"] and self._add_run():
+                row = self._compared(result, index)
             if row["problem"]:
                 raise WrongResult(
                     f"{name}: result {index} is off by {row['fused_error']:.1e}: {row['problem']}"
@@ -40,3 +51,13 @@ class Check:
         if not errors:
             raise WrongResult(f"{name}: eager's results are only noise, so nothing can be compared")
         return max(errors)
+
+    def _compared(self, result: Tensor, index: int) -> Errors:
+        runs = Run(result, self.exact[index]), Run(self.eager[index], self.exact[index])
+        return compare("", *runs, noise=self._noise[index], slack=SLACK, eps=LEAST_EPS)
+
+    def _add_run(self) -> bool:
+        results = next(self._other_runs, ())
+        for noise, result, exact in zip(self._noise, results, self.exact, strict=False):
+            noise.append(noise_of(Run(result, exact)))
+        return bool(results)

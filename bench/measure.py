@@ -82,7 +82,7 @@ def _checked_steps(trial: Trial, figures: Figures) -> tuple[dict[str, Step], Che
     for name, own in figures.items():
         steps[name], results = first_step(trial, name, own)
         if name == EAGER:
-            check = Check(trial.exact(), results)
+            check = Check(trial.exact(), results, trial.jittered())
         if name not in BARE_PRODUCTS:
             own["error"] = check(name, results)
     return steps, check

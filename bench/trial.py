@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +16,27 @@ from bench.cases import Case
 from bench.contenders import CONTENDERS, Forward
 from bench.timing import synchronize
 from bench.workloads import Tensors
+from fusepass._torch import TorchDispatchMode
+from fusepass.testing.jitter import PRODUCTS, Jitter
 
 Step = Callable[[Tensors], Tensors]
 
 ROTATED_BYTES = 128 * 2**20  # over twice the L2 cache of an H100 or H200
+JITTERED_RUNS = 8
+
+
+class _Jittered(TorchDispatchMode):
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._jitter = Jitter(seed)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.overloadpacket in PRODUCTS:  # in 16 bits, a CPU could take minutes over them
+            result = func(*(x.float() for x in args), **kwargs).to(args[0].dtype)
+        else:
+            result = func(*args, **kwargs)
+        return self._jitter(func, args, kwargs, result)
 
 
 class Trial:
@@ -48,6 +66,13 @@ class Trial:
     def exact(self) -> Tensors:
         module, inputs = copy.deepcopy(self.module).double(), self._cast(self.inputs, torch.float64)
         return self._run(module, list(module.parameters()), self.upstream.double(), inputs)
+
+    def jittered(self) -> Iterator[Tensors]:
+        """Eager steps that each round differently."""
+        for seed in range(JITTERED_RUNS):
+            with _Jittered(seed):
+                results = self.step(self.module)(self.inputs)
+            yield results
 
     def rotate(self, step: Step) -> Tensors:
         """One step on each set of inputs. The set that `exact` used comes last, and gives the results."""

@@ -4,7 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from bench import cpu_cases
 from bench.check import Check, WrongResult
+from bench.trial import Trial
 from fusepass.runtime import launch
 from fusepass.testing import assert_node_counts, verify
 from tests.helpers import FUSED, export
@@ -89,6 +91,19 @@ def test_the_benchmark_finds_a_wrong_result(fault, dtype):
     assert check("rounded once", (exact.to(dtype),)) < torch.finfo(dtype).eps
     with pytest.raises(WrongResult, match="result 0"):
         check("planted", (fault(exact.to(dtype)),))
+
+
+def test_the_benchmark_runs_eager_again_only_when_in_doubt_and_still_finds_a_bias():
+    trial = Trial(cpu_cases.CASES["mlp-gelu-bf16-1024x768x3072-train"]._replace(tiny=True), "cpu")
+    exact, eager = trial.exact(), trial.step(trial.module)(trial.inputs)
+    lucky = tuple(x.to(torch.bfloat16) for x in exact)
+    unlucky = (lucky[0], lucky[1] * 1.02, *lucky[2:])
+    with pytest.raises(WrongResult, match="result 1"):
+        Check(exact, lucky)("unlucky", unlucky)
+    assert Check(exact, lucky, [eager, unlucky])("unlucky", unlucky) < 0.03
+    assert Check(exact, eager, map(pytest.fail, ["ran again"]))("eager", eager) < 0.01
+    with pytest.raises(WrongResult, match="result 1"):
+        Check(exact, eager, trial.jittered())("biased", (eager[0], eager[1] * 1.05, *eager[2:]))
 
 
 def test_the_benchmark_fails_with_only_noise_to_compare():

@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 _EPS = torch.finfo(torch.float32).eps
 _FEW = 8
-_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 # Another library's version of these is off by a few last bits of fp32.
 _FUNCTIONS = {
     getattr(aten, name)
@@ -40,7 +40,7 @@ class Jitter:
             return result
         if any(x.layout != torch.strided for x in args if isinstance(x, torch.Tensor)):
             return result
-        if op in _PRODUCTS:
+        if op in PRODUCTS:
             return self._product(func, args, kwargs, result)
         if op is aten.sum and result.numel():
             terms = func(args[0].double().square(), *args[1:]).sqrt()
