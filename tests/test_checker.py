@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from bench import cpu_cases
 from bench.check import Check, WrongResult
 from bench.trial import Trial
+from fusepass.checking import Run, compare
 from fusepass.runtime import launch
 from fusepass.testing import assert_node_counts, verify
 from tests.helpers import FUSED, export
@@ -104,6 +105,17 @@ def test_the_benchmark_runs_eager_again_only_when_in_doubt_and_still_finds_a_bia
     assert Check(exact, eager, map(pytest.fail, ["ran again"]))("eager", eager) < 0.01
     with pytest.raises(WrongResult, match="result 1"):
         Check(exact, eager, trial.jittered())("biased", (eager[0], eager[1] * 1.05, *eager[2:]))
+
+
+def test_an_overflow_may_differ_from_eagers_in_kind_but_not_in_place():
+    exact = torch.tensor([1e5, 2, 3], dtype=torch.float64)
+
+    def problem(*values):
+        fused, eager = (torch.tensor(each, dtype=torch.float16) for each in (values, (torch.nan, 2, 3)))
+        return compare("y", Run(fused, exact), Run(eager, exact))["problem"]
+
+    assert problem(torch.inf, 2, 3) is None
+    assert problem(torch.inf, torch.inf, 3) == problem(7, 2, 3) == "1 values differ"
 
 
 def test_the_benchmark_fails_with_only_noise_to_compare():

@@ -144,6 +144,8 @@ def _differing(
     right = _same(got, eager) | _same(got, exact)
     if dtype is not None:
         right |= finite | (got.isfinite() & exact.to(dtype).double().isfinite())  # only eager overflowed
+        # Once both have overflowed, the order of their sums decides between inf, -inf and NaN.
+        right |= exact.isfinite() & ~eager.isfinite() & ~got.isfinite()
     return int((~right).sum())
 
 

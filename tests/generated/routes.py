@@ -82,7 +82,7 @@ def fused_program(route, traced, args):
     module_of(traced).recompile()
     assert module_of(traced).code == before, "fuse changed its argument"
     again = fusepass.fuse(fused)
-    # Steps that end at an in-place op or a detach pay only once a later fused node has made them reach memory.
+    # Steps that end at an in-place op or a detach pay only once a later fusion makes them reach memory.
     stops = any(describe(node).endswith(("_", "detach")) for node in module_of(fused).graph.nodes)
     assert stops or module_of(again).code == module_of(fused).code, "a second pass found more"
     assert not wrong_metadata(module_of(fused), args)
