@@ -331,3 +331,16 @@ def test_a_side_input_that_eager_does_not_save_may_change_before_the_backward(fu
     w = ones(4, 4, requires_grad=True)
     y = fused(lambda x, w, s: (model(x, w, s), s.add_(-100))[0], ones(4, 4), w, ones(4, 4))
     assert_all(torch.autograd.grad(y.sum(), w)[0], 8)
+
+
+def test_a_node_that_is_both_pulled_in_and_read_stays_in_the_graph(in_aten):
+    def model(x, w, v, b):
+        h = x @ w
+        h[..., :1].neg_()
+        h = torch.nn.functional.elu(h)
+        h = 0.5 * h * (1 + torch.tanh(0.7978845608 * (h + 0.0455 * h**3)))
+        return 0.5 * h * (1 + torch.tanh(0.7978845608 * (h + 0.044715 * h**3))) + x @ v + b
+
+    args, recorder = [torch.randn(shape) for shape in ((17, 17), (17, 9), (17, 9), (9,))], Recorder()
+    torch.testing.assert_close(torch.compile(model, backend=recorder)(*args), model(*args))
+    assert_node_counts(recorder.forward, {FUSED: 1})

@@ -44,7 +44,7 @@ def why_unsafe(root: Node, match: Match, context: Context) -> str | None:
             node not in match.outputs or not node.users.keys().isdisjoint(match.nodes)
         ):
             return "the match crosses the edge of a module whose call signature export was asked to preserve"
-    gone = erasable(match.nodes, match.outputs)
+    gone = _replaced(match)
     for node in set(match.nodes) - gone:
         if is_private_write(node) and node.args[0] in match.inputs:
             return f"{describe(node)} would write to an input of the match"
@@ -64,6 +64,11 @@ def why_unsafe(root: Node, match: Match, context: Context) -> str | None:
     return None
 
 
+def _replaced(match: Match) -> set[Node]:
+    """A node may be computed again inside the replacement, and be one of its inputs as well."""
+    return erasable(set(match.nodes).difference(match.inputs), match.outputs)
+
+
 def erasable(nodes: Collection[Node], outputs: Collection[Node]) -> set[Node]:
     """Those of `nodes` that nothing reads once the outputs have been replaced."""
     gone = set(outputs)
@@ -75,7 +80,7 @@ def erasable(nodes: Collection[Node], outputs: Collection[Node]) -> set[Node]:
 
 def apply(root: Node, match: Match, context: Context) -> None:
     graph, anchor = context.graph, _anchor(root, match)
-    gone = erasable(match.nodes, match.outputs)
+    gone = _replaced(match)
     early = _early_users(match, anchor)
     feeders = [feeder for node in gone for feeder in node.all_input_nodes if feeder not in gone]
     end = anchor.next

@@ -85,7 +85,9 @@ def fused_program(route, traced, args):
     # Steps that end at an in-place op or a detach pay only once a later fusion makes them reach memory.
     stops = any(describe(node).endswith(("_", "detach")) for node in module_of(fused).graph.nodes)
     assert stops or module_of(again).code == module_of(fused).code, "a second pass found more"
-    assert not wrong_metadata(module_of(fused), args)
+    # PyTorch itself has wrong metadata for an empty dropout.
+    wrong = set(wrong_metadata(module_of(fused), args))
+    assert not wrong or wrong <= set(wrong_metadata(module_of(traced), args))
     stored = reloaded(fused) if route == "saved" else fused
     return Fused(callable_of(stored), lambda: fusepass.explain(stored))
 
