@@ -1,5 +1,6 @@
 """The demo runs from a checkout, and installed elsewhere from a wheel or a git URL."""
 
+import os
 import re
 import subprocess
 
@@ -53,6 +54,8 @@ def test_installed(source, tmp_path):
     python("-m", "pip", "install", "--quiet", "--no-deps", "--target", site, requirement, PYTHONPATH="")
     assert not (site / "triton_kernels").exists()
     assert not (site / "patterns").exists()
+    installed, own = (root / "cpu_kernels" / "source" for root in (site / "fusepass", clone))
+    assert sorted(os.listdir(installed)) == sorted(os.listdir(own))
 
     environment = {"cwd": tmp_path, "PYTHONPATH": str(site)}
     assert_is_the_demo(python(site / "bin" / "fusepass", "demo", **environment).stdout)
