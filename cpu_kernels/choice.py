@@ -105,6 +105,7 @@ def why_slower(bound: Bound, size: Size, machine: Machine) -> str | None:
 
 
 def speeds_up(dtype: torch.dtype, size: Size, machine: Machine) -> bool:
+    if _why_not_taken(dtype, size, machine):
+        return False
     suits = min(size.rows // size.batch, size.columns) <= _SHORT_SIDE and size.depth >= _SHALLOWEST_BARE
-    gains = dtype.itemsize == 2 or (dtype == torch.float32 and suits and machine.has_slow_library)
-    return gains and _why_not_taken(dtype, size, machine) is None
+    return dtype.itemsize == 2 or (dtype == torch.float32 and suits and machine.has_slow_library)

@@ -82,6 +82,7 @@ def test_an_exported_program_trains_with_a_users_activation(dtype):
         (ZEN, F32, (1024, 3072, 768), None, False),
         (ZEN, F32, (16, 3072, 768), None, True),
         (ZEN, F32, (1, 1536, 384), "takes longer than it saves", False),
+        (ZEN, BF16, (0, 8, 8, 0), "the product is empty", False),
         (ZEN, F32, (65536, 2, 768), "too narrow", False),
         (ZEN, F32, (80_000, 8, 8, 10_000), "each matrix is too small", False),
         (XEON, F32, (1024, 3072, 768), None, False),
