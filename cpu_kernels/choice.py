@@ -52,9 +52,8 @@ def route(problem: Problem, machine: Machine) -> Route:
 def kernel_route(problem: Problem) -> Route:
     weights = problem.operands[1:]
     if all(weight.row_stride == 1 for weight in weights):
-        few = min(
-            _FEW_BY_COLUMNS, max(problem.depth // 12, 2)
-        )  # each short dot product ends in a sum of lanes
+        # Each dot product ends in a sum of lanes, which a shallow one cannot make up for.
+        few = min(_FEW_BY_COLUMNS, max(problem.depth // 12, 2))
         return Route.FEW_ROWS if problem.height <= few else Route.TILES
     by_rows = all(weight.column_stride == 1 for weight in weights)
     return Route.FEW_ROWS if by_rows and problem.height <= _FEW_BY_ROWS else Route.TILES

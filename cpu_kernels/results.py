@@ -29,7 +29,8 @@ class Results:
                 shape, dtype = (problem.batch * parts(problem.height, SUMMED_ROWS), *shape), torch.float32
             elif kind in ROW_REDUCTIONS:
                 shape, dtype = (parts(problem.columns, blocks.piece_columns), problem.rows), torch.float32
-            empty = functools.partial(_torch.empty_on_cpu, tuple(shape), _strides(shape), dtype)
+            strides = torch.empty(shape, device="meta").stride()
+            empty = functools.partial(_torch.empty_on_cpu, tuple(shape), strides, dtype)
             self.makers.append(functools.partial(_zeroed, empty) if kind == "colsum" else empty)
             for half in range(len(epilogue.results[index])):
                 self.layouts.append(call.Layout(shape[-1], 1, 0, 1, dtype.itemsize * (kind == "store")))
@@ -52,13 +53,6 @@ class Results:
             results.append(x.to(dtype))
         # Resized, because autograd would forbid the caller to overwrite a view.
         return tuple(x.resize_(shape) for x, (shape, _) in zip(results, self._types, strict=True))
-
-
-def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1]
-    for size in reversed(shape[1:]):
-        strides.append(strides[-1] * size)
-    return tuple(reversed(strides))
 
 
 def _zeroed(empty: Callable[[], torch.Tensor]) -> torch.Tensor:

@@ -246,6 +246,5 @@ def _too_few_tiles(case: Case) -> str:
     return f"at {_size(case)} the fused kernel's tiles leave much of the card idle, and cuBLAS's do not"
 
 
-def _size(case: Case) -> str:
-    batch = f"batch={case.batch}, " if case.batch > 1 else ""
-    return f"{batch}M={case.rows}, N={case.columns}, K={case.depth}"
+def _size(case: Case) -> Size:
+    return Size(case.batch * case.rows, case.columns, case.depth, case.batch)
