@@ -58,7 +58,11 @@ def _unfuse(node: Node, autocast: Mapping[str, torch.dtype | None]) -> None:
     narrow = min((each.dtype for each in vals), key=lambda dtype: dtype.itemsize)
     dtype = (autocast.get(vals[0].device.type) if epilogue.autocast else None) or narrow
     vals = [*(each.to(dtype) for each in vals), *map(val, sides)]
-    _inline(node, trace_on(lambda *tensors: as_eager(epilogue, *tensors), vals), [*operands, *sides])
+    traced = trace_on(lambda *tensors: as_eager(epilogue, *tensors), vals)
+    for alias in traced.find_nodes(op="call_function", target=torch.ops.aten.alias.default):
+        if all(user.target is torch.ops.aten.amax.default for user in alias.users):
+            alias.target = torch.ops.aten.detach.default  # which is what the tracer saw
+    _inline(node, traced, [*operands, *sides])
 
 
 def _unfuse_gradients(node: Node) -> None:

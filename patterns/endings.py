@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -15,14 +15,16 @@ from torch.fx import Node
 from fusepass.engine.nodes import op_name, shape, val
 from fusepass.engine.pattern import Emit
 from fusepass.engine.retrace import emit_traced
-from fusepass.epilogue.expr import Expr, call, const, leaf
+from fusepass.epilogue.dtypes import Type, infer
+from fusepass.epilogue.expr import ACCS, Expr, call, const, inputs_of, leaf, walk
 from fusepass.epilogue.primitives import CAST_TO, where
 from fusepass.epilogue.program import Output, OutputKind
+from fusepass.patterns.halves import Half
 from fusepass.patterns.logits import Logits
 from fusepass.patterns.losses import Loss, Rows
 from fusepass.patterns.region import Region
 from fusepass.patterns.replacement import Ending, Labels
-from fusepass.patterns.row_order import RowOrder
+from fusepass.patterns.row_order import RowOrder, RowsRead
 from fusepass.patterns.sides import Blocked
 from fusepass.patterns.sizes import Sizes
 from fusepass.patterns.softmaxes import Softmax
@@ -67,6 +69,7 @@ class LossEnding(Ending):
 
     def __init__(self, region: Region, readers: Sequence[tuple[Loss, Logits]]) -> None:
         self._region, self._readers, self._moves = region, readers, readers[0][1].moves
+        self._masks: dict[RowsRead, Node] = {}
         x = unwidened(readers[0][1].value)
         self._reductions = [self._reductions_for(x, *each) for each in readers]
         # Each dict has its outputs in the order that the format wants, and at most one has a shifted sum.
@@ -98,16 +101,24 @@ class LossEnding(Ending):
             found["picked"] = Output("rowsum", where(leaf(Labels(loss.labels, loss.ignored)), x, 0))
         return found
 
-    def emit_labels(self, labels: Labels, a: Node, sizes: Sizes, emit: Emit) -> Node:
-        column = self._traced(lambda x: _in_range(x, labels.ignored).reshape(-1, 1), [labels.node], emit)
-        return self._for_all_rows(column, a, sizes, emit)
+    def emit_column(self, column: Labels | RowsRead, a: Node, sizes: Sizes, emit: Emit) -> Node:
+        if isinstance(column, Labels):
+            labels = self._traced(lambda x: _in_range(x, column.ignored).reshape(-1, 1), [column.node], emit)
+            return self._for_all_rows(labels, a, sizes, emit)
+        if column not in self._masks:
+            order = RowOrder(column.moves, sizes, emit)
+            every, none = (self._filled(a, value, torch.bool, emit) for value in (True, False))
+            self._masks[column] = order.back(order.forward(every), none)
+        return self._masks[column]
+
+    def _filled(self, a: Node, value: int, dtype: torch.dtype, emit: Emit) -> Node:
+        return self._traced(lambda a: a.new_full((*a.shape[:-1], 1), value, dtype=dtype), [a], emit)
 
     def _for_all_rows(self, column: Node, a: Node, sizes: Sizes, emit: Emit) -> Node:
         """From a value for each of the loss's rows, one for each of the product's. The rest get zero."""
         if not self._moves:
             return column
-        blank = self._traced(lambda a: a.new_zeros((*a.shape[:-1], 1), dtype=val(column).dtype), [a], emit)
-        return RowOrder(self._moves, sizes, emit).back(column, blank)
+        return RowOrder(self._moves, sizes, emit).back(column, self._filled(a, 0, val(column).dtype, emit))
 
     @property
     def knows_derivatives(self) -> bool:
@@ -133,20 +144,14 @@ class LossEnding(Ending):
             if name not in ("maximum", "share")
         }
         if self._moves:
-            read = self._by_label(lambda labels: torch.ones_like(labels, dtype=torch.bool), a, sizes, emit)
-            columns[reductions["maximum"]] = read
+            columns[reductions["maximum"]] = self.emit_column(RowsRead(self._moves), a, sizes, emit)
         return [columns.get(output) for output in self.outputs]
 
     def emit_counted(self, a: Node, sizes: Sizes, emit: Emit) -> Node:
         """The mask of the product's rows whose label is not ignored."""
-        ignored = self._readers[0][0].ignored
-        assert ignored is not None
-        return self._by_label(lambda labels: _as_int64(labels) != ignored, a, sizes, emit)
-
-    def _by_label(self, function: Callable[[Tensor], Tensor], a: Node, sizes: Sizes, emit: Emit) -> Node:
-        labels = self._readers[0][0].labels
-        assert labels is not None
-        column = self._traced(lambda x: function(x).reshape(-1, 1), [labels], emit)
+        labels, ignored = self._readers[0][0].labels, self._readers[0][0].ignored
+        assert labels is not None and ignored is not None
+        column = self._traced(lambda x: (_as_int64(x) != ignored).reshape(-1, 1), [labels], emit)
         return self._for_all_rows(column, a, sizes, emit)
 
     def emit_results(self, columns: Sequence[Node], sizes: Sizes, emit: Emit) -> list[Node]:
@@ -162,19 +167,39 @@ class LossEnding(Ending):
             }
             given = {name: node for name, node in tensors.items() if node}
             finish = functools.partial(self._finish, loss, logits, list(given))
-            results.append(self._traced(finish, list(given.values()), emit))
+            result = self._traced(finish, list(given.values()), emit)
+            results.append(self._typed(result, loss, logits, emit))
         return results
 
     def _finish(self, loss: Loss, logits: Logits, names: list[str], *tensors: Tensor) -> Tensor:
         given = dict(zip(names, tensors, strict=True))
-        matrix = given.pop("matrix")
-        classes = self._classes(matrix)
+        classes = self._classes(given.pop("matrix"))
         vectors = {name: tensor.reshape(-1) for name, tensor in given.items()}
-        result = loss.finish(_rows(loss, loss.normalises or bool(logits.softmax), classes, **vectors))
-        if self._region.context.compiled or not self._follows_weight(loss, matrix):
-            return result.to(val(loss.result).dtype)
-        # Autocast makes `prod` fp32 on every device, as it does a loss. An empty one launches nothing.
-        return result.type_as(matrix.new_empty((0, 1)).prod(1))
+        return loss.finish(_rows(loss, loss.normalises or bool(logits.softmax), classes, **vectors))
+
+    def _typed(self, result: Node, loss: Loss, logits: Logits, emit: Emit) -> Node:
+        """Where no cast fixes its dtype, an exported loss follows `.half()` and autocast."""
+        dtype, is_cast = val(loss.result).dtype, any(map(_names_dtype, (*self._region.members, *self.nodes)))
+        if self._region.context.compiled or is_cast or dtype != val(self._matrix).dtype:
+            return self._traced(lambda x: x.to(dtype), [result], emit)
+        sides = [*self._widening_sides(logits.value), *filter(None, [logits.weight])]
+        return self._traced(
+            lambda x, *tensors: x.type_as(_like_loss(loss, logits, *tensors)),
+            [result, self._matrix, *sides],
+            emit,
+        )
+
+    def _widening_sides(self, x: Expr) -> list[Node]:
+        """The side inputs that make the logits of a 16-bit product fp32 if they are fp32 themselves."""
+        types = {each: self._region.sides.type_of(each) for each in inputs_of(x)}
+        floats = [each for each, found in types.items() if found.dtype.is_floating_point]
+        narrow = types | {each: Type(torch.bfloat16, types[each].rank) for each in floats}
+        return [
+            each.value.node if isinstance(each.value, Half) else each.value
+            for each in floats
+            if each not in ACCS
+            and infer([x], narrow | {each: Type(torch.float32, types[each].rank)})[x].dtype == torch.float32
+        ]
 
     @property
     def _matrix(self) -> Node:
@@ -183,13 +208,20 @@ class LossEnding(Ending):
     def _classes(self, matrix: Tensor) -> int:
         return matrix.shape[-2 if self._region.products[self._region.root].transposed else -1]
 
-    def _follows_weight(self, loss: Loss, matrix: Tensor) -> bool:
-        """Where no cast fixes its dtype, a loss follows `.half()`, and is fp32 under autocast."""
-        is_cast = any(map(_names_dtype, (*self._region.members, *self.nodes)))
-        return val(loss.result).dtype == matrix.dtype and not is_cast
-
     def _traced(self, function: Any, inputs: list[Node], emit: Emit) -> Node:
         return emit_traced(function, inputs, emit, "inductor" if self._region.context.compiled else "export")
+
+
+def _like_loss(loss: Loss, logits: Logits, matrix: Tensor, *sides: Tensor) -> Tensor:
+    """Goes through ops that autocast treats as it does the unfused ones. On no values they launch nothing."""
+    like = matrix.new_empty((0, 1))
+    if loss.ignored is not None:
+        return like.prod(1)  # fp32 on every device
+    like = sum((side.new_empty(0) for side in sides), torch.linalg.vecdot(like, like))
+    promotable = any(step.op == "type_as" and len(set(step.args)) == 1 for step in walk([logits.value]))
+    if loss.normalises or logits.softmax or promotable or op_name(loss.result) == "aten.sum":
+        return like.cumsum(0)  # fp32 on CUDA alone
+    return like
 
 
 def _as_int64(labels: Tensor) -> Tensor:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from fusepass.engine.nodes import describe, is_dense, op_name, shape, short_dtype, val
+from fusepass.epilogue.derivative import gradients
 from fusepass.epilogue.dtypes import FLOATS
-from fusepass.epilogue.expr import Expr, leaf, substitute
-from fusepass.epilogue.primitives import CASTS
+from fusepass.epilogue.expr import Expr, inputs, leaf, substitute
+from fusepass.epilogue.primitives import CASTS, where
 from fusepass.patterns.pointwise import nodes_read
 from fusepass.patterns.region import Region
-from fusepass.patterns.row_order import moves_rows
+from fusepass.patterns.row_order import RowsRead, drops_rows, moves_rows
 from fusepass.patterns.sides import Blocked, side_kind
 from fusepass.patterns.softmaxes import Softmax, read_softmax
 from fusepass.patterns.steps import Step
@@ -105,9 +106,22 @@ def _after_step(logits: Logits, node: Node, step: Step, source: Node, dim: int, 
             return logits._replace(weight=others[0])
     if logits.softmax or others or (step.activation and step.activation not in region.steps.enabled):
         raise _no_way(node, region)
-    value = region.sides.typed(substitute(step.expr, {leaf(source): logits.value}), node)
+    x = _without_dropped_rows(logits, region) if _slope_varies(step.expr, leaf(source)) else logits.value
+    value = region.sides.typed(substitute(step.expr, {leaf(source): x}), node)
     assert value is not None
     return logits._replace(value=value)
+
+
+def _slope_varies(value: Expr, x: Expr) -> bool:
+    return x in inputs(filter(None, gradients([(value, leaf("seed"))], [x])))
+
+
+def _without_dropped_rows(logits: Logits, region: Region) -> Expr:
+    """The fused op computes those rows too, and a NaN in a later slope would spoil their zero gradient."""
+    read = RowsRead(logits.moves)
+    if not drops_rows(logits.moves) or leaf(read) in inputs([logits.value]):
+        return logits.value
+    return where(region.sides.add(read, "column"), logits.value, 0)
 
 
 def _no_way(node: Node, region: Region) -> Blocked:

@@ -16,8 +16,7 @@ from fusepass.engine.nodes import op_name, shape, val
 from fusepass.engine.pattern import Emit, Match
 from fusepass.engine.rewrite import PARTNER, erasable, origin
 from fusepass.epilogue.bind import bind_types
-from fusepass.epilogue.dtypes import type_of
-from fusepass.epilogue.expr import ACCS, Expr, inputs, side, substitute
+from fusepass.epilogue.expr import ACCS, Expr, inputs, leaf, side, substitute
 from fusepass.epilogue.label import label
 from fusepass.epilogue.program import MAX_OUTPUTS, MAX_SIDES, Epilogue, Output
 from fusepass.epilogue.text import to_text
@@ -25,6 +24,7 @@ from fusepass.ops.gemm import overload_for
 from fusepass.patterns.halves import Half, emit_halves
 from fusepass.patterns.products import Product, size_of
 from fusepass.patterns.region import MAX_TILES_READ, TOO_MANY_READ, Region
+from fusepass.patterns.row_order import RowsRead
 from fusepass.patterns.sizes import Sizes
 from fusepass.runtime.target import target_for
 
@@ -53,7 +53,7 @@ class Ending:
     inputs: Sequence[Node] = ()  # what else it reads for that
     shapes: Sequence[Sequence[Any]] = ()  # those through which it views them
 
-    def emit_labels(self, labels: Labels, a: Node, sizes: Sizes, emit: Emit) -> Node:
+    def emit_column(self, column: Labels | RowsRead, a: Node, sizes: Sizes, emit: Emit) -> Node:
         raise NotImplementedError
 
     def emit_results(self, outputs: Sequence[Node], sizes: Sizes, emit: Emit) -> Sequence[Node]:
@@ -69,7 +69,7 @@ class Replacement:
         self._nodes = {*chosen, *(node for member in self._members.values() for node in member.absorbed)}
         self._nodes.update(self._ending.nodes)
 
-        read = [each.value for each in self._side_inputs(chosen)]
+        read = [each.value for each in self._side_inputs(chosen) if not isinstance(each.value, RowsRead)]
         self._tensors = [self._product.a, *(product.weight for product in region.products.values())]
         self._tensors += [each.node if isinstance(each, Half | Labels) else each for each in read]
         self._sizes = Sizes(self._tensors, self._size_arguments())
@@ -160,9 +160,9 @@ class Replacement:
         weights = halves(weights[0]) if self._region.packed else weights
         a = self._emit_a(weights[0], emit)
 
-        def emit_side(each: Node | Half | Labels) -> Node:
-            if isinstance(each, Labels):
-                return self._ending.emit_labels(each, a, self._sizes, emit)
+        def emit_side(each: Node | Half | Labels | RowsRead) -> Node:
+            if isinstance(each, Labels | RowsRead):
+                return self._ending.emit_column(each, a, self._sizes, emit)
             return halves(each.node)[each.right] if isinstance(each, Half) else each
 
         results = self._emit_results(a, weights, [emit_side(each.value) for each in self._sides], emit)
@@ -210,8 +210,8 @@ class Replacement:
         result, size = val(self._region.root), size_of(self._product, self._region.root)
         if size is None:
             return "its size depends on data, so no kernel can be expected to win"
-        read = (each.value.node if isinstance(each.value, Labels) else each.value for each in self._sides)
-        bound = bind_types(self.epilogue, result.dtype, tuple(type_of(val(each)) for each in read))
+        read = (leaf(each.value.node) if isinstance(each.value, Labels) else each for each in self._sides)
+        bound = bind_types(self.epilogue, result.dtype, tuple(map(self._region.sides.type_of, read)))
         size = size._replace(columns=size.columns // (1 + self._region.packed))
         return target_for(result.device).why_slower(bound, size, self._AHEAD)
 

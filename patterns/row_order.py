@@ -6,7 +6,7 @@ The fused op computes every row, as the product did. So nothing as large as the 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -30,6 +30,16 @@ def moves_rows(node: Node) -> bool:
     if node.target is aten.permute.default:
         return rest[0][-1] in (-1, last)
     return {-1, last}.isdisjoint(rest if node.target is aten.transpose.int else rest[:1])
+
+
+def drops_rows(moves: Sequence[Node]) -> bool:
+    return any(move.target in _SCATTERS for move in moves)
+
+
+class RowsRead(NamedTuple):
+    """Stands for the mask of the product's rows that are left after these moves."""
+
+    moves: tuple[Node, ...]
 
 
 class RowOrder:

@@ -17,6 +17,7 @@ from fusepass.epilogue.program import SideKind
 from fusepass.patterns.halves import Half
 from fusepass.patterns.pointwise import is_widening, nodes_read
 from fusepass.patterns.products import is_product
+from fusepass.patterns.row_order import RowsRead
 from fusepass.patterns.steps import reaches_memory, steps_of
 from fusepass.patterns.views import same_order, same_rows
 
@@ -71,15 +72,17 @@ class Sides:
         if value.op in CASTS and value.args[0].op == "to_f32":
             value = call(value.op, value.args[0].args[0])
         dtype = val(node).dtype
-        if self._type(value).dtype == dtype:
+        if self.type_of(value).dtype == dtype:
             return value
         return call(CAST_TO[dtype], value) if dtype in CAST_TO else None
 
-    def _type(self, value: Expr) -> Type:
+    def type_of(self, value: Expr) -> Type:
         """Each value is built on earlier ones, so only its last few steps are new."""
         if value not in self._types:
             if value.args:
-                self._types[value] = _step_type(value.op, *map(self._type, value.args))
+                self._types[value] = _step_type(value.op, *map(self.type_of, value.args))
+            elif isinstance(value.value, RowsRead):
+                self._types[value] = Type(torch.bool)
             else:
                 self._types[value] = type_of(val(value.value)) if value.op == "input" else NUMBER
         return self._types[value]
@@ -87,7 +90,7 @@ class Sides:
     def why_late(self, node: Node) -> str | None:
         return next(filter(None, (self._context.why_not_wait(each, node) for each in self._products)), None)
 
-    def add(self, node: Node | Half, kind: SideKind) -> Expr:
+    def add(self, node: Node | Half | RowsRead, kind: SideKind) -> Expr:
         value = leaf(node)
         self.kinds[value] = kind
         return value

@@ -56,6 +56,11 @@ def soft_capped(x, w, b, y):
     return F.cross_entropy(logits.float().flatten(0, 1), y.flatten())
 
 
+def capped_after_the_shift(x, w, b, y):
+    logits = torch.tanh(F.linear(x, w, b)[:, :-1] / 3) * 3
+    return F.cross_entropy(logits.float().flatten(0, 1), y[:, 1:].flatten())
+
+
 def in_place(x, w, b, y):
     logits = F.linear(x, w, b)
     logits /= 0.7
@@ -82,6 +87,7 @@ LOSSES = {
     "upcast": upcast,
     "shifted logits": shifted_logits,
     "soft-capped": soft_capped,
+    "capped after the shift": capped_after_the_shift,
     "in place": in_place,
     "with z-loss": with_z_loss,
     "logits returned": logits_returned,

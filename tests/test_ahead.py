@@ -45,6 +45,7 @@ def with_options(**options):
         "upcast",
         "shifted logits",
         "soft-capped",
+        "capped after the shift",
         "in place",
         "nll_loss",
         "last token",
@@ -89,6 +90,7 @@ UPSTREAM = {
     "weighted and smoothed": (with_options(label_smoothing=0.1), [(CLASSES,)]),
     "a class of no weight": (with_options(reduction="sum"), [(CLASSES,)]),
     "shifted": (LOSSES["shifted logits"], []),
+    "capped after the shift": (LOSSES["capped after the shift"], []),
     "masked classes": (masked_classes, []),
     "scaled rows": (scaled_rows, [(*ROWS, 1), ()]),
 }
@@ -103,6 +105,8 @@ def test_an_upstream_gradient_of_zero_inf_or_nan(name, ahead, device, monkeypatc
         torch.rand(shape, device=device).add(0.5).requires_grad_(name == "scaled rows") for shape in shapes
     ]
     y, leaves = y % 30, [x for x in (*floats, *extra) if x.requires_grad]
+    hidden = floats[0].detach()  # infinities of one sign add up to no NaN
+    hidden[..., 0].abs_(), hidden[..., 1].abs_().neg_(), hidden[..., 2].mul_(name == "masked classes")
     if name == "a class of no weight":
         extra[0][y[0, 0]] = 0
     recorder = Recorder()
@@ -115,8 +119,6 @@ def test_an_upstream_gradient_of_zero_inf_or_nan(name, ahead, device, monkeypatc
         losses = [run(*floats, y.masked_fill(ignored, -100), *extra) for run in (fused, model)]
         for upstream in torch.tensor([0, torch.inf, -torch.inf, torch.nan], device=device):
             got, wanted = (torch.autograd.grad(loss, leaves, upstream, retain_graph=True) for loss in losses)
-            # Whether a sum of infinities is NaN depends on the signs of terms that are no longer there.
-            wanted = [x.masked_fill(x.isinf(), torch.nan) for x in wanted] if ahead else wanted
             torch.testing.assert_close(got, wanted, atol=0, rtol=0, equal_nan=True)
     assert_node_counts(*((recorder, AHEAD) if ahead else (fused, {FUSED: 1})))
 
@@ -207,11 +209,9 @@ def test_a_bias_that_cancels_the_product_is_added_before_rounding(device):
     check("compile", LOSSES["upcast"], (x, w, b, y), AHEAD, NO_PRODUCT)
 
 
-def test_rows_that_the_loss_does_not_read_may_hold_anything(device):
-    def model(x, w, b, y):
-        return F.cross_entropy(F.linear(x, w, b)[:, :-1].flatten(0, 1), y[:, 1:].flatten())
-
-    x, w, b, y = inputs(device)
+@pytest.mark.parametrize("name", ["shifted logits", "capped after the shift"])
+def test_rows_that_the_loss_does_not_read_may_hold_anything(name, device):
+    model, (x, w, b, y) = LOSSES[name], inputs(device)
     x.detach()[:, -1] = torch.nan
     recorder = Recorder()
     assert_same_step(torch.compile(model, backend=recorder), model, (x, w.detach(), b, y))
@@ -265,7 +265,8 @@ def test_only_the_gradients_are_saved_and_the_products_are_three(in_aten, monkey
     assert_same_step(compiled, plain_loss, (*floats, y))
     with saved_tensors() as saved, torch.profiler.profile(with_flops=True, record_shapes=True) as profile:
         compiled(*floats, y).backward()
-    assert sorted(x.numel() for x in saved) == sorted(x.numel() for x in (*floats, y))  # a flag for each row
+    assert sorted(x.numel() for x in saved if x.dtype != torch.bool) == sorted(x.numel() for x in floats)
+    assert sum(x.numel() for x in saved if x.dtype == torch.bool) <= 256 + 16 + 600 + 2  # flags
     products = [each for each in profile.events() if each.name in ("aten::mm", "aten::addmm_")]
     shapes = [[shape for shape in each.input_shapes if shape][-2:] for each in products]
     assert sum(m * k * n for (m, k), (_, n) in shapes) == 3 * 256 * 16 * 600

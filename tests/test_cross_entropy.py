@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 import fusepass
+from fusepass.epilogue.text import parse
 from fusepass.testing import assert_node_counts, verify
 from tests.heads import (
     CLASSES,
@@ -127,6 +128,38 @@ def test_a_row_that_the_shift_drops_does_not_reach_the_gradients(device):
     check("export", model, (x, w, mask, y), {"matmul+residual+cross_entropy": 1})
 
 
+def capped_between_slices(x, w, b, y):
+    logits = F.linear(x, w, b)[:, :-1].tanh()[:, 1:].transpose(0, 1).sigmoid()
+    return F.cross_entropy(logits.flatten(0, 1), y[:, 2:].flatten(), label_smoothing=0.1)
+
+
+@pytest.mark.parametrize(
+    ("model", "masks"),
+    [(LOSSES["shifted logits"], 0), (LOSSES["capped after the shift"], 1), (capped_between_slices, 2)],
+)
+def test_nan_reaches_the_gradients_from_the_same_rows_as_in_eager(model, masks, each_target):
+    x, w, b, y = head_inputs(each_target)
+    fused = fusepass.fuse(export(model, x, w, b, y))
+    assert_node_counts(fused, {FUSED: 1, **NO_LOSS_LEFT})
+    assert parse(epilogues(fused.graph_module)[0]).sides.count("column") == masks
+    x, y[2, 2:4] = x.detach(), -100
+    for place, value in [
+        ((0, -1), torch.nan),
+        ((1, -1, 3), torch.inf),
+        ((1, 0), torch.nan),
+        ((2, 2), torch.nan),
+    ]:
+        x[place] = value
+        wanted = torch.func.grad(model, (0, 1, 2))(x, w, b, y)
+        for module in (fused.module(), fusepass.unfuse(fused).module()):
+            leaves = x.clone().requires_grad_(), w, b
+            got = (
+                torch.autograd.grad(module(*leaves, y), leaves),
+                torch.func.grad(module, (0, 1, 2))(x, w, b, y),
+            )
+            torch.testing.assert_close(got, (wanted, wanted), equal_nan=True)
+
+
 @pytest.mark.parametrize("weighted", [False, True])
 def test_smoothing_of_rows_that_are_masked_throughout(weighted, each_target):
     device = each_target
@@ -243,6 +276,29 @@ def test_dtype_follows_half_and_autocast(name, device):
     with torch.autocast(device, torch.bfloat16):
         torch.testing.assert_close(fused(*floats, y)[0], LOSSES[name](*floats, y), rtol=2e-2, atol=0)
         torch.testing.assert_close(fused(*halves, y)[0], LOSSES[name](*halves, y), rtol=2e-2, atol=0)
+
+
+@pytest.mark.parametrize(
+    "before",
+    [lambda z, side: z, lambda z, side: z + side, lambda z, side: z * side[0], lambda z, side: z.pow(3)],
+    ids=["plain", "fp32 side input", "0-d side input", "power"],
+)
+def test_each_loss_has_eagers_dtype_under_autocast(before, device):
+    def model(x, w, b, y, side):
+        z, at = before(F.linear(x, w, b), side), y[:, None]
+        return (
+            F.cross_entropy(z, y),
+            z.logsumexp(-1),
+            z.log_softmax(-1).gather(1, at),
+            z.gather(1, at),
+            z.sum(-1),
+        )
+
+    args = *head_inputs(device, rows=(6,)), torch.randn(CLASSES, device=device)
+    fused = fusepass.fuse(export(model, *args))
+    assert_node_counts(fused, {FUSED: 1, **NO_LOSS_LEFT})
+    with torch.autocast(device, torch.bfloat16):
+        torch.testing.assert_close(fused.module()(*args), model(*args), rtol=5e-2, atol=2)
 
 
 @pytest.mark.parametrize("name", ["plain", "logits returned", "transposed", "transposed and shifted"])

@@ -53,7 +53,7 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
         elif output.kind in ROW_REDUCTIONS:
             tile = wide(output.value)
             logits = tile if output.kind == "rowmax" else logits
-            tile = along_rows(output.kind, tile, logits)
+            tile = along_rows(output.kind, tile, logits, trains=True)
         elif output.kind != "store":
             tile = along_rows(output.kind, tile)
         elif epilogue.outputs.count(output) > 1:

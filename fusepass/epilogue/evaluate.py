@@ -48,7 +48,9 @@ def flat_side(kind: SideKind, tensor: torch.Tensor, rows: int, columns: int) -> 
     )
 
 
-def along_rows(kind: OutputKind, tile: torch.Tensor, logits: torch.Tensor | None = None) -> torch.Tensor:
+def along_rows(
+    kind: OutputKind, tile: torch.Tensor, logits: torch.Tensor | None = None, trains: bool = False
+) -> torch.Tensor:
     """A row reduction or a softmax of a matrix. `logits` is what the last `rowmax` reduced."""
     if kind in SOFTMAXES:
         return getattr(torch, kind)(tile, -1)
@@ -59,7 +61,13 @@ def along_rows(kind: OutputKind, tile: torch.Tensor, logits: torch.Tensor | None
         assert logits is not None
         return (tile * (logits - along_rows("rowmax", logits))).sum(-1, keepdim=True)
     maximum = tile.detach().amax(-1, keepdim=True)
-    return maximum if kind == "rowmax" else (tile - maximum).exp().sum(-1, keepdim=True)
+    if kind == "rowmax":
+        return maximum
+    if not trains:
+        return (tile - maximum).exp().sum(-1, keepdim=True)
+    # These rows sum to NaN anyway. Kept from `exp`, one that no loss reads gets zeros as its gradient.
+    shifted, is_finite = tile - maximum, maximum.isfinite()
+    return shifted.where(is_finite, 0).exp().where(is_finite, shifted).sum(-1, keepdim=True)
 
 
 def join(epilogue: Epilogue, outputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -92,7 +100,8 @@ def evaluate(
         elif output.kind != "store":
             logits = tile if output.kind == "rowmax" else logits
             width = 1 if output.kind in ROW_REDUCTIONS else columns
-            results.append(along_rows(output.kind, tile, logits).reshape(*acc.shape[:-1], width).to(dtype))
+            reduced = along_rows(output.kind, tile, logits, trains=torch.is_grad_enabled())
+            results.append(reduced.reshape(*acc.shape[:-1], width).to(dtype))
         else:
             # An output never shares memory with an input or with another output.
             shared = roots[index].op == "input" or roots[index] in roots[:index]

@@ -15,7 +15,6 @@ gradients: add that to the loss.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,8 +24,9 @@ from fusepass._torch import in_memory, untraced
 from fusepass.epilogue.bind import Bound, bind
 from fusepass.epilogue.derivative import gradients
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
-from fusepass.epilogue.expr import ACC, leaf, walk
-from fusepass.epilogue.primitives import expand
+from fusepass.epilogue.expr import ACC, Expr, leaf, side, walk
+from fusepass.epilogue.primitives import CASTS, expand
+from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.ops.differential import Differential, empty_gradients
 from fusepass.ops.gemm import LIBRARY, Tensors
@@ -48,8 +48,11 @@ class LossAhead(torch.autograd.Function):
         a, b, *sides = inputs
         found = WITH_GRADS(a, b, sides, factors, list(ctx.needs_input_grad[3:]), text)
         results, grads = found[: len(factors)], found[len(factors) :]
-        ctx.save_for_backward(counted, *grads)
-        ctx.text = text
+        ctx.epilogue = parse(text)
+        ctx.save_for_backward(counted, *_where_inf_stays(ctx.epilogue, factors, counted, *inputs), *grads)
+        # The mask of the rows that the loss reads does not count: `counted` has none of the others.
+        own = [side(index) for index, x in enumerate(sides) if any(x is factor for factor in factors)]
+        ctx.cuts = _cuts_gradients(ctx.epilogue, own)
         ctx.mark_non_differentiable(*results)
         return *results, results[0].new_zeros(())
 
@@ -57,27 +60,56 @@ class LossAhead(torch.autograd.Function):
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("a loss that took its gradients in the forward has no second derivative")
-        counted, *saved = ctx.saved_tensors
-        # In eager, inf or NaN from upstream reaches only the rows that count. There inf turns into NaN, when
-        # the label's term is taken from the softmax's.
-        finite, taken = grads[-1].isfinite(), iter(saved)
+        (counted, classes, features, *saved), upstream = ctx.saved_tensors, grads[-1]
+        # In eager, inf or NaN from upstream reaches only the rows that count, and mostly ends as NaN.
+        finite, taken, cuts = upstream.isfinite(), iter(saved), ctx.cuts
         for_rows, for_all = (
-            torch.where(finite, grads[-1], torch.where(x, torch.nan, 0)) for x in (counted, counted.any())
+            torch.where(finite, upstream, torch.where(x, torch.nan, 0)) for x in (counted, counted.any())
         )
-        cuts = _cuts_gradients(ctx.text)
 
-        def scaled(kind: str) -> torch.Tensor:
+        def scaled(kind: str, index: int) -> torch.Tensor:
             grad = next(taken)
             if kind == "weight":  # Inductor overwrites a saved tensor only if it goes in memory's order
-                return _scaled(grad.t(), for_all, cuts).t()
+                return _scaled(grad.t(), upstream.where(classes[:, None] & features, for_all), cuts).t()
+            if kind == "row" and _is_added(ctx.epilogue, side(index)):
+                return _scaled(grad, upstream.where(classes, for_all), cuts)
             if kind in ("row", "scalar"):
                 return _scaled(grad, for_all, cuts)
             return _scaled(
                 grad, for_rows.reshape(grad.shape if kind == "column" else (*grad.shape[:-1], 1)), cuts
             )
 
-        kinds = zip(("input", "weight", *parse(ctx.text).sides), ctx.needs_input_grad[3:], strict=True)
-        return None, None, None, *(scaled(kind) if flag else None for kind, flag in kinds)
+        kinds = enumerate(
+            zip(("input", "weight", *ctx.epilogue.sides), ctx.needs_input_grad[3:], strict=True), -2
+        )
+        return None, None, None, *(scaled(kind, index) if flag else None for index, (kind, flag) in kinds)
+
+
+def _where_inf_stays(
+    epilogue: Epilogue, factors: Any, counted: torch.Tensor, *inputs: torch.Tensor
+) -> Tensors:
+    """Masks of the classes and of the input's features. Elsewhere eager turns an infinite gradient into NaN.
+
+    It takes inf from inf at each label, or with smoothing at each class, and then sums over the rows.
+    """
+    (a, b, *sides), counted = inputs, counted.flatten()
+    (depth, columns), signs = b.shape, factors[epilogue.positions("rowsumexp")[0]].reshape(-1, 1).sign()
+    labels = sides[epilogue.sides.index("labels")].flatten().clamp(0, columns).where(counted, columns)
+    classes = counted.new_full((columns + 1,), not epilogue.positions("rowshifted")).index_fill(
+        0, labels, False
+    )
+    rows = counted.sum().clamp(min=1)
+    features = (signs * a.reshape(counted.shape[0], depth).sign()).sum(0).abs() == rows
+    return classes[:columns] & (signs.sum().abs() == rows), features
+
+
+def _is_added(epilogue: Epilogue, value: Expr) -> bool:
+    """Whether it is a bias, whose gradient's terms have the signs of the logits' own."""
+    readers = [step for step in epilogue.steps if value in step.args]
+    return all(
+        _is_added(epilogue, step) if step.op in CASTS else step.op in ("bias", "add", "sub")
+        for step in readers
+    )
 
 
 def _scaled(grad: torch.Tensor, scale: torch.Tensor, keeps_zeros: bool) -> torch.Tensor:
@@ -86,12 +118,11 @@ def _scaled(grad: torch.Tensor, scale: torch.Tensor, keeps_zeros: bool) -> torch
     return torch.where(grad == 0, grad, product) if keeps_zeros else product
 
 
-@functools.lru_cache(maxsize=256)
-def _cuts_gradients(text: str) -> bool:
+def _cuts_gradients(epilogue: Epilogue, ignored: list[Expr]) -> bool:
     """Whether a step before the loss gives some logits a zero gradient whatever comes, as a mask does."""
-    epilogue = parse(text)
     seeds = [(epilogue.values[index], leaf("seed")) for index in epilogue.positions("rowmax")]
-    return any(step.op == "where" for step in walk(expand(filter(None, gradients(seeds, [ACC])))))
+    steps = walk(expand(filter(None, gradients(seeds, [ACC]))))
+    return any(step.op == "where" and step.args[0] not in ignored for step in steps)
 
 
 @untraced
