@@ -19,12 +19,13 @@ test-slow: $(VENV)/.dev
 # The C++ kernels' own tests, under AddressSanitizer and UndefinedBehaviorSanitizer.
 test-sanitized: $(VENV)/.dev
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-		$(BIN)/python -m pytest -m "not slow" tests/cpu --ignore tests/cpu/test_compiler.py
+		$(BIN)/python -m pytest -m "not slow" tests/cpu_kernels --ignore tests/cpu_kernels/test_compiler.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # pip reads dependency groups from 25.1 on.
 $(VENV)/.installed: pyproject.toml

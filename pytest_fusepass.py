@@ -21,7 +21,7 @@ def fusepass_recorder(monkeypatch: pytest.MonkeyPatch) -> Iterator[Recorder]:
     """A fresh Recorder to pass as `torch.compile(model, backend=...)`, with Dynamo reset before and after."""
     import torch
 
-    from fusepass._inductor import TRACE_LOGGER
+    from fusepass._compat._inductor import TRACE_LOGGER
     from fusepass.testing import Recorder
 
     if "TORCH_TRACE" not in os.environ:

@@ -1,7 +1,5 @@
 """Times fusepass beside eager, Inductor and other libraries, and judges it against its speed targets."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import importlib.util

@@ -1,7 +1,5 @@
 """What a case is, the cases for a card, and the quick set among them."""
 
-from __future__ import annotations
-
 import fnmatch
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence

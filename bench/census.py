@@ -1,7 +1,5 @@
 """Counts how many of real models' MLP activations fuse, and checks their gradients. It runs on a CPU."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from typing import Any, NamedTuple
@@ -15,7 +13,7 @@ from tqdm import tqdm
 
 import fusepass
 from bench.census_models import MODELS, Model
-from fusepass.passes import REPORT
+from fusepass.frontends.passes import REPORT
 from fusepass.testing import count_nodes
 from fusepass.testing.verification import Disagreement, verify
 

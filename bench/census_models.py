@@ -1,7 +1,5 @@
 """Small versions of real models, built by their own libraries and left as those build them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Refuses a contender whose outputs or gradients are wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from torch import Tensor

@@ -1,7 +1,5 @@
 """The ways to run a module that are compared."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 

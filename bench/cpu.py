@@ -1,7 +1,5 @@
 """All that is special to measuring on a CPU."""
 
-from __future__ import annotations
-
 import itertools
 import os
 from collections.abc import Callable

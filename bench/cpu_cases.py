@@ -1,7 +1,5 @@
 """The cases for a CPU, and the quick set among them. Each names the contenders that its targets need."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -1,7 +1,5 @@
 """All that runs only on a card."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

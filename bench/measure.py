@@ -1,7 +1,5 @@
 """Takes all the figures of one case."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial

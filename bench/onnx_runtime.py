@@ -1,7 +1,5 @@
 """ONNX Runtime as a contender. This is the only module that needs it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from importlib.util import find_spec
 

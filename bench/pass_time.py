@@ -1,7 +1,5 @@
 """Times the pass on the CPU, on deep graphs and wide ones, of 100 and 1,000 layers or branches."""
 
-from __future__ import annotations
-
 import argparse
 import gc
 import time
@@ -21,8 +19,8 @@ from tqdm import tqdm
 
 import fusepass
 from bench.results import describe, machine
-from fusepass.passes import fuse_graph
-from fusepass.programs import copy_module, module_of
+from fusepass.frontends.export.programs import copy_module, module_of
+from fusepass.frontends.passes import fuse_graph
 
 HIDDEN, HEADS = 64, 4
 SHAPE = (2, 16, HIDDEN)

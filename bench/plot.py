@@ -1,7 +1,5 @@
 """Draws each contender's speed-up, one row for each case. This is the only module that needs matplotlib."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from matplotlib.axes import Axes

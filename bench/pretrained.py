@@ -1,7 +1,5 @@
 """The models that are timed on a CPU. At a tiny size they have random weights, and nothing is downloaded."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The results of a run, as they are kept in JSON."""
 
-from __future__ import annotations
-
 import json
 import platform
 from collections.abc import Sequence
@@ -14,7 +12,7 @@ import torch
 
 from bench import cpu
 from bench.contenders import EAGER, INDUCTOR
-from fusepass.timing import cpu_name
+from fusepass.runtime.timing import cpu_name
 
 Figures = dict[str, dict[str, Any]]  # by contender, then by figure; a time in microseconds has every round
 

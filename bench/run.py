@@ -1,7 +1,5 @@
 """Runs cases one after another, and keeps going when one fails."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import closing

@@ -1,7 +1,5 @@
 """The results as Markdown tables."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from statistics import median, quantiles
 from typing import Any

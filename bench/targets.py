@@ -1,7 +1,5 @@
 """The speed targets, for an H100 or H200 and for two CPU cores, and whether a run meets them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import median

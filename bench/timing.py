@@ -1,7 +1,5 @@
 """Times contenders side by side."""
 
-from __future__ import annotations
-
 import math
 import random
 import time

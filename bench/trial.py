@@ -1,7 +1,5 @@
 """A case's module and tensors on a device, and the step that each contender makes of them."""
 
-from __future__ import annotations
-
 import copy
 import math
 import time
@@ -16,7 +14,7 @@ from bench.cases import Case
 from bench.contenders import CONTENDERS, Forward
 from bench.timing import synchronize
 from bench.workloads import Tensors
-from fusepass._torch import TorchDispatchMode
+from fusepass._compat._torch import TorchDispatchMode
 from fusepass.testing.jitter import PRODUCTS, Jitter
 
 Step = Callable[[Tensors], Tensors]

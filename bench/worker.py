@@ -1,7 +1,5 @@
 """Measures in a child process, so that a hung kernel or a broken CUDA context costs only its own case."""
 
-from __future__ import annotations
-
 import faulthandler
 import multiprocessing
 import os

@@ -1,7 +1,5 @@
 """The layers that are timed, and the models for a card, which are built from their configs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusepass.reference_network import ReferenceNetwork, reference_inputs
+from fusepass.cli.reference_network import ReferenceNetwork, reference_inputs
 
 Tensors = tuple[Tensor, ...]
 

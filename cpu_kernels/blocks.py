@@ -3,8 +3,6 @@
 How the depth is cut fixes the order of every sum, so that depends on neither the threads nor the epilogue.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple

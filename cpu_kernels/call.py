@@ -1,7 +1,5 @@
 """The structs of source/call.h."""
 
-from __future__ import annotations
-
 import ctypes
 
 

@@ -1,7 +1,5 @@
 """Picks a product's route, and says whether it beats Inductor. docs/performance.md has the measurements."""
 
-from __future__ import annotations
-
 import enum
 
 import torch

@@ -4,8 +4,6 @@ Only templates from this file, numbers and generated names reach the source, nev
 Sizes and row strides come with each call, so a new shape needs no new kernel.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
@@ -14,6 +12,17 @@ import torch
 
 from fusepass.epilogue.bind import Bound, round_to
 from fusepass.epilogue.expr import ACCS, Expr, side, walk
+from fusepass.epilogue.kinds import (
+    COLSUM,
+    GROUPS,
+    LABELS,
+    ROWMAX,
+    ROWSHIFTED,
+    ROWSUM,
+    ROWSUMEXP,
+    TILE,
+    SideKind,
+)
 from fusepass.epilogue.primitives import expand
 from fusepass.runtime.problem import Matrix, Problem
 
@@ -33,7 +42,7 @@ TEMPLATES = {
     "and": "steps::truth({}) & steps::truth({})",
     "or": "steps::truth({}) | steps::truth({})",
 }
-_WRITERS = {"colsum": "ColumnSum", "rowsum": "RowSum", "rowmax": "RowMax", "rowshifted": "RowShifted"}
+_WRITERS = {COLSUM: "ColumnSum", ROWSUM: "RowSum", ROWMAX: "RowMax", ROWSHIFTED: "RowShifted"}
 
 _FINISH = """#include "epilogue.h"
 
@@ -60,7 +69,7 @@ def product_source(dtype: torch.dtype) -> str:
 def epilogue_source(problem: Problem, in_memory: bool) -> str:
     """With `in_memory`, the problem's operands are finished products."""
     readers = [
-        _reader(index, "tile", problem.operands[index])
+        _reader(index, TILE, problem.operands[index])
         if in_memory
         else f"Product{{sums.first[{index}] + i * sums.stride}}"
         for index in range(problem.products)
@@ -70,11 +79,11 @@ def epilogue_source(problem: Problem, in_memory: bool) -> str:
     return _source(problem.bound, tuple(readers), len(problem.inputs))
 
 
-def _reader(tensor: int, kind: str, matrix: Matrix) -> str:
-    if kind == "labels":
+def _reader(tensor: int, kind: SideKind, matrix: Matrix) -> str:
+    if kind is LABELS:
         return f"Labels(row, {tensor})"
     spacing = {0: "REPEATED", 1: "ADJACENT"}.get(matrix.column_stride, "STRIDED")
-    return f"Input<{TYPES[matrix.dtype]}, {spacing}, {int(kind == 'groups')}>(row, {tensor})"
+    return f"Input<{TYPES[matrix.dtype]}, {spacing}, {int(kind is GROUPS)}>(row, {tensor})"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -85,15 +94,15 @@ def _source(bound: Bound, readers: tuple[str, ...], first_output: int) -> str:
     steps, values = _steps(bound.epilogue.values)
     writes, after, logits = [], [], ""
     for index, ((kind, _), dtype) in enumerate(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)):
-        if kind == "rowsumexp":  # the rowmax before it writes it
+        if kind is ROWSUMEXP:  # the rowmax before it writes it
             continue
         name = f"out{index}"
         before.append(f"{_WRITERS.get(kind, f'Store<{TYPES[dtype]}>')} {name}(row, {first_output + index});")
         writes.append(
             f"{name}.put(at, steps::{'truth' if dtype == torch.bool else 'to_f32'}({values[index]}));"
         )
-        logits = name if kind == "rowmax" else logits
-        arguments = {"rowsum": "", "rowmax": "block.columns", "rowshifted": f"block.columns, {logits}"}
+        logits = name if kind is ROWMAX else logits
+        arguments = {ROWSUM: "", ROWMAX: "block.columns", ROWSHIFTED: f"block.columns, {logits}"}
         after += [f"{name}.finish({arguments[kind]});"] if kind in arguments else []
     return _FINISH.format(
         before=_indented(before, 4),

@@ -1,7 +1,5 @@
 """Compiles C++ on first use, in the background, and keeps the libraries on disk."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """What the kernels need to know of this CPU."""
 
-from __future__ import annotations
-
 import functools
 import platform
 from typing import NamedTuple

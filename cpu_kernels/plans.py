@@ -1,7 +1,5 @@
 """Turns a problem into a function of the call's tensors. A plan holds no tensor."""
 
-from __future__ import annotations
-
 import ctypes
 import struct
 from concurrent.futures import Future
@@ -9,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fusepass import _torch
+from fusepass._compat import _torch
 from fusepass.cpu_kernels import blocks, call, codegen, compiler
 from fusepass.cpu_kernels.blocks import Blocks
 from fusepass.cpu_kernels.choice import Route

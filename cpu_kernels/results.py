@@ -1,16 +1,14 @@
 """The tensors that a kernel writes. Its reductions come in fp32 parts, which are joined here."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 
 import torch
 
-from fusepass import _torch
+from fusepass._compat import _torch
 from fusepass.cpu_kernels import call
 from fusepass.cpu_kernels.blocks import SUMMED_ROWS, Blocks, parts
-from fusepass.epilogue.program import ROW_REDUCTIONS
+from fusepass.epilogue.kinds import COLSUM, ROW_REDUCTIONS, ROWMAX, ROWSHIFTED, ROWSUMEXP, STORE
 from fusepass.runtime.problem import Problem, Tensors
 
 
@@ -19,36 +17,36 @@ class Results:
         epilogue = problem.bound.epilogue
         self._types = problem.bound.result_types(problem.shape)
         self._kinds = [epilogue.outputs[each[0]].kind for each in epilogue.results]
-        self.reduces = any(kind != "store" for kind in self._kinds)
+        self.reduces = any(kind is not STORE for kind in self._kinds)
         self.makers: list[Callable[[], torch.Tensor]] = []
         # For each output: its layout, and the result that holds it with its offset there in bytes.
         self.layouts: list[call.Layout] = []
         self.places: list[tuple[int, int]] = []
         for index, (kind, (shape, dtype)) in enumerate(zip(self._kinds, self._types, strict=True)):
-            if kind == "colsum":
+            if kind is COLSUM:
                 shape, dtype = (problem.batch * parts(problem.height, SUMMED_ROWS), *shape), torch.float32
             elif kind in ROW_REDUCTIONS:
                 shape, dtype = (parts(problem.columns, blocks.piece_columns), problem.rows), torch.float32
             strides = torch.empty(shape, device="meta").stride()
             empty = functools.partial(_torch.empty_on_cpu, tuple(shape), strides, dtype)
-            self.makers.append(functools.partial(_zeroed, empty) if kind == "colsum" else empty)
+            self.makers.append(functools.partial(_zeroed, empty) if kind is COLSUM else empty)
             for half in range(len(epilogue.results[index])):
-                self.layouts.append(call.Layout(shape[-1], 1, 0, 1, dtype.itemsize * (kind == "store")))
+                self.layouts.append(call.Layout(shape[-1], 1, 0, 1, dtype.itemsize * (kind is STORE)))
                 self.places.append((index, half * problem.columns * dtype.itemsize))
 
     def joined(self, written: list[torch.Tensor]) -> Tensors:
         results = []
         for index, (kind, x, (_, dtype)) in enumerate(zip(self._kinds, written, self._types, strict=True)):
-            if kind == "rowmax":
+            if kind is ROWMAX:
                 maxima, maximum = x, x.amax(0)
                 x = maximum
-            elif kind == "rowsumexp":
+            elif kind is ROWSUMEXP:
                 x = (x * (maxima - maximum).exp()).sum(0)
-            elif kind == "rowshifted":
+            elif kind is ROWSHIFTED:
                 # Each part is shifted by its own maximum, if that is finite. Its weights' sum comes next.
                 shifts = maxima.nan_to_num(torch.nan, 0, 0)
                 x = (x + written[index + 1] * (shifts - maximum)).sum(0)
-            elif kind != "store":
+            elif kind is not STORE:
                 x = x.sum(0)
             results.append(x.to(dtype))
         # Resized, because autograd would forbid the caller to overwrite a view.

@@ -1,15 +1,13 @@
 """Fuses matmul + bias + activation in PyTorch graphs, forward and backward, into Triton kernels."""
 
-from __future__ import annotations
-
 import importlib.metadata
 
 from fusepass import ops  # noqa: F401 (importing `ops` registers torch.ops.fusepass)
-from fusepass.api import backend_report, explain, fuse, inductor_pass, unfuse
+from fusepass.frontends.api import backend_report, explain, fuse, inductor_pass, unfuse
 from fusepass.patterns import DEFAULT_PATTERNS
-from fusepass.patterns.user_activation import activation
-from fusepass.patterns.user_fusion import pattern
-from fusepass.report import Report
+from fusepass.patterns.user.activation import activation
+from fusepass.patterns.user.fusion import pattern
+from fusepass.report.rows import Report
 from fusepass.tuner import tune
 
 __all__ = [
@@ -27,6 +25,6 @@ __all__ = [
 
 # Installed, the backend is found by its entry point. A bare checkout has none.
 if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="fusepass"):
-    from fusepass.backend import register
+    from fusepass.frontends.compile.backend import register
 
     register()

@@ -1,13 +1,11 @@
 """`fusepass.tune`: measures the kernels for a model's products on this card."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch.export import ExportedProgram
 
-from fusepass.api import example_inputs, fuse
-from fusepass.triton_kernels import tuning
+from fusepass.frontends.api import example_inputs, fuse
+from fusepass.targets.triton import tuning
 
 
 def tune(model: Any, /, *args: Any, backward: bool = False, **kwargs: Any) -> list[dict[str, Any]]:
@@ -17,10 +15,10 @@ def tune(model: Any, /, *args: Any, backward: bool = False, **kwargs: Any) -> li
     Returns one row for each case and candidate. Models that are compiled afterwards follow the choices.
     """
     # Importing the compiler takes seconds, and most programs never tune.
-    from fusepass import _inductor
+    from fusepass._compat import _inductor
+    from fusepass.frontends.tracing import check_call
     from fusepass.testing import Recorder
     from fusepass.testing.runs import Runner
-    from fusepass.tracing import check_call
 
     with tuning.recording() as calls:
         if isinstance(model, ExportedProgram):

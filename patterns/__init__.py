@@ -1,8 +1,8 @@
 """What fusepass recognises: products, pointwise steps, activations, and the fusions made of them."""
 
 from fusepass.engine.pattern import Pattern
-from fusepass.patterns.gated import GATED
-from fusepass.patterns.gemm_epilogue import ACTIVATION_PATTERNS, ARITHMETIC
-from fusepass.patterns.heads import HEADS
+from fusepass.patterns.heads.matching import HEADS
+from fusepass.patterns.region.gated import GATED
+from fusepass.patterns.region.single import ACTIVATION_PATTERNS, ARITHMETIC
 
 DEFAULT_PATTERNS: tuple[Pattern, ...] = (GATED, *ACTIVATION_PATTERNS, ARITHMETIC, *HEADS)

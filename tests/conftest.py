@@ -14,7 +14,7 @@ os.environ.setdefault("FUSEPASS_CACHE_DIR", str(Path(__file__).parent.parent / "
 
 import torch._dynamo  # noqa: E402 (it imports Triton, which reads the variable above)
 
-from fusepass.patterns.defined import DEFINED  # noqa: E402
+from fusepass.patterns.user.names import DEFINED  # noqa: E402
 from fusepass.runtime import launch  # noqa: E402
 from fusepass.targets import cpu  # noqa: E402
 

@@ -1,7 +1,5 @@
 """Builds driver.c and runtime.c, and gives the environment variables under which a new process loads them."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import subprocess

@@ -1,7 +1,5 @@
 """Takes the figures of one case that do not depend on what its kernels compute."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial

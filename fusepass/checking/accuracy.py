@@ -1,7 +1,5 @@
 """The accuracy rule: a result may be as far from float64 as rounding takes eager's, and no further."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypedDict

@@ -1,7 +1,5 @@
 """Holds the results of one fused call, value by value, to the bounds that rounding leaves them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 
@@ -11,9 +9,9 @@ from fusepass.checking import sums
 from fusepass.checking.accuracy import NOTHING_TO_COMPARE, why_incomparable
 from fusepass.checking.intervals import Interval, Slack, enclose, point
 from fusepass.epilogue.bind import Bound
-from fusepass.epilogue.evaluate import flat_side, join
+from fusepass.epilogue.evaluate import join
 from fusepass.epilogue.expr import ACCS, Expr
-from fusepass.epilogue.program import SideKind
+from fusepass.epilogue.kinds import COLSUM, ROWSHIFTED, STORE
 
 _BLOCK = 2**18  # values at a time, so that checking a large call takes little more memory than its results
 _FLUSHED = Slack(absolute=1e-35)  # kernels may take what is near fp32's smallest number for zero
@@ -66,7 +64,7 @@ def _bounds(
     outputs = []
     for index, (output, dtype) in enumerate(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)):
         whole = Interval(*map(torch.cat, zip(*(block[index] for block in blocks), strict=True)))
-        outputs.append(_stored(sums.total(whole, 0), dtype) if output.kind == "colsum" else whole)
+        outputs.append(_stored(sums.total(whole, 0), dtype) if output.kind is COLSUM else whole)
     lows, highs = (join(bound.epilogue, ends) for ends in zip(*outputs, strict=True))
     return list(map(Interval, lows, highs))
 
@@ -77,14 +75,14 @@ def _outputs(bound: Bound, inputs: dict[Expr, Interval]) -> Iterator[Interval]:
     values = enclose(bound.epilogue.values, inputs, bound.dtype)
     for (kind, _), value, dtype in zip(bound.epilogue.outputs, values, bound.output_dtypes, strict=True):
         tile = value.map(lambda x: x.expand(shape))
-        if kind == "colsum":
+        if kind is COLSUM:
             yield sums.total(tile, 0)
-        elif kind == "store":
+        elif kind is STORE:
             yield _stored(tile, dtype)
         else:
             # Logits may go through memory, in 16 bits, between the product and the work along their rows.
             tile = tile.or_rounded(bound.dtype).or_rounded(dtype)
-            logits = logits if kind == "rowshifted" and logits else tile
+            logits = logits if kind is ROWSHIFTED and logits else tile
             yield _stored(sums.along_rows(kind, tile, logits), dtype)
 
 
@@ -103,7 +101,7 @@ def _inputs(
         accs = (each.map(lambda x: x.to(wide).flatten(0, -2)).or_rounded(bound.dtype) for each in products)
         inputs = dict(zip(ACCS, accs, strict=False))
         for (name, kind), x in zip(bound.epilogue.side_kinds.items(), sides, strict=True):
-            part = _rows_of(kind, x, block, rows, columns)
+            part = kind.as_matrix(kind.in_rows(x, slice(block.start, block.stop), rows), len(block), columns)
             inputs[name] = point(part if part.dtype == torch.bool else part.to(wide))
         yield inputs
 
@@ -122,13 +120,3 @@ def _products(a: torch.Tensor, weights: Sequence[torch.Tensor]) -> Iterator[tupl
         own = shared or [sums.Weight(b.flatten(0, -3)[part]) for b in weights]
         rows = range(start * height, min(start + count, len(a)) * height)
         yield rows, [weight.product(a[part]) for weight in own]
-
-
-def _rows_of(kind: SideKind, x: torch.Tensor, block: range, rows: int, columns: int) -> torch.Tensor:
-    if kind == "groups":
-        groups = torch.atleast_2d(x).flatten(0, -2)
-        own = torch.arange(block.start, block.stop, device=x.device) * len(groups) // max(rows, 1)
-        return groups[own]
-    if kind not in ("row", "scalar"):
-        x = x.reshape(rows, columns if kind == "tile" else 1)[block.start : block.stop]
-    return flat_side(kind, x, len(block), columns)

@@ -1,13 +1,11 @@
 """Bounds on products, sums and softmaxes that are accumulated in fp32, in any order."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 
 from fusepass.checking.intervals import EPS, Interval, Slack, point, step
-from fusepass.epilogue.program import OutputKind
+from fusepass.epilogue.kinds import LOG_SOFTMAX, ROWMAX, ROWSHIFTED, ROWSUM, ROWSUMEXP, OutputKind
 
 # No kernel adds more terms than this one after another, and a tensor core takes several at a time.
 _LONGEST_CHAIN = 4096
@@ -66,15 +64,15 @@ def total(x: Interval, dim: int) -> Interval:
 
 def along_rows(kind: OutputKind, tile: Interval, logits: Interval) -> Interval:
     """A row reduction or a softmax. `logits` is the tile itself, except for a `rowshifted`."""
-    if kind == "rowsum":
+    if kind is ROWSUM:
         return total(tile, -1)
     maximum = logits.map(lambda x: x.amax(-1, keepdim=True))
-    if kind == "rowmax":
+    if kind is ROWMAX:
         return maximum
     shifted = _at_most(step("sub", logits, maximum), 0)
-    if kind == "rowshifted":
+    if kind is ROWSHIFTED:
         return total(step("mul", tile, shifted), -1)
-    if kind == "rowsumexp":
+    if kind is ROWSUMEXP:
         return _sum_of_exp(shifted)
     # Any shift cancels, so an exact one keeps the uncertainty of the maximum out.
     shifted = step("sub", logits, point(maximum.high))
@@ -82,7 +80,7 @@ def along_rows(kind: OutputKind, tile: Interval, logits: Interval) -> Interval:
     # A kernel may add the maximum to the logarithm before it subtracts both.
     error = 8 * EPS * (log_sum.magnitude() + maximum.magnitude())
     logs = step("sub", shifted, Interval(log_sum.low - error, log_sum.high + error))
-    return logs if kind == "log_softmax" else _at_most(step("exp", logs), 1).widened(_FAST_EXP)
+    return logs if kind == LOG_SOFTMAX else _at_most(step("exp", logs), 1).widened(_FAST_EXP)
 
 
 def _sum_of_exp(x: Interval) -> Interval:

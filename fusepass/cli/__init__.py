@@ -1,7 +1,5 @@
 """The command line: `fusepass` and `python -m fusepass`. docs/command-line.md is its contract."""
 
-from __future__ import annotations
-
 import json
 import traceback
 from collections.abc import Sequence

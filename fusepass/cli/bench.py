@@ -1,7 +1,5 @@
 """`fusepass bench`."""
 
-from __future__ import annotations
-
 import functools
 from argparse import Namespace
 
@@ -9,12 +7,12 @@ import numpy as np
 import torch
 from tabulate import tabulate
 
-from fusepass.api import explain, fuse, unfuse
 from fusepass.cli.commands import load
 from fusepass.cli.console import Result, kernels_on, progress
-from fusepass.cli.inputs import device_of, eager_outputs, read_inputs
-from fusepass.report import summary
-from fusepass.timing import hardware, interleaved
+from fusepass.cli.files.inputs import device_of, eager_outputs, read_inputs
+from fusepass.frontends.api import explain, fuse, unfuse
+from fusepass.report.rows import summary
+from fusepass.runtime.timing import hardware, interleaved
 
 _QUARTILES = {"median_ms": 50, "lower_quartile_ms": 25, "upper_quartile_ms": 75}
 

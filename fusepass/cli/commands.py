@@ -1,23 +1,21 @@
 """`fusepass demo`, `explain`, `fuse` and `unfuse`."""
 
-from __future__ import annotations
-
 import importlib
 from argparse import Namespace
 from pathlib import Path
 
-from fusepass import api
-from fusepass.cli import archive
 from fusepass.cli.console import Problem, Result, first_line, progress
-from fusepass.cli.outputs import written_whole
-from fusepass.passes import fuse_module
+from fusepass.cli.files import archive
+from fusepass.cli.files.outputs import written_whole
+from fusepass.frontends import api
+from fusepass.frontends.export.programs import fused_nodes, rewritten
+from fusepass.frontends.passes import fuse_module
 from fusepass.patterns import DEFAULT_PATTERNS
-from fusepass.programs import fused_nodes, rewritten
-from fusepass.report import Report, summary
+from fusepass.report.rows import Report, summary
 
 
 def demo(options: Namespace) -> int:
-    from fusepass.demo import run_demo
+    from fusepass.cli.demo import run_demo
 
     run_demo()
     return 0

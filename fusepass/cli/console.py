@@ -1,7 +1,5 @@
 """What a command tells its user: a result, a one-line problem, and progress."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import textwrap
@@ -12,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusepass.report import printable
+from fusepass.report.rows import printable
 from fusepass.runtime.target import target_for
 
 # Seconds before the first line of progress, and between the later ones.

@@ -1,7 +1,5 @@
 """`fusepass verify`."""
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 from typing import Any
@@ -10,13 +8,13 @@ import torch
 from tabulate import tabulate
 from torch.export import ExportedProgram
 
-from fusepass.api import fuse, unfuse
 from fusepass.checking import Incomparable, Tolerance
-from fusepass.cli import archive, golden
 from fusepass.cli.commands import load
 from fusepass.cli.console import Problem, Result, first_line, kernels_on, progress
-from fusepass.cli.inputs import Inputs, device_of, eager_outputs, input_names, outputs_of, read_inputs
-from fusepass.report import summary
+from fusepass.cli.files import archive, golden
+from fusepass.cli.files.inputs import Inputs, device_of, eager_outputs, input_names, outputs_of, read_inputs
+from fusepass.frontends.api import fuse, unfuse
+from fusepass.report.rows import summary
 from fusepass.testing.runs import Runner
 from fusepass.testing.verification import Disagreement, verify
 

@@ -1,7 +1,5 @@
 """Which nodes write to memory, draw random numbers or otherwise care about order."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator
@@ -9,7 +7,7 @@ import operator
 import torch
 from torch.fx import Node
 
-from fusepass._torch import OpOverload, is_composite, schema
+from fusepass._compat._torch import OpOverload, is_composite, schema
 from fusepass.engine.nodes import arguments, op_name
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -1,7 +1,5 @@
 """Reading FX nodes: their op, arguments and tensor metadata. Nothing here adds a shape guard."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusepass._torch import FakeTensor, OpOverload, schema, size_key
+from fusepass._compat._torch import FakeTensor, OpOverload, schema, size_key
 
 Size = int | torch.SymInt
 

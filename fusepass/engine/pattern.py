@@ -39,6 +39,10 @@ class Refusal:
     reason: str
 
 
+class Blocked(Exception):
+    """Raised inside a pattern to give up. The message is the reason that the report gives."""
+
+
 class Turn(enum.IntEnum):
     """Larger fusions choose first, so a residual add between two products joins the one that fuses anyway."""
 

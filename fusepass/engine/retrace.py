@@ -1,7 +1,5 @@
 """Traces a function on the metadata of a graph's nodes, dynamic sizes included."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 from collections.abc import Callable, Sequence
@@ -13,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
 
-from fusepass._torch import (
+from fusepass._compat._torch import (
     FakeTensorMode,
     core_decompositions,
     enable_python_dispatcher,
@@ -43,7 +41,7 @@ def trace_at(function: Callable[..., Any], vals: Sequence[torch.Tensor], level: 
     """A graph holds a function in one of four forms: "export", "aten", "core" and "inductor"."""
     options: dict[str, Any] = {"pre_dispatch": level == "export"}
     if level == "inductor":
-        from fusepass._inductor import select_decomp_table
+        from fusepass._compat._inductor import select_decomp_table
 
         options["decomposition_table"] = select_decomp_table()
     if level == "core":

@@ -1,7 +1,5 @@
 """Checks a match against the rest of the graph, and puts its replacement in."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from typing import Any
 

@@ -1,15 +1,13 @@
 """Runs a set of patterns over one graph, in place."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
+from fusepass.engine.many_inputs import in_groups
 from fusepass.engine.pattern import Context, Match, Pattern, Refusal
 from fusepass.engine.rewrite import apply, why_unsafe
-from fusepass.engine.wide import in_groups
 
 
 class Outcome(NamedTuple):

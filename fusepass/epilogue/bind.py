@@ -12,8 +12,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusepass.epilogue.dtypes import FLOATS, Type, infer, promote, type_of
 from fusepass.epilogue.expr import ACCS, Expr, call, const, fold, rebuilt, side, substitute
+from fusepass.epilogue.kinds import LABELS, ROW_REDUCTIONS, STORE, differ
 from fusepass.epilogue.primitives import CAST_TO, CASTS, COMPARISONS, LOGIC
-from fusepass.epilogue.program import ROW_REDUCTIONS, Epilogue, Output, SideKind
+from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import EpilogueError
 
 
@@ -32,13 +33,8 @@ class Bound:
 
     def result_types(self, shape: Sequence[int]) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype of each tensor that the op returns for a product of this shape."""
-        types = []
-        for parts in self.epilogue.results:
-            kind = self.epilogue.outputs[parts[0]].kind
-            leading = () if kind == "colsum" else shape[:-1]
-            width = 1 if kind in ROW_REDUCTIONS else shape[-1] * len(parts)
-            types.append(((*leading, width), self.output_dtypes[parts[0]]))
-        return types
+        firsts = ((parts[0], len(parts)) for parts in self.epilogue.results)
+        return [(self.epilogue.outputs[at].kind.shape(shape, n), self.output_dtypes[at]) for at, n in firsts]
 
     def substituted(self, old: Expr, new: Expr) -> Bound:
         outputs = tuple(Output(kind, substitute(value, {old: new})) for kind, value in self.epilogue.outputs)
@@ -60,26 +56,29 @@ def bind(
     if epilogue.is_gated != (c is not None):
         raise EpilogueError("an epilogue that reads acc2 needs gated_epilogue, and any other gemm_epilogue")
     weights = (b,) if c is None else (b, c)
-    for tensor in (a, *weights, *sides):
-        if tensor.device != a.device:
-            raise EpilogueError(f"all tensors must be on one device, not {a.device} and {tensor.device}")
-        if tensor.layout != torch.strided:
-            raise EpilogueError(f"a fused product takes dense tensors, not {tensor.layout}")
+    check_dense(a, *weights, *sides)
     for weight in weights:
         _check_operands(a, weight, b.shape[-1:])
     if epilogue.needs_whole_rows:
         _check_whole_rows(b)
-    if len(sides) != len(epilogue.sides):
-        raise EpilogueError(f"the epilogue reads {len(epilogue.sides)} side inputs, but got {len(sides)}")
-    for index, (kind, tensor) in enumerate(zip(epilogue.sides, sides, strict=True)):
-        _check_side(index, kind, tensor, math.prod(a.shape[:-1]), b.shape[-1])
+    check_sides(epilogue, sides, (*a.shape[:-1], b.shape[-1]))
     return bind_types(epilogue, a.dtype, tuple(map(type_of, sides)))
 
 
-def side_shape(kind: SideKind, rows: int, columns: int, groups: int = 1) -> tuple[int, int]:
-    """A side input's shape with its leading dimensions flattened. Only it knows its number of groups."""
-    height = {"column": rows, "labels": rows, "tile": rows, "groups": groups}.get(kind, 1)
-    return height, 1 if kind in ("column", "labels", "scalar") else columns
+def check_dense(first: torch.Tensor, *others: torch.Tensor) -> None:
+    for tensor in (first, *others):
+        if tensor.device != first.device:
+            raise EpilogueError(f"all tensors must be on one device, not {first.device} and {tensor.device}")
+        if tensor.layout != torch.strided:
+            raise EpilogueError(f"a fused product takes dense tensors, not {tensor.layout}")
+
+
+def check_sides(epilogue: Epilogue, sides: Sequence[torch.Tensor], shape: Sequence[int]) -> None:
+    if len(sides) != len(epilogue.sides):
+        raise EpilogueError(f"the epilogue reads {len(epilogue.sides)} side inputs, but got {len(sides)}")
+    for index, (kind, tensor) in enumerate(zip(epilogue.sides, sides, strict=True)):
+        if problem := kind.why_not(tensor, math.prod(shape[:-1]), shape[-1]):
+            raise EpilogueError(f"side input {index} {problem}")
 
 
 def _check_whole_rows(b: torch.Tensor) -> None:
@@ -90,7 +89,7 @@ def _check_whole_rows(b: torch.Tensor) -> None:
 def _check_operands(a: torch.Tensor, b: torch.Tensor, columns: Sequence[int]) -> None:
     batch = a.shape[:-2] if b.dim() > 2 else ()
     wanted = (*batch, *a.shape[-1:], *columns)
-    if a.dim() < 1 or b.dim() != len(batch) + 2 or any(map(_differ, b.shape, wanted)):
+    if a.dim() < 1 or b.dim() != len(batch) + 2 or any(map(differ, b.shape, wanted)):
         raise EpilogueError(
             f"cannot multiply {list(a.shape)} by {list(b.shape)}: pass [..., K] and [K, N], or a batch of "
             "[M, K] and an equal batch of [K, N], with both weights of a gated op alike"
@@ -99,31 +98,10 @@ def _check_operands(a: torch.Tensor, b: torch.Tensor, columns: Sequence[int]) ->
         raise EpilogueError(f"the operands must have one floating-point dtype, not {a.dtype} and {b.dtype}")
 
 
-def _differ(x: int | torch.SymInt, y: int | torch.SymInt) -> bool:
-    # A plain comparison would put a guard on sizes that are still symbolic.
-    return statically_known_true(x != y)
-
-
-def _check_side(index: int, kind: SideKind, tensor: torch.Tensor, rows: int, columns: int) -> None:
-    if kind == "labels" and tensor.dtype != torch.int64:
-        raise EpilogueError(f"side input {index} holds labels, and must be int64, not {tensor.dtype}")
-    if kind != "labels" and tensor.dtype not in (*FLOATS, torch.float64, torch.bool):
-        raise EpilogueError(f"side input {index} must be floating-point or bool, not {tensor.dtype}")
-    *leading, last = tensor.shape or (1,)
-    groups = math.prod(leading)
-    if kind == "groups" and _differ(rows, rows // torch.sym_max(groups, 1) * groups):
-        raise EpilogueError(f"side input {index} has {groups} groups, which do not divide {rows} rows")
-    wanted = side_shape(kind, rows, columns, groups)
-    if _differ(groups, wanted[0]) or _differ(last, wanted[1]):
-        raise EpilogueError(
-            f"side input {index} is a {kind}, and must flatten to {list(wanted)}, not {list(tensor.shape)}"
-        )
-
-
 def step_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, ...]) -> dict[Expr, Type]:
     """The type of each of the epilogue's values, for a product of this dtype."""
     known = dict.fromkeys(ACCS, Type(dtype)) | {side(index): each for index, each in enumerate(side_types)}
-    known |= {name: Type(torch.bool) for name, kind in epilogue.side_kinds.items() if kind == "labels"}
+    known |= {name: Type(torch.bool) for name, kind in epilogue.side_kinds.items() if kind is LABELS}
     return infer(epilogue.values, known)
 
 
@@ -134,11 +112,11 @@ def bind_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, .
     outputs, dtypes = [], []
     for kind, value in epilogue.outputs:
         result, result_dtype = settled[value], types[value].dtype
-        if kind != "store" and result_dtype == torch.bool:
+        if kind is not STORE and result_dtype == torch.bool:
             raise EpilogueError(f"{kind} needs floating-point values, not bool")
         if kind in ROW_REDUCTIONS:
             result_dtype = functools.reduce(torch.promote_types, (result_dtype, dtype, torch.float32))
-        if kind == "store" and result.op == CAST_TO.get(result_dtype) and result.op != "to_f32":
+        if kind is STORE and result.op == CAST_TO.get(result_dtype) and result.op != "to_f32":
             result = result.args[0]  # storing rounds it anyway
         outputs.append(Output(kind, result))
         dtypes.append(result_dtype)

@@ -1,7 +1,5 @@
 """Differentiates an epilogue: what its forward kernel must also store, and the pointwise backward."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import operator
@@ -27,8 +25,9 @@ from fusepass.epilogue.expr import (
     substitute,
     walk,
 )
+from fusepass.epilogue.kinds import COLSUM, SCALAR, STORE, TILE, SideKind
 from fusepass.epilogue.primitives import CAST_TO, COMPARISONS, LOGIC, PRIMITIVES, Derivative, expand
-from fusepass.epilogue.program import Epilogue, Output, SideKind
+from fusepass.epilogue.program import Epilogue, Output
 
 # Past this many extra tiles it is cheaper to store the accumulator and repeat the pointwise steps.
 MAX_SAVED = 2
@@ -130,7 +129,7 @@ def plan_forward(epilogue: Epilogue, wanted: tuple[bool, ...], dtype: torch.dtyp
     roots = [grad for grad in _gradients(seeds, wanted) if grad is not None]
     outputs = list(epilogue.outputs)
     needs = _forward_values(roots, [grad for _, grad in seeds])
-    tiles = {need: Output("store", need) for need in needs}
+    tiles = {need: Output(STORE, need) for need in needs}
     if sum(tile not in outputs for tile in tiles.values()) > MAX_SAVED:
         tiles = _products(needs, dtype)
     outputs += [tile for tile in tiles.values() if tile not in outputs]
@@ -162,14 +161,14 @@ def plan_backward(
 ) -> Backward:
     """`given` says which outputs received a gradient; `dtype` is the product's."""
     forward = plan_forward(epilogue, wanted, dtype)
-    kinds: list[SideKind] = ["tile", "tile", *epilogue.sides]
+    kinds: list[SideKind] = [TILE, TILE, *epilogue.sides]
     wide = _with_fp32_gradient(epilogue, dtype, side_types)
     outputs: dict[Output, int] = {}
     results: list[int | Source | None] = []
     for index, grad in enumerate(_gradients(_seeds(epilogue, given), wanted)):
         if grad is None:
             results.append(None)
-        elif grad.op == "input" and kinds[index] == "tile":
+        elif grad.op == "input" and kinds[index] is TILE:
             results.append(grad.value)
         else:
             (grad,) = _reading([grad], epilogue, forward.stored)
@@ -177,7 +176,7 @@ def plan_backward(
                 grad = call(CAST_TO[dtype], grad)
             elif index - len(ACCS) in wide:
                 grad = call("to_f32", grad)
-            output = Output("colsum" if kinds[index] in ("row", "scalar") else "store", grad)
+            output = Output(STORE if kinds[index].has_rows else COLSUM, grad)
             results.append(outputs.setdefault(output, len(outputs)))
     return Backward(*_number_inputs(list(outputs), epilogue), tuple(results))
 
@@ -190,7 +189,7 @@ def _with_fp32_gradient(epilogue: Epilogue, dtype: torch.dtype, side_types: tupl
     types, wide = step_types(epilogue, dtype, side_types), []
     for index, kind in enumerate(epilogue.sides):
         read_as = {types[step].dtype for step in epilogue.steps if side(index) in step.args}
-        if torch.float64 not in read_as and (torch.float32 in read_as or kind == "scalar"):
+        if torch.float64 not in read_as and (torch.float32 in read_as or kind is SCALAR):
             wide.append(index)
     return wide
 
@@ -216,10 +215,10 @@ def _products(needs: list[Expr], dtype: torch.dtype) -> dict[Expr, Output]:
     read, on_product = [acc for acc in ACCS if acc in inputs(needs)], downstream(needs, ACCS)
     if dtype != torch.float64 and any(step.op in _JUMPS for step in on_product):
         # Unrounded, so that the backward finds the very masks that the forward did.
-        return {acc: Output("store", call("to_f32", acc)) for acc in read}
+        return {acc: Output(STORE, call("to_f32", acc)) for acc in read}
     # Eager's gradients come from the rounded product too, and a tile in fp32 would rule out the fast forms.
-    repeated = Epilogue((), tuple(Output("store", need) for need in needs))
-    return {value: Output("store", value) for value in map(repeated.linear, read)}
+    repeated = Epilogue((), tuple(Output(STORE, need) for need in needs))
+    return {value: Output(STORE, value) for value in map(repeated.linear, read)}
 
 
 def _read_back(value: Expr, tile: Output, source: Source, dtype: torch.dtype) -> Expr:
@@ -242,6 +241,6 @@ def _number_inputs(outputs: list[Output], forward: Epilogue) -> tuple[Epilogue, 
     names = {leaf(source): side(index - 1) if index else ACC for index, source in enumerate(sources)}
     renamed = fold(values, lambda expr, args: names.get(expr) or rebuilt(expr, args))
     kinds: tuple[SideKind, ...] = tuple(
-        forward.sides[each.position] if each.kind == "side" else "tile" for each in sources[1:]
+        forward.sides[each.position] if each.kind == "side" else TILE for each in sources[1:]
     )
     return Epilogue(kinds, tuple(Output(kind, renamed[value]) for kind, value in outputs)), tuple(sources)

@@ -1,7 +1,5 @@
 """The dtype eager PyTorch would give each step. Steps run in fp32; this decides how results are stored."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """A fused product as a model would write it: each step in its own dtype, the bias inside the product."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
@@ -11,10 +9,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fusepass.epilogue.bind import round_to
 from fusepass.epilogue.dtypes import step_type, type_of
-from fusepass.epilogue.evaluate import along_rows, flat_side, join, run_step
+from fusepass.epilogue.evaluate import join, run_step
 from fusepass.epilogue.expr import ACC, ACCS, Expr, leaf, substitute, walk
+from fusepass.epilogue.kinds import ROWMAX, STORE
 from fusepass.epilogue.primitives import CASTS, PRIMITIVES, activation_of, expand, is_gradient, is_slope
-from fusepass.epilogue.program import ROW_REDUCTIONS, Epilogue
+from fusepass.epilogue.program import Epilogue
 
 _GELU_FORMS = {"gelu_slope": "none", "gelu_tanh_slope": "tanh"}
 
@@ -27,9 +26,8 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
     left = a if batched else _reshaped(a, (rows, a.shape[-1]))
     values = {acc: _reshaped(left @ weight, (rows, columns)) for acc, weight in weights.items()}
     sides = dict(zip(epilogue.side_kinds, tensors[len(weights) :], strict=True))
-    for (name, kind), tensor in zip(epilogue.side_kinds.items(), sides.values(), strict=True):
-        broadcasts = tensor.dim() < 2 and kind in ("row", "scalar")
-        values[name] = tensor if broadcasts else flat_side(kind, tensor, rows, columns)
+    for (name, own), x in zip(epilogue.side_kinds.items(), sides.values(), strict=True):
+        values[name] = own.as_matrix(x, rows, columns) if x.dim() > 1 or own.has_rows else x
     for expr in walk(epilogue.values):
         if expr.op == "bias" and expr.args[0] in weights and not batched:
             values[expr] = torch.addmm(values[expr.args[1]].to(a.dtype), left, weights[expr.args[0]])
@@ -41,24 +39,18 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
         """A copy, because autograd keeps what is reduced, and the program may overwrite stored logits."""
         return values[value].to(torch.float32, copy=True).expand(rows, columns)
 
-    outputs, logits = [], None
+    outputs, logits = [], values[ACC]
     for output in epilogue.outputs:
-        tile = values[output.value]
-        if output.kind == "colsum":
-            outputs.append(tile.sum(0))
-            continue
+        kind, tile = output.kind, values[output.value]
         if epilogue.is_pick(output):  # gather also checks the labels' range
             labels, value, _ = output.value.args
             tile = wide(value).gather(1, _reshaped(sides[labels], (rows, 1)))
-        elif output.kind in ROW_REDUCTIONS:
-            tile = wide(output.value)
-            logits = tile if output.kind == "rowmax" else logits
-            tile = along_rows(output.kind, tile, logits, trains=True)
-        elif output.kind != "store":
-            tile = along_rows(output.kind, tile)
-        elif epilogue.outputs.count(output) > 1:
-            tile = tile.clone()
-        outputs.append(_reshaped(tile.contiguous(), (*a.shape[:-1], tile.shape[-1])))
+        else:
+            tile = tile if kind.has_columns else wide(output.value)
+            logits = tile if kind is ROWMAX else logits
+            tile = kind.compute(tile, logits)
+        tile = tile.clone() if kind is STORE and epilogue.outputs.count(output) > 1 else tile
+        outputs.append(_reshaped(tile.contiguous(), kind.shape((*a.shape[:-1], columns))))
     return join(epilogue, outputs)
 
 

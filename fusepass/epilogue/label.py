@@ -1,10 +1,9 @@
 """The name of an epilogue in reports and node counts, such as `matmul+bias+gelu`."""
 
-from __future__ import annotations
-
 import itertools
 
 from fusepass.epilogue.expr import ACCS, Expr, downstream, inputs, walk
+from fusepass.epilogue.kinds import COLSUM, ROWMAX, ROWSHIFTED, ROWSUM, SOFTMAXES, TILE, SideKind
 from fusepass.epilogue.primitives import (
     ACTIVATIONS,
     CASTS,
@@ -16,21 +15,21 @@ from fusepass.epilogue.primitives import (
     activation_of,
     full_name,
 )
-from fusepass.epilogue.program import SOFTMAXES, Epilogue
+from fusepass.epilogue.program import Epilogue
 
 # Casts, masks and stored slopes come and go with the dtype and with training; the label stays.
 _UNNAMED = {*CASTS, *COMPARISONS, *LOGIC, "type_as", "slope", *(f"{name}_slope" for name in ACTIVATIONS)}
 
 WORDS = frozenset({"residual", "bias_grad", "gate", *PRIMITIVES} - _UNNAMED - {*NAMED, *CLAMPS})
 # Apart from the rest, because users' patterns may have these names.
-HEAD_WORDS = frozenset(SOFTMAXES).union(
-    *((name, f"{name}_grad") for name in ("cross_entropy", "logsumexp", "rowsum"))
+HEAD_WORDS = frozenset(map(str, SOFTMAXES)).union(
+    *((name, f"{name}_grad") for name in ("cross_entropy", "logsumexp", ROWSUM.name))
 )
 
 
 def label(epilogue: Epilogue) -> str:
     # What only a row sum computes picks or weighs logits, and is a part of the loss.
-    values = [value for kind, value in epilogue.outputs if kind not in ("rowsum", "rowshifted")]
+    values = [value for kind, value in epilogue.outputs if kind not in (ROWSUM, ROWSHIFTED)]
     on_first, on_second = (downstream(values, [acc]) for acc in ACCS)
     if epilogue.is_gated and not any(map(activation_of, on_first)):
         on_first, on_second = on_second, on_first  # a packed weight may have its gate on the right
@@ -43,11 +42,11 @@ def label(epilogue: Epilogue) -> str:
         if step.op == "mul" and not on_second.isdisjoint(others):
             words.append("gate")
         elif step.op in ("add", "bias"):
-            words.append(_addition({epilogue.side_kinds.get(each, "tile") for each in inputs(others)}))
+            words.append(_addition({epilogue.side_kinds.get(each, TILE) for each in inputs(others)}))
         else:
             words.append("where" if step.op in CLAMPS else full_name(step))
-    words += ["bias_grad" for output in epilogue.outputs if output.kind == "colsum"]
-    words += [output.kind for output in epilogue.outputs if output.kind in SOFTMAXES]
+    words += ["bias_grad" for output in epilogue.outputs if output.kind is COLSUM]
+    words += [output.kind.name for output in epilogue.outputs if output.kind in SOFTMAXES]
     words += [_reduction(epilogue)] * epilogue.reduces_rows
     return "+".join(word for word, _ in itertools.groupby(words))
 
@@ -63,13 +62,13 @@ def label_with_grads(epilogue: Epilogue) -> str:
 
 
 def _reduction(epilogue: Epilogue) -> str:
-    if not any(output.kind == "rowmax" for output in epilogue.outputs):
-        return "rowsum"
+    if not any(output.kind is ROWMAX for output in epilogue.outputs):
+        return ROWSUM.name
     return "cross_entropy" if any(map(epilogue.is_pick, epilogue.outputs)) else "logsumexp"
 
 
-def _addition(kinds: set[str]) -> str:
-    return "residual" if "tile" in kinds else "bias" if kinds else "add"
+def _addition(kinds: set[SideKind]) -> str:
+    return "residual" if TILE in kinds else "bias" if kinds else "add"
 
 
 def _parts_of_activations(epilogue: Epilogue) -> set[Expr]:

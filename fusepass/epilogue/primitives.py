@@ -3,8 +3,6 @@
 Names and meanings are part of the stored format: add entries, but never change one.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +12,7 @@ from functools import cache, partial
 import torch
 import torch.nn.functional as F
 
-from fusepass._torch import outside_tracing
+from fusepass._compat._torch import outside_tracing
 from fusepass.epilogue.expr import Expr, call, fold, rebuilt
 
 Derivative = Callable[..., Sequence[Expr | None]]

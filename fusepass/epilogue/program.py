@@ -1,24 +1,19 @@
 """An epilogue: what to compute from a product's accumulator, and what to write."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from fusepass.epilogue.expr import ACC2, Expr, const, side, walk
-
-# For a product of M rows and N columns: a row has N values, a column M, a tile M * N, a scalar one.
-# Groups are G rows of N values, each shared by M / G consecutive rows: one bias for each expert, say.
-# Labels name one column for each row, and read as the mask of those places.
-SideKind = Literal["row", "column", "tile", "scalar", "groups", "labels"]
-# A store writes an M x N tile; a colsum writes the N sums over its rows.
-OutputKind = Literal[
-    "store", "colsum", "rowsum", "rowmax", "rowsumexp", "rowshifted", "softmax", "log_softmax"
-]
-# These give one number for each row. After `rowmax x` with its result m comes `rowsumexp x`, the sum of
-# exp(x - m). Next may come `rowshifted w`, the sum of w * (x - m), and then comes `rowsum w`.
-ROW_REDUCTIONS = ("rowsum", "rowmax", "rowsumexp", "rowshifted")
-SOFTMAXES = ("softmax", "log_softmax")
+from fusepass.epilogue.kinds import (
+    GROUPS,
+    LABELS,
+    ROW_REDUCTIONS,
+    ROWSUM,
+    SOFTMAXES,
+    TILE,
+    OutputKind,
+    SideKind,
+)
 
 MAX_STEPS = 128
 MAX_SIDES = 8
@@ -59,7 +54,7 @@ class Epilogue:
     def is_by_rows(self) -> bool:
         """Whether it only reduces rows, and reads nothing that has both rows and columns."""
         reduces = all(output.kind in ROW_REDUCTIONS for output in self.outputs)
-        return reduces and {"tile", "groups"}.isdisjoint(self.sides)
+        return reduces and {TILE, GROUPS}.isdisjoint(self.sides)
 
     @property
     def has_softmax(self) -> bool:
@@ -69,7 +64,7 @@ class Epilogue:
     def needs_whole_rows(self) -> bool:
         return self.reduces_rows or self.has_softmax
 
-    def positions(self, *kinds: str) -> list[int]:
+    def positions(self, *kinds: OutputKind) -> list[int]:
         """Of the outputs of these kinds."""
         return [index for index, output in enumerate(self.outputs) if output.kind in kinds]
 
@@ -82,9 +77,9 @@ class Epilogue:
     def is_pick(self, output: Output) -> bool:
         """Whether this is `rowsum where(labels, x, 0)`, to which one column of each row contributes."""
         kind, value = output
-        if kind != "rowsum" or value.op != "where":
+        if kind is not ROWSUM or value.op != "where":
             return False
-        return self.side_kinds.get(value.args[0]) == "labels" and value.args[2] is const(0)
+        return self.side_kinds.get(value.args[0]) is LABELS and value.args[2] is const(0)
 
     @property
     def values(self) -> list[Expr]:

@@ -5,32 +5,32 @@
 Calls do not nest, so parsing is one pass over a text of bounded size. docs/format.md has the grammar.
 """
 
-from __future__ import annotations
-
 import functools
 import re
-from typing import cast, get_args
 
 from fusepass.epilogue.expr import ACC, ACC2, Expr, call, const, side
-from fusepass.epilogue.primitives import CLAMPS, NAMED, PRIMITIVES
-from fusepass.epilogue.program import (
-    MAX_OUTPUTS,
-    MAX_SIDES,
-    MAX_STEPS,
-    Epilogue,
-    Output,
+from fusepass.epilogue.kinds import (
+    LABELS,
+    OUTPUT_KINDS,
+    ROWMAX,
+    ROWSHIFTED,
+    ROWSUM,
+    ROWSUMEXP,
+    SIDE_KINDS,
     OutputKind,
     SideKind,
 )
+from fusepass.epilogue.primitives import CLAMPS, NAMED, PRIMITIVES
+from fusepass.epilogue.program import MAX_OUTPUTS, MAX_SIDES, MAX_STEPS, Epilogue, Output
 
 VERSION = 3
 MAX_LENGTH = 16384
 
 _ADDED_IN = {2: "labels, row reductions and softmax", 3: "clamp_min and clamp_max"}
 _VERSION = re.compile(r"v([0-9]{1,6})")
-_SIDE = re.compile(rf"(\w+): ({'|'.join(get_args(SideKind))})", re.ASCII)
+_SIDE = re.compile(rf"(\w+): ({'|'.join(SIDE_KINDS)})", re.ASCII)
 _STEP = re.compile(r"(\w+) = (\w+)(?:\[(\w{1,64})\])?\(([^()]*)\)", re.ASCII)
-_OUTPUT = re.compile(rf"({'|'.join(get_args(OutputKind))}) (\w+|1\.0)(?:, (\w+))?", re.ASCII)
+_OUTPUT = re.compile(rf"({'|'.join(OUTPUT_KINDS)}) (\w+|1\.0)(?:, (\w+))?", re.ASCII)
 _NUMBER = re.compile(r"nan|-?(inf|[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?)")
 
 
@@ -63,7 +63,7 @@ def _oldest_version(epilogue: Epilogue) -> int:
 
 
 def _works_along_rows(epilogue: Epilogue) -> bool:
-    return epilogue.needs_whole_rows or "labels" in epilogue.sides
+    return epilogue.needs_whole_rows or LABELS in epilogue.sides
 
 
 @functools.lru_cache(maxsize=1024)
@@ -102,17 +102,15 @@ def _check_rows(epilogue: Epilogue) -> None:
         raise EpilogueError("labels, row reductions and softmax take one product, and no result in halves")
     if epilogue.has_softmax and epilogue.reduces_rows:
         raise EpilogueError("an epilogue has either softmaxes or row reductions")
-    if "labels" in epilogue.sides and not epilogue.reduces_rows:
+    if LABELS in epilogue.sides and not epilogue.reduces_rows:
         raise EpilogueError("labels need a row reduction")
     for index, (kind, value) in enumerate(epilogue.outputs):
         before, after = (None, *epilogue.outputs)[index], (*epilogue.outputs, None)[index + 1]
-        if (kind == "rowmax" and after != ("rowsumexp", value)) or (
-            kind == "rowsumexp" and before != ("rowmax", value)
+        if (kind is ROWMAX and after != (ROWSUMEXP, value)) or (
+            kind is ROWSUMEXP and before != (ROWMAX, value)
         ):
             raise EpilogueError("`rowmax x` and `rowsumexp x` stand together, in that order")
-        if kind == "rowshifted" and not (
-            before and before.kind == "rowsumexp" and after == ("rowsum", value)
-        ):
+        if kind is ROWSHIFTED and not (before and before.kind is ROWSUMEXP and after == (ROWSUM, value)):
             raise EpilogueError("`rowshifted w` stands between a `rowsumexp` and `rowsum w`")
 
 
@@ -141,12 +139,12 @@ class _Reader:
             self.autocast = False
         elif found := _SIDE.fullmatch(statement):
             self._define(found[1], "s", len(self.sides), MAX_SIDES, side(len(self.sides)))
-            self.sides.append(cast(SideKind, found[2]))
+            self.sides.append(SIDE_KINDS[found[2]])
         elif found := _STEP.fullmatch(statement):
             self._define(found[1], "t", self.steps, MAX_STEPS, self._step(*found.groups()[1:]))
             self.steps += 1
         elif found := _OUTPUT.fullmatch(statement):
-            self._output(cast(OutputKind, found[1]), [name for name in found.groups()[1:] if name])
+            self._output(OUTPUT_KINDS[found[1]], [name for name in found.groups()[1:] if name])
         else:
             raise EpilogueError("expected `s0: row`, `t0 = step(a, b)` with no nested call, or `store t0`")
 
@@ -158,7 +156,7 @@ class _Reader:
         self.names[name] = value
 
     def _output(self, kind: OutputKind, names: list[str]) -> None:
-        is_one = names == ["1.0"] and kind in ("rowshifted", "rowsum")  # every class has the same weight
+        is_one = names == ["1.0"] and kind in (ROWSHIFTED, ROWSUM)  # every class has the same weight
         self.outputs += [Output(kind, const(1) if is_one else self._lookup(name)) for name in names]
         if len(self.outputs) > MAX_OUTPUTS:
             raise EpilogueError(f"the limit is {MAX_OUTPUTS} outputs")

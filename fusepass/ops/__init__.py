@@ -1,11 +1,13 @@
 """The fused ops in `torch.ops.fusepass`. Importing this package registers them."""
 
-import importlib
+from importlib import import_module
 
-from fusepass import _dtensor, targets  # noqa: F401
-from fusepass._imports import after_import
-from fusepass.ops import ahead, autocast, autograd, gemm  # noqa: F401
+from wrapt import register_post_import_hook
 
-_dtensor.import_after("fusepass.ops.sharding")
-# That module imports Triton.
-after_import("torch.utils.flop_counter", lambda: importlib.import_module("fusepass.ops.flops"))
+from fusepass import targets  # noqa: F401
+from fusepass.ops import autocast, autograd, gemm  # noqa: F401
+from fusepass.ops.loss import forward_gradients  # noqa: F401
+
+# Importing either library takes seconds, so our part waits until the user has.
+register_post_import_hook(lambda _: import_module(f"{__name__}.dtensor.sharding"), "torch.distributed.tensor")
+register_post_import_hook(lambda _: import_module(f"{__name__}.flops"), "torch.utils.flop_counter")

@@ -1,33 +1,34 @@
 """Under autocast a fused op casts what `linear` would: the operands, and the product's own bias."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from typing import Any
 
 import torch
 
-from fusepass._torch import OpOverload, untraced
-from fusepass.epilogue.expr import call
+from fusepass._compat._torch import OpOverload, untraced
+from fusepass.epilogue import expr
+from fusepass.epilogue.dtypes import FLOATS
+from fusepass.epilogue.kinds import COLSUM, SOFTMAXES
 from fusepass.epilogue.primitives import CASTS
-from fusepass.epilogue.program import SOFTMAXES, Output
+from fusepass.epilogue.program import Output
 from fusepass.epilogue.text import parse, promoted, to_text
+from fusepass.ops.calls import FusedCall, read_call
 from fusepass.ops.gemm import LIBRARY, OVERLOADS
 
 
 @untraced
 def _autocast(op: OpOverload, device: str, *args: Any) -> Any:
-    *operands, side, text = args
+    call = read_call(args)
     # The bias needs no cast of its own: the `bias` step keeps the product's dtype.
-    if parse(text).autocast:
+    if call.epilogue.autocast:
         dtype = torch.get_autocast_dtype(device)
-        operands = [
-            x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in operands
-        ]
-        text = _with_fp32_results(text) if device == "cuda" else text
+        a, *weights = (x.to(dtype) if x.dtype in FLOATS else x for x in call.operands)
+        call = FusedCall(
+            a, weights, call.sides, _with_fp32_results(call.text) if device == "cuda" else call.text
+        )
     with torch.autocast(device, enabled=False):
-        return op(*operands, side, text)
+        return op(*call.args)
 
 
 @functools.lru_cache(maxsize=256)
@@ -37,7 +38,8 @@ def _with_fp32_results(text: str) -> str:
     epilogue = parse(text)
     outputs = tuple(
         Output(
-            kind, call("to_f32", value) if kind in (*SOFTMAXES, "colsum") and value.op not in CASTS else value
+            kind,
+            expr.call("to_f32", value) if kind in (*SOFTMAXES, COLSUM) and value.op not in CASTS else value,
         )
         for kind, value in epilogue.outputs
     )

@@ -1,7 +1,5 @@
 """Training through a fused op. The forward stores slopes, so the backward never repeats the product."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
@@ -9,18 +7,21 @@ from typing import Any
 
 import torch
 
-from fusepass import _dtensor, _torch
+from fusepass._compat import _dtensor, _torch
 from fusepass.epilogue.bind import bind, bind_types
 from fusepass.epilogue.derivative import Backward, Source, plan_backward, plan_forward
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import evaluate, evaluate_product
-from fusepass.epilogue.program import MAX_OUTPUTS, MAX_STEPS, SOFTMAXES, Epilogue
+from fusepass.epilogue.kinds import SOFTMAXES
+from fusepass.epilogue.program import MAX_OUTPUTS, MAX_STEPS, Epilogue
 from fusepass.epilogue.text import parse, to_text
 from fusepass.ops import second_order
-from fusepass.ops.gemm import LIBRARY, OVERLOADS, Tensors, as_returned, in_aten, run_fused
-from fusepass.ops.gradients import Optionals, is_differentiated, savable, side_gradient
-from fusepass.ops.recompute import recomputed
+from fusepass.ops.calls import read_call
+from fusepass.ops.gemm import LIBRARY, OVERLOADS, as_returned, in_aten, on_target, run_fused
+from fusepass.ops.gradients import is_differentiated, savable
+from fusepass.ops.loss.repeated_product import recomputed
 from fusepass.runtime import chunks, launch
+from fusepass.runtime.problem import Optionals, Tensors
 from fusepass.runtime.target import target_for
 
 _SUBCLASS = torch.DispatchKey.Python
@@ -75,7 +76,8 @@ class FusedProduct(torch.autograd.Function):
             _weight_gradient(each, a, ctx.batched) if wanted else None
             for each, wanted in zip((grad, grad2), ctx.needs_input_grad[2:4], strict=True)
         )
-        side_grads = map(side_gradient, grads[2:], ctx.epilogue.sides, ctx.side_shapes)
+        sides = zip(grads[2:], ctx.epilogue.sides, ctx.side_shapes, strict=True)
+        side_grads = (None if terms is None else kind.gradient(terms, shape) for terms, kind, shape in sides)
         return None, _input_gradient((grad, grad2), (b, c)), *weight_grads, *side_grads
 
 
@@ -110,7 +112,7 @@ def _through_softmaxes(epilogue: Epilogue, grads: Optionals, results: Sequence[t
     through = list(grads)
     for index, y in zip(epilogue.positions(*SOFTMAXES), results, strict=True):
         if (grad := grads[index]) is not None:
-            through[index] = _torch.SOFTMAX_BACKWARD[epilogue.outputs[index].kind](grad, y, -1, y.dtype)
+            through[index] = _torch.SOFTMAX_BACKWARD[epilogue.outputs[index].kind.name](grad, y, -1, y.dtype)
     return through
 
 
@@ -188,22 +190,23 @@ def _weight_gradient(grad: torch.Tensor | None, a: torch.Tensor, batched: bool) 
 
 @_torch.untraced
 def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.Tensor | Tensors:
-    a, b, *c, side, text = args
-    tensors = (a, b, *c, *side)
+    call = read_call(args)
+    a, (b, *c), side, text = call
+    tensors = call.tensors
     if _torch.is_transformed(tensors):
         return in_aten(op, *args)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         if keys.has(_SUBCLASS) and _dtensor.is_among(tensors):
-            from fusepass.ops.sharding import on_shards  # imports DTensor
+            from fusepass.ops.dtensor.sharding import on_shards  # imports DTensor
 
             return on_shards(op, *args)
         if parse(text).reduces_rows:
-            return as_returned(op, text, recomputed(text, a, b, side))
+            return as_returned(op, text, recomputed(text, a, b, tuple(side)))
         return as_returned(op, text, FusedProduct.apply(text, a, b, *(c or [None]), *side))
     if not _torch.only_kernel_follows(keys):
         return _torch.redispatch(op, keys, *args)
     with _torch.below_autograd():  # saves a second trip through C++
-        return as_returned(op, text, launch.gemm(a, b, side, text, *c))
+        return as_returned(op, text, on_target(call))
 
 
 for _op in OVERLOADS:

@@ -1,7 +1,5 @@
 """Tells `FlopCounterMode` of the products that the fused ops run. As in ATen, other steps count nothing."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -7,31 +7,23 @@ Their schemas are stored in users' `.pt2` files. There is one overload for each 
 DTensor cannot shard an op that returns a list.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from fusepass._torch import (
+from fusepass._compat._torch import (
     OpOverload,
-    below_autograd,
-    needs_dispatcher,
     untraced,
 )
-from fusepass.epilogue.bind import bind
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
 from fusepass.epilogue.text import EpilogueError, parse
+from fusepass.ops.calls import FusedCall, read_call
 from fusepass.runtime import launch
-
-Tensors = tuple[torch.Tensor, ...]
+from fusepass.runtime.problem import Tensors
 
 LIBRARY = torch.library.Library("fusepass", "DEF")
-
-# The attribute of each overload that Inductor's generated code calls in its place. It needs no import there.
-DIRECT = "fusepass_direct"
 
 _COUNTS = ("default", "two", "three", "four", "five", "six")
 
@@ -66,19 +58,8 @@ def is_fused(node: torch.fx.Node) -> bool:
 
 def run_fused(operands: Sequence[torch.Tensor], side: Sequence[torch.Tensor], text: str) -> Tensors:
     """Calls the overload that suits the epilogue."""
-    results = _direct(overload_for(text), *operands, list(side), text)
+    results = overload_for(text)(*operands, list(side), text)
     return (results,) if isinstance(results, torch.Tensor) else tuple(results)
-
-
-@untraced
-def _direct(op: OpOverload, a: torch.Tensor, b: torch.Tensor, *rest: Any) -> Any:
-    """Runs the overload that suits the epilogue. The trip through C++ and back would double its host time."""
-    *c, side, text = rest
-    if needs_dispatcher((a, b, *c, *side)):
-        return op(a, b, *rest)
-    with below_autograd():
-        results = launch.gemm(a, b, side, text, *c)
-    return results[0] if len(results) == 1 else results
 
 
 def as_returned(op: OpOverload, text: str, results: Tensors) -> torch.Tensor | Tensors:
@@ -88,29 +69,29 @@ def as_returned(op: OpOverload, text: str, results: Tensors) -> torch.Tensor | T
 
 
 @untraced
-def _implementation(
-    run: Callable[..., Tensors], op: OpOverload, a: torch.Tensor, b: torch.Tensor, *rest: Any
-) -> Any:
-    *c, side, text = rest
-    return as_returned(op, text, run(a, b, side, text, *c))
+def _implementation(run: Callable[[FusedCall], Tensors], op: OpOverload, *args: Any) -> Any:
+    call = read_call(args)
+    return as_returned(op, call.text, run(call))
 
 
-def _evaluate(a: torch.Tensor, b: torch.Tensor, side: Tensors, text: str, *c: torch.Tensor) -> Tensors:
-    bound = bind(parse(text), a, b, side, *c)
-    check_labels(bound.epilogue, side, b.shape[-1], at_once=False)
-    return evaluate_product(bound, a, b, side, *c)
+def on_target(call: FusedCall) -> Tensors:
+    return launch.gemm(call.a, call.weights[0], call.sides, call.text, *call.weights[1:])
 
 
-def _allocate(a: torch.Tensor, b: torch.Tensor, side: Tensors, text: str, *c: torch.Tensor) -> Tensors:
-    types = bind(parse(text), a, b, side, *c).result_types((*a.shape[:-1], b.shape[-1]))
-    return tuple(a.new_empty(shape, dtype=dtype) for shape, dtype in types)
+def _evaluate(call: FusedCall) -> Tensors:
+    bound = call.bind()
+    check_labels(bound.epilogue, call.sides, call.shape[-1], at_once=False)
+    return evaluate_product(bound, call.a, call.weights[0], call.sides, *call.weights[1:])
+
+
+def allocate(call: FusedCall) -> Tensors:
+    return tuple(call.a.new_empty(size, dtype=dtype) for size, dtype in call.bind().result_types(call.shape))
 
 
 # Takes the overload, then its arguments.
 in_aten = functools.partial(_implementation, _evaluate)
 
 for _op in OVERLOADS:
-    setattr(_op, DIRECT, functools.partial(_direct, _op))
-    LIBRARY.impl(_op, functools.partial(_implementation, launch.gemm, _op), "CompositeExplicitAutograd")
+    LIBRARY.impl(_op, functools.partial(_implementation, on_target, _op), "CompositeExplicitAutograd")
     LIBRARY.impl(_op, functools.partial(in_aten, _op), "FuncTorchBatchedDecomposition")
-    torch.library.register_fake(_op, functools.partial(_implementation, _allocate, _op), lib=LIBRARY)
+    torch.library.register_fake(_op, functools.partial(_implementation, allocate, _op), lib=LIBRARY)

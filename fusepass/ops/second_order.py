@@ -1,10 +1,9 @@
 """Lets autograd differentiate a backward that reads stored slopes, as `create_graph=True` asks.
 
 A kernel wrote the slopes, so autograd takes them for constants. Their dependence on the op's inputs comes
+from fusepass.runtime.problem import Optionals
 from running the epilogue again in ATen. Their values stay the kernel's, so both passes use the same masks.
 """
-
-from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
@@ -12,14 +11,15 @@ from typing import Any
 
 import torch
 
-from fusepass import _torch
+from fusepass._compat import _torch
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.derivative import Source, plan_forward
 from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.epilogue.expr import inputs, side
 from fusepass.epilogue.primitives import COMPARISONS, LOGIC
 from fusepass.epilogue.program import Epilogue
-from fusepass.ops.gradients import Optionals, savable
+from fusepass.ops.gradients import savable
+from fusepass.runtime.problem import Optionals
 
 
 class _Aside(torch.autograd.Function):

@@ -3,14 +3,12 @@
 Splitting the columns lets each chunk write its own rows of the weight's gradient.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 
 import torch
 
-from fusepass.epilogue.program import Epilogue, SideKind
+from fusepass.epilogue.program import Epilogue
 from fusepass.runtime.problem import Tensors
 from fusepass.runtime.target import target_for
 
@@ -42,26 +40,15 @@ def between(*edges: int) -> list[slice]:
     return [slice(*pair) for pair in itertools.pairwise(sorted(set(edges)))]
 
 
-def _columns(chunk: slice, tensor: torch.Tensor) -> torch.Tensor:
-    """A view costs the host about half of what a launch does, so none is made of a whole tensor."""
-    return tensor if chunk.stop - chunk.start == tensor.shape[-1] else tensor[..., chunk]
-
-
-def _side(chunk: slice, kind: SideKind, tensor: torch.Tensor) -> torch.Tensor:
-    if kind == "labels":
-        return tensor - chunk.start if chunk.start else tensor
-    return tensor if kind in ("column", "scalar") or not tensor.dim() else _columns(chunk, tensor)
-
-
 def _sides(chunk: slice, epilogue: Epilogue, sides: Tensors) -> list[torch.Tensor]:
-    return [_side(chunk, *each) for each in zip(epilogue.sides, sides, strict=True)]
+    return [kind.in_columns(x, chunk) for kind, x in zip(epilogue.sides, sides, strict=True)]
 
 
 def forward(
     run: Run, epilogue: Epilogue, chunks: list[slice], a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
 ) -> list[Tensors]:
     """The results of each chunk."""
-    return [run(a, _columns(chunk, b), *_sides(chunk, epilogue, sides)) for chunk in chunks]
+    return [run(a, b[:, chunk], *_sides(chunk, epilogue, sides)) for chunk in chunks]
 
 
 def backward(
@@ -86,12 +73,12 @@ def backward(
     if wanted[1] and grad_b is None:
         grad_b = b.new_empty(b.shape[::-1]).t()
     for chunk in chunks:
-        weight = _columns(chunk, b)
+        weight = b[:, chunk]
         results = list(run(flat, weight, *_sides(chunk, epilogue, sides)))
         if wanted[0]:
             grad_a = wide_product(results[0], weight.t(), grad_a)
         if grad_b is not None:
-            target.multiply_into(_columns(chunk, grad_b).t(), results[0].t(), flat, adds)
+            target.multiply_into(grad_b[:, chunk].t(), results[0].t(), flat, adds)
         del results[: any(wanted)]  # so that the next chunk can have its memory
         others.append(results)
     joined = others[0] if len(others) == 1 else [torch.cat(each, -1) for each in zip(*others, strict=True)]

@@ -1,13 +1,12 @@
 """Joins the row reductions of two sets of columns. As an epilogue, that takes one launch and not a dozen."""
 
-from __future__ import annotations
-
 import functools
 import math
 
 from fusepass.epilogue.expr import ACC, Expr, call, side
+from fusepass.epilogue.kinds import ROWMAX, ROWSUM, ROWSUMEXP, STORE, TILE, OutputKind
 from fusepass.epilogue.primitives import exp, where
-from fusepass.epilogue.program import Epilogue, Output, OutputKind, SideKind
+from fusepass.epilogue.program import Epilogue, Output
 
 
 @functools.cache
@@ -19,17 +18,16 @@ def of_two(kinds: tuple[OutputKind, ...]) -> Epilogue:
     top = 0  # the position of the last rowmax
     for index, kind in enumerate(kinds):
         left, right = values[index::count]
-        if kind == "rowmax":
+        if kind is ROWMAX:
             top = index
-        elif kind != "rowsum":
+        elif kind is not ROWSUM:
             left, right = (_share(kind, own, index, top, joined[top]) for own in (values, values[count:]))
-        joined.append(call("maximum", left, right) if kind == "rowmax" else left + right)
-    sides: tuple[SideKind, ...] = ("tile",)
-    return Epilogue(sides * (2 * count - 1), tuple(Output("store", value) for value in joined))
+        joined.append(call("maximum", left, right) if kind is ROWMAX else left + right)
+    return Epilogue((TILE,) * (2 * count - 1), tuple(Output(STORE, value) for value in joined))
 
 
 def _share(kind: OutputKind, own: list[Expr], index: int, top: int, maximum: Expr) -> Expr:
     """One set's sum, shifted by the joint maximum in place of its own."""
     gap = own[top] - maximum
     total = where(call("eq", own[top], -math.inf), 0, own[index])  # nothing but -inf has NaN for its sums
-    return total * exp(gap) if kind == "rowsumexp" else total + own[index + 1] * gap
+    return total * exp(gap) if kind is ROWSUMEXP else total + own[index + 1] * gap

@@ -1,7 +1,5 @@
 """Runs a fused product on real tensors. The first call with a signature makes a plan; the rest reuse it."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import threading
@@ -9,10 +7,11 @@ from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
-from fusepass.epilogue.bind import Bound, bind, bind_types
+from fusepass.epilogue.bind import Bound, bind, bind_types, check_dense, check_sides
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
-from fusepass.epilogue.program import ROW_REDUCTIONS, Epilogue
+from fusepass.epilogue.kinds import LABELS, ROW_REDUCTIONS
+from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.runtime import chunks, joins, settings, softmax
 from fusepass.runtime.problem import ALIGNMENT, Plan, Problem, Tensors, describe
@@ -155,7 +154,7 @@ def _plan_gemm(
     problem = describe(bound, (a, b) if c is None else (a, b, c), sides)
     target = target_of(problem)
     plan = plan_for(problem, target.route(problem))
-    if "labels" in bound.epilogue.sides:
+    if LABELS in bound.epilogue.sides:
         plan = functools.partial(_with_checked_labels, bound.epilogue, plan)
     return plan, problem if target.has_kernels else None
 
@@ -193,8 +192,8 @@ def _plan_on_route(work: tuple[Bound, Route], first: torch.Tensor, *rest: torch.
 
 
 def _plan_unbound(epilogue: Epilogue, x: torch.Tensor, *sides: torch.Tensor) -> Plan:
-    if len(sides) != len(epilogue.sides):
-        raise EpilogueError(f"the epilogue reads {len(epilogue.sides)} side inputs, but got {len(sides)}")
+    check_dense(x, *sides)
+    check_sides(epilogue, sides, x.shape)
     if epilogue.is_gated:
         raise EpilogueError("an epilogue that reads acc2 needs two products, and this is one")
     return plan_pointwise(bind_types(epilogue, x.dtype, tuple(map(type_of, sides))), x, *sides)

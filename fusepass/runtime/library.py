@@ -1,7 +1,5 @@
 """The route for shapes where no fused kernel wins: PyTorch's own product, and then one pointwise kernel."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -10,6 +8,7 @@ import torch
 
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.expr import ACCS, Expr, inputs_of
+from fusepass.epilogue.kinds import ROW, STORE
 from fusepass.epilogue.program import Output
 from fusepass.runtime.problem import ALIGNMENT, Matrix, Plan, Problem, Tensors
 
@@ -49,7 +48,7 @@ def _leading_bias(bound: Bound, acc: Expr) -> Expr | None:
     """The `bias(acc, row)` that is the product's only reader, if `addmm` can take it, as it does in eager."""
     biased = bound.epilogue.linear(acc)
     for (row, kind), dtype in zip(bound.epilogue.side_kinds.items(), bound.side_dtypes, strict=True):
-        if biased.args == (acc, row) and kind == "row" and dtype == bound.dtype:
+        if biased.args == (acc, row) and kind is ROW and dtype == bound.dtype:
             return biased
     return None
 
@@ -99,7 +98,7 @@ def _finish(problem: Problem, pointwise: Callable[[Problem], Plan]) -> Plan:
     if bound.epilogue.joined:
         return pointwise(problem)
     written = list(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True))
-    itself = [(Output("store", acc), bound.dtype) for acc in ACCS]
+    itself = [(Output(STORE, acc), bound.dtype) for acc in ACCS]
     # For each result that is a product, in their order: its position, and the product's.
     passed = sorted((written.index(each), product) for product, each in enumerate(itself) if each in written)
     for at, _ in reversed(passed):
@@ -123,7 +122,7 @@ def _finish(problem: Problem, pointwise: Callable[[Problem], Plan]) -> Plan:
 def _overwritten(bound: Bound, kept: Sequence[int]) -> list[int]:
     """The product that the first result is written over, if there is one."""
     first = bound.epilogue.outputs[0]
-    if first.kind != "store" or bound.output_dtypes[0] != bound.dtype:
+    if first.kind is not STORE or bound.output_dtypes[0] != bound.dtype:
         return []
     # Only an element that the result is computed from is sure to be read before it is written.
     return [at for at, acc in enumerate(ACCS) if at not in kept and acc in inputs_of(first.value)][:1]

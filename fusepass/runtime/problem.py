@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-from fusepass.epilogue.bind import Bound, side_shape
-from fusepass.epilogue.program import SideKind
-from fusepass.epilogue.text import EpilogueError
+from fusepass.epilogue.bind import Bound
 from fusepass.runtime import settings
 
 Tensors = tuple[torch.Tensor, ...]
+Optionals = Sequence[torch.Tensor | None]
 Plan = Callable[..., Tensors]  # takes the operands, then the sides
 
 ALIGNMENT = 16  # bytes: what vector loads and TMA need
@@ -159,30 +158,12 @@ def describe(bound: Bound, operands: Sequence[torch.Tensor], sides: Sequence[tor
     """`operands` is a and the weights, which `bind` has checked, or one finished product."""
     first, count = operands[0], len(operands)
     shape = (*first.shape[:-1], operands[-1].shape[-1])
-    for index, (kind, tensor) in enumerate(zip(bound.epilogue.sides, sides, strict=True)):
-        _check_side(count + index, kind, tensor, shape, first.device)
     batch_dims = operands[1].dim() - 2 if count > 1 else 0
     flattened = [_flattened(each, batch_dims) for each in operands] + [_flattened(each, 0) for each in sides]
     matrices = tuple(matrix for matrix, _ in flattened)
     copied = tuple(index for index, (_, needs_copy) in enumerate(flattened) if needs_copy)
     tf32 = bound.dtype == torch.float32 and settings.allows_tf32()
     return Problem(bound, first.device, shape, matrices[:count], matrices[count:], copied, tf32)
-
-
-def _check_side(
-    index: int, kind: SideKind, tensor: torch.Tensor, shape: Sequence[int], device: torch.device
-) -> None:
-    """A kernel would read out of bounds where ATen raises."""
-    *leading, last = tensor.shape or (1,)
-    rows, height = math.prod(shape[:-1]), math.prod(leading)
-    if kind == "groups" and (rows % height if height else rows):
-        raise EpilogueError(f"input {index} has {height} groups, which do not divide {rows} rows")
-    size = side_shape(kind, rows, shape[-1], height)
-    if (height, last) != size or tensor.device != device:
-        raise EpilogueError(
-            f"input {index} must flatten to {list(size)} on {device}; "
-            f"it is {list(tensor.shape)} on {tensor.device}"
-        )
 
 
 def _flattened(tensor: torch.Tensor, batch_dims: int) -> tuple[Matrix, bool]:

@@ -1,14 +1,12 @@
 """The settings of the process that a plan depends on."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Hashable
 from pathlib import Path
 
 import torch
 
-from fusepass._torch import fp32_precision
+from fusepass._compat._torch import fp32_precision
 
 
 def interpreting() -> bool:

@@ -1,8 +1,6 @@
 """A product that ends in a softmax: its kernel stores the logits with their row reductions, and a second
 step normalises them in place."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 
@@ -10,16 +8,16 @@ import torch
 
 from fusepass.epilogue.bind import bind_types
 from fusepass.epilogue.dtypes import Type
-from fusepass.epilogue.evaluate import along_rows
 from fusepass.epilogue.expr import ACC, call, side
+from fusepass.epilogue.kinds import COLUMN, LOG_SOFTMAX, ROWMAX, ROWSUMEXP, SOFTMAX, SOFTMAXES, STORE
 from fusepass.epilogue.primitives import CAST_TO, exp
-from fusepass.epilogue.program import SOFTMAXES, Epilogue, Output
+from fusepass.epilogue.program import Epilogue, Output
 from fusepass.runtime.problem import Matrix, Plan, Problem
 
 _NORMALISED = {
-    "softmax": exp(ACC - side(0)) / side(1),
+    SOFTMAX: exp(ACC - side(0)) / side(1),
     # Adding the two column vectors first would round the logarithm away beside a large maximum.
-    "log_softmax": ACC - side(0) - call("log", side(1)),
+    LOG_SOFTMAX: ACC - side(0) - call("log", side(1)),
 }
 
 
@@ -41,7 +39,7 @@ def plan(problem: Problem, product: Plan, pointwise: Callable[[Problem], Plan] |
                 *results, maximum, total = results
                 (results[index],) = finishes[index](results[index], maximum, total, results[index])
             else:
-                results[index] = along_rows(outputs[index].kind, results[index])
+                results[index] = outputs[index].kind.compute(results[index], results[index])
         return tuple(results)
 
     return run
@@ -50,19 +48,19 @@ def plan(problem: Problem, product: Plan, pointwise: Callable[[Problem], Plan] |
 def with_reductions(problem: Problem, reduced: list[int]) -> Problem:
     """Each softmax's logits are stored in its place. The reductions of the `reduced` ones come last."""
     bound = problem.bound
-    outputs = [Output("store" if kind in SOFTMAXES else kind, x) for kind, x in bound.epilogue.outputs]
+    outputs = [Output(STORE if kind in SOFTMAXES else kind, x) for kind, x in bound.epilogue.outputs]
     for index in reduced:
         value, dtype = outputs[index].value, bound.output_dtypes[index]
         # The second step reads the logits as they were stored, and the maximum must be one of those.
         value = value if dtype == torch.float32 else call(CAST_TO[dtype], value)
-        outputs += [Output("rowmax", value), Output("rowsumexp", value)]
+        outputs += [Output(ROWMAX, value), Output(ROWSUMEXP, value)]
     dtypes = bound.output_dtypes + (torch.float32,) * 2 * len(reduced)
     return dataclasses.replace(problem, bound=bound.writing(outputs, dtypes))
 
 
 def _second_step(problem: Problem, index: int) -> Problem:
     kind, dtype = problem.bound.epilogue.outputs[index].kind, problem.bound.output_dtypes[index]
-    epilogue = Epilogue(("column", "column"), (Output("store", call(CAST_TO[dtype], _NORMALISED[kind])),))
+    epilogue = Epilogue((COLUMN, COLUMN), (Output(STORE, call(CAST_TO[dtype], _NORMALISED[kind])),))
     bound = bind_types(epilogue, dtype, (Type(torch.float32),) * 2)
     logits = Matrix.dense(dtype, problem.rows, problem.columns)
     column = Matrix.dense(torch.float32, problem.rows, 1)

@@ -1,7 +1,5 @@
 """What a device has to provide. `fusepass.targets` has the implementations, and registers them here."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Callable, Iterator
 from typing import Protocol

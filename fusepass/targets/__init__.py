@@ -1,7 +1,8 @@
 """The devices that run fused products. Importing this package registers them."""
 
 from fusepass.runtime.target import register
-from fusepass.targets import aten, cpu, triton
+from fusepass.targets import aten, cpu
+from fusepass.targets.triton import target as triton
 
 register(triton.find, cpu.find, aten.find)
 

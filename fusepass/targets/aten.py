@@ -1,7 +1,5 @@
 """Runs an epilogue as ATen ops: on a device with no kernels, in float64, and for empty products."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """CPUs with AVX2, AVX-512 or NEON, in C++ that is compiled on first use."""
 
-from __future__ import annotations
-
 import dataclasses
 import warnings
 from collections.abc import Callable
@@ -14,14 +12,15 @@ from fusepass.cpu_kernels.compiler import CompileError
 from fusepass.cpu_kernels.machine import Machine, this_machine
 from fusepass.epilogue.bind import Bound, bind
 from fusepass.epilogue.expr import ACC, side
+from fusepass.epilogue.kinds import STORE, TILE
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.runtime import launch, library, settings
 from fusepass.runtime.problem import Plan, Problem, Size, describe
 from fusepass.runtime.target import Target, target_of
 from fusepass.targets.aten import Aten
 
-_PRODUCT = Epilogue((), (Output("store", ACC),))
-_ADDED = Epilogue(("tile",), (Output("store", ACC + side(0)),))
+_PRODUCT = Epilogue((), (Output(STORE, ACC),))
+_ADDED = Epilogue((TILE,), (Output(STORE, ACC + side(0)),))
 
 # Why compiling failed. From then on the process runs new fused products in ATen.
 failures: list[str] = []

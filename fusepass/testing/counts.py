@@ -1,7 +1,5 @@
 """Counts the nodes of a graph, by op or by label."""
 
-from __future__ import annotations
-
 import difflib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,19 +9,19 @@ import torch
 from tabulate import tabulate
 from torch.fx import GraphModule
 
-from fusepass._torch import HigherOrderOperator, OpOverload, OpOverloadPacket
+from fusepass._compat._torch import HigherOrderOperator, OpOverload, OpOverloadPacket
 from fusepass.engine.nodes import graph_modules, op_name, overload_name
+from fusepass.epilogue.kinds import SOFTMAXES
 from fusepass.epilogue.label import HEAD_WORDS, WORDS
 from fusepass.epilogue.primitives import ACTIVATIONS
-from fusepass.epilogue.program import SOFTMAXES
-from fusepass.passes import REPORT, fuse_module, fused_label
+from fusepass.frontends.export.programs import copy_module, module_of
+from fusepass.frontends.passes import REPORT, fuse_module, fused_label
 from fusepass.patterns import DEFAULT_PATTERNS
-from fusepass.patterns.activations import Activation
-from fusepass.patterns.defined import DEFINED
-from fusepass.patterns.recognise import Activations
-from fusepass.patterns.softmaxes import read_softmax
-from fusepass.programs import copy_module, module_of
-from fusepass.report import Report, Row
+from fusepass.patterns.activations.recognise import Activations
+from fusepass.patterns.activations.spellings import Activation
+from fusepass.patterns.aten.softmaxes import read_softmax
+from fusepass.patterns.user.names import DEFINED
+from fusepass.report.rows import Report, Row
 from fusepass.testing.recorder import Recorder
 
 
@@ -136,7 +134,7 @@ def _name(key: Any) -> str:
     name = key.replace("::", ".").removeprefix("torch.ops.")
     users = _names_and_gradients(pattern.name for pattern in _user_activations())
     words = WORDS | HEAD_WORDS | users
-    labels = _names_and_gradients(ACTIVATIONS) | users | {*DEFINED, *SOFTMAXES}
+    labels = _names_and_gradients(ACTIVATIONS) | users | {*DEFINED, *map(str, SOFTMAXES)}
     if "." in name:
         _check_op(name)
     elif name.startswith("matmul+"):

@@ -3,8 +3,6 @@
 One run's error can be far below its usual size: a loss has only one, and a product of whole numbers none.
 """
 
-from __future__ import annotations
-
 import math
 import random
 from typing import Any

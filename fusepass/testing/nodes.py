@@ -1,7 +1,5 @@
 """Judges each fused node by itself, on the arguments that it really got."""
 
-from __future__ import annotations
-
 from typing import Any, TypedDict
 
 import torch
@@ -10,8 +8,8 @@ from fusepass.checking import NOTHING_TO_COMPARE, Expected
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.label import label
 from fusepass.epilogue.text import parse
-from fusepass.ops.ahead import WITH_GRADS
 from fusepass.ops.gemm import OVERLOADS
+from fusepass.ops.loss.forward_gradients import WITH_GRADS
 
 
 class NodeCheck(TypedDict):

@@ -1,18 +1,16 @@
 """A `torch.compile` backend for tests."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
-from fusepass import _inductor
-from fusepass.backend import Fusion, Partitioner
+from fusepass._compat import _inductor
 from fusepass.engine.pattern import Pattern
-from fusepass.passes import checked_patterns, fuse_module
+from fusepass.frontends.compile.backend import Fusion, Partitioner
+from fusepass.frontends.passes import checked_patterns, fuse_module
 from fusepass.patterns import DEFAULT_PATTERNS
-from fusepass.report import Report
+from fusepass.report.rows import Report
 
 
 class Recorder:

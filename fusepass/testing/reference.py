@@ -1,7 +1,5 @@
 """Runs a model in float64, with the random draws and the ReLU masks of another run."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import math
@@ -10,9 +8,10 @@ from typing import Any
 
 import torch
 
-from fusepass._torch import OpOverload, TorchDispatchMode, pytree, schema
+from fusepass._compat._torch import OpOverload, TorchDispatchMode, pytree, schema
 from fusepass.checking.intervals import FAST_GELU_ERROR, FAST_GELU_SLOPE_ERROR
 from fusepass.epilogue.expr import ACCS, walk
+from fusepass.epilogue.kinds import COLUMN, LABELS, STORE
 from fusepass.epilogue.primitives import expand
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse, to_text
@@ -86,8 +85,8 @@ class Tape(_Mode):
                 epilogue, side = _without_labels(epilogue, side)
                 # The second weight is read, if only to be dropped, so that the same kernel computes it.
                 outputs = (
-                    Output("store", step),
-                    *(Output("store", acc) for acc in ACCS[1 : len(operands) - 1]),
+                    Output(STORE, step),
+                    *(Output(STORE, acc) for acc in ACCS[1 : len(operands) - 1]),
                 )
                 alone = dataclasses.replace(epilogue, outputs=outputs, joined=())
                 self.relus.append(run_fused(operands, side, to_text(alone))[0])
@@ -95,7 +94,7 @@ class Tape(_Mode):
 
 def _without_labels(epilogue: Epilogue, sides: list[torch.Tensor]) -> tuple[Epilogue, list[torch.Tensor]]:
     """Only a row reduction may take labels, and no ReLU reads them. An unread column takes their place."""
-    kinds = tuple("column" if kind == "labels" else kind for kind in epilogue.sides)
+    kinds = tuple(COLUMN if kind is LABELS else kind for kind in epilogue.sides)
     sides = [x.bool().reshape(-1, 1) if x.dtype == torch.int64 else x for x in sides]
     return dataclasses.replace(epilogue, sides=kinds), sides
 

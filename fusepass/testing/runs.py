@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from fusepass.checking import Incomparable
+from fusepass.frontends.tracing import fresh_copy, has_changed, named_tensors, undisturbed, writable
 from fusepass.ops.autograd import FusedProduct
 from fusepass.testing.reference import widened_in_place
-from fusepass.tracing import fresh_copy, has_changed, named_tensors, undisturbed, writable
 
 Results = dict[str, Any]
 

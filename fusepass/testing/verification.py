@@ -1,7 +1,5 @@
 """`verify`: runs a model fused, unfused and in float64, and compares every output and gradient."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,20 +9,20 @@ from tabulate import tabulate
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from fusepass import _inductor
-from fusepass._torch import guards_of
-from fusepass.api import example_inputs, unfuse
+from fusepass._compat import _inductor
+from fusepass._compat._torch import guards_of
 from fusepass.checking import NOTHING_TO_COMPARE, Errors, Tolerance
 from fusepass.engine.pattern import Pattern
-from fusepass.passes import checked_patterns, fuse_module
+from fusepass.frontends.api import example_inputs, unfuse
+from fusepass.frontends.export.programs import fused_nodes, is_aten_level, module_of, rewritten
+from fusepass.frontends.passes import checked_patterns, fuse_module
+from fusepass.frontends.tracing import check_call
 from fusepass.patterns import DEFAULT_PATTERNS
-from fusepass.programs import fused_nodes, is_aten_level, module_of, rewritten
-from fusepass.report import Report
+from fusepass.report.rows import Report
 from fusepass.testing.nodes import NodeCheck
 from fusepass.testing.recorder import Recorder
 from fusepass.testing.runs import Runner
 from fusepass.testing.sampling import Verdict, judge
-from fusepass.tracing import check_call
 
 _ONLY_KERNELS = (
     "This checks only the kernels, because the program was fused already. "

@@ -12,8 +12,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusepass
 from fusepass.engine.nodes import describe
-from fusepass.programs import module_of
-from fusepass.runtime import chunks, launch, row_chunks, target
+from fusepass.frontends.export.programs import module_of
+from fusepass.runtime import chunks, launch, target
+from fusepass.runtime.loss import row_chunks
 from fusepass.testing import Recorder
 from tests.helpers import ALWAYS, export
 from tests.metadata import wrong_metadata

@@ -1,0 +1,104 @@
+"""Traces a head's calls to the ATen graph that export would give for them."""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.node import map_arg
+
+from fusepass._compat._torch import FakeTensor, enable_python_dispatcher, outside_tracing, pytree, size_key
+from fusepass.engine.effects import is_movable, reads_metadata_only
+from fusepass.engine.nodes import describe, op_name, shape
+from fusepass.frontends.compile.heads.calls import Head, LeftWhole, computes_in_one_dtype
+from fusepass.frontends.compile.heads.nodes import name, tensors, value
+
+_ARITHMETIC = {"mul", "truediv", "div", "add", "sub", "imul", "itruediv"}
+
+
+def is_plain(head: Head) -> bool:
+    """Tensor subclasses and torch.func's wrappers are unwrapped only later."""
+    return all(map(_is_plain, pytree.tree_leaves([*map(value, (*head.inputs, *head.calls))])))
+
+
+def _is_plain(x: Any) -> bool:
+    if isinstance(x, torch.Tensor):
+        return type(x) is FakeTensor and x.layout == torch.strided and not (x.is_nested or x.is_meta)
+    return isinstance(x, int | float | torch.SymInt | torch.SymFloat | torch.Size)
+
+
+def becomes_tensor(node: Node, head: Head) -> bool:
+    """A float that may change, such as a temperature, is traced as a tensor, which an epilogue can read."""
+    users = (user for user in node.users if user in head.calls)
+    return isinstance(value(node), torch.SymFloat) and all(name(user) in _ARITHMETIC for user in users)
+
+
+def lower(head: Head) -> Graph:
+    """Its placeholders are the head's inputs, and its results the head's outputs."""
+
+    def run(*given: Any) -> list[Any]:
+        known = dict(zip(head.inputs, given, strict=True))
+        for node in head.calls:
+            known[node] = _call(node, *map_arg((node.args, node.kwargs), known.__getitem__))
+        return [known[node] for node in head.outputs]
+
+    for node in head.calls:
+        _equate_rows(node)
+    with outside_tracing(), value(head.calls[0]).fake_mode, torch.no_grad(), enable_python_dispatcher():
+        try:
+            graph = make_fx(run, pre_dispatch=True)(*(_example(node, head) for node in head.inputs)).graph
+        except (RuntimeError, IndexError, ValueError) as error:  # what PyTorch raises for unfit tensors
+            first_line = str(error).partition("\n")[0]
+            raise LeftWhole(f"the calls up to the loss cannot be traced alone: {first_line}") from None
+    _size_from_inputs(graph)
+    graph.eliminate_dead_code()
+    for node in graph.nodes:
+        if node.op in ("call_function", "get_attr") and not (is_movable(node) or reads_metadata_only(node)):
+            raise LeftWhole(f"{describe(node)} is random, or has an effect, between the product and the loss")
+    return graph
+
+
+def _equate_rows(node: Node) -> None:
+    """Unlike a loss's labels, gather's index may have fewer rows. This adds the guard that it does not."""
+    if name(node) == "gather" and len(arguments := tensors(node)) == 2:
+        for size, own in zip(*(x.shape[:-1] for x in arguments), strict=False):
+            guard_or_false(size == own)
+
+
+def _example(node: Node, head: Head) -> Any:
+    """A new tensor, because a call that writes to it must not change what Dynamo knows."""
+    x = value(node)
+    if becomes_tensor(node, head):
+        return torch.empty((), dtype=torch.float32, device=value(head.calls[0]).device)
+    if isinstance(x, torch.Tensor):
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    return x
+
+
+def _call(node: Node, args: Any, kwargs: Any) -> Any:
+    """Runs with autocast off. The dtype that Dynamo saw tells which casts autocast would have made."""
+
+    def call(args: Any, kwargs: Any) -> Any:
+        if isinstance(node.target, str):
+            return getattr(args[0], node.target)(*args[1:], **kwargs)
+        return node.target(*args, **kwargs)
+
+    def cast(x: torch.Tensor) -> torch.Tensor:
+        return x.to(seen.dtype) if x.is_floating_point() and x.dtype != seen.dtype else x
+
+    seen = value(node)
+    if not isinstance(seen, torch.Tensor):
+        return call(args, kwargs)
+    if not computes_in_one_dtype(node) and (result := call(args, kwargs)).dtype == seen.dtype:
+        return result
+    return call(*pytree.tree_map_only(torch.Tensor, cast, (args, kwargs)))
+
+
+def _size_from_inputs(graph: Graph) -> None:
+    """Labels are often viewed with the logits' sizes, which must not make them wait for the logits."""
+    given = [node for node in graph.find_nodes(op="placeholder") if torch.is_tensor(node.meta.get("val"))]
+    dims = {size: (node, dim) for node in given for dim, size in enumerate(shape(node))}
+    for node in graph.nodes:
+        if op_name(node) == "aten.sym_size":
+            node.args = dims.get(size_key(node.meta["val"]), node.args)

@@ -1,0 +1,1 @@
+"""Rewrites copies of exported programs."""

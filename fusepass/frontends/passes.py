@@ -1,0 +1,105 @@
+"""The fusion pass over one graph, with its report. Every front door comes through here."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+from fusepass.engine.nodes import graph_modules
+from fusepass.engine.pattern import Pattern
+from fusepass.engine.rewrite import LABEL, PARTNER
+from fusepass.engine.run import Outcome, run_patterns
+from fusepass.epilogue.label import backward_label, label, label_with_grads
+from fusepass.ops.calls import call_of
+from fusepass.ops.gemm import is_fused
+from fusepass.ops.loss.forward_gradients import WITH_GRADS
+from fusepass.ops.loss.repeated_product import BACKWARD
+from fusepass.patterns.aten.products import is_product, operands
+from fusepass.report.drawing.sketch import Product, Sketch, steps_of
+from fusepass.report.rows import Report, new_row, with_origin
+
+# The key under which a fused module's `meta` keeps its report, for the message of a failed count.
+REPORT = "fusepass_report"
+
+_LABELS: dict[Any, Any] = {BACKWARD: backward_label, WITH_GRADS: label_with_grads}
+
+
+def checked_patterns(patterns: Iterable[Pattern]) -> tuple[Pattern, ...]:
+    hint = "pass a list of patterns, such as fusepass.DEFAULT_PATTERNS"
+    if isinstance(patterns, str) or not isinstance(patterns, Iterable):
+        raise TypeError(f"patterns is a {type(patterns).__name__}; {hint}")
+    patterns = tuple(patterns)
+    for pattern in patterns:
+        if not isinstance(pattern, Pattern):
+            raise TypeError(f"{pattern!r} is not a pattern; {hint}")
+    return patterns
+
+
+def fuse_graph(
+    graph: Graph,
+    patterns: tuple[Pattern, ...],
+    name: str,
+    *,
+    compiled: bool = False,
+    only_faster: bool = False,
+) -> Report:
+    """Rewrites the graph in place. `name` goes in the report's graph column."""
+    return Report(product.row for product in _fuse(graph, patterns, name, compiled, only_faster))
+
+
+def _fuse(
+    graph: Graph, patterns: tuple[Pattern, ...], name: str, compiled: bool, only_faster: bool
+) -> list[Product]:
+    # Read before the rewrite, which takes the arguments off the nodes it erases.
+    reported = (node for node in graph.nodes if is_product(node) or fused_label(node))
+    products = {node: [] if LABEL in node.meta else operands(node) for node in reported}
+    outcomes = run_patterns(graph, patterns, compiled=compiled, only_faster=only_faster)
+    # A gated node takes the place of two products.
+    outcomes |= {node: each for each in outcomes.values() for node in each.nodes if node in products}
+    found = []
+    # A user's pattern has a row of its own, unless it holds a product.
+    own_rows = [node for node, each in outcomes.items() if products.keys().isdisjoint(each.nodes)]
+    for node in sorted({*products, *own_rows}):
+        row = new_row(node, name, products.get(node, []))
+        row["fused"], row["reason"], region = outcomes.get(node) or _untouched(node)
+        found.append(Product(node.name, [each.name for each in region], row))
+        if PARTNER in node.meta:
+            found.append(Product(node.name, [], with_origin(row, node.meta[PARTNER])))
+    return found
+
+
+def fused_label(node: Node) -> str | None:
+    """The label of a node that fusepass wrote."""
+    name = label if is_fused(node) else _LABELS.get(node.target)
+    return name(call_of(node).epilogue) if name and node.args else node.meta.get(LABEL)
+
+
+def _untouched(node: Node) -> Outcome:
+    if name := fused_label(node):
+        return Outcome(name, None)
+    return Outcome(None, "no pattern in the set applies to it" if node.users else "nothing reads its result")
+
+
+def fuse_module(
+    module: GraphModule, patterns: tuple[Pattern, ...], name: str = "forward", *, compiled: bool = False
+) -> Report:
+    """Rewrites a module and its subgraphs in place."""
+    report = Report()
+    for path, each in graph_modules(module):
+        report += fuse_graph(each.graph, patterns, f"{name} {path}".strip(), compiled=compiled)
+        each.recompile()
+    module.meta[REPORT] = report
+    return report
+
+
+def sketch_module(
+    module: GraphModule, patterns: tuple[Pattern, ...], name: str = "forward", *, compiled: bool = False
+) -> list[Sketch]:
+    """As `fuse_module`, with each graph sketched before and after. Only `explain` pays for that."""
+    sketches = []
+    for path, each in graph_modules(module):
+        title, before = f"{name} {path}".strip(), steps_of(each.graph)
+        products = _fuse(each.graph, patterns, title, compiled, only_faster=False)
+        sketches.append(Sketch(title, before, steps_of(each.graph), products))
+        each.recompile()
+    return sketches

@@ -1,0 +1,104 @@
+"""Runs a fused op on DTensors: each rank runs it, and its autograd formula, on plain local tensors.
+
+A strategy from `register_sharding` could only move the arguments. It cannot put a collective between the
+product and its epilogue, so it would gather a row-wise weight where unfused code reduces the product.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from fusepass._compat import _dtensor
+from fusepass._compat._torch import OpOverload
+from fusepass.epilogue.bind import Bound
+from fusepass.epilogue.evaluate import evaluate, join
+from fusepass.epilogue.kinds import GROUPS, STORE
+from fusepass.epilogue.text import to_text
+from fusepass.ops.calls import read_call
+from fusepass.ops.dtensor.placements import Argument, Call, Placements, Split, choose_split
+from fusepass.ops.dtensor.shards import Shards
+from fusepass.ops.gemm import LIBRARY, OVERLOADS, as_returned, run_fused
+from fusepass.runtime.problem import Tensors
+
+_cached_text = functools.lru_cache(maxsize=256)(to_text)
+
+
+def on_shards(op: OpOverload, *args: Any) -> torch.Tensor | Tensors:
+    call = read_call(args)
+    mesh = next(x.device_mesh for x in call.tensors if isinstance(x, DTensor))
+    operands, sides = ([_on_mesh(op, x, mesh) for x in each] for each in (call.operands, call.sides))
+    epilogue, text, bound = call.epilogue, call.text, call.bind()
+    split = choose_split(Call(epilogue, _described(operands), _described(sides), tuple(mesh.shape)))
+    if "columns" in split.axes and epilogue.joined:
+        # A rank's two halves side by side are not a shard of the result, so DTensor joins them.
+        apart = _cached_text(dataclasses.replace(epilogue, joined=()))
+        return as_returned(op, text, join(epilogue, run_fused(operands, sides, apart)))
+    return as_returned(op, text, _run(split, bound, operands, sides, text))
+
+
+def _run(split: Split, bound: Bound, operands: list[DTensor], sides: list[DTensor], text: str) -> Tensors:
+    mesh, shape = operands[0].device_mesh, (*operands[0].shape[:-1], operands[1].shape[-1])
+    shards = Shards()
+    a, *weights = (_local(shards, split, *each) for each in zip(operands, split.operands, strict=True))
+    if "depth" in split.axes and split.call.addends is None:
+        parts = [shards.from_local(a @ weight, mesh, split.output(STORE), shape) for weight in weights]
+        split = split.reduced
+        acc, *acc2 = (_local(shards, split, part, split.output(STORE)) for part in parts)
+        results = evaluate(bound, acc, _local_sides(shards, split, sides), *acc2)
+    else:
+        results = run_fused((a, *weights), _local_sides(shards, split, sides), text)
+    kinds = (bound.epilogue.outputs[each[0]].kind for each in bound.epilogue.results)
+    return tuple(
+        shards.from_local(result, mesh, split.output(kind), size)
+        for result, kind, (size, _) in zip(results, kinds, bound.result_types(shape), strict=True)
+    )
+
+
+def _local(shards: Shards, split: Split, x: DTensor, placements: Placements) -> torch.Tensor:
+    return shards.to_local(x, placements, split.gradient(placements))
+
+
+def _local_sides(shards: Shards, split: Split, sides: list[DTensor]) -> list[torch.Tensor]:
+    if None in split.sides:
+        call = split.call
+        sides = [x if split.sides[at] else _like_rows(shards, call, at, x) for at, x in enumerate(sides)]
+        split = Split(dataclasses.replace(call, sides=_described(sides)), split.axes)
+    return [_local(shards, split, *each) for each in zip(sides, filter(None, split.sides), strict=True)]
+
+
+def _like_rows(shards: Shards, call: Call, index: int, side: DTensor) -> DTensor:
+    """A side input gathered, and given the leading shape of `a`, after which it shards as `a` does."""
+    mesh, shape = side.device_mesh, (*call.leading, side.shape[-1])
+    everywhere = (Replicate(),) * mesh.ndim
+    whole = shards.to_local(side, everywhere, everywhere)
+    kind = call.epilogue.sides[index]
+    flat = kind.as_matrix(whole, math.prod(call.leading), side.shape[-1]) if kind is GROUPS else whole
+    return shards.from_local(flat.reshape(shape), mesh, everywhere, shape)
+
+
+def _on_mesh(op: OpOverload, x: torch.Tensor, mesh: DeviceMesh) -> DTensor:
+    if not isinstance(x, DTensor):
+        _dtensor.check_counts_as_replicated(op, x, mesh)
+        return DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim)
+    if x.device_mesh != mesh:
+        raise ValueError(f"{op} takes DTensors on one mesh, not on {mesh} and {x.device_mesh}")
+    return x
+
+
+def _described(tensors: Sequence[DTensor]) -> tuple[Argument, ...]:
+    return tuple(Argument(x.shape, x.dtype, x.placements) for x in tensors)
+
+
+def _dispatch(cls: type, op: OpOverload, types: Any, args: Any, kwargs: Any) -> torch.Tensor | Tensors:
+    return on_shards(op, *args)
+
+
+# Calls that need a gradient never get this far: the op's autograd kernel hands them to `on_shards`.
+for _op in OVERLOADS:
+    torch.library.register_torch_dispatch(_op, DTensor, _dispatch, lib=LIBRARY)

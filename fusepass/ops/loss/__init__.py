@@ -1,0 +1,1 @@
+"""The ops that give a loss its gradients without saving its logits."""

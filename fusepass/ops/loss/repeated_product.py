@@ -1,0 +1,116 @@
+"""Training through row reductions, whose backward computes the product again in chunks:
+
+    gemm_epilogue_backward(a, b, side, maxima, grads, wanted, epilogue)
+
+It is an op of its own so that a compiler keeps its chunks in turn. The first three arguments and the last are
+the forward's. `maxima` are its `rowmax` results, `grads` has one entry for each of its results, and `wanted`
+one for a, b and each side input. It returns the wanted gradients.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusepass._compat._torch import in_memory, untraced
+from fusepass.epilogue.bind import bind
+from fusepass.epilogue.kinds import ROWMAX, TILE
+from fusepass.epilogue.program import Epilogue
+from fusepass.epilogue.row_derivative import plan_recompute
+from fusepass.epilogue.text import parse
+from fusepass.ops.gemm import LIBRARY, run_fused
+from fusepass.ops.gradients import is_differentiated, savable
+from fusepass.ops.loss.differential import Differential, empty_gradients
+from fusepass.runtime import chunks, launch
+from fusepass.runtime.problem import Optionals, Tensors
+
+LIBRARY.define(
+    "gemm_epilogue_backward(Tensor a, Tensor b, Tensor[] side, Tensor[] maxima, Tensor?[] grads, "
+    "bool[] wanted, str epilogue) -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),
+)
+BACKWARD = torch.ops.fusepass.gemm_epilogue_backward.default
+
+
+def recomputed(text: str, a: torch.Tensor, b: torch.Tensor, sides: Tensors) -> Tensors:
+    # Eager would not keep these, so the program is free to overwrite them. A tile is too large to copy.
+    # Autograd sees the copies being made, or a second derivative would end at them.
+    kinds = itertools.chain(parse(text).sides, itertools.repeat(None))  # the op says if they are too many
+    kept = [x if kind is TILE else x.clone() for x, kind in zip(sides, kinds, strict=False)]
+    return RecomputedProduct.apply(text, a if b.requires_grad else a.clone(), b, *kept)
+
+
+class RecomputedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, text: str, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Tensors:
+        epilogue, results = parse(text), run_fused((a, b), sides, text)
+        maxima = [results[index] for index in epilogue.positions(ROWMAX)]
+        ctx.save_for_backward(*map(savable, (a, b, *sides)), *maxima)
+        ctx.text = text
+        ctx.set_materialize_grads(False)
+        wanted = (any(ctx.needs_input_grad[1:3]), *ctx.needs_input_grad[3:])
+        flows = _has_gradient(epilogue, wanted, a.dtype)
+        ctx.mark_non_differentiable(
+            *(y for y, flag in zip(results, flows, strict=True) if y.dtype == torch.bool or not flag)
+        )
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        (a, b, *rest), wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        sides, maxima = rest[: len(wanted) - 2], rest[len(wanted) - 2 :]
+        run = backward_in_aten if is_differentiated(grads) else BACKWARD
+        found = iter(run(a, b, sides, maxima, list(grads), list(wanted), ctx.text))
+        return None, *(next(found) if flag else None for flag in wanted)
+
+
+@functools.lru_cache(maxsize=256)
+def _has_gradient(epilogue: Epilogue, wanted: tuple[bool, ...], dtype: torch.dtype) -> list[bool]:
+    """For each output, whether it depends on an input that wants a gradient."""
+    places = range(len(epilogue.outputs))
+    alone = (tuple(index == place for index in places) for place in places)
+    return [bool(plan_recompute(epilogue, wanted, given, dtype).epilogue.outputs) for given in alone]
+
+
+@untraced
+def _in_chunks(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    sides: Tensors,
+    maxima: Tensors,
+    grads: Optionals,
+    wanted: Sequence[bool],
+    text: str,
+) -> list[torch.Tensor]:
+    differential = Differential(text, a.dtype, grads, wanted)
+    bound, read = differential.reading(sides, _by_position(maxima, text), [*map(in_memory, grads)])
+    # On the forward's route, and in its chunks if it had any, the product comes out bit for bit the same.
+    route = launch.route_of(bind(differential.forward, a, b, sides), a, b, sides)
+    run = functools.partial(launch.on_route, bound, route)
+    columns = chunks.column_chunks(a, b.shape[1], chunks.PARTS_UNFUSED if route.is_library else chunks.PARTS)
+    with torch.autocast(a.device.type, enabled=False):
+        found = chunks.backward(run, bound.epilogue, columns, differential.operands, a, b, *read)
+    return differential.gradients(found, (a, b, *sides))
+
+
+def backward_in_aten(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    """Takes the op's arguments."""
+    sides, maxima, grads, wanted, text = rest
+    differential = Differential(text, a.dtype, grads, wanted, differentiable=True)
+    return differential.at_once(a, b, sides, _by_position(maxima, text), grads)
+
+
+def _by_position(maxima: Tensors, text: str) -> dict[int, torch.Tensor]:
+    return dict(zip(parse(text).positions(ROWMAX), maxima, strict=True))
+
+
+def _allocate(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+    sides, _, _, wanted, _ = rest
+    return empty_gradients((a, b, *sides), wanted)
+
+
+LIBRARY.impl(BACKWARD, _in_chunks, "CompositeExplicitAutograd")
+LIBRARY.impl(BACKWARD, backward_in_aten, "Batched")  # for `is_grads_batched`, which is older than torch.func
+torch.library.register_fake(BACKWARD, _allocate, lib=LIBRARY)

@@ -1,0 +1,63 @@
+"""What a drawing needs to know of a graph, as plain data that keeps no module or weight alive."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from fusepass._compat._torch import pytree
+from fusepass.engine.nodes import CAST_OPS, describe, op_name
+from fusepass.patterns.aten.views import is_view
+
+if TYPE_CHECKING:
+    from fusepass.report.rows import Row
+
+# A replacement inherits its product's metadata, so this key leads from a new node to its row.
+_ORIGIN = "fusepass_origin"
+
+
+class Step(NamedTuple):
+    op: str
+    inputs: tuple[str, ...]
+    origin: str  # the step's own name, or for a new one that of the product it replaced
+
+
+class Product(NamedTuple):
+    name: str
+    region: Collection[str]  # the names of the steps that its replacement computes
+    row: Row
+
+
+class Sketch(NamedTuple):
+    title: str
+    before: dict[str, Step]
+    after: dict[str, Step]
+    products: list[Product]
+
+
+def steps_of(graph: Graph) -> dict[str, Step]:
+    """The nodes that compute a tensor, by name. An edge runs through views and casts."""
+    steps: dict[str, Step] = {}
+    sources: dict[Node, tuple[str, ...]] = {}
+    for node in graph.nodes:
+        origin = node.meta.setdefault(_ORIGIN, node.name)
+        if not node.op.startswith("call") or not _gives_tensors(node):
+            sources[node] = ()
+        elif node.target is operator.getitem or is_view(node) or op_name(node) in CAST_OPS:
+            sources[node] = sources[node.all_input_nodes[0]]
+        else:
+            inputs = dict.fromkeys(name for each in node.all_input_nodes for name in sources[each])
+            steps[node.name] = Step(describe(node).rpartition(".")[2].lstrip("_"), tuple(inputs), origin)
+            sources[node] = (node.name,)
+    return steps
+
+
+def _gives_tensors(node: Node) -> bool:
+    # A sparse value, or the result of a subgraph, may have no `val`.
+    if "val" not in node.meta:
+        return bool(node.users)
+    return any(map(torch.is_tensor, pytree.tree_leaves(node.meta["val"])))

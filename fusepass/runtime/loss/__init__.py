@@ -1,0 +1,1 @@
+"""Runs a loss in chunks, so that its logits never exist all at once."""

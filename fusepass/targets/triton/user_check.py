@@ -1,0 +1,72 @@
+"""Puts a user's Triton forms in place, once they are found to compute what their formulas do."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fusepass.epilogue.bind import bind_types
+from fusepass.epilogue.evaluate import evaluate
+from fusepass.epilogue.kinds import STORE
+from fusepass.epilogue.program import Epilogue, Output
+from fusepass.runtime import launch
+from fusepass.triton_kernels.codegen import user_forms
+from fusepass.triton_kernels.codegen.user_forms import UserForm
+from fusepass.triton_kernels.common import cards
+
+# Relative above 1. A hardware approximation passes, and another function does not.
+TOLERANCE = 2e-3
+
+_ARGUMENTS = {"activation": "triton", "slope": "triton_slope"}
+
+
+class FormError(ValueError):
+    """A Triton form that is none, that does not compile, or that computes something else."""
+
+
+def install(name: str, forms: Sequence[UserForm]) -> None:
+    """Replaces the activation's forms. After a `FormError` it has those that it had before."""
+    for form in forms:
+        _check_type(form)
+    before = _define(name, forms)
+    try:
+        for form in forms:
+            _check_values(form)
+    except FormError:
+        _define(name, before)
+        raise
+
+
+def _define(name: str, forms: Sequence[UserForm]) -> Sequence[UserForm]:
+    before = user_forms.define(name, forms)
+    if before or forms:
+        launch.forget_plans()
+    return before
+
+
+def _check_type(form: UserForm) -> None:
+    from fusepass.triton_kernels.common import launcher  # imports Triton
+
+    if not launcher.is_tile_function(form.function):
+        raise FormError(
+            f"{_ARGUMENTS[form.step.op]}= takes a @triton.jit function of one tile, not {form.function!r}"
+        )
+
+
+def _check_values(form: UserForm) -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if cards.card_of(device) is None:
+        return
+    argument, epilogue = _ARGUMENTS[form.step.op], Epilogue((), (Output(STORE, form.step),))
+    # From -27 to 27, closest around zero, and on no round number, where a slope may jump.
+    x = torch.linspace(-4, 4, 1024, dtype=torch.float32, device=device).sinh().view(8, 128)
+    try:
+        (got,) = launch.pointwise(x, [], epilogue)
+    except Exception as error:  # Triton has no one type for what a user's code can raise in it
+        raise FormError(f"{argument}= does not run on a tile of fp32: {error}") from error
+    (wanted,) = evaluate(bind_types(epilogue, torch.float64, ()), x.double(), [])
+    agrees = (got - wanted).abs() <= TOLERANCE * wanted.abs().clamp(min=1)
+    wrong = ~agrees & wanted.float().isfinite()
+    if wrong.any():
+        at = x[wrong].abs().argmin()
+        x, got, wanted = (each[wrong][at] for each in (x, got, wanted))
+        raise FormError(f"{argument}= gives {got:.6g} at x = {x:.6g}, where it should give {wanted:.6g}")

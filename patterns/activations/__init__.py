@@ -1,0 +1,1 @@
+"""Recognises activations and their gradients in any spelling."""

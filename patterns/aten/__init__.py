@@ -1,0 +1,1 @@
+"""Reads ATen nodes: products, pointwise steps, views, softmaxes and losses."""

@@ -1,0 +1,197 @@
+"""Reads every spelling of a matrix product into one description."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from fusepass._compat._torch import size_hint, size_key
+from fusepass.engine.nodes import (
+    arguments,
+    is_contiguous,
+    is_tensor,
+    op_name,
+    overload_name,
+    shape,
+    short_dtype,
+    val,
+    why_not_dense,
+    without_leading_ones,
+)
+from fusepass.engine.pattern import Context, Refusal
+from fusepass.epilogue.dtypes import FLOATS
+from fusepass.patterns.aten.views import same_matrices
+from fusepass.runtime.problem import Size
+
+
+@dataclass(frozen=True)
+class Product:
+    """`alpha * (a @ weight) + beta * bias`, with the weight's last two dimensions swapped if `transposed`."""
+
+    a: Node
+    weight: Node
+    transposed: bool = False
+    bias: Node | None = None
+    alpha: Any = 1
+    beta: Any = 1
+    # Whether each matrix of `a` has its own weight. If not, all the weight's matrices are one and the same.
+    batched: bool = False
+
+
+def _addmm(bias: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Product:
+    return Product(a, b, bias=bias, alpha=alpha, beta=beta)
+
+
+def _einsum(equation: str, tensors: list[Node], path: Any) -> Product | None:
+    factors, _, result = equation.replace(" ", "").replace("...", "*").partition("->")
+    if len(tensors) != 2 or not result:
+        return None
+    pair = list(zip(factors.split(","), tensors, strict=True))
+    for (left, a), (right, weight) in (pair, pair[::-1]):
+        rows, k, n, batch = left[:-1], left[-1:], result[-1:], right[:-2]
+        letters = left + n
+        if result != rows + n or right[-2:] not in (k + n, n + k) or len(set(letters)) != len(letters):
+            continue
+        if "*" not in k + n and (not batch or (batch == rows[:-1] and rows[-1] != "*")):
+            return Product(a, weight, transposed=right[-1] == k)
+    return None
+
+
+_READERS: dict[str, Callable[..., Product | None]] = {
+    "aten.mm.default": Product,
+    "aten.bmm.default": Product,
+    "aten.matmul.default": Product,
+    "aten.addmm.default": _addmm,
+    "aten.baddbmm.default": _addmm,
+    "aten.linear.default": lambda a, weight, bias: Product(a, weight, transposed=True, bias=bias),
+    "aten.einsum.default": _einsum,
+}
+
+_OPAQUE = "it is inside one opaque PyTorch kernel; torch.backends.mha.set_fastpath_enabled(False) opens it"
+_UNREAD = {
+    **dict.fromkeys(("mv", "addmv", "dot"), "a product with a vector has no tiles to finish"),
+    **dict.fromkeys(("_sparse_mm", "_sparse_addmm", "hspmm", "sspaddmm"), "an operand is sparse"),
+    **dict.fromkeys(("_int_mm", "_scaled_mm"), "it is a quantised product"),
+    **dict.fromkeys(("_transformer_encoder_layer_fwd", "_native_multi_head_attention"), _OPAQUE),
+    **dict.fromkeys(("einsum", "tensordot", "addbmm"), "it is no plain product until run_decompositions()"),
+    **dict.fromkeys(("addmm_", "baddbmm_"), "it writes in place; run_decompositions({}) makes it functional"),
+    "_grouped_mm": "its groups have sizes that only the data knows",
+    "_addmm_activation": "cuBLASLt already finishes it",
+}
+_PRODUCTS = {name.rpartition(".")[0] for name in _READERS} | {f"aten.{name}" for name in _UNREAD}
+
+
+def is_product(node: Node) -> bool:
+    return op_name(node) in _PRODUCTS
+
+
+def products_of(context: Context) -> list[Node]:
+    """The roots of every built-in pattern. Only users' patterns, whose turn is first, add products."""
+    return sorted(node for node in context.analysis(_products) if node.users)
+
+
+def _products(context: Context) -> list[Node]:
+    return list(filter(is_product, context.graph.nodes))
+
+
+def _as_written(node: Node) -> Product | None:
+    reader = _READERS.get(overload_name(node))
+    return reader(*arguments(node)) if reader else None
+
+
+def read_product(node: Node, context: Context) -> Product | Refusal:
+    product = _as_written(node)
+    if product is None:
+        unknown = f"{overload_name(node)} is not a form of product that fusepass reads"
+        return Refusal(_UNREAD.get(op_name(node).removeprefix("aten."), unknown))
+    if product.bias and product.beta == 0 and (context.compiled or _is_blank(product.bias)):
+        product = dataclasses.replace(product, bias=None)  # nothing reads it, and no gradient is owed to it
+    if reason := _why_no_kernel(node, product) or _why_invalid(product):
+        return Refusal(reason)
+    product = _with_one_matrix(product, node, context) or dataclasses.replace(product, batched=True)
+    rows = shape(product.a)[:-1]
+    if product.batched:
+        batch = shape(product.weight)[:-2]
+        if not rows or (rows[:-1] != batch and len(rows) > 1):
+            return Refusal("the operands' batches are broadcast against each other")
+        rows = (*batch, rows[-1])
+    if without_leading_ones(shape(node)[:-1]) != without_leading_ones(rows):
+        return Refusal("the result has more rows than the left operand, which is broadcast")
+    return product
+
+
+def _is_blank(node: Node) -> bool:
+    return "empty" in op_name(node) or "zeros" in op_name(node)
+
+
+def _why_no_kernel(node: Node, product: Product) -> str | None:
+    parts = {"left operand": product.a, "right operand": product.weight, "bias": product.bias, "result": node}
+    for role, part in parts.items():
+        if part is None:
+            continue
+        if problem := why_not_dense(part):
+            return f"the {role} {problem}"
+        if val(part).dtype not in FLOATS:
+            return (
+                f"the {role} is {short_dtype(val(part).dtype)}; kernels serve float16, bfloat16 and float32"
+            )
+    if val(product.weight).dim() < 2:
+        return _UNREAD["mv"]
+    if not all(isinstance(scale, int | float) for scale in (product.alpha, product.beta)):
+        return "alpha or beta is not a constant"
+    if product.alpha == 0:
+        return "alpha is 0, so the product is not computed"
+    if shape(node)[-1] == 0:
+        return "the result has no columns"
+    return None if is_contiguous(node) else "the result is not contiguous"
+
+
+def _why_invalid(product: Product) -> str | None:
+    """Tracing lets some things through that eager rejects, or that only einsum would broadcast."""
+    depth, columns = shape(product.weight)[-2:][:: -1 if product.transposed else 1]
+    if (depth == 1) != (shape(product.a)[-1] == 1):
+        return "the summed dimension is broadcast"
+    if product.bias is None:
+        return None
+    if val(product.bias).dtype not in (val(product.a).dtype, val(product.weight).dtype):
+        return "the bias has another dtype than the operands"
+    return None if (shape(product.bias) or (1,))[-1] in (1, columns) else "the bias is wider than the product"
+
+
+def _with_one_matrix(product: Product, node: Node, context: Context) -> Product | None:
+    """Follows a broadcast batch of weights back to the single matrix, if there is one."""
+    if val(product.weight).dim() == 2:
+        return product
+    weight, transposed = product.weight, product.transposed
+    while any(size != 1 for size in shape(weight)[:-2]):
+        step = same_matrices(weight)
+        if step is None or context.barrier_between(weight, node):
+            if context.compiled and _repeats_in_memory(weight):
+                break
+            return None
+        weight, transposed = step[0], transposed != step[1]
+    return dataclasses.replace(product, weight=weight, transposed=transposed)
+
+
+def _repeats_in_memory(weight: Node) -> bool:
+    """A backward graph may get the expanded weight as an input."""
+    return 0 not in shape(weight) and all(size_key(stride) == 0 for stride in val(weight).stride()[:-2])
+
+
+def size_of(product: Product, node: Node) -> Size | None:
+    """In the example that was traced. None if it depends on data."""
+    batch = math.prod(val(product.weight).shape[:-2]) if product.batched else 1
+    sizes = math.prod(val(node).shape[:-1]), val(node).shape[-1], val(product.a).shape[-1], batch
+    hints: list[Any] = [size_hint(size) for size in sizes]
+    k_major = size_hint(val(product.weight).stride(-1 if product.transposed else -2)) == 1
+    return None if None in hints else Size._make([*hints, k_major])
+
+
+def operands(node: Node) -> list[Node]:
+    """The two factors of any product, for reports."""
+    if product := _as_written(node):
+        return [product.a, product.weight]
+    return [each for each in node.all_input_nodes if is_tensor(each)][:2]

@@ -1,0 +1,129 @@
+"""Gated MLPs (SwiGLU, GeGLU, ReGLU), as one node that reads the weights where they lie:
+
+act(x @ gate_weight) * (x @ up_weight)
+act(left) * right, where left, right = (x @ weight).chunk(2, -1)
+"""
+
+from collections.abc import Iterator
+
+from torch.fx import Node
+
+from fusepass.engine.nodes import shape, val
+from fusepass.engine.pattern import Blocked, Context, Match, Pattern, Refusal, Turn
+from fusepass.epilogue.expr import ACC, downstream, inputs, leaf, walk
+from fusepass.epilogue.primitives import CASTS
+from fusepass.patterns.aten.halves import half_taken, splits_in_two
+from fusepass.patterns.aten.pointwise import nodes_read, read_step
+from fusepass.patterns.aten.products import Product, is_product, products_of, read_product
+from fusepass.patterns.aten.views import same_order
+from fusepass.patterns.region.growth import Region
+from fusepass.patterns.region.replacement import Replacement
+from fusepass.patterns.region.selection import selections
+from fusepass.patterns.region.steps import steps_of
+
+# How many views, casts and biases may stand between a product and its split or its gate.
+_REACH = 6
+
+
+def match_gated(node: Node, context: Context) -> Match | None:
+    """Never refuses: what is not gated is for the other patterns to fuse, or to explain."""
+    product = read_product(node, context) if node in context.analysis(steps_of).before_activations else None
+    if not isinstance(product, Product):
+        return None
+    try:
+        matches = (_fit(region) for region in _regions(node, product, context))
+        return next(filter(None, matches), None)
+    except Blocked:
+        return None
+
+
+GATED = Pattern("gated", match_gated, turn=Turn.GATED, roots=products_of)
+
+
+def _regions(node: Node, product: Product, context: Context) -> Iterator[Region]:
+    after = _followers(node, context)
+    if any(splits_in_two(each) or half_taken(each) is not None for each in after):
+        yield Region({node: product}, context, packed=True)
+    if not any(map(context.analysis(steps_of).is_activation, after)):
+        return
+    for side in _factors(Region({node: product}, context)):
+        partner = _product_behind(side, context)
+        other = read_product(partner, context) if partner and partner is not node else None
+        if (
+            partner
+            and not isinstance(other, Refusal | None)
+            and _are_alike(node, product, partner, other, context)
+        ):
+            yield Region({node: product, partner: other}, context)
+
+
+def _factors(region: Region) -> list[Node]:
+    """The tiles that something of the product is multiplied by. Only those can come from its partner."""
+    values = [value for member in region.members.values() for value in member.values]
+    on_product = downstream(values, [ACC])
+    products = (step for step in walk(values) if step.op == "mul" and step in on_product)
+    read = set(inputs(arg for step in products for arg in step.args if arg not in on_product))
+    return [tile for tile in region.sides.tiles() if leaf(tile) in read]
+
+
+def _followers(node: Node, context: Context) -> set[Node]:
+    steps = context.analysis(steps_of)
+    found = set(steps.readers(node))
+    last = set(found)
+    for _ in range(_REACH - 1):
+        passing = (each for each in last if steps.step(each) or same_order(each))
+        last = {reader for each in passing for reader in steps.readers(each)} - found
+        if not last:
+            break
+        found |= last
+    return found
+
+
+def _product_behind(node: Node, context: Context) -> Node | None:
+    for _ in range(_REACH):
+        if is_product(node):
+            return node
+        step = context.analysis(steps_of).step(node)
+        sources = [each for each in nodes_read(step.expr) if shape(each) == shape(node)] if step else []
+        source = same_order(node) or (sources[0] if len(sources) == 1 else None)
+        if source is None:
+            break
+        node = source
+    return None
+
+
+def _are_alike(node: Node, product: Product, partner: Node, other: Product, context: Context) -> bool:
+    same_input = _source(product.a, node, context) == _source(other.a, node, context)
+    return (
+        same_input
+        and (shape(node), val(node).dtype, product.batched)
+        == (shape(partner), val(partner).dtype, other.batched)
+        and shape(product.a) == shape(other.a)
+        and val(product.weight).dtype == val(other.weight).dtype
+        and context.why_not_wait(node, partner) is None
+    )
+
+
+def _source(node: Node, product: Node, context: Context) -> tuple[Node, list[str]]:
+    """Where an operand comes from, and the casts on the way: each product has its own views and casts."""
+    casts = []
+    while not context.barrier_between(node, product):
+        step = read_step(node)
+        if source := same_order(node):
+            node = source
+        elif step and step.op in CASTS:
+            casts.append(step.op)
+            (node,) = nodes_read(step)
+        else:
+            break
+    return node, casts
+
+
+def _fit(region: Region) -> Match | None:
+    for chosen in selections(region):
+        if not {"activation", "gate"} <= {region.members[node].role for node in chosen}:
+            break
+        replacement = Replacement(region, chosen)
+        if replacement.why_unfit() is None and replacement.epilogue.is_gated:
+            return replacement.match()
+    return None

@@ -1,0 +1,235 @@
+"""Grows a region from a product: all that an epilogue could compute from it. `selection` picks from that."""
+
+import heapq
+import math
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from fusepass.engine.effects import is_private_write, reads_metadata_only
+from fusepass.engine.nodes import (
+    arguments,
+    describe,
+    is_contiguous,
+    overload_name,
+    shape,
+    short_dtype,
+    val,
+    without_leading_ones,
+)
+from fusepass.engine.pattern import Blocked, Context
+from fusepass.epilogue.dtypes import FLOATS
+from fusepass.epilogue.expr import ACC, ACC2, ACCS, Expr, call, inputs, inputs_of, leaf, substitute
+from fusepass.epilogue.kinds import TILE
+from fusepass.epilogue.primitives import CAST_TO, is_gradient
+from fusepass.patterns.aten.halves import half_taken, joined_halves, splits_in_two
+from fusepass.patterns.aten.pointwise import is_widening, nodes_read
+from fusepass.patterns.aten.products import Product
+from fusepass.patterns.aten.views import is_view, same_order
+from fusepass.patterns.region.sides import Sides, side_kind
+from fusepass.patterns.region.steps import Step, steps_of
+
+MAX_MEMBERS = 64
+# More would not fit a kernel's registers.
+MAX_TILES_READ = 4
+TOO_MANY_READ = "the epilogue would read too many tensors"
+
+# Whether a member is worth keeping follows from its role; see `selection`.
+Role = Literal["product", "view", "widening", "narrowing", "step", "activation", "gate", "colsum"]
+
+
+class Member(NamedTuple):
+    role: Role
+    # Over the accumulators and the leaves of side inputs; for a colsum, what is summed.
+    # A node of 2 N columns has two, its left half and its right.
+    values: tuple[Expr, ...]
+    parents: tuple[Node, ...] = ()  # the members that it reads
+    absorbed: frozenset[Node] = frozenset()  # other nodes whose work it does
+
+
+class Region:
+    """Starts from one product, from two with the same left operand, or from the halves of a packed one."""
+
+    def __init__(self, products: dict[Node, Product], context: Context, packed: bool = False) -> None:
+        self.products, self.context, self.packed = products, context, packed
+        self.root = next(iter(products))
+        self.columns: Any = shape(self.root)[-1] // 2 if packed else shape(self.root)[-1]
+        self.steps = context.analysis(steps_of)
+        self.sides = Sides(list(products), context)
+        self.members = {
+            node: Member("product", self._product_values(node, ACCS if packed else (acc,)))
+            for node, acc in zip(products, ACCS, strict=False)
+        }
+        self.stops: list[str] = []  # why pointwise readers could not join
+        self.foreign_readers: list[Node] = []  # readers that no epilogue can compute
+        self._grow()
+
+    def _product_values(self, node: Node, accs: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        product = self.products[node]
+        values = tuple(acc if product.alpha == 1 else acc * product.alpha for acc in accs)
+        if product.bias is None:
+            return values
+        kind = side_kind(product.bias, node)
+        if kind is None:
+            raise Blocked("the bias is broadcast over only part of the rows")
+        bias = self.sides.add(product.bias, kind)
+        if product.beta == 0:  # a NaN in it must not spread, and yet it has a gradient of zeros
+            bias = call("where", call("lt", bias, -math.inf), bias, 0)
+        parts = self.sides.parts(bias if product.beta in (0, 1) else bias * product.beta, len(accs))
+        return tuple(call("bias", value, part) for value, part in zip(values, parts, strict=True))
+
+    def _grow(self) -> None:
+        # In graph order, so that each node's inputs have been settled before it is.
+        seen = {reader for node in self.members for reader in self.steps.readers(node)}
+        pending = sorted(seen)
+        while pending and len(self.members) < MAX_MEMBERS:
+            node = heapq.heappop(pending)
+            try:
+                member = self._member(node)
+            except Blocked as stop:
+                self.stops.append(str(stop))
+                continue
+            if member is None:
+                continue
+            self.members[node] = member
+            if member.role != "colsum":
+                for reader in set(self.steps.readers(node)) - seen:
+                    seen.add(reader)
+                    heapq.heappush(pending, reader)
+
+    def _member(self, node: Node) -> Member | None:
+        if reads_metadata_only(node):
+            return None
+        step = self.steps.step(node)
+        member = self._view(node) or (self._pointwise(node, step) if step else self._gathering(node))
+        if member is None:
+            if step is None:
+                self._note_foreign(node)
+            return None
+        if barrier := self.context.barrier_between(self.root, node):
+            raise Blocked(f"{describe(barrier)} may change a tensor between the product and {describe(node)}")
+        if member.role == "view":
+            return member
+        if not is_contiguous(node):
+            raise Blocked(f"the result of {describe(node)} is not contiguous")
+        if not all(map(self._has_rows, member.parents)):
+            raise Blocked(f"the columns are regrouped before {describe(node)} reads them")
+        return member
+
+    def _note_foreign(self, node: Node) -> None:
+        self.foreign_readers.append(node)
+        if is_view(node) and self._leads_to_step(node):
+            raise Blocked(f"{describe(node)} rearranges or detaches the result before its pointwise steps")
+        if self.context.barrier[node] is node and describe(node).endswith("_"):
+            raise Blocked(f"{describe(node)} writes in place to a tensor that is also seen elsewhere")
+
+    def _leads_to_step(self, view: Node) -> bool:
+        return any(
+            self._leads_to_step(user) if is_view(user) else self.steps.step(user) is not None
+            for user in view.users
+        )
+
+    def has(self, role: Role) -> bool:
+        return any(member.role == role for member in self.members.values())
+
+    def _has(self, node: Any) -> bool:
+        return node in self.members and self.members[node].role != "colsum"
+
+    def _has_rows(self, node: Node) -> bool:
+        """A view may pass through any shape, but work is done only on the product's own rows."""
+        return splits_in_two(node) or shape(node)[-1:] == (self.columns * len(self.members[node].values),)
+
+    def _view(self, node: Node) -> Member | None:
+        source = node.all_input_nodes[0]
+        if not self._has(source):
+            return None
+        values = self.members[source].values
+        if same_order(node):
+            return Member("view", values, (source,))
+        if len(values) == 1 or not self._has_rows(source):
+            return None
+        if splits_in_two(node):
+            return Member("view", values, (source,))
+        half = half_taken(node)
+        return None if half is None else Member("view", (values[half],), (source,))
+
+    def _gathering(self, node: Node) -> Member | None:
+        """A sum over the rows, or two tiles put side by side."""
+        if _sums_columns(node):
+            (source,) = node.all_input_nodes
+            return Member(
+                "colsum", tuple(self._typed(each, node) for each in self.members[source].values), (source,)
+            )
+        halves = joined_halves(node)
+        if halves and all(self._has(half) and len(self.members[half].values) == 1 for half in halves):
+            return Member("step", tuple(self.members[half].values[0] for half in halves), tuple(halves))
+        return None
+
+    def _pointwise(self, node: Node, step: Step) -> Member | None:
+        parents = tuple(filter(self._has, nodes_read(step.expr)))
+        name = step.activation or describe(node)
+        # A gradient belongs with the product that makes its incoming gradient.
+        if not any(map(self._has, nodes_read(step.expr.args[0]) if is_gradient(step.expr) else parents)):
+            return None
+        if step.activation and step.activation not in self.steps.enabled:
+            raise Blocked(f"{name} is not in the pattern set")
+        if any(without_leading_ones(shape(each)) != without_leading_ones(shape(node)) for each in parents):
+            raise Blocked(f"{name} broadcasts the product to a larger shape")
+        count, absorbed = len(self.members[parents[0]].values), set(step.absorbed)
+        read = {
+            each: self.members[each.value].values
+            if each.value in parents
+            else self.sides.parts(self.sides.read(each.value, node, name, absorbed), count)
+            for each in inputs_of(step.expr)
+        }
+        if any(len(parts) != count for parts in read.values()):
+            raise Blocked(f"the columns are regrouped before {name} reads them")
+        values = tuple(
+            self._typed(substitute(step.expr, {each: parts[half] for each, parts in read.items()}), node)
+            for half in range(count)
+        )
+        if self._tiles_read(values) > MAX_TILES_READ:  # else each branch of a long sum would follow all of it
+            raise Blocked(TOO_MANY_READ)
+        role = _role(node, step, parents[0], values[0])
+        overwritten = read.get(leaf(node.all_input_nodes[0]))
+        if overwritten and len(read) > 1 and is_private_write(node):
+            # Under autocast the operands' dtypes may differ, and then the overwritten one's counts.
+            values = tuple(call("type_as", *pair) for pair in zip(values, overwritten, strict=True))
+        return Member(role, values, parents, frozenset(absorbed))
+
+    def _tiles_read(self, values: tuple[Expr, ...]) -> int:
+        if len(self.sides.kinds) <= MAX_TILES_READ:
+            return 0
+        return sum(self.sides.kinds.get(each) is TILE for each in inputs(values))
+
+    def _typed(self, value: Expr, node: Node) -> Expr:
+        if val(node).dtype not in (*FLOATS, torch.bool):
+            raise Blocked(f"{describe(node)} gives {short_dtype(val(node).dtype)}")
+        typed = self.sides.typed(value, node)
+        if typed is None:
+            raise Blocked(f"{describe(node)} does arithmetic on bool")
+        return typed
+
+
+def _role(node: Node, step: Step, parent: Node, value: Expr) -> Role:
+    if step.activation:
+        return "activation"
+    if step.expr.op == "mul" and {frozenset(inputs_of(arg)) & {ACC, ACC2} for arg in value.args} == _ONE_EACH:
+        return "gate"
+    if step.expr.op not in CAST_TO.values():
+        return "step"
+    return "widening" if is_widening(node, step.expr) or val(parent).dtype == torch.bool else "narrowing"
+
+
+_ONE_EACH = {frozenset([ACC]), frozenset([ACC2])}
+
+
+def _sums_columns(node: Node) -> bool:
+    if overload_name(node) != "aten.sum.dim_IntList":
+        return False
+    source, dims, *_ = arguments(node)
+    sizes = shape(source)
+    summed = {dim % max(len(sizes), 1) for dim in dims or ()}
+    rows = {dim for dim, size in enumerate(sizes[:-1]) if size != 1}
+    return bool(summed) and rows <= summed and len(sizes) - 1 not in summed and val(source).dtype in FLOATS

@@ -1,0 +1,235 @@
+"""Turns the chosen members of a region into one fused node."""
+
+import functools
+import operator
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from fusepass._compat._torch import size_key
+from fusepass.engine.nodes import op_name, shape, val
+from fusepass.engine.pattern import Emit, Match
+from fusepass.engine.rewrite import PARTNER, erasable, origin
+from fusepass.epilogue.bind import bind_types
+from fusepass.epilogue.expr import ACCS, Expr, inputs, leaf, side, substitute
+from fusepass.epilogue.kinds import COLSUM, LABELS, STORE, TILE
+from fusepass.epilogue.label import label
+from fusepass.epilogue.program import MAX_OUTPUTS, MAX_SIDES, Epilogue, Output
+from fusepass.epilogue.text import to_text
+from fusepass.ops.gemm import overload_for
+from fusepass.patterns.aten.halves import Half, emit_halves
+from fusepass.patterns.aten.products import Product, size_of
+from fusepass.patterns.aten.sizes import Sizes
+from fusepass.patterns.region.growth import MAX_TILES_READ, TOO_MANY_READ, Region
+from fusepass.patterns.region.sides import RowsRead
+from fusepass.runtime.target import target_for
+
+aten = torch.ops.aten
+
+# Below the format's limits, to leave room for what training adds, and to keep a kernel in its registers.
+_MAX_OUTPUTS = 4
+_MAX_STEPS = 64
+
+
+class Labels(NamedTuple):
+    """Stands for a loss's labels as the op reads them: one for each row of the product, and none ignored."""
+
+    node: Node
+    ignored: int | None
+
+
+@dataclass
+class Ending:
+    """What a head puts after the members of a region. A plain region has none of it."""
+
+    nodes: Collection[Node] = ()
+    costly: Collection[Node] = ()
+    results: Sequence[Node] = ()  # the nodes that it replaces
+    outputs: Sequence[Output] = ()  # from which it computes them
+    inputs: Sequence[Node] = ()  # what else it reads for that
+    shapes: Sequence[Sequence[Any]] = ()  # those through which it views them
+
+    def emit_column(self, column: Labels | RowsRead, a: Node, sizes: Sizes, emit: Emit) -> Node:
+        raise NotImplementedError
+
+    def emit_results(self, outputs: Sequence[Node], sizes: Sizes, emit: Emit) -> Sequence[Node]:
+        return outputs
+
+
+class Replacement:
+    _AHEAD = False
+
+    def __init__(self, region: Region, chosen: list[Node], ending: Ending | None = None) -> None:
+        self._region, self._product = region, region.products[region.root]
+        self._members, self._ending = {node: region.members[node] for node in chosen}, ending or Ending()
+        self._nodes = {*chosen, *(node for member in self._members.values() for node in member.absorbed)}
+        self._nodes.update(self._ending.nodes)
+
+        read = [each.value for each in self._side_inputs(chosen) if not isinstance(each.value, RowsRead)]
+        self._tensors = [self._product.a, *(product.weight for product in region.products.values())]
+        self._tensors += [each.node if isinstance(each, Half | Labels) else each for each in read]
+        self._sizes = Sizes(self._tensors, self._size_arguments())
+        tiles = (*chosen, *self._ending.nodes)
+        self._size_readers = [
+            *dict.fromkeys(user for node in tiles for user in node.users if self._can_answer(user))
+        ]
+        self._nodes.update(self._size_readers)
+
+        self._stored = self._find_stored()
+        self._results = [*self._stored, *self._ending.results]
+        self._sides = self._side_inputs(self._stored)
+        self.epilogue = self._write_epilogue()
+
+    def _side_inputs(self, nodes: list[Node]) -> list[Expr]:
+        values = [value for node in nodes for value in self._members[node].values]
+        values += [output.value for output in self._ending.outputs]
+        return [each for each in inputs(values) if each not in ACCS]
+
+    def _size_arguments(self) -> list[Node]:
+        arguments = (each for node in (*self._members, *self._ending.nodes) for each in node.all_input_nodes)
+        numbers = (each for each in arguments if isinstance(each.meta.get("val"), torch.SymInt))
+        return [number for number in numbers if self._region.sides.why_late(number) is None]
+
+    def _can_answer(self, user: Node) -> bool:
+        """A node that only asks for a size must not make the kernel write a tile."""
+        if op_name(user) != "aten.sym_size":
+            return False
+        size = size_key(user.meta["val"])
+        return not isinstance(size, int) and self._sizes.knows(size)
+
+    def _find_stored(self) -> list[Node]:
+        """The members that something outside still reads. Views stay in the graph, and so does aliasing."""
+        computed = [node for node, member in self._members.items() if member.role != "view"]
+        gone = erasable(self._nodes, [*computed, *self._size_readers, *self._ending.results])
+        stored = [node for node in computed if node not in erasable([node], gone - {node})]
+        return sorted(stored, key=lambda node: {"product": 1, "colsum": 2}.get(self._members[node].role, 0))
+
+    def _write_epilogue(self) -> Epilogue:
+        names = {each: side(index) for index, each in enumerate(self._sides)}
+        outputs: list[Output] = []
+        joined = []
+        for member in map(self._members.__getitem__, self._stored):
+            kind = COLSUM if member.role == "colsum" else STORE
+            outputs += [Output(kind, substitute(value, names)) for value in member.values]
+            joined += [len(outputs) - 1] * (len(member.values) - 1)
+        outputs += [Output(kind, substitute(value, names)) for kind, value in self._ending.outputs]
+        known = self._region.sides.kinds
+        kinds = tuple(LABELS if isinstance(each.value, Labels) else known[each] for each in self._sides)
+        return Epilogue(kinds, tuple(outputs), not self._region.context.compiled, tuple(joined))
+
+    def why_unfit(self) -> str | None:
+        epilogue = self.epilogue
+        if not epilogue.outputs:
+            return "nothing reads the result"
+        limit = MAX_OUTPUTS if epilogue.reduces_rows else _MAX_OUTPUTS
+        if len(epilogue.outputs) > limit:
+            return f"the epilogue would write more than {limit} results"
+        if epilogue.joined and self._ending.outputs:
+            return "a head cannot also write a result in two halves"
+        if len(epilogue.steps) > _MAX_STEPS:
+            return f"the epilogue would take more than {_MAX_STEPS} steps"
+        if len(epilogue.sides) > MAX_SIDES or epilogue.sides.count(TILE) > MAX_TILES_READ:
+            return TOO_MANY_READ
+        if not all(map(self._sizes.can_view, self._shapes())):
+            return "the dynamic shape of the result is known only from the product itself"
+        return None
+
+    def _shapes(self) -> list[Sequence[Any]]:
+        return [*map(shape, self._results), *self._ending.shapes]
+
+    def match(self) -> Match:
+        sizes = [size for each in self._shapes() for size in each]
+        sizes += [size_key(node.meta["val"]) for node in self._size_readers]
+        return Match(
+            label(self.epilogue),
+            nodes=self._nodes,
+            costly=[*self._region.products, *self._ending.costly],
+            inputs=[*self._tensors, *self._ending.inputs, *self._sizes.nodes_for(sizes)],
+            outputs=[*self._results, *self._size_readers],
+            build=self._build,
+            why_slower=self._why_slower,
+        )
+
+    def _build(self, emit: Emit) -> Sequence[Node]:
+        halves = functools.cache(lambda node: emit_halves(node, emit))
+        weights = [_emit_weight(product, emit) for product in self._region.products.values()]
+        weights = halves(weights[0]) if self._region.packed else weights
+        a = self._emit_a(weights[0], emit)
+
+        def emit_side(each: Node | Half | Labels | RowsRead) -> Node:
+            if isinstance(each, Labels | RowsRead):
+                return self._ending.emit_column(each, a, self._sizes, emit)
+            return halves(each.node)[each.right] if isinstance(each, Half) else each
+
+        results = self._emit_results(a, weights, [emit_side(each.value) for each in self._sides], emit)
+        results = [self._shaped_like(old, new, emit) for old, new in zip(self._results, results, strict=True)]
+        sizes = [self._sizes.emit(size_key(node.meta["val"]), emit) for node in self._size_readers]
+        return [*results, *(size for size in sizes if isinstance(size, Node))]
+
+    def _emit_results(self, a: Node, weights: Sequence[Node], sides: list[Node], emit: Emit) -> list[Node]:
+        text, vals = to_text(self.epilogue), self._vals(val(a))
+        results = [emit(overload_for(text), a, *weights, sides, text, val=vals if len(vals) > 1 else vals[0])]
+        for partner in list(self._region.products)[1:]:
+            results[0].meta[PARTNER] = origin(partner)
+        if len(vals) > 1:
+            results = emit_items(results[0], emit)
+        count = len(self._stored)
+        return [*results[:count], *self._ending.emit_results(results[count:], self._sizes, emit)]
+
+    def _vals(self, a: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The metadata of the op's results."""
+        vals = [
+            _viewed(node, () if self._members[node].role == "colsum" else a.shape[:-1])
+            for node in self._stored
+        ]
+        if self.epilogue.has_softmax:
+            return *vals, *(_viewed(node, a.shape[:-1]) for node in self._ending.results)
+        return *vals, *(a.new_empty((*a.shape[:-1], 1), dtype=torch.float32) for _ in self._ending.outputs)
+
+    def _emit_a(self, weight: Node, emit: Emit) -> Node:
+        a = self._product.a
+        if val(a).dim() >= val(weight).dim() or not self._product.batched:
+            return a
+        sizes = [self._sizes.emit(size, emit) for size in shape(weight)[:-2]]
+        return emit(
+            aten.expand.default, a, [*sizes, -1, -1], val=val(a).expand(*val(weight).shape[:-2], -1, -1)
+        )
+
+    def _shaped_like(self, old: Node, new: Node, emit: Emit) -> Node:
+        if shape(old) == shape(new):
+            return new
+        return emit(
+            aten.view.default, new, [self._sizes.emit(size, emit) for size in shape(old)], val=val(old)
+        )
+
+    def _why_slower(self) -> str | None:
+        result, size = val(self._region.root), size_of(self._product, self._region.root)
+        if size is None:
+            return "its size depends on data, so no kernel can be expected to win"
+        read = (leaf(each.value.node) if isinstance(each.value, Labels) else each for each in self._sides)
+        bound = bind_types(self.epilogue, result.dtype, tuple(map(self._region.sides.type_of, read)))
+        size = size._replace(columns=size.columns // (1 + self._region.packed))
+        return target_for(result.device).why_slower(bound, size, self._AHEAD)
+
+
+def emit_items(node: Node, emit: Emit) -> list[Node]:
+    return [emit(operator.getitem, node, index, val=each) for index, each in enumerate(node.meta["val"])]
+
+
+def _viewed(node: Node, leading: Sequence[int]) -> torch.Tensor:
+    """A view of the old value, so that the metadata still shows which nodes share memory."""
+    old = val(node)
+    return old if shape(node)[:-1] == tuple(map(size_key, leading)) else old.view(*leading, old.shape[-1])
+
+
+def _emit_weight(product: Product, emit: Emit) -> Node:
+    b = product.weight
+    while val(b).dim() > 2 and not product.batched:
+        b = emit(aten.select.int, b, 0, 0, val=val(b)[0])
+    if not product.transposed:
+        return b
+    rank = val(b).dim()
+    return emit(aten.permute.default, b, [*range(rank - 2), rank - 1, rank - 2], val=val(b).mT)

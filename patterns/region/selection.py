@@ -1,0 +1,37 @@
+"""Picks the part of a region that pays. Taking all of it would run into norms and write fp32 tiles."""
+
+from collections.abc import Iterator
+
+from torch.fx import Node
+
+from fusepass.patterns.region.growth import Region
+from fusepass.patterns.region.steps import reaches_memory
+
+
+def selections(region: Region) -> Iterator[list[Node]]:
+    """Sets of members worth fusing, in graph order: first the largest, then smaller ones to fall back on."""
+    members = region.members
+    goals = [
+        node
+        for node, member in members.items()
+        if member.role in ("activation", "gate")
+        or (member.role not in ("view", "colsum") and reaches_memory(node))
+    ]
+    for count in range(len(goals), 0, -1):
+        chosen = with_ancestors([*region.products, *goals[:count]], region)
+        written = set(goals[:count])
+        for node, member in members.items():
+            # These cost no further tile: a view, a sum of what is written anyway, a cast that shrinks it.
+            if member.role in ("view", "narrowing", "colsum") and member.parents[0] in written:
+                written.add(node)
+            elif member.role == "view" and member.parents[0] in chosen:
+                chosen.add(node)
+        yield sorted(chosen | written)
+
+
+def with_ancestors(goals: list[Node], region: Region) -> set[Node]:
+    chosen = set(goals)
+    for node in reversed(region.members):
+        if node in chosen:
+            chosen.update(region.members[node].parents)
+    return chosen

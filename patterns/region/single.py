@@ -1,0 +1,93 @@
+"""The fusions of one product with what follows it:
+
+    product + bias + activation + residual          (forward)
+    product + activation gradient + bias gradient   (backward)
+    product + any other allow-listed arithmetic
+
+All are one region and one op. They differ in what makes the region worth fusing.
+"""
+
+import torch
+from torch.fx import Node
+
+from fusepass.engine.nodes import describe
+from fusepass.engine.pattern import Blocked, Context, Match, Pattern, Refusal, Turn
+from fusepass.ops.gemm import is_fused
+from fusepass.patterns.activations.spellings import SPELLINGS, Activation
+from fusepass.patterns.aten.products import is_product, products_of, read_product
+from fusepass.patterns.aten.views import is_view
+from fusepass.patterns.region.growth import Region
+from fusepass.patterns.region.replacement import Replacement
+from fusepass.patterns.region.selection import selections
+from fusepass.patterns.region.steps import steps_of
+
+
+def match_activation(node: Node, context: Context) -> Match | Refusal | None:
+    if ARITHMETIC in context.patterns and node not in context.analysis(steps_of).before_activations:
+        return None
+    return _match(node, context, with_activation=True)
+
+
+def match_arithmetic(node: Node, context: Context) -> Match | Refusal | None:
+    return _match(node, context, with_activation=False)
+
+
+ACTIVATION_PATTERNS = tuple(Activation(name, match_activation) for name in SPELLINGS)
+ARITHMETIC = Pattern("arithmetic", match_arithmetic, turn=Turn.ARITHMETIC, roots=products_of)
+
+
+def _match(node: Node, context: Context, *, with_activation: bool) -> Match | Refusal | None:
+    product = read_product(node, context)
+    if isinstance(product, Refusal):
+        return product
+    try:
+        region = Region({node: product}, context)
+    except Blocked as stop:
+        return Refusal(str(stop))
+    if region.has("activation") == with_activation:
+        return _largest_fit(region)
+    if with_activation and ARITHMETIC not in context.patterns:
+        return Refusal(
+            next(iter(region.stops), "no activation follows, and arithmetic is not in the pattern set")
+        )
+    return None
+
+
+def _largest_fit(region: Region) -> Match | Refusal:
+    reason = None
+    for chosen in selections(region):
+        if all(region.members[node].role in ("product", "view", "widening", "narrowing") for node in chosen):
+            break
+        replacement = Replacement(region, chosen)
+        reason = replacement.why_unfit()
+        if reason is None:
+            match = replacement.match()
+            if match.label in ("matmul", "matmul+bias"):
+                return Refusal("only a bias and casts follow it, which PyTorch's product already does")
+            return match
+    return Refusal(reason or _why_nothing(region))
+
+
+def _why_nothing(region: Region) -> str:
+    if region.stops:
+        return region.stops[0]
+    for node in region.foreign_readers:
+        if _is_pointwise(node):
+            return f"an epilogue cannot compute {describe(node)}, or not with these arguments"
+    readers = ", ".join(sorted({_reader(node) for node in region.foreign_readers})[:3]) or "other ops"
+    if region.has("step") or region.has("colsum"):
+        return f"the steps after it feed {readers} and fuse better with that"
+    return f"no activation or arithmetic follows; it goes to {readers}"
+
+
+def _is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or describe(node) in (
+        "aten.glu",
+        "aten.prelu",
+    )
+
+
+def _reader(node: Node) -> str:
+    while is_view(node) and len(node.users) == 1:
+        (node,) = node.users
+    return "another product" if is_product(node) else "a fused node" if is_fused(node) else describe(node)

@@ -1,0 +1,92 @@
+"""Seeded programs on each route and target. `python -m tests.generated` runs any number of them."""
+
+import collections
+from unittest import mock
+
+import pytest
+import torch
+
+import fusepass
+from fusepass.runtime import launch, settings
+from fusepass.runtime.loss import row_chunks
+from tests.conftest import HAS_GPU
+from tests.generated import cases, routes
+from tests.generated.data import Input
+from tests.generated.programs import Program
+
+KERNELS = "gpu" if HAS_GPU else "interpreter" if settings.interpreting() else "cpu"
+# By what each costs. No two runs share a seed.
+RUNS = [
+    ("traced", "aten", 100),
+    ("traced", KERNELS, 15),
+    ("exported", "aten", 10),
+    ("decomposed", "aten", 8),
+    ("saved", "aten", 8),
+    ("recorder", "aten", 20),
+    ("recorder", KERNELS, 6),
+    ("backend", KERNELS, 3),
+    ("traced", "cpu", 12),
+    ("recorder", "cpu", 4),
+    ("backend", "cpu", 3),
+]
+
+
+@pytest.mark.parametrize(("route", "target", "count"), RUNS)
+def test_generated_programs(route, target, count):
+    seed, outcomes = RUNS.index((route, target, count)), collections.Counter()
+    for number in range(count):
+        case = cases.draw(seed, number, target, route)
+        try:
+            outcomes[cases.check(case, target)] += 1
+        except Exception as error:
+            again = f"--seed {seed} --first {number} --route {route} --target {target}"
+            raise AssertionError(f"python -m tests.generated 1 {again}\n{case}") from error
+    assert outcomes[cases.FUSED] >= count / 3, outcomes
+    assert outcomes[cases.INVALID] + outcomes[cases.AS_INDUCTOR] <= 1 + count / 6, outcomes
+
+
+def case_of(expression, route, *more):
+    operands = (Input(shape, torch.float32, "normal", grad=True) for shape in ((9, 4), (4, 21)))
+    program = Program(
+        f"def program(x, w{', y' * len(more)}):\n    return [{expression}]", (*operands, *more), 0
+    )
+    return cases.Case(program, route, "normal", lowered=True)
+
+
+def test_lowered_thresholds_give_a_small_loss_the_routes_of_a_large_one():
+    case = case_of("F.cross_entropy(x @ w, y)", "recorder", Input((9,), torch.int64, "last", 21))
+    with mock.patch.object(row_chunks, "KeptLogits", wraps=row_chunks.KeptLogits) as kept:
+        assert cases.check(case, "aten") == cases.FUSED
+    assert {len(call.args[0]) for call in kept.call_args_list} == {
+        4,
+        1,
+        9,
+    }  # the last column takes all rows at once
+    assert max(len(call.args[2]) for call in kept.call_args_list) > 1
+
+
+def test_a_gradient_that_cancels_exactly_in_eager_may_keep_a_rounding_error():
+    loss = "F.cross_entropy(x @ w[:, :1], y, label_smoothing=0.1, reduction='sum')"
+    assert cases.check(case_of(loss, "traced", Input((9,), torch.int64, "random", 1)), "aten") == cases.FUSED
+
+
+def test_the_checker_follows_a_relu_before_a_loss():
+    case = case_of("F.cross_entropy(F.relu(x @ w), y)", "traced", Input((9,), torch.int64, "random", 21))
+    assert cases.check(case, KERNELS) == cases.FUSED
+
+
+@pytest.mark.parametrize("route", ["traced", "recorder"])
+def test_a_crash_of_ours_is_not_blamed_on_pytorch(route):
+    """This one needs no pattern, so a control run through fusepass would crash too."""
+    crash = mock.patch.object(fusepass.frontends.passes, "run_patterns", side_effect=RuntimeError("ours"))
+    with crash, mock.patch.object(routes, "by_inductor", lambda f: f), pytest.raises(Exception, match="ours"):
+        cases.check(case_of("F.gelu(x @ w)", route), "aten")
+
+
+def test_a_wrong_result_of_ours_is_not_excused_by_another_of_inductors():
+    def doubled(*args, right=launch.evaluate_product):
+        return tuple(2 * y for y in right(*args))
+
+    wrong_too = mock.patch.object(routes, "by_inductor", lambda f: lambda *xs: [3 * y for y in f(*xs)])
+    with wrong_too, mock.patch.object(launch, "evaluate_product", doubled), pytest.raises(cases.WrongResults):
+        cases.check(case_of("F.gelu(x @ w)", "recorder"), "aten")

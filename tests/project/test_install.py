@@ -1,0 +1,64 @@
+"""The demo runs from a checkout, and installed elsewhere from a wheel or a git URL."""
+
+import os
+import re
+import subprocess
+
+import pytest
+import torch
+
+from fusepass.cli import demo
+from tests.helpers import ROOT, python
+
+
+def assert_is_the_demo(output):
+    assert re.search(r"fusepass.gemm_epilogue +0 +3 +0 +3\n", output)
+    assert "matmul+gelu_grad+bias_grad" in output
+    assert len(re.findall(r"float(32|16) .* ok\n", output)) == 14
+
+
+def test_demo_in_the_interpreter():
+    if torch.cuda.is_available():
+        pytest.skip("the demo would use the card")
+    output = python("-m", "fusepass", "demo").stdout
+    assert_is_the_demo(output)
+    assert "Triton's interpreter. So there is no speed to measure." in output
+
+
+def test_the_demo_divides_the_times_that_it_measured(monkeypatch):
+    def made_up(calls, device, seconds):
+        assert len(calls["eager"]()) == 6  # a gradient for each parameter
+        return {"eager": [0.006, 0.006, 1], "Inductor": [0.003], "fusepass": [0.002]}
+
+    monkeypatch.setattr(demo, "interleaved", made_up)
+    table = demo.timings(demo.Size(1, 2, 8), [demo.Step(torch.float32, True)], torch.device("cpu"), 0)
+    assert re.search(r"float32 training +6.00 +3.00 +2.00 +3.00x +1.50x", table)
+
+
+@pytest.mark.slow
+def test_demo_measures_a_speedup():
+    output = python("-m", "fusepass", "demo", TRITON_INTERPRET="0").stdout
+    assert_is_the_demo(output)
+    assert re.search(r"== Milliseconds at input .*, on \w", output)
+    assert re.search(r"training( +\d+\.\d\d){3}( +\d+\.\d\dx){2}", output)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed(source, tmp_path):
+    clone, site = tmp_path / "clone", tmp_path / "site"
+    subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
+    if source == "wheel":
+        python("-m", "build", "--outdir", tmp_path, clone, PYTHONPATH="")  # the sdist, then a wheel from that
+    requirement = next(tmp_path.glob("*.whl"), f"git+{clone.as_uri()}")
+    python("-m", "pip", "install", "--quiet", "--no-deps", "--target", site, requirement, PYTHONPATH="")
+    assert not (site / "triton_kernels").exists()
+    assert not (site / "patterns").exists()
+    installed, own = (root / "cpu_kernels" / "source" for root in (site / "fusepass", clone))
+    assert sorted(os.listdir(installed)) == sorted(os.listdir(own))
+
+    environment = {"cwd": tmp_path, "PYTHONPATH": str(site)}
+    assert_is_the_demo(python(site / "bin" / "fusepass", "demo", **environment).stdout)
+    found = "import sys, torch; torch.compile(torch.relu, backend='fusepass'); "
+    found += "print(sys.modules['fusepass'].__file__)"
+    assert python("-c", found, **environment).stdout.startswith(str(site))

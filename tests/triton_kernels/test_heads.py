@@ -1,0 +1,287 @@
+"""Row reductions and softmax on every route: interpreted or on the card, simulated, and compiled."""
+
+import dataclasses
+import functools
+from unittest import mock
+
+import pytest
+import torch
+
+from fusepass.epilogue.bind import bind
+from fusepass.epilogue.evaluate import evaluate_product
+from fusepass.epilogue.kinds import ROWMAX, ROWSHIFTED, ROWSUMEXP, STORE
+from fusepass.epilogue.text import parse
+from fusepass.ops.loss.differential import Differential
+from fusepass.ops.loss.forward_gradients import WITH_GRADS
+from fusepass.ops.loss.repeated_product import BACKWARD
+from fusepass.runtime import chunks, launch
+from fusepass.runtime.loss import row_chunks
+from fusepass.runtime.softmax import with_reductions
+from fusepass.targets.triton import choice, tuning
+from fusepass.triton_kernels.common import cards, launcher, routes
+from fusepass.triton_kernels.common.results import Results
+from fusepass.triton_kernels.nvidia import hopper
+from tests.triton_kernels import stub_card
+from tests.triton_kernels.cases import A100, B200, BF16, F16, F32, H100, grid, problem_of, unfilled, unrounded
+from tests.triton_kernels.simulator import simulate
+from tests.triton_kernels.test_compiled import compile_product, summary
+
+_PICK = "t1 = where(s1, t0, 0); rowmax t0; rowsumexp t0"
+TEXTS = {
+    "loss": f"v2; s0: row; s1: labels; t0 = bias(acc, s0); {_PICK}; rowsum t1",
+    "bare": "v2; s0: row; s1: labels; t0 = where(s1, acc, 0); rowmax acc; rowsumexp acc; rowsum t0",
+    "smoothed": f"v2; s0: row; s1: labels; t0 = tanh(acc); {_PICK}; rowshifted s0; rowsum s0; rowsum t1",
+    "with logits": f"v2; s0: row; s1: labels; t0 = bias(acc, s0); {_PICK}; rowsum t1; store t0; colsum t0",
+    "softmax": "v2; s0: row; t0 = bias(acc, s0); softmax t0",
+    "log_softmax": "v2; s0: row; t0 = bias(acc, s0); t1 = relu(t0); log_softmax t0; store t1",
+}
+
+
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "SMALLEST", 1)
+    monkeypatch.setattr(chunks, "SMALLEST_ON_CARD", 1)
+
+
+def call_of(name, dtype, rows, columns, depth, device="cpu", make=grid):
+    a, weight = make((rows, depth), dtype, 1, 1.0, device), make((columns, depth), dtype, 1, 0.25, device)
+    sides = [make((columns,), dtype, 8, 0.25, device), torch.randint(columns, (rows, 1), device=device)]
+    return a, weight.T, sides[: len(parse(TEXTS[name]).sides)], TEXTS[name]
+
+
+def assert_right(results, a, b, sides, text):
+    bound = bind(parse(text), a, b, sides)
+    wanted = evaluate_product(unrounded(bound, torch.float64), a.double(), b.double(), sides)
+    assert [(x.shape, x.dtype) for x in results] == bound.result_types((a.shape[0], b.shape[1]))
+    # A sum over a whole vocabulary is off by more than a few eps in ATen too, so there ATen is the measure.
+    plain = evaluate_product(bound, a, b, sides) if b.shape[1] > 50_000 else wanted
+    for got, want, aten in zip(results, wanted, plain, strict=True):
+        eps, atens_error = 4 * torch.finfo(got.dtype).eps, float((aten - want).abs().max())
+        atol = eps * float(want.abs().max()) + 2 * atens_error * (got.dtype == F32)
+        torch.testing.assert_close(got.double(), want, rtol=eps, atol=atol)
+
+
+@pytest.mark.parametrize("name", TEXTS)
+@pytest.mark.parametrize("size", [(130, 512, 16), (70, 333, 24)], ids=["whole", "ragged"])
+@pytest.mark.parametrize(
+    "route",
+    [routes.CUBLAS, routes.DECODE, routes.LARGE, routes.MEDIUM_FP32, routes.WIDE, routes.TURNS],
+    ids=str,
+)
+def test_route(route, size, name, device, monkeypatch):
+    small_chunks(monkeypatch)
+    call = call_of(name, F32 if route == routes.MEDIUM_FP32 else BF16, *size, device)
+    problem, card = problem_of(*call), cards.card_of(torch.device(device))
+    if route not in routes.candidates(problem, card) and (device, route) != ("cpu", routes.WIDE):
+        pytest.skip(f"{card.name} does not run {route}")
+    assert_right(launch.plan_for(problem, route)(*call[:2], *call[2]), *call)
+
+
+@pytest.mark.parametrize("name", ["loss", "smoothed", "with logits", "softmax", "kept"])
+@pytest.mark.parametrize("size", [(256, 384, 64), (300, 401, 136), (2, 9, 8)], ids=str)
+def test_hopper_kernel_in_the_simulator(size, name):
+    a, b, sides, text = call_of("loss" if name == "kept" else name, F16, *size)
+    problem = problem_of(a, b, sides, text)
+    problem = row_chunks.keeping(problem.bound, a, b, *sides) if name == "kept" else problem
+    problem = with_reductions(problem, [0]) if name == "softmax" else problem
+    results = Results(problem, routes.TURNS.piece)
+    tensors = [a, b, *sides, *(torch.full(shape, torch.nan, dtype=dtype) for shape, dtype in results.fresh)]
+    for index in results.zeroed:
+        tensors[index].zero_()
+    simulate(hopper.launch(problem, routes.TURNS, H100._replace(processors=2)), tensors, seed=name)
+
+    wanted = evaluate_product(problem.bound, a, b, sides)
+    written = tensors[len(problem.inputs) :]
+    for index, (output, want) in enumerate(zip(problem.bound.epilogue.outputs, wanted, strict=True)):
+        got = written[index]
+        if output.kind is ROWSUMEXP:
+            got = got * (written[index - 1] - written[index - 1].amax(0)).exp()
+        if output.kind is ROWSHIFTED:
+            got = got + written[index + 1] * (written[index - 2] - written[index - 2].amax(0))
+        if output.kind is not STORE and not problem.bound.epilogue.is_pick(output):
+            got = got.amax(0) if output.kind is ROWMAX else got.sum(0)
+        torch.testing.assert_close(got.view(want.shape).to(want.dtype), want, rtol=1e-3, atol=1e-4)
+
+
+def test_chunks_cover_the_columns_and_only_a_few_are_odd():
+    a = torch.empty(8192, 768, device="meta")
+    widths = [chunk.stop - chunk.start for chunk in chunks.column_chunks(a, 50_257, chunks.PARTS)]
+    assert widths == [6400] * 7 + [5440, 17]
+    assert chunks.column_chunks(a[:2], 333, chunks.PARTS) == [slice(0, 333)]
+
+
+@pytest.mark.parametrize("route", [routes.CUBLAS, routes.MEDIUM, routes.WIDE, routes.TURNS], ids=str)
+def test_backward_takes_the_forwards_route_in_chunks(route, device, monkeypatch):
+    small_chunks(monkeypatch)
+    a, b, sides, text = call_of("loss", BF16, 40, 769, 16, device)
+    if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
+        pytest.skip(f"this card does not run {route}")
+    monkeypatch.setattr(choice, "route", lambda problem, card: route)
+    maximum, *_ = launch.gemm(a, b, sides, text)
+    grads = [None, *torch.randn(2, 40, 1, device=device)]
+    with mock.patch.object(launch, "on_route", wraps=launch.on_route) as run:
+        found = BACKWARD(a, b, sides, [maximum], grads, [True, True, True, False], text)
+    assert [each.args[1] for each in run.call_args_list] == [route] * 4
+
+    exact = [x.double().requires_grad_() for x in (a, b, sides[0])]
+    wide = [exact[2], sides[1]]
+    results = evaluate_product(bind(parse(text), *exact[:2], wide), *exact[:2], wide)
+    for got, want in zip(found, torch.autograd.grad(results[1:], exact, grads[1:]), strict=True):
+        assert (got - want).norm() <= torch.finfo(BF16).eps * want.norm()
+
+
+@pytest.mark.parametrize("name", ["loss", "bare", "smoothed"])
+@pytest.mark.parametrize("route", [routes.CUBLAS, routes.MEDIUM, routes.WIDE, routes.TURNS], ids=str)
+def test_gradients_ahead_on_every_route(route, name, device, monkeypatch):
+    monkeypatch.setattr(row_chunks, "SHORTEST_CHUNK", 1)
+    a, b, sides, text = call_of(name, BF16, 300, 145, 16, device)
+    if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
+        pytest.skip(f"this card does not run {route}")
+    monkeypatch.setattr(
+        choice, "route", lambda problem, card: route if problem.columns > 64 else routes.MEDIUM
+    )
+    assert_gradients_ahead(a, b, sides, text)
+
+
+def assert_gradients_ahead(a, b, sides, text):
+    kinds = [output.kind for output in parse(text).outputs]
+    factors = [None, *torch.randn(len(kinds) - 1, len(a), 1, device=a.device)]
+    *results, grad_a, grad_b, grad_row = WITH_GRADS(a, b, sides, factors, [True, True, True, False], text)
+    assert_right(results, a, b, sides, text)
+
+    exact = [x.double().requires_grad_() for x in (a, b, sides[0])]
+    wide = [exact[2], sides[1]]
+    results = evaluate_product(bind(parse(text), *exact[:2], wide), *exact[:2], wide)
+    terms = [y.log() if kind is ROWSUMEXP else y for kind, y in zip(kinds, results, strict=True)]
+    loss = sum((term * factor).sum() for term, factor in zip(terms[1:], factors[1:], strict=True))
+    wanted = torch.autograd.grad(loss, exact, materialize_grads=True)
+    for got, want in zip((grad_a, grad_b, grad_row), wanted, strict=True):
+        assert (got - want).norm() <= torch.finfo(BF16).eps * want.norm()
+
+
+def test_a_gradient_overwrites_the_kept_logits(device):
+    a, b, sides, text = call_of("loss", BF16, 20, 64, 16, device)
+    logits, factors = (
+        row_chunks.KeptLogits(a, b, [slice(0, 64)]),
+        [None, *torch.randn(2, 20, 1, device=device)],
+    )
+    (results,) = logits.reduce(bind(parse(text), a, b, sides), sides)
+    (piece,) = logits._logits
+    assert torch.equal(piece, torch.addmm(sides[0], a, b))
+    gradient, read = Differential(text, BF16, factors, [True, False, False, False], True).reading(
+        sides, results, factors
+    )
+    grad_a, _ = logits.differentiate(gradient, (True, False), read, (None, None))
+    torch.testing.assert_close(grad_a, piece.float() @ b.T.float())
+
+
+def sketch(name, dtype, *size):
+    problem = problem_of(*call_of(name, dtype, *size, "meta", unfilled))
+    return dataclasses.replace(problem, device=torch.device("cpu"))
+
+
+@pytest.mark.parametrize("size", [(8192, 50_257, 768), (8192, 128_256, 2048)], ids=str)
+def test_a_language_models_loss_runs_on_the_hopper_kernel_in_a_tenth_of_the_memory(size):
+    problem = sketch("loss", BF16, *size)
+    assert choice.route(problem, H100) == routes.TURNS
+    fresh = Results(problem, routes.TURNS.piece).fresh
+    assert (
+        sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in fresh) < 2 * size[0] * size[1] / 10
+    )
+
+
+def test_a_short_softmax_is_left_to_cublas_and_pytorch():
+    assert choice.route(sketch("softmax", BF16, 8192, 1000, 768), H100) == routes.CUBLAS
+    assert choice.route(sketch("softmax", BF16, 8192, 32_000, 768), H100) == routes.TURNS
+
+
+def test_an_fp32_softmax_of_a_16_bit_product_is_left_to_cublas():
+    a, b, _, _ = call_of("softmax", BF16, 8192, 32_000, 768, "meta", unfilled)
+    assert choice.route(problem_of(a, b, [], "v2; t0 = to_f32(acc); softmax t0"), H100) == routes.CUBLAS
+
+
+def test_tuning_checks_every_route_of_a_head(device):
+    problem, card = (
+        problem_of(*call_of("loss", BF16, 20, 64, 16, device)),
+        cards.card_of(torch.device(device)),
+    )
+    plans = {route: launch.plan_for(problem, route) for route in routes.candidates(problem, card)}
+    assert not tuning._wrong(problem, plans, tuning._inputs(problem, 0))
+    assert choice.case_of(problem).key.endswith(" loss")
+
+
+def test_tuning_sees_the_chunks_of_a_loss_with_gradients_ahead(device):
+    a, b, sides, text = call_of("loss", BF16, 20, 64, 16, device)
+    with tuning.recording() as calls:
+        assert_gradients_ahead(a, b, sides, text)
+    (problem,), card = calls, cards.card_of(a.device)
+    plans = {route: launch.plan_for(problem, route) for route in routes.candidates(problem, card)}
+    assert not tuning._wrong(problem, plans, tuning._inputs(problem, 0))
+    assert choice.case_of(problem).key.endswith(" kept loss")
+
+
+def training_step(name, size, ahead):
+    """Each distinct kernel that a forward and a backward launch on an H100, with a stub for cuBLAS."""
+    a, b, sides, text = call_of(name, BF16, *size, make=unfilled)
+    with (
+        stub_card.pretending(card=H100),
+        mock.patch.object(cards, "card_of", lambda device: H100),
+        mock.patch.object(chunks, "wide_product", lambda a, b, total: a.new_empty(a.shape[0], b.shape[1])),
+        mock.patch.object(torch.Tensor, "addmm_"),
+        mock.patch.object(row_chunks, "ROW_PARTS", 2),
+        mock.patch.object(launcher, "ready", wraps=launcher.ready) as ready,
+    ):
+        wanted = [True, True, name == "loss", False]
+        if ahead:
+            factors = torch.empty(len(parse(text).outputs) - 1, len(a), 1)
+            WITH_GRADS(a, b, sides, [None, *factors], wanted, text)
+        else:
+            maximum, *others = launch.gemm(a, b, sides, text)
+            BACKWARD(a, b, sides, [maximum], [None, *others], wanted, text)
+        steps = {launcher.compiled(each.args[0]).hash: each.args[0] for each in ready.call_args_list}
+        return [(step.kernel.__name__, summary(step)) for step in steps.values()]
+
+
+# Bytes for each thread: the most that any supported Triton spills today in any of the step's kernels.
+SPILLS = {"bare": 0, "loss": 224, "smoothed": 1168}
+
+
+@pytest.mark.parametrize("name", SPILLS)
+@pytest.mark.parametrize("ahead", [False, True], ids=["repeated", "ahead"])
+def test_a_training_step_compiles_for_an_h100(name, ahead, offline):
+    kernels = offline(training_step, name, (2048, 50_257, 64), ahead)
+    assert {"fusepass_hopper", "fusepass_rows"} <= {name for name, _ in kernels}
+    for kernel_name, kernel in kernels:
+        assert kernel.shared_bytes <= H100.shared_bytes
+        assert "atom" not in kernel.ptx
+        assert kernel.spilled_bytes <= SPILLS[name]
+        assert kernel_name != "fusepass_hopper" or (kernel.registers, kernel.stages) == (168, 5)
+
+
+@pytest.mark.parametrize(
+    ("card", "route"), [(H100, routes.WIDE), (A100, routes.LARGE), (B200, routes.DECODE)], ids=str
+)
+def test_other_kernels_compile(card, route, offline):
+    kernel = offline(compile_product, card, route, sketch("smoothed", BF16, 8192, 50_257, 768))
+    assert kernel.shared_bytes <= card.shared_bytes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize("name", TEXTS)
+@pytest.mark.parametrize("route", [routes.TURNS, routes.WIDE, routes.CUBLAS], ids=str)
+def test_at_full_size_and_repeats_itself(route, name, dtype):
+    call = call_of(name, dtype, 4099, 50_257, 72, "cuda")
+    problem, card = problem_of(*call), cards.card_of(call[0].device)
+    if route not in routes.candidates(problem, card):
+        pytest.skip(f"{card.name} does not run {route}")
+    run = functools.partial(launch.plan_for(problem, route), *call[:2], *call[2])
+    first = run()
+    assert_right(first, *call)
+    for _ in range(5):
+        assert all(map(torch.equal, run(), first))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["loss", "smoothed"])
+def test_gradients_ahead_at_full_size(name):
+    assert_gradients_ahead(*call_of(name, BF16, 4099, 50_257, 24, "cuda"))

@@ -1,0 +1,107 @@
+"""A chunk of the classes ends inside a tile, and labels of the next chunk lie in the tile's overhang."""
+
+import pytest
+import torch
+
+from fusepass.epilogue.evaluate import evaluate_product
+from fusepass.ops.loss.forward_gradients import WITH_GRADS
+from fusepass.ops.loss.repeated_product import BACKWARD
+from fusepass.runtime import launch
+from fusepass.targets.triton import choice
+from fusepass.triton_kernels.common import cards, routes
+from fusepass.triton_kernels.common.results import Results
+from fusepass.triton_kernels.nvidia import hopper
+from tests.triton_kernels.cases import F16, F32, H100, problem_of
+from tests.triton_kernels.simulator import simulate
+from tests.triton_kernels.test_heads import TEXTS, small_chunks
+
+# All logits are negative and all shares count, so one column of the overhang would change a result.
+TEXT = (
+    "v2; s0: row; s1: labels; t0 = add(acc, 0.5); t1 = where(s1, t0, 0); "
+    "rowmax t0; rowsumexp t0; rowshifted s0; rowsum s0; rowsum t1; store t1"
+)
+TILES = {routes.CUBLAS: 128, routes.DECODE: 32, routes.LARGE: 128, routes.WIDE: 256, routes.TURNS: 128}
+
+
+def chunk(columns, labels, dtype=F16, device="cpu"):
+    a, weight = torch.ones(len(labels), 16), -torch.randint(1, 4, (columns, 16)) / 8
+    a, weight, row = (x.to(device, dtype) for x in (a, weight, torch.ones(columns)))
+    return a, weight.T, [row, torch.tensor(labels, device=device)[:, None]]
+
+
+def check_chunk(route, columns, device):
+    labels = [-1, 0, columns - 1, columns, columns + 1, *(columns | tile - 1 for tile in (32, 64, 128, 256))]
+    simulated = route == routes.TURNS
+    a, b, sides = chunk(columns, labels, device="cpu" if simulated else device)
+    problem, card = problem_of(a, b, sides, TEXT), cards.card_of(a.device)
+    if simulated:
+        found = in_the_simulator(problem, a, b, *sides)
+    elif device == "cpu" or route in routes.candidates(problem, card):
+        found = launch.plan_for(problem, route)(a, b, *sides)
+    else:
+        pytest.skip(f"{card.name} does not run {route}")
+    wanted = evaluate_product(problem.bound, a, b, sides)
+    torch.testing.assert_close(found, wanted, msg=lambda text: f"{columns} columns: {text}")
+
+
+def in_the_simulator(problem, *inputs):
+    results = Results(problem, routes.TURNS.piece)
+    tensors = [*inputs, *(torch.full(shape, torch.nan, dtype=dtype) for shape, dtype in results.fresh)]
+    for index in results.zeroed:
+        tensors[index].zero_()
+    simulate(hopper.launch(problem, routes.TURNS, H100._replace(processors=1)), tensors)
+    maxima, sums, shifted, shares, picked, stored = tensors[len(inputs) :][:6]
+    gap = maxima - maxima.amax(0)
+    joined = maxima.amax(0), (sums * gap.exp()).sum(0), (shifted + shares * gap).sum(0), shares.sum(0)
+    return *(x[:, None] for x in joined), picked, stored
+
+
+@pytest.mark.parametrize("route", TILES, ids=str)
+def test_chunks_that_end_beside_each_edge(route, device):
+    tile = TILES[route]
+    for columns in (1, tile // 2, tile - 1, tile, tile + 1, tile * 3 // 2, 2 * tile + 1):
+        check_chunk(route, columns, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", TILES, ids=str)
+def test_chunks_of_every_size(route, device):
+    # The wide kernel is slow to interpret, and shares the others' code for labels.
+    for columns in range(1, 2 * TILES[route] + 2, 7 if route == routes.WIDE else 1):
+        check_chunk(route, columns, device)
+
+
+def check_step(route, classes, ahead, device, monkeypatch):
+    small_chunks(monkeypatch)
+    monkeypatch.setattr(choice, "route", lambda problem, card: route)
+    labels = sorted({0, classes - 1, *(at for at in range(64, classes, 64))})
+    a, b, sides = chunk(classes, labels, F32, device)
+    wanted, ones = [True, True, True, False], torch.ones(len(labels), 1, device=device)
+    if ahead:
+        maximum, total, picked, *grads = WITH_GRADS(a, b, sides, [None, ones, -ones], wanted, TEXTS["loss"])
+    else:
+        maximum, total, picked = torch.ops.fusepass.gemm_epilogue.three(a, b, sides, TEXTS["loss"])
+        grads = BACKWARD(a, b, sides, [maximum], [None, 1 / total, -ones], wanted, TEXTS["loss"])
+    floats = [x.requires_grad_() for x in (a, b, sides[0])]
+    losses = torch.nn.functional.cross_entropy(a @ b + sides[0], sides[1][:, 0], reduction="none")
+    torch.testing.assert_close((maximum + total.log() - picked)[:, 0], losses)
+    torch.testing.assert_close(grads, list(torch.autograd.grad(losses.sum(), floats)))
+
+
+each_way = pytest.mark.parametrize("ahead", [False, True], ids=["repeated", "ahead"])
+each_route = pytest.mark.parametrize("route", [routes.CUBLAS, routes.LARGE_FP32], ids=str)
+
+
+@each_way
+@each_route
+def test_labels_at_the_start_of_each_chunk(route, ahead, device, monkeypatch):
+    for classes in (65, 465):
+        check_step(route, classes, ahead, device, monkeypatch)
+
+
+@pytest.mark.slow
+@each_way
+@each_route
+def test_training_steps_on_both_sides_of_each_chunks_edge(route, ahead, device, monkeypatch):
+    for classes in (edge + more for edge in range(64, 513, 64) for more in (-1, 0, 1)):
+        check_step(route, classes, ahead, device, monkeypatch)

@@ -1,0 +1,1 @@
+"""Prints an epilogue as the Triton function that every kernel calls on its tiles."""

@@ -1,0 +1,1 @@
+"""The kernels for any card, and how all kernels are launched."""

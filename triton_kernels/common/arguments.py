@@ -1,0 +1,181 @@
+"""A kernel launch with its tensors left open, and the arguments that all kernels share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from fusepass.epilogue.kinds import GROUPS, SIDE_KINDS, STORE
+from fusepass.epilogue.program import Epilogue
+from fusepass.runtime.problem import Matrix, Problem
+from fusepass.triton_kernels.codegen.printer import epilogue_function
+from fusepass.triton_kernels.common.routes import Route
+
+STORE_SLOTS = 3  # tensor maps are separate arguments, because Triton 3.6 cannot launch a tuple of them
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """Stands for the address of a call's tensor. It looks enough like a tensor for Triton to compile."""
+
+    tensor: int
+    dtype: torch.dtype
+    aligned: bool = True
+
+    def data_ptr(self) -> int:
+        return 0 if self.aligned else self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """Stands for the TMA descriptor of a call's tensor."""
+
+    tensor: int
+    matrix: Matrix
+    block: tuple[int, int]
+    start: int = 0  # the element at which the matrix begins
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.uint8 if self.matrix.dtype == torch.bool else self.matrix.dtype
+
+
+class Strided(NamedTuple):
+    pointer: Any
+    row_stride: Any
+    column_stride: Any
+
+
+class Grouped(NamedTuple):
+    """A side input with one row for each `group_rows` rows of the product."""
+
+    pointer: Any
+    row_stride: Any
+    column_stride: Any
+    group_rows: Any
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How an epilogue's sides and outputs reach memory. Kernels take it as a compile-time constant."""
+
+    products: int
+    sides: tuple[str, ...]  # their kinds, with "one group" for groups that no tile straddles
+    fills_tile: tuple[bool, ...]  # for each side, whether reading it gives a whole tile of values
+    outputs: tuple[str, ...]  # see `output_kinds`
+    parts: tuple[int, ...]  # for each output, how many outputs lie side by side in its tensor
+    places: tuple[int, ...]  # and which of those it is
+    slots: tuple[int, ...]  # for each output, the tensor map that stores it, or -1 if pointers do
+    ragged: bool  # whether column sums have to leave out rows past the last
+    ragged_columns: bool  # and row reductions columns
+    int64: bool
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    arguments: dict[str, Any]
+    options: dict[str, Any]
+
+
+def strided(tensor: int, matrix: Matrix) -> Strided:
+    return Strided(Pointer(tensor, matrix.dtype, matrix.aligned), matrix.row_stride, matrix.column_stride)
+
+
+class Place(NamedTuple):
+    """An output is part number `part` of the `parts` that lie side by side in a call's tensor."""
+
+    tensor: int
+    part: int
+    parts: int
+
+
+def places(problem: Problem) -> list[Place]:
+    results = enumerate(problem.bound.epilogue.results, len(problem.inputs))
+    return [Place(tensor, part, len(parts)) for tensor, parts in results for part in range(len(parts))]
+
+
+def output_kinds(epilogue: Epilogue) -> tuple[str, ...]:
+    """With "pick" for a row sum that needs no partial sums, because it has one term."""
+    return tuple("pick" if epilogue.is_pick(output) else output.kind.name for output in epilogue.outputs)
+
+
+def epilogue_arguments(
+    problem: Problem, piece: tuple[int, int], ragged: bool = True, staged: Sequence[int] = ()
+) -> dict[str, Any]:
+    """`staged` lists the outputs that leave by TMA. A reduction's tensor holds its partial results."""
+    bound, placed, kinds = problem.bound, places(problem), output_kinds(problem.bound.epilogue)
+    outputs = [
+        Pointer(place.tensor, dtype if kind == "store" else torch.float32)
+        for place, kind, dtype in zip(placed, kinds, bound.output_dtypes, strict=True)
+    ]
+    sides = [_side(problem, index, piece[0]) for index in range(len(problem.sides))]
+    wiring = Wiring(
+        problem.products,
+        tuple(kind for kind, _ in sides),
+        tuple(kind in SIDE_KINDS and SIDE_KINDS[kind].fills_tile for kind, _ in sides),
+        kinds,
+        tuple(place.parts for place in placed),
+        tuple(place.part for place in placed),
+        tuple(staged.index(index) if index in staged else -1 for index in range(len(kinds))),
+        ragged and "colsum" in kinds,
+        bound.epilogue.reduces_rows and problem.columns % piece[1] != 0,
+        problem.overflows_int32,
+    )
+    return {
+        "sides": tuple(argument for _, argument in sides),
+        "outputs": tuple(outputs),
+        "M": problem.rows,
+        "N": problem.columns,
+        "EPILOGUE": epilogue_function(bound),
+        "WIRING": wiring,
+    }
+
+
+def _side(problem: Problem, index: int, tile_rows: int) -> tuple[str, Strided | Grouped]:
+    kind, matrix = problem.bound.epilogue.sides[index], problem.sides[index]
+    argument = strided(len(problem.operands) + index, matrix)
+    if kind is not GROUPS:
+        return kind.name, argument
+    group_rows = problem.rows // matrix.rows
+    # Tiles start afresh with each matrix of a batch.
+    whole = group_rows % problem.height == 0 or group_rows % tile_rows == problem.height % tile_rows == 0
+    return "one group" if whole else kind.name, Grouped(*argument, group_rows)
+
+
+def tma_stores(problem: Problem) -> dict[int, Matrix]:
+    """The outputs worth staging in shared memory. fp32 fills whole sectors straight from registers.
+
+    Half of a result is a matrix of its own, so TMA clips it at N. It suits TMA only if N elements are a
+    multiple of 16 bytes, and then the right half is aligned too.
+    """
+    outputs = zip(problem.bound.epilogue.outputs, problem.bound.output_dtypes, places(problem), strict=True)
+    stores = {
+        index: Matrix.dense(dtype, problem.rows, place.parts * problem.columns)._replace(
+            columns=problem.columns
+        )
+        for index, (output, dtype, place) in enumerate(outputs)
+        if output.kind is STORE
+    }
+    return {
+        index: matrix for index, matrix in stores.items() if matrix.suits_tma and matrix.dtype.itemsize <= 2
+    }
+
+
+def tma_arguments(
+    problem: Problem, route: Route, piece: tuple[int, int], staged: Sequence[int]
+) -> dict[str, Any]:
+    """Tensor maps for the operands, and for the staged outputs, which leave a piece at a time."""
+    (a, *weights), stores, placed = problem.stored_operands, tma_stores(problem), places(problem)
+    maps = [
+        TensorMap(placed[at].tensor, stores[at], piece, placed[at].part * problem.columns) for at in staged
+    ]
+    columns = route.columns // problem.products
+    block = (columns, route.depth) if problem.k_major else (route.depth, columns)
+    return {
+        "a": TensorMap(0, a.stacked, (route.rows, route.depth)),
+        **{"bc"[index]: TensorMap(1 + index, weight.stacked, block) for index, weight in enumerate(weights)},
+        "K_MAJOR": problem.k_major,
+        **{f"store{slot}": maps[slot] if slot < len(maps) else None for slot in range(STORE_SLOTS)},
+    }

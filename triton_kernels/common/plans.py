@@ -1,0 +1,146 @@
+"""Turns a problem and a route into a function of the call's tensors. A plan holds no tensor."""
+
+import contextlib
+import importlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from fusepass._compat import _torch
+from fusepass.runtime import library
+from fusepass.runtime.problem import Plan, Problem
+from fusepass.triton_kernels.common import launcher, pointwise
+from fusepass.triton_kernels.common.arguments import Launch
+from fusepass.triton_kernels.common.cards import INTERPRETER, Card
+from fusepass.triton_kernels.common.results import Results
+from fusepass.triton_kernels.common.routes import CUBLAS, Route
+
+Runner = Callable[[Sequence[torch.Tensor]], None]
+
+_compiling = threading.RLock()
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
+def product_plan(problem: Problem, route: Route, card: Card) -> Plan:
+    if route == CUBLAS:
+        return library.plan(problem, lambda rest: pointwise_plan(rest, card))
+    with _preparing(problem.device, card):
+        return _kernel_plan(problem, card, fitted(problem, route, card), route.piece)
+
+
+def pointwise_plan(problem: Problem, card: Card) -> Plan:
+    with _preparing(problem.device, card):
+        return _kernel_plan(problem, card, *pointwise.launch(problem, card))
+
+
+def compile_later(problem: Problem, route: Route, card: Card, threads: int) -> None:
+    with _preparing(problem.device, card):
+        for launch in _launch(problem, route, card), *Results(problem, route.piece).launches:
+            launcher.compile_later(launch, threads)
+
+
+def fitted(problem: Problem, route: Route, card: Card) -> Launch:
+    """The route's launch, with its pipeline cut down until the compiled kernel fits in shared memory."""
+    while route.stages > 1:
+        launch = _launch(problem, route, card)
+        if card is INTERPRETER or launcher.shared_bytes(launch) <= card.shared_bytes:
+            return launch
+        route = route.smaller()
+    raise RuntimeError(
+        f"{route} does not fit in the {card.shared_bytes} bytes of shared memory of {card.name}"
+    )
+
+
+def _launch(problem: Problem, route: Route, card: Card) -> Launch:
+    folder = "common" if route.kernel == "portable" else "nvidia"
+    kernel = importlib.import_module(f"fusepass.triton_kernels.{folder}.{route.kernel}")
+    return kernel.launch(problem, route, card)
+
+
+@contextlib.contextmanager
+def _preparing(device: torch.device, card: Card) -> Iterator[None]:
+    """Triton compiles for the current card and loads on it, and its caches have no lock."""
+    with _compiling, contextlib.nullcontext() if card is INTERPRETER else _made_current(device.index):
+        yield
+
+
+@contextlib.contextmanager
+def _made_current(index: int) -> Iterator[None]:
+    with torch.cuda.device(index):
+        # A new thread, such as autograd's, counts card 0 as current before it has any CUDA context, and
+        # encoding a tensor map needs one. Unlike the guard, `set_device` always binds it.
+        torch.cuda.set_device(index)
+        _thread.has_context = True
+        yield
+
+
+def _kernel_plan(problem: Problem, card: Card, launch: Launch, piece: tuple[int, int]) -> Plan:
+    """A contiguous tensor that is passed after the sides takes the place of a fresh first result."""
+    results = Results(problem, piece)
+    launches = [launch, *results.launches]
+    if card is INTERPRETER:
+        return _with_results(problem, results, _empty_on(problem.device), _interpreted(launches))
+    index = problem.device.index
+    return _on_card(index, _with_results(problem, results, _torch.empty_on_card, _launched(launches, index)))
+
+
+def _with_results(
+    problem: Problem, results: Results, empty: Callable[..., torch.Tensor], run: Runner
+) -> Plan:
+    count, copied, returned = len(problem.inputs), problem.copied, results.returned
+    fresh = [
+        (tuple(shape), torch.empty(shape, device="meta").stride(), dtype) for shape, dtype in results.fresh
+    ]
+
+    def plan(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        tensors = list(inputs)
+        for index in copied:
+            tensors[index] = tensors[index].contiguous()
+        for shape, strides, dtype in fresh[len(inputs) - count :]:
+            tensors.append(empty(shape, strides, dtype))
+        for index in results.zeroed:
+            tensors[index].zero_()
+        run(tensors)
+        return tuple([tensors[index] for index in returned])
+
+    return plan
+
+
+def _empty_on(device: torch.device) -> Callable[..., torch.Tensor]:
+    return lambda shape, strides, dtype: torch.empty(shape, dtype=dtype, device=device)
+
+
+def _interpreted(launches: list[Launch]) -> Runner:
+    def run(tensors: Sequence[torch.Tensor]) -> None:
+        for launch in launches:
+            launcher.interpret(launch, tensors)
+
+    return run
+
+
+def _launched(launches: list[Launch], index: int) -> Runner:
+    kernels = [launcher.ready(launch) for launch in launches]
+
+    def run(tensors: Sequence[torch.Tensor]) -> None:
+        stream, addresses = _torch.current_stream(index), [tensor.data_ptr() for tensor in tensors]
+        for kernel in kernels:
+            kernel(stream, addresses)
+
+    return run
+
+
+def _on_card(index: int, plan: Plan) -> Plan:
+    def run(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if _thread.has_context and _torch.current_device() == index:
+            return plan(*inputs)
+        with _made_current(index):
+            return plan(*inputs)
+
+    return run
