@@ -37,10 +37,13 @@ class Fusion:
 
     patterns: tuple[Pattern, ...]
     always: bool
+    prefer: str = "speed"
 
     def __post_init__(self) -> None:
         if not isinstance(self.always, bool):
             raise TypeError(f"fusepass's option `always` is True or False, not {self.always!r}")
+        if self.prefer not in ("speed", "memory"):
+            raise ValueError(f"fusepass's option `prefer` is 'speed' or 'memory', not {self.prefer!r}")
 
     def run(self, graph: Graph, is_last: bool = False) -> Report:
         """Bare products wait for the last run, because until then something may still fuse with them."""
@@ -50,7 +53,7 @@ class Fusion:
 
     def run_early(self, module: GraphModule) -> None:
         """Fuses the heads of Dynamo's graph, in place."""
-        fuse_heads(module, self.patterns, only_faster=not self.always)
+        fuse_heads(module, self.patterns, only_faster=not self.always, for_memory=self.prefer == "memory")
 
     def uuid(self, others: Sequence[Any]) -> str | None:
         """The cache key of this pass together with the user's own; None turns the cache off."""
@@ -60,7 +63,7 @@ class Fusion:
         if None in parts or log.isEnabledFor(logging.INFO):
             return None
         return hashlib.sha256(
-            repr((_source_hash(), targets.fingerprint(), self.always, parts)).encode()
+            repr((_source_hash(), targets.fingerprint(), self.always, self.prefer, parts)).encode()
         ).hexdigest()
 
 
@@ -161,12 +164,13 @@ def recorded_rows() -> Report:
 def _pop_fusion(options: dict[str, Any]) -> Fusion:
     patterns = checked_patterns(options.pop("fusepass.patterns", DEFAULT_PATTERNS))
     always = options.pop("fusepass.always", False)
+    prefer = options.pop("fusepass.prefer", "speed")
     for key in options:
         if key.startswith("fusepass"):
             raise ValueError(
-                f"unknown option {key!r}; fusepass has 'fusepass.always' and 'fusepass.patterns'"
+                f"unknown option {key!r}; fusepass has 'fusepass.prefer', 'fusepass.always' and 'fusepass.patterns'"
             )
-    return Fusion(patterns, always)
+    return Fusion(patterns, always, prefer)
 
 
 def _with_fusion(patches: dict[str, Any], fusion: Fusion) -> dict[str, Any]:

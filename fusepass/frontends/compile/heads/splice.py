@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusepass._compat._torch import enter_autocast, exit_autocast, pytree
+from fusepass._compat._torch import enter_autocast, exit_autocast, pytree, size_hint
 from fusepass.engine.effects import reads_metadata_only
 from fusepass.engine.nodes import graph_modules, val
 from fusepass.engine.pattern import Pattern
@@ -31,8 +32,12 @@ from fusepass.patterns.heads.matching import CROSS_ENTROPY, CROSS_ENTROPY_AHEAD,
 from fusepass.runtime.loss.row_chunks import why_not_repeat
 from fusepass.runtime.target import target_for
 
+_FEW_LOGITS = 2**20
 
-def fuse_heads(module: GraphModule, patterns: Sequence[Pattern], only_faster: bool) -> None:
+
+def fuse_heads(
+    module: GraphModule, patterns: Sequence[Pattern], only_faster: bool, for_memory: bool = False
+) -> None:
     """A head that is left here with no reason is one that the pass can still fuse or explain."""
     modules = [each for _, each in graph_modules(module)]
     if not any(each in HEADS for each in patterns) or any(has_special_autograd(m.graph) for m in modules):
@@ -46,11 +51,17 @@ def fuse_heads(module: GraphModule, patterns: Sequence[Pattern], only_faster: bo
                 # One with no users was a part of an earlier head.
                 head = head_of(product) if product.users else None
                 if head and head.outputs and is_plain(head):
-                    _fuse(head, [*ahead, *patterns] if _trains(head) else patterns, only_faster)
+                    by_speed = only_faster and not (for_memory and _is_large(product))
+                    _fuse(head, [*ahead, *patterns] if _trains(head) else patterns, by_speed)
             except LeftWhole as reason:
                 product.meta["custom"] = {**product.meta.get("custom", {}), LEFT_WHOLE: str(reason)}
         if products:
             each.recompile()
+
+
+def _is_large(product: Node) -> bool:
+    """A dynamic size may grow, so the example's says nothing."""
+    return not statically_known_true(value(product).numel() < _FEW_LOGITS)
 
 
 def _trains(head: Head) -> bool:
@@ -83,8 +94,13 @@ def _fuse(head: Head, patterns: Sequence[Pattern], only_faster: bool) -> None:
         a = call_of(nodes[0]).a
         target, dtype = target_for(val(a).device), val(a).dtype
         if reason := why_not_repeat(target, _epilogue(nodes[0]), dtype, *rows_and_depth(a)):
-            raise LeftWhole(reason)
+            raise LeftWhole(_with_bytes_at_stake(reason, head.calls[0]))
     _splice(graph, head)
+
+
+def _with_bytes_at_stake(reason: str, product: Node) -> str:
+    size = (size_hint(value(product).numel()) or 0) * value(product).dtype.itemsize
+    return f'{reason}; the option "fusepass.prefer": "memory" saves its {size / 2**20:,.0f} MiB of logits'
 
 
 def _epilogue(node: Node) -> Epilogue:
