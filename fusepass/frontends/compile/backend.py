@@ -168,7 +168,8 @@ def _pop_fusion(options: dict[str, Any]) -> Fusion:
     for key in options:
         if key.startswith("fusepass"):
             raise ValueError(
-                f"unknown option {key!r}; fusepass has 'fusepass.prefer', 'fusepass.always' and 'fusepass.patterns'"
+                f"unknown option {key!r}; fusepass has 'fusepass.prefer', 'fusepass.always' "
+                "and 'fusepass.patterns'"
             )
     return Fusion(patterns, always, prefer)
 
