@@ -7,7 +7,7 @@ from fusepass.frontends.api import backend_report, explain, fuse, inductor_pass,
 from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.patterns.user.activation import activation
 from fusepass.patterns.user.fusion import pattern
-from fusepass.report.rows import Report
+from fusepass.report import Report
 from fusepass.tuner import tune
 
 __all__ = [

@@ -11,7 +11,7 @@ from fusepass.cli.commands import load
 from fusepass.cli.console import Result, kernels_on, progress
 from fusepass.cli.files.inputs import device_of, eager_outputs, read_inputs
 from fusepass.frontends.api import explain, fuse, unfuse
-from fusepass.report.rows import summary
+from fusepass.report.table import summary
 from fusepass.runtime.timing import hardware, interleaved
 
 _QUARTILES = {"median_ms": 50, "lower_quartile_ms": 25, "upper_quartile_ms": 75}

@@ -11,7 +11,8 @@ from fusepass.frontends import api
 from fusepass.frontends.export.programs import fused_nodes, rewritten
 from fusepass.frontends.passes import fuse_module
 from fusepass.patterns import DEFAULT_PATTERNS
-from fusepass.report.rows import Report, summary
+from fusepass.report import Report
+from fusepass.report.table import summary
 
 
 def demo(options: Namespace) -> int:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusepass.report.rows import printable
+from fusepass.report.table import printable
 from fusepass.runtime.target import target_for
 
 # Seconds before the first line of progress, and between the later ones.

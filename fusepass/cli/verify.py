@@ -14,7 +14,7 @@ from fusepass.cli.console import Problem, Result, first_line, kernels_on, progre
 from fusepass.cli.files import archive, golden
 from fusepass.cli.files.inputs import Inputs, device_of, eager_outputs, input_names, outputs_of, read_inputs
 from fusepass.frontends.api import fuse, unfuse
-from fusepass.report.rows import summary
+from fusepass.report.table import summary
 from fusepass.testing.runs import Runner
 from fusepass.testing.verification import Disagreement, verify
 

@@ -11,7 +11,7 @@ from fusepass.frontends.export.programs import Program, rewritten
 from fusepass.frontends.export.unfusing import unfuse_module
 from fusepass.frontends.passes import checked_patterns, fuse_module, sketch_module
 from fusepass.patterns import DEFAULT_PATTERNS
-from fusepass.report.rows import Report, report_of
+from fusepass.report import Report, report_of
 
 
 def fuse(program: Program, patterns: Iterable[Pattern] = DEFAULT_PATTERNS) -> Program:

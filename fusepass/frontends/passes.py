@@ -15,8 +15,9 @@ from fusepass.ops.gemm import is_fused
 from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.ops.loss.repeated_product import BACKWARD
 from fusepass.patterns.aten.products import is_product, operands
+from fusepass.report import Report
 from fusepass.report.drawing.sketch import Product, Sketch, steps_of
-from fusepass.report.rows import Report, new_row, with_origin
+from fusepass.report.rows import new_row, with_origin
 
 # The key under which a fused module's `meta` keeps its report, for the message of a failed count.
 REPORT = "fusepass_report"

@@ -16,8 +16,8 @@ from fusepass.engine.pattern import Pattern
 from fusepass.frontends.compile.heads import fuse_heads
 from fusepass.frontends.export.programs import copy_module
 from fusepass.frontends.passes import sketch_module
+from fusepass.report import Report, report_of
 from fusepass.report.drawing.sketch import Sketch
-from fusepass.report.rows import Report, report_of
 
 T = TypeVar("T")
 

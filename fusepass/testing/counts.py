@@ -21,7 +21,8 @@ from fusepass.patterns.activations.recognise import Activations
 from fusepass.patterns.activations.spellings import Activation
 from fusepass.patterns.aten.softmaxes import read_softmax
 from fusepass.patterns.user.names import DEFINED
-from fusepass.report.rows import Report, Row
+from fusepass.report.rows import Row
+from fusepass.report.table import every_row
 from fusepass.testing.recorder import Recorder
 
 
@@ -98,8 +99,8 @@ def assert_node_counts(graphs: Any, expected: Mapping[Any, int]) -> None:
         [(*row, "" if row[1] == row[2] else "<-") for row in rows], ["", "expected", "found", ""]
     )
     message = f"node counts differ\n\n{table}\n\nall counts: {counts}"
-    if refusals := Report(row for row in _report(graphs) if row["reason"]):
-        message += f"\n\nproducts that do not fuse:\n{refusals._table()}"
+    if refusals := [row for row in _report(graphs) if row["reason"]]:
+        message += f"\n\nproducts that do not fuse:\n{every_row(refusals)}"
     raise AssertionError(message)
 
 

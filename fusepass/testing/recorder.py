@@ -10,7 +10,7 @@ from fusepass.engine.pattern import Pattern
 from fusepass.frontends.compile.backend import Fusion, Partitioner
 from fusepass.frontends.passes import checked_patterns, fuse_module
 from fusepass.patterns import DEFAULT_PATTERNS
-from fusepass.report.rows import Report
+from fusepass.report import Report
 
 
 class Recorder:

@@ -18,7 +18,7 @@ from fusepass.frontends.export.programs import fused_nodes, is_aten_level, modul
 from fusepass.frontends.passes import checked_patterns, fuse_module
 from fusepass.frontends.tracing import check_call
 from fusepass.patterns import DEFAULT_PATTERNS
-from fusepass.report.rows import Report
+from fusepass.report import Report
 from fusepass.testing.nodes import NodeCheck
 from fusepass.testing.recorder import Recorder
 from fusepass.testing.runs import Runner

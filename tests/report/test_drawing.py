@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusepass
 import fusepass.report.drawing
+from fusepass.report.table import printable
 from tests.helpers import export, mlp
 
 pytest.importorskip("pygraphviz")
@@ -22,17 +23,18 @@ def texts(drawing):
 
 
 def boxes(drawing, kind):
-    """The words in each box of this kind, before and then after. The legend has no tooltips."""
-    groups = ElementTree.fromstring(drawing).iterfind(f".//{SVG}g[@data-kind='{kind}']")
-    return [
-        " ".join(text.text for text in group.iter(f"{SVG}text"))
-        for group in groups
-        if group.findtext(f"{SVG}title")
-    ]
+    """The words in each box of this kind, before and then after."""
+    groups = ElementTree.fromstring(drawing).iterfind(f".//{SVG}g[@class='node {kind}']")
+    return [" ".join(text.text for text in group.iter(f"{SVG}text")) for group in groups]
+
+
+def tooltips(drawing):
+    links = ElementTree.fromstring(drawing).iter(f"{SVG}a")
+    return [link.get("{http://www.w3.org/1999/xlink}title").replace("\xa0", " ") for link in links]
 
 
 def arrows(drawing):
-    return len(list(ElementTree.fromstring(drawing).iter(f"{SVG}path")))
+    return len(ElementTree.fromstring(drawing).findall(f".//{SVG}g[@class='edge']"))
 
 
 def layers(count):
@@ -107,14 +109,26 @@ def test_a_graph_without_products(model, expected):
     assert boxes(fusepass.explain(export(model, torch.randn(4, 4))).draw(), "other") == expected
 
 
-def test_a_users_text_stays_text(tmp_path):
-    name = '<script>"&\\N{层}\x07'
+@pytest.mark.parametrize(
+    "name",
+    [
+        '<script>"&\\N{层}\x07',
+        "<<b>a</b>>",
+        "&amp;&#60;&alpha;",
+        "\\G\\n\\l\\\\E\\",
+        'a\\"]]>-->',
+        "\0\n\ud800\uffff",
+    ],
+    ids=ascii,
+)
+def test_a_users_text_stays_text(name, tmp_path):
     program = export(mlp(), torch.randn(4, 16))
     for node in program.graph.nodes:
         node.meta["nn_module_stack"] = {"key": (name, "Linear")}
         node.meta["stack_trace"] = 'File "model.py", line 1, in forward\n    y = "</svg><img src=x>"'
     drawing = fusepass.explain(program).draw(tmp_path / "graph.html")
-    assert name.replace("\x07", "\\x07") in texts(drawing)
+    assert printable(name) in texts(drawing)
+    assert any(tooltip.startswith(f"{printable(name)}\nmodel.py:1") for tooltip in tooltips(drawing))
     page = (tmp_path / "graph.html").read_text(encoding="utf-8")
     assert "<script" not in page and "<img" not in page and "&lt;img" in page
 
@@ -146,8 +160,7 @@ def test_only_the_report_of_explain_can_be_drawn():
 
 def test_a_missing_layout_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
-    for name in ("svg", "layout"):
-        monkeypatch.delitem(sys.modules, f"fusepass.report.drawing.{name}", raising=False)
-        monkeypatch.delattr(fusepass.report.drawing, name, raising=False)
+    monkeypatch.delitem(sys.modules, "fusepass.report.drawing.svg", raising=False)
+    monkeypatch.delattr(fusepass.report.drawing, "svg", raising=False)
     with pytest.raises(ModuleNotFoundError, match="pip install 'pygraphviz>=2'"):
         fusepass.explain(export(mlp(), torch.randn(4, 16))).draw()

@@ -24,7 +24,8 @@ from fusepass.frontends.passes import checked_patterns, fuse_graph
 from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.patterns.region.bare import BARE_PRODUCTS
 from fusepass.patterns.region.single import ARITHMETIC
-from fusepass.report.rows import Report, cells
+from fusepass.report import Report
+from fusepass.report.table import cells
 
 log = logging.getLogger("fusepass")
 

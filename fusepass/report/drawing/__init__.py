@@ -1,1 +1,1 @@
-"""Draws graphs before and after the pass: `sketch` -> `boxes` -> `folding` -> `layout` -> `svg`."""
+"""Draws graphs before and after the pass: `sketch` -> `boxes` -> `folding` -> `captions` -> `svg`."""

@@ -7,11 +7,12 @@ from collections import Counter
 from typing import Literal, NamedTuple
 
 from fusepass.report.drawing.boxes import Box
-from fusepass.report.drawing.folding import Repeat
 from fusepass.report.drawing.sketch import Product
-from fusepass.report.rows import Row, cells, printable
+from fusepass.report.repeats import Repeat
+from fusepass.report.rows import Row
+from fusepass.report.table import cells, printable
 
-Kind = Literal["other", "product", "epilogue", "fused", "refused", "region", "repeat"]
+Kind = Literal["other", "product", "epilogue", "fused", "refused", "region", "repeat", "graph"]
 
 _COLUMNS = 30
 
@@ -35,7 +36,7 @@ def box_caption(box: Box, ops: list[str], products: list[Product], fused: bool) 
     lines = (_tail(module or os.path.basename(row["source"] or "")), shapes or "")
     tooltip = "\n".join(filter(None, (module, source, f"{shapes}  {dtype}", result)))
     if row["reason"]:
-        return Caption("refused", ops[0], lines, _wrapped(row["reason"].replace("aten.", ""), 6), tooltip)
+        return Caption("refused", ops[0], lines, _wrapped(row["reason"].replace("aten.", ""), 7), tooltip)
     if region and not fused:
         return Caption("product", ops[0], lines, (), tooltip)
     return Caption("fused", row["fused"] or "", lines, (), tooltip)

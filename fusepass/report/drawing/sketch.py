@@ -1,10 +1,8 @@
 """What a drawing needs to know of a graph, as plain data that keeps no module or weight alive."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Collection
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -12,9 +10,7 @@ from torch.fx import Graph, Node
 from fusepass._compat._torch import pytree
 from fusepass.engine.nodes import CAST_OPS, describe, op_name
 from fusepass.patterns.aten.views import is_view
-
-if TYPE_CHECKING:
-    from fusepass.report.rows import Row
+from fusepass.report.rows import Row
 
 # A replacement inherits its product's metadata, so this key leads from a new node to its row.
 _ORIGIN = "fusepass_origin"

@@ -1,26 +1,29 @@
-"""Paints the sketches as one SVG. ElementTree writes it, so a user's text stays text.
+"""Has Graphviz draw the sketches as one SVG."""
 
-There is no style sheet, script or id, any of which could clash with a notebook's own.
-"""
-
-import re
-import unicodedata
-from collections.abc import Hashable
+import html
+import itertools
+from collections.abc import Hashable, Iterator
 from pathlib import Path
-from xml.etree import ElementTree
-from xml.etree.ElementTree import Element
+from typing import Any
 
 from fusepass.report.drawing.boxes import boxes_of
 from fusepass.report.drawing.captions import Caption, Kind, box_caption, repeat_caption
-from fusepass.report.drawing.folding import Repeat, find_repeats, fold
-from fusepass.report.drawing.layout import FRAME_MARGIN, Arrow, Point, Rectangle, Size, lay_out
+from fusepass.report.drawing.folding import fold
 from fusepass.report.drawing.sketch import Sketch
+from fusepass.report.repeats import find_repeats
+from fusepass.report.table import printable
 
-_FONT_SIZE, _LINE, _PADDING, _GAP, _SCREEN = 12, 15, 7, 32, 1700
-_CHARACTER = 0.61 * _FONT_SIZE  # monospace, so that a text's width is known without its font
-_INK, _ARROW = "#1f2328", "#8c959f"
+try:
+    import pygraphviz
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "drawing needs fusepass's `draw` extra: pip install 'pygraphviz>=2'", name=error.name
+    ) from error
+
+_INK = "#1f2328"
 # Fill, outline, text.
 _COLOURS: dict[Kind, tuple[str, str, str]] = {
+    "graph": ("#ffffff", "#ffffff", _INK),
     "other": ("#f6f8fa", "#d0d7de", "#57606a"),
     "product": ("#ffffff", "#1a7f37", _INK),
     "epilogue": ("#ffffff", "#1a7f37", _INK),
@@ -29,15 +32,15 @@ _COLOURS: dict[Kind, tuple[str, str, str]] = {
     "refused": ("#fffbe0", "#d4a72c", "#4d2d00"),
     "repeat": ("#f5faff", "#54aeff", "#0550ae"),
 }
-_LEGEND = (
-    Caption("region", "will fuse"),
-    Caption("fused", "fused"),
-    Caption("refused", "not fused, and why"),
-    Caption("other", "other ops"),
-    Caption("repeat", "repeated layers"),
-)
+_LEGEND: dict[Kind, str] = {
+    "region": "will fuse",
+    "fused": "fused",
+    "refused": "not fused, and why",
+    "other": "other ops",
+    "repeat": "repeated layers",
+}
 _NOTE = "Inputs, parameters, views and casts are left out. Hover over a box for more."
-_NOT_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
+_FONT = {"fontname": "Helvetica", "fontsize": 11}
 _PAGE = """<!DOCTYPE html>
 <html lang="en"><meta charset="utf-8"><title>fusepass</title>
 <style>
@@ -66,121 +69,77 @@ def save(drawing: Drawing, table: str, path: Path) -> None:
 
 
 def draw(sketches: list[Sketch]) -> Drawing:
-    root = Element("svg", xmlns="http://www.w3.org/2000/svg", role="img")
-    _add(root, "rect", width="100%", height="100%", fill="white")
-    page = _add(root, "g", font_family="Menlo, Consolas, 'DejaVu Sans Mono', monospace", font_size=_FONT_SIZE)
-    width, y = _legend(page)
-    for sketch in sketches:
-        right, y = _pair(page, sketch, y)
-        width = max(width, right + _GAP)
-    root.attrib.update(width=f"{width:.0f}", height=f"{y + _GAP:.0f}")
-    root.set("viewBox", f"0 0 {root.get('width')} {root.get('height')}")
-    return Drawing(_NOT_XML.sub("\ufffd", ElementTree.tostring(root, encoding="unicode")))
+    graph = pygraphviz.AGraph(name="fusepass", directed=True, ranksep=0.3, pad=0.3, labelloc="t", **_FONT)
+    # Two panels to a row, aligned at their tops, in the order of `sortv`.
+    graph.graph_attr.update(label=_legend(), pack=24, packmode="array_tu2")
+    graph.node_attr.update(shape="box", height=0, **_FONT)
+    graph.edge_attr.update(color="#8c959f", arrowsize=0.6, tooltip=" ")
+    numbers = itertools.count()
+    for sketch, fused in itertools.product(sketches, (False, True)):
+        _panel(graph, sketch, fused, numbers)
+    text = graph.draw(format="svg", prog="dot").decode()
+    return Drawing(text[text.index("<svg") :])
 
 
-def _legend(page: Element) -> Point:
-    """Returns its lower right corner."""
-    x = float(_GAP)
-    for caption in _LEGEND:
-        width, height = _size(caption)
-        _box(page, caption, Rectangle(x, _GAP / 2, width, height))
-        x += width + _PADDING
-    _add(page, "text", _NOTE, x=_GAP, y=2 * _GAP, fill=_COLOURS["other"][2])
-    return max(x, _GAP + _width(_NOTE)) + _GAP, 2 * _GAP
+def _panel(graph: Any, sketch: Sketch, fused: bool, numbers: Iterator[int]) -> None:
+    def frame(parent: Any, caption: Caption) -> Any:
+        number = next(numbers)
+        return parent.add_subgraph(name=f"cluster{number}", sortv=number, labeljust="l", **_looks(caption))
 
-
-def _pair(page: Element, sketch: Sketch, top: float) -> Point:
-    """Before and after, side by side if they fit a screen. Returns their lower right corner."""
-    repeats = find_repeats(sketch.products)
-    before, after = _add(page, "g"), _add(page, "g")
-    width, height = _panel(before, sketch, repeats, fused=False)
-    after_width, after_height = _panel(after, sketch, repeats, fused=True)
-    x, y = (width + 2 * _GAP, 0.0) if width + after_width <= _SCREEN else (0.0, height + 2 * _GAP)
-    top += 2 * _GAP
-    before.set("transform", f"translate({_GAP} {top:.0f})")
-    after.set("transform", f"translate({_GAP + x:.0f} {top + y:.0f})")
-    return _GAP + max(width, x + after_width), top + max(height, y + after_height)
-
-
-def _panel(parent: Element, sketch: Sketch, repeats: list[Repeat], fused: bool) -> Size:
     products = sketch.products
+    rows = [product.row for product in products]
     whole = boxes_of(sketch.after if fused else sketch.before, products, fused=fused)
-    folded = fold(whole, repeats)
-    boxes = {box: box_caption(box, whole.ops[box], products, fused) for box in folded.boxes}
-    captions: dict[Hashable, Caption] = {}
-    frames = {}
+    folded = fold(whole, find_repeats(rows))
+    state = (
+        f"after: {sum(row['fused'] is not None for row in rows)} of {len(rows)} fused" if fused else "before"
+    )
+    panel = frame(graph, Caption("graph", f"{printable(sketch.title)}, {state}"))
+    frames: dict[Hashable, Any] = {None: panel}
+    names = {box: f"box{next(numbers)}" for box in folded.boxes}
     for box, repeat in folded.boxes.items():
-        around: dict[Hashable, Caption] = {repeat: repeat_caption(repeat, products)} if repeat else {}
-        if boxes[box].kind in ("product", "epilogue"):
-            # Products that one node replaces share a region, and so a frame.
-            _, region, row = products[box.product]
-            around[repeat, frozenset(region)] = Caption("region", row["fused"] or "")
-        captions |= around
-        frames[box] = list(around)
-    sizes = {key: (_width(caption.title), _PADDING) for key, caption in captions.items()}
-    layout = lay_out(sizes | {box: _size(caption) for box, caption in boxes.items()}, frames, folded.edges)
-
-    count = sum(product.row["fused"] is not None for product in products)
-    title = f"{sketch.title}, " + (f"after: {count} of {len(products)} fused" if fused else "before")
-    _add(parent, "text", title, y=-_LINE, fill=_INK, font_size=1.25 * _FONT_SIZE, font_weight="bold")
-    for key, caption in captions.items():
-        _outline(parent, caption, layout.places[key])
-    for arrow in layout.arrows:
-        _arrow(parent, arrow)
-    for key, caption in captions.items():
-        _frame_title(parent, caption, layout.places[key])
-    for box, caption in boxes.items():
-        _box(parent, caption, layout.places[box])
-    return max(layout.size[0], 1.25 * _width(title)), layout.size[1]
+        if repeat and repeat not in frames:
+            frames[repeat] = frame(panel, repeat_caption(repeat, products))
+        parent, caption = frames[repeat], box_caption(box, whole.ops[box], products, fused)
+        if caption.kind in ("product", "epilogue"):
+            # Products that one node replaces share a frame.
+            key = repeat, frozenset(products[box.product].region)
+            if key not in frames:
+                frames[key] = frame(parent, Caption("region", rows[box.product]["fused"] or ""))
+            parent = frames[key]
+        parent.add_node(names[box], **_looks(caption))
+    panel.add_edges_from((names[source], names[target]) for source, target in folded.edges)
 
 
-def _outline(parent: Element, caption: Caption, place: Rectangle) -> None:
-    fill, stroke, _ = _COLOURS[caption.kind]
-    dashes = "5 3" if caption.kind == "repeat" else "none"
-    _add(parent, "rect", **place._asdict(), rx=6, fill=fill, stroke=stroke, stroke_dasharray=dashes)
+def _looks(caption: Caption) -> dict[str, str]:
+    fill, outline, ink = _COLOURS[caption.kind]
+    lines = [f"<b>{_text(caption.title)}</b>"] if caption.title else []
+    lines += [_text(line) for line in caption.lines if line]
+    lines += [f"<i>{_text(line)}</i>" for line in caption.reason]
+    return {
+        "class": caption.kind,
+        "label": f"<{'<br/>'.join(lines)}>",
+        # Graphviz reads the backslashes of a tooltip twice.
+        "tooltip": _text(caption.tooltip.replace("\\", "\\\\")) or " ",
+        "style": "rounded,filled,dashed" if caption.kind == "repeat" else "rounded,filled",
+        "fillcolor": fill,
+        "color": outline,
+        "fontcolor": ink,
+    }
 
 
-def _frame_title(parent: Element, caption: Caption, place: Rectangle) -> None:
-    fill, _, ink = _COLOURS[caption.kind]
-    x, y = place.x + FRAME_MARGIN, place.y + _LINE + 2
-    # The halo keeps it legible where an arrow passes behind it.
-    halo = {"stroke": fill, "stroke_width": 5, "paint_order": "stroke"}
-    _add(parent, "text", caption.title, x=x, y=y, fill=ink, font_weight="bold", **halo)
+def _text(text: str) -> str:
+    r"""Graphviz would read tags, entities and escapes such as \N in a user's text."""
+    return html.escape(text.replace("\\", "\\\\"), quote=False)
 
 
-def _box(parent: Element, caption: Caption, place: Rectangle) -> None:
-    group = _add(parent, "g", fill=_COLOURS[caption.kind][2], text_anchor="middle", data_kind=caption.kind)
-    _add(group, "title", caption.tooltip)
-    _outline(group, caption, place)
-    for number, (line, style) in enumerate(_lines(caption)):
-        x, y = place.x + place.width / 2, place.y + _PADDING + _FONT_SIZE + number * _LINE - 1
-        _add(group, "text", line, x=x, y=y, **style)
-
-
-def _arrow(parent: Element, arrow: Arrow) -> None:
-    start, *curve = (f"{x:.1f},{y:.1f}" for x, y in arrow.curve)
-    _add(parent, "path", d=f"M{start} C{' '.join(curve)}", fill="none", stroke=_ARROW)
-    _add(parent, "polygon", points=" ".join(f"{x:.1f},{y:.1f}" for x, y in arrow.head), fill=_ARROW)
-
-
-def _lines(caption: Caption) -> list[tuple[str, dict[str, str]]]:
-    lines = [(caption.title, {"font_weight": "bold"}), *((line, {}) for line in caption.lines)]
-    lines += ((line, {"font_style": "italic"}) for line in caption.reason)
-    return [(line, style) for line, style in lines if line]
-
-
-def _size(caption: Caption) -> Size:
-    lines = _lines(caption)
-    return max(_width(line) for line, _ in lines) + 3 * _PADDING, len(lines) * _LINE + 2 * _PADDING
-
-
-def _width(text: str) -> float:
-    return _CHARACTER * sum(2 if unicodedata.east_asian_width(each) in "WF" else 1 for each in text)
-
-
-def _add(parent: Element, tag: str, text: str | None = None, /, **attributes: object) -> Element:
-    element = ElementTree.SubElement(parent, tag)
-    element.text = text
-    for name, value in attributes.items():
-        element.set(name.replace("_", "-"), f"{value:.1f}" if isinstance(value, float) else str(value))
-    return element
+def _legend() -> str:
+    keys = (
+        '<td border="1" bgcolor="{}" color="{}"><font color="{}">{}</font></td>'.format(
+            *_COLOURS[kind], words
+        )
+        for kind, words in _LEGEND.items()
+    )
+    note = f'<td colspan="{len(_LEGEND)}">{_NOTE}</td>'
+    return (
+        f'<<table border="0" cellspacing="6" cellpadding="4"><tr>{"".join(keys)}</tr><tr>{note}</tr></table>>'
+    )
