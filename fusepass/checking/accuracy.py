@@ -81,6 +81,9 @@ def compare(
     matrices = [_matrix(x) for x in (*fused, *unfused)]
     finite = _all_finite(matrices)
     rounds = dtype.is_floating_point or dtype.is_complex
+    if rounds and tolerance is None and not finite.all():
+        matrices = _with_largest_for_inf(matrices, torch.finfo(dtype).max)
+        finite = _all_finite(matrices)
     differing = _differing(matrices[0], matrices[1], matrices[2], finite, dtype.to_real() if rounds else None)
     got, exact, eager, eager_exact = matrices if finite.all() else (x.where(finite, 0) for x in matrices)
 
@@ -101,12 +104,14 @@ def compare(
         worst = Noise(
             *(slack * max(each) for each in zip(_noise(eager_error, eager_exact), *noise, strict=True))
         )
-        eps = max(eps, torch.finfo(dtype).eps)
+        eps, tiny = max(eps, torch.finfo(dtype).eps), torch.finfo(dtype).smallest_normal
+        # Below `tiny` the numbers are evenly spaced, so an error there need not shrink with the value.
+        sizes = exact.abs().clamp(min=tiny).where(finite, 0)
         # The error of a few values is one random number, and one such is often twice another.
-        allowed = (2 + 2 / math.sqrt(_weighty(exact))) * worst.whole + eps * float(exact.norm())
+        allowed = (2 + 2 / math.sqrt(_weighty(exact))) * worst.whole + eps * float(sizes.norm())
         row["allowed"] = allowed / size
         far = "too far from float64" if row["fused_error"] > allowed / size else None
-        row["problem"] = far or _local_fault(error, exact, worst, eps) or _bias(error, exact, worst, eps)
+        row["problem"] = far or _local_fault(error, sizes, worst, eps) or _bias(error, exact, worst, eps)
     return row
 
 
@@ -127,6 +132,13 @@ def why_incomparable(result: Any, shape: Sequence[int], dtype: torch.dtype) -> s
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _with_largest_for_inf(matrices: list[torch.Tensor], largest: float) -> list[torch.Tensor]:
+    """Near the end of the range one run may overflow and the other not. Both are then judged as numbers."""
+    got, exact, eager, _ = matrices
+    at_edge = (got.isinf() != eager.isinf()) & (exact.abs() > largest / 2) & (exact.abs() < 2 * largest)
+    return [x.clamp(-largest, largest).where(at_edge & ~(got + eager).isnan(), x) for x in matrices]
 
 
 def _differing(
@@ -160,8 +172,8 @@ def _local_norms(x: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"row": x.norm(dim=1), "column": x.norm(dim=0), "value": x.abs().flatten()}
 
 
-def _local_fault(error: torch.Tensor, exact: torch.Tensor, noise: Noise, eps: float) -> str | None:
-    sizes = _local_norms(exact)
+def _local_fault(error: torch.Tensor, values: torch.Tensor, noise: Noise, eps: float) -> str | None:
+    sizes = _local_norms(values)
     for kind, errors in _local_norms(error).items():
         size = sizes[kind].maximum(sizes[kind].mean())  # a small sum has the errors of its terms
         wrong = errors > _TIMES_WORST * getattr(noise, kind) + 2 * eps * size

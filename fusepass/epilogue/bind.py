@@ -144,6 +144,8 @@ def _settle(expr: Expr, args: list[Expr], types: dict[Expr, Type]) -> Expr:
         dtype = promote(types[arg] for arg in expr.args).dtype
         held = (_held_in(arg, dtype, types) for arg in expr.args)
         args = [_rounded(arg, each, types) for arg, each in zip(args, held, strict=True)]
+    if expr.op == "relu_grad" and types[expr.args[1]].dtype == torch.float16:
+        args[1] = _rounded(args[1], torch.float16, types)  # a result that underflows has shut the gate
     return rebuilt(expr, args)
 
 

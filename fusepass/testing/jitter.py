@@ -20,7 +20,7 @@ _FUNCTIONS = {
     for names in (
         "exp expm1 log log1p sin cos erf sigmoid tanh gelu silu mish hardswish softplus",
         "_softmax",
-        "sigmoid_backward tanh_backward gelu_backward silu_backward mish_backward hardswish_backward",
+        "gelu_backward silu_backward mish_backward hardswish_backward",
     )
     for name in names.split()
 }
@@ -47,7 +47,13 @@ class Jitter:
             rounding = torch.finfo(result.dtype).eps / 2 if result.numel() < _FEW else 0
             return self._moved(result, result.double(), (_summing(count) + rounding) * (terms + result.abs()))
         if op is aten._log_softmax:  # the logarithm of a sum near 1 is no more exact than that sum
-            return self._moved(result, result.double() - _EPS, 3 * _EPS * (1 + result.abs()))
+            return self._moved(result, result.double(), 3 * _EPS * (1 + result.abs()))
+        if op is aten._log_softmax_backward_data:  # its two terms may cancel
+            return self._moved(result, result.double(), 2 * _EPS * (args[0].abs() + result.abs()))
+        if op in (aten.sigmoid_backward, aten.tanh_backward):  # these read a rounded result, which may be 1
+            grad, y = (x.double() for x in args[:2])
+            lost = torch.finfo(result.dtype).eps / 2 * grad.abs() * (y.abs() == 1)
+            return self._moved(result, result.double(), 3 * _EPS * result.abs() + lost)
         if op in _FUNCTIONS:
             return self._moved(result, result.double(), 3 * _EPS * result.abs())
         return result
@@ -57,12 +63,15 @@ class Jitter:
         exact, (a, b) = func.overloadpacket(*wide, **kwargs), wide[-2:]
         terms, depth = (a.square() @ b.square()).sqrt(), a.shape[-1]
         spread = _summing(depth) * (terms + exact.abs()) + torch.finfo(result.dtype).eps / 2 * exact.abs()
+        spread = spread.where(exact != 0, 0)  # or a wrong gradient at a kink would pass for rounding
         # A tensor core cuts its sum off towards zero after every few terms.
         return self._moved(result, exact * (1 - result.is_cuda * depth / 32 * _EPS), spread)
 
     def _moved(self, result: torch.Tensor, value: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
         """Equal values move alike, as they round alike: their errors add up, and do not cancel."""
-        bits = value.float().contiguous().view(torch.int32).long() * self._multiplier
+        bits = (
+            value.where(value != 0, spread).float().contiguous().view(torch.int32).long() * self._multiplier
+        )
         uniform = ((bits ^ (bits >> 31)) * self._multiplier >> 40) / 2**23
         moved = (value + spread * uniform).to(result.dtype)
         return result.copy_(moved.where(moved.isfinite() & result.isfinite(), result))

@@ -40,6 +40,12 @@ def _dtype_of(value: Any) -> torch.dtype | None:
     return value if isinstance(value, torch.dtype) else getattr(value, "dtype", None)
 
 
+def memory_of(x: Any) -> int:
+    """The same for a tensor and its views."""
+    is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
+    return x.untyped_storage().data_ptr() if is_plain else id(x)
+
+
 class _Mode(TorchDispatchMode):
     """Sees a compiled graph when it runs, and stays out of the way while it is compiled."""
 
@@ -51,7 +57,7 @@ class _Mode(TorchDispatchMode):
 
 
 class Tape(_Mode):
-    """Notes what a run's ReLUs gave, inside fused products too, and the dtypes of its random draws.
+    """Notes what a run's ReLUs gave, inside fused products too, the dtypes of its draws, and its writes.
 
     It judges each fused node as it runs.
     """
@@ -61,12 +67,15 @@ class Tape(_Mode):
         self.jitter = jitter
         self.relus: list[torch.Tensor] = []
         self.draws: dict[tuple[Any, ...], list[torch.dtype | None]] = {}
+        self.writes: list[int] = []
         self.nodes: list[NodeCheck] = []
         self.has_fast_gelu = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_draw(func):
             self.draws[_draw_key(func)] = list(map(_dtype_of, pytree.tree_leaves((args, kwargs or {}))))
+        if isinstance(func, OpOverload) and schema(func).is_mutable and args:
+            self.writes.append(memory_of((kwargs or {}).get("out", args[0])))
         result = func(*args, **(kwargs or {}))
         if func in _RELUS:
             self.relus.append(result.clone())
@@ -102,7 +111,7 @@ def _without_labels(epilogue: Epilogue, sides: list[torch.Tensor]) -> tuple[Epil
 class Float64(_Mode):
     """Widens every op to float64, and repeats the draws of the unfused run.
 
-    Where a ReLU's input is within rounding of zero, it takes the side that the `followed` run took.
+    Where a ReLU's input is within rounding of zero, its gradient takes the side that the `followed` run took.
     With `fast_gelu`, GELU and its slope are off by the errors that the fast 16-bit forms are allowed.
     """
 
@@ -110,6 +119,8 @@ class Float64(_Mode):
         super().__init__()
         self._draws, self._unfused_relus = unfused.draws, iter(unfused.relus)
         self._followed, self._fast_gelu = followed.relus, fast_gelu
+        # By the memory of a ReLU's result: that result, so that the memory stays its own, and the mask.
+        self._masks: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         aliases = isinstance(func, OpOverload) and any(each.alias_info for each in schema(func).returns)
@@ -118,27 +129,31 @@ class Float64(_Mode):
         rest, kwargs = pytree.tree_map(_widened, (args[kept:], kwargs or {}))
         args = (*args[:kept], *rest)
         if func in _RELUS:
-            result = self._relu(args[0])
-        elif _is_draw(func):
+            mask, result = self._mask(args[0]), func(*args)
+            if mask is not None:
+                self._masks[memory_of(result), result.storage_offset()] = result, mask
+            return result
+        if func is aten.threshold_backward.default:
+            _, mask = self._masks.get((memory_of(args[1]), args[1].storage_offset()), (None, None))
+            if mask is not None and mask.shape == args[1].shape and args[2] == 0:
+                return args[0].where(mask, 0)
+        if _is_draw(func):
             result = self._draw(func, args, kwargs)
-        else:
-            result = func(*args, **kwargs)
-            return result if aliases else self._with_fast_error(func, args, pytree.tree_map(_widened, result))
-        return args[0].copy_(result) if aliases else result
+            return args[0].copy_(result) if aliases else result
+        result = func(*args, **kwargs)
+        return result if aliases else self._with_fast_error(func, args, pytree.tree_map(_widened, result))
 
-    def _relu(self, x: torch.Tensor) -> torch.Tensor:
+    def _mask(self, x: torch.Tensor) -> torch.Tensor | None:
         exact, unfused = torch.relu(x), next(self._unfused_relus, None)
         # Fusion reorders and reshapes, so the same ReLU of the other run is the one that looks most alike.
         candidates = [each.reshape(x.shape) > 0 for each in self._followed if each.numel() == x.numel()]
         if unfused is None or unfused.shape != x.shape or not candidates or not x.numel():
-            return exact
+            return None
         mask = min(candidates, key=lambda candidate: int((candidate != (x > 0)).sum()))
         finite = exact.nan_to_num(0, 0, 0)
         rounding = 2 * (unfused - exact).nan_to_num(0, 0, 0).abs().max()
         rounding += torch.finfo(unfused.dtype).eps * finite.norm() / math.sqrt(x.numel())
-        # The backward reads the mask from the result, so an open gate must be above zero.
-        taken = torch.where(mask, x.abs().clamp_min(torch.finfo(x.dtype).tiny), 0)
-        return torch.where(x.abs() <= rounding, taken, exact)
+        return mask.where(x.abs() <= rounding, exact != 0)
 
     def _draw(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         """Which numbers a generator gives depends on the dtype, so the draw is made in the unfused run's."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -66,6 +67,12 @@ class Runner:
     def twin(self, model: Callable[..., Any]) -> Runner:
         """Asks the same question of a model that has its own weights and buffers, under the same names."""
         return replace(self, model=model, _weights=None)
+
+    def scaled(self, factor: float) -> Runner:
+        """Asks the same question with this multiple of the upstream gradients."""
+        other = copy.copy(self)
+        other._upstream = {name: x * factor for name, x in self._upstream.items()}
+        return other
 
     def _random_like(self, y: torch.Tensor) -> torch.Tensor:
         return torch.randn(y.shape, generator=self._generator).to(y)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from fusepass.checking import Errors, Incomparable, Noise, Run, Tolerance, compare, noise_of
+from fusepass.testing.casts import Casts
 from fusepass.testing.jitter import Jitter
 from fusepass.testing.nodes import NodeCheck
 from fusepass.testing.reference import Float64, Tape
@@ -91,8 +92,10 @@ class _Sample:
             )
         fused = run_fused(self.fused_tape)
         self.extra = {name: value for name, value in fused.items() if name not in unfused}
-        self._exact = self._reference(self._unfused_tape)
-        self._fused_exact = self._following(self.fused_tape)
+        self._wide_model = for_float64(runner, self._unfused_tape)
+        self._exact = self._fused_exact = self._reference(runner, self._unfused_tape)
+        if runner.backward and self._unfused_tape.relus:
+            self._fused_exact = self._reference(runner, self.fused_tape)
         self.runs = {
             name: (Run(fused.get(name), self._fused_exact[name]), Run(value, self._exact[name]))
             for name, value in unfused.items()
@@ -101,11 +104,12 @@ class _Sample:
     def other_runs(self) -> Iterator[dict[str, Run]]:
         """Runs that are right, each with another error than eager's."""
         if self.fused_tape.has_fast_gelu:
-            yield _paired(self._reference(self.fused_tape, fast_gelu=True), self._fused_exact)
+            yield _paired(self._reference(self._runner, self.fused_tape, fast_gelu=True), self._fused_exact)
         for seed in range(_MOST_RUNS):
-            tape = Tape(Jitter(seed))
-            results = self._runner.run(self._runner.model, tape)
-            yield _paired(results, self._following(tape))
+            # A backward is linear, so a factor changes each of its roundings and nothing else.
+            tape, runner = Tape(Jitter(seed)), self._runner.scaled(1 - seed / 128)
+            results = runner.run(runner.model, tape)
+            yield _paired(results, self._reference(runner, tape) if runner.backward else self._exact)
 
     def check_repeatable(self) -> None:
         for name, again in self._runner.run(self._runner.model).items():
@@ -116,12 +120,17 @@ class _Sample:
                     "the model keeps some state, or has its own random generator"
                 )
 
-    def _following(self, tape: Tape) -> Results:
-        return self._reference(tape) if self._unfused_tape.relus else self._exact
+    def _reference(self, runner: Runner, followed: Tape, fast_gelu: bool = False) -> Results:
+        return runner.run(self._wide_model, Float64(self._unfused_tape, followed, fast_gelu), float64=True)
 
-    def _reference(self, followed: Tape, fast_gelu: bool = False) -> Results:
-        mode = Float64(self._unfused_tape, followed, fast_gelu)
-        return self._runner.run(self._runner.model, mode, float64=True)
+
+def for_float64(runner: Runner, unfused: Tape) -> Callable[..., Any]:
+    """The runner's model, with the same tensors sharing memory in float64 as in its own dtypes."""
+    if not unfused.writes:
+        return runner.model
+    casts = Casts(tape := Tape())
+    runner.run(casts.watching(runner.model), tape)
+    return casts.repeating(runner.model)
 
 
 def _paired(results: Results, references: Results) -> dict[str, Run]:

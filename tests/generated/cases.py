@@ -8,9 +8,10 @@ from random import Random
 import torch
 
 from fusepass.checking import NOTHING_TO_COMPARE, Incomparable
+from fusepass.testing.jitter import Jitter
 from fusepass.testing.reference import Float64, Tape
 from fusepass.testing.runs import Runner
-from fusepass.testing.sampling import judge
+from fusepass.testing.sampling import for_float64, judge
 from tests.generated import routes
 from tests.generated.data import UPSTREAM
 from tests.generated.programs import Program, write
@@ -70,6 +71,18 @@ class Question(Runner):
             self._open = {name: results[name].isnan() & (first[name] == second[name]) for name in grads}
         return self
 
+    def leave_out_flips(self):
+        """Rounding may open or shut a mask, and such a gradient then turns a number into NaN."""
+        if not self._open:
+            return False
+        tape = Tape()
+        eager = Runner.run(self, self.model, tape)
+        runs = [Runner.run(self, for_float64(self, tape), Float64(tape, Tape()), float64=True)]
+        runs += [Runner.run(self, self.model, Tape(Jitter(seed))) for seed in range(16)]
+        for name, run in itertools.product(self._open, runs):
+            self._open[name] |= run[name].isfinite() != eager[name].isfinite()
+        return True
+
     def _given(self, fill):
         finite = {name: x.where(x.isfinite(), fill(x)) for name, x in self._upstream.items()}
         return Runner.run(replace(self, _upstream=finite), self.model)
@@ -96,13 +109,7 @@ def check(case, target):
 
 def question_for(case, function, device, trains):
     model, values = case.program.taking_values(function), case.program.values(device)
-    question = Question(model, values, {}, trains, lambda y: UPSTREAM[case.upstream](y.shape).to(y)).ask()
-    if "type_as" in case.program.source:
-        # On float64 inputs that makes no copy, so a later write can leave the program without a reference.
-        tape = Tape()
-        question.run(model, tape)
-        question.run(model, Float64(tape, tape), float64=True)
-    return question
+    return Question(model, values, {}, trains, lambda y: UPSTREAM[case.upstream](y.shape).to(y)).ask()
 
 
 def check_traced(case, function, device, trains):
@@ -123,6 +130,10 @@ def check_compiled(case, question):
     except Exception as error:
         if fails_alike_in_inductor(case, question, error):
             return AS_INDUCTOR
+        # A Recorder generates no code, so a crash of PyTorch's reads there otherwise than in Inductor.
+        crashed = case.route == "recorder" and not isinstance(error, AssertionError)
+        if crashed and check_compiled(replace(case, route="backend"), question) == AS_INDUCTOR:
+            return AS_INDUCTOR
         raise
 
 
@@ -137,13 +148,17 @@ def assert_agrees(question, model):
     unfused, fused = (appearance(question, each) for each in (question.model, model))
     assert fused == unfused, f"layouts or aliases differ: {fused} for {unfused}"
     with contextlib.suppress(Incomparable):  # every result is empty
-        verdict = judge(question, model)
-        rows = {row["tensor"]: row for row in verdict.errors} | dict(enumerate(verdict.nodes))
-        # By then, each infinity and NaN was found where the unfused run has one.
-        if wrong := {
-            name: row for name, row in rows.items() if row["problem"] not in (None, NOTHING_TO_COMPARE)
-        }:
+        if (wrong := problems(question, model)) and question.leave_out_flips():
+            wrong = problems(question, model)
+        if wrong:
             raise WrongResults(wrong)
+
+
+def problems(question, model):
+    verdict = judge(question, model)
+    rows = {row["tensor"]: row for row in verdict.errors} | dict(enumerate(verdict.nodes))
+    # By then, each infinity and NaN was found where the unfused run has one.
+    return {name: row for name, row in rows.items() if row["problem"] not in (None, NOTHING_TO_COMPARE)}
 
 
 def appearance(question, model):

@@ -45,6 +45,36 @@ def test_generated_programs(route, target, count):
     assert outcomes[cases.INVALID] + outcomes[cases.AS_INDUCTOR] <= 1 + count / 6, outcomes
 
 
+# Programs of seed 1 that are right, and whose rounding one eager run does not show.
+UNLUCKY = {
+    "a tie with a saturated sigmoid": 3268,
+    "a ReLU shut by a cancelling sum": 5223,
+    "a ReLU shut by a saturated sigmoid": 6638,
+    "one smoothed class": 11928,
+    "one smoothed class, subnormal": 14279,
+    "a sum that cancels exactly": 17112,
+    "one rounded factor in a whole gradient": 6283,
+    "a few rounded factors in a whole gradient": 19674,
+    "inf at a bound": 6280,
+    "inf at a bound after a sum": 13054,
+    "inf at a bound in bf16": 18236,
+    "inf at a ReLU that underflows": 9532,
+    "inf at a ReLU after GELU's tail": 16967,
+    "the end of fp16's range": 12617,
+}
+
+
+@pytest.mark.parametrize("number", UNLUCKY.values(), ids=UNLUCKY)
+def test_no_false_alarm(number):
+    assert cases.check(cases.draw(1, number, "aten"), "aten") == cases.FUSED
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [13817, 15814])
+def test_a_detached_alias_of_an_output_crashes_inductor_alone(number):
+    assert cases.check(cases.draw(1, number, "aten"), "aten") == cases.AS_INDUCTOR
+
+
 def case_of(expression, route, *more):
     operands = (Input(shape, torch.float32, "normal", grad=True) for shape in ((9, 4), (4, 21)))
     program = Program(

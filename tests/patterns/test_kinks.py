@@ -198,3 +198,14 @@ def test_a_users_activation_is_not_taken_for_one_with_another_kink(device):
     fused = fusepass.fuse(export(model, x, w), patterns)
     assert_node_counts(fused, {FUSED: 1, "matmul+mine": 0})
     torch.testing.assert_close(*(torch.autograd.grad(f(x, w).sum(), x) for f in (fused.module(), model)))
+
+
+def test_a_relu_whose_result_underflows_is_shut_also_where_the_backward_computes_it_again(each_target):
+    def model(x, w):
+        gate = F.relu(F.silu(x @ w) * -(2.0**-20))
+        return torch.sigmoid(gate * 1024) * 1024
+
+    x, w = (torch.tensor([[each]], device=each_target).half().requires_grad_() for each in (-6, 1))
+    fused = fusepass.fuse(export(model, x, w))
+    assert_node_counts(fused, {"matmul+silu+mul+relu+mul+sigmoid+mul": 1})
+    assert [torch.autograd.grad(run(x, w), w)[0].item() for run in (fused.module(), model)] == [0, 0]

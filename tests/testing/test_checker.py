@@ -118,6 +118,41 @@ def test_an_overflow_may_differ_from_eagers_in_kind_but_not_in_place():
     assert problem(torch.inf, torch.inf, 3) == problem(7, 2, 3) == "1 values differ"
 
 
+@pytest.mark.parametrize(
+    ("exact", "eager", "fused", "is_right"),
+    [
+        (65500, 65504, torch.inf, True),
+        (65530, torch.inf, 65504, True),
+        (65500, 65504, -torch.inf, False),
+        (65500, 65504, torch.nan, False),
+        (60000, 60000, torch.inf, False),
+        (65530, torch.inf, 60000, False),
+        (0, 0, 2**-24, True),
+        (0, 0, 2**-22, False),
+    ],
+)
+def test_the_ends_of_the_range_are_judged_as_numbers(exact, eager, fused, is_right):
+    fused, eager = (Run(torch.tensor(x).half(), torch.tensor(exact).double()) for x in (fused, eager))
+    assert (compare("y", fused, eager)["problem"] is None) == is_right
+
+
+@pytest.mark.parametrize("exported", [False, True])
+@pytest.mark.parametrize("like", [torch.float32, torch.bfloat16], ids=["same tensor", "copy"])
+@pytest.mark.parametrize(
+    "cast", [torch.Tensor.type_as, lambda h, other: h.to(other.dtype), lambda h, _: h.float()]
+)
+def test_a_write_after_a_cast_reaches_the_same_tensors_in_float64(cast, like, exported):
+    def model(x, w, b, other):
+        h = layer(x, w, b)
+        result = cast(h, other)
+        h.mul_(2)
+        return result
+
+    args = *arguments(torch.float32, rows=8), torch.zeros(1, dtype=like)
+    errors = verify(export(model, *args) if exported else model, args, backward=True).errors
+    assert max(row["unfused_error"] for row in errors) < 0.01
+
+
 def test_the_benchmark_fails_with_only_noise_to_compare():
     noise = (torch.randn(8),)
     with pytest.raises(WrongResult, match="nothing can be compared"):
