@@ -128,11 +128,9 @@ def check_compiled(case, question):
     try:
         return check_fused(case, question, routes.compiled(case.route, case.program.function()))
     except Exception as error:
-        if fails_alike_in_inductor(case, question, error):
-            return AS_INDUCTOR
-        # A Recorder generates no code, so a crash of PyTorch's reads there otherwise than in Inductor.
-        crashed = case.route == "recorder" and not isinstance(error, AssertionError)
-        if crashed and check_compiled(replace(case, route="backend"), question) == AS_INDUCTOR:
+        # A Recorder generates no code, and a crash of Inductor's reads otherwise without it.
+        controls = [routes.without_code] * (case.route == "recorder") + [routes.by_inductor]
+        if any(fails_alike(case, question, error, control) for control in controls):
             return AS_INDUCTOR
         raise
 
@@ -172,10 +170,10 @@ def appearance(question, model):
     return [(layout(y), y.requires_grad) for y in outputs], aliases
 
 
-def fails_alike_in_inductor(case, question, ours):
+def fails_alike(case, question, ours, control):
     """Failing too is not enough. Inductor alone must give the very same error, or the same wrong values."""
     function = case.program.function()
-    plain = case.program.taking_values(routes.by_inductor(function))
+    plain = case.program.taking_values(control(function))
     try:
         assert_agrees(question, plain)
     except WrongResults as theirs:

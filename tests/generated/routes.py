@@ -11,6 +11,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusepass
+from fusepass._compat import _inductor
 from fusepass.engine.nodes import describe
 from fusepass.frontends.export.programs import module_of
 from fusepass.runtime import chunks, launch, target
@@ -20,7 +21,7 @@ from tests.helpers import ALWAYS, export
 from tests.metadata import wrong_metadata
 
 # Each target's kind, and its module in fusepass.targets.
-TARGETS = {"aten": "aten", "cpu": "cpu", "interpreter": "triton", "gpu": "triton"}
+TARGETS = {"aten": "aten", "cpu": "cpu", "interpreter": "triton.target", "gpu": "triton.target"}
 # With these, a loss of a few rows and classes runs in chunks, and takes its gradients ahead.
 LOWERED = {
     chunks: {
@@ -106,3 +107,13 @@ def compiled(route, function):
 def by_inductor(function):
     torch.compiler.reset()
     return torch.compile(function, options=dict(EAGER_DRAWS), dynamic=False)
+
+
+def without_code(function):
+    """Runs Inductor's forward and backward graphs as they are."""
+
+    def backend(module, inputs):
+        return _inductor.trace_only(module, inputs, lambda graph, is_backward: graph.forward, {})
+
+    torch.compiler.reset()
+    return torch.compile(function, backend=backend, dynamic=False)

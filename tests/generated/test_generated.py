@@ -71,7 +71,7 @@ def test_no_false_alarm(number):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [13817, 15814])
-def test_a_detached_alias_of_an_output_crashes_inductor_alone(number):
+def test_a_detached_alias_of_an_output_crashes_inductors_own_backward_graph(number):
     assert cases.check(cases.draw(1, number, "aten"), "aten") == cases.AS_INDUCTOR
 
 

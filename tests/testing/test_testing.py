@@ -12,7 +12,6 @@ import fusepass
 from fusepass.epilogue import primitives
 from fusepass.epilogue.kinds import SideKind
 from fusepass.epilogue.text import to_text
-from fusepass.ops import autograd
 from fusepass.testing import Recorder, assert_node_counts, count_nodes, verify
 from tests.helpers import FUSED, export, mlp, randn
 
@@ -86,9 +85,7 @@ def test_verify_tells_the_two_gelus_apart(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_verify_rejects_a_zeroed_gradient_however_small(dtype, monkeypatch):
-    monkeypatch.setattr(
-        autograd, "side_gradient", lambda grad, kind, shape: torch.zeros_like(grad).reshape(shape)
-    )
+    monkeypatch.setattr(SideKind, "gradient", lambda kind, grad, shape: torch.zeros_like(grad).reshape(shape))
     args = randn((64, 16), (16, 16), (16,), dtype=dtype)
     with pytest.raises(AssertionError, match=r"differ: grad of args\[2\]\n"):
         verify(export(lambda *args: F.gelu(F.linear(*args)).mean() / 100, *args), backward=True)
