@@ -37,6 +37,7 @@ class Match:
 @dataclass(frozen=True)
 class Refusal:
     reason: str
+    is_miss: bool = True  # False where no fusion could gain anything
 
 
 class Blocked(Exception):

@@ -9,17 +9,21 @@ from fusepass.engine.many_inputs import in_groups
 from fusepass.engine.pattern import Context, Match, Pattern, Refusal
 from fusepass.engine.rewrite import apply, why_unsafe
 
+# On a fused node: why an earlier pattern, which would have fused more, did not.
+WHY_NOT_MORE = "fusepass_why_not_more"
+
 
 class Outcome(NamedTuple):
     fused: str | None  # the label of what replaced the node
     reason: str | None
     nodes: Collection[Node] = ()  # those whose work the replacement does
+    is_miss: bool = True  # as in a `Refusal`
 
 
 def run_patterns(
     graph: Graph, patterns: Sequence[Pattern], *, compiled: bool = False, only_faster: bool = False
 ) -> dict[Node, Outcome]:
-    """Each pattern sees the whole graph before the next one does, so it chooses first."""
+    """Each pattern sees the whole graph before the next one does, so it chooses first, and its reason stays."""
     with in_groups(graph):
         return _run(Context(graph, patterns, compiled, only_faster))
 
@@ -37,11 +41,16 @@ def _run(context: Context) -> dict[Node, Outcome]:
                     answer.why_slower() if context.only_faster else None
                 )
                 if reason is None:
-                    apply(node, answer, context)
-                    earlier = outcomes[node].reason if answer.is_bare and node in outcomes else None
-                    outcomes[node] = Outcome(answer.label, earlier, answer.nodes)
+                    outcomes[node] = _applied(node, answer, outcomes.get(node, Outcome(None, None)), context)
                 elif not answer.is_bare:
-                    outcomes[node] = Outcome(None, reason)
+                    outcomes.setdefault(node, Outcome(None, reason))
             elif isinstance(answer, Refusal):
-                outcomes.setdefault(node, Outcome(None, answer.reason))
+                outcomes.setdefault(node, Outcome(None, answer.reason, is_miss=answer.is_miss))
     return outcomes
+
+
+def _applied(node: Node, match: Match, earlier: Outcome, context: Context) -> Outcome:
+    if earlier.reason and not match.is_bare:
+        node.meta[WHY_NOT_MORE] = earlier.reason  # the replacement inherits it, for a later run's report
+    apply(node, match, context)
+    return Outcome(match.label, earlier.reason if match.is_bare else None, match.nodes, earlier.is_miss)

@@ -62,7 +62,7 @@ def _fuse(
     own_rows = [node for node, each in outcomes.items() if products.keys().isdisjoint(each.nodes)]
     for node in sorted({*products, *own_rows}):
         row = new_row(node, name, products.get(node, []))
-        row["fused"], row["reason"], region = outcomes.get(node) or _untouched(node)
+        row["fused"], row["reason"], region, *_ = outcomes.get(node) or _untouched(node)
         found.append(Product(node.name, [each.name for each in region], row))
         if PARTNER in node.meta:
             found.append(Product(node.name, [], with_origin(row, node.meta[PARTNER])))

@@ -63,11 +63,13 @@ def _match(
     fit: Callable[[Region, list[Node]], Fit | None],
     replace: type[Replacement] = Replacement,
 ) -> Match | Refusal | None:
+    # This comes first, because Inductor may since have rewritten the softmax into a form that is not found.
+    # A product of the backward inherits the mark.
+    if (reason := node.meta.get("custom", {}).get(LEFT_WHOLE)) and "fwd_source_fn_stack" not in node.meta:
+        return Refusal(reason)
     normalisers = context.analysis(_normalisers).get(node)
     if not normalisers:
         return None
-    if reason := node.meta.get("custom", {}).get(LEFT_WHOLE):
-        return Refusal(reason)
     product = read_product(node, context)
     if isinstance(product, Refusal):
         return product

@@ -84,7 +84,7 @@ def _fuse(head: Head, patterns: Sequence[Pattern], only_faster: bool) -> None:
     graph = lower(head)
     root = next(filter(is_product, graph.nodes))
     outcome = run_patterns(graph, patterns, only_faster=only_faster).get(root)
-    if outcome and outcome.reason:
+    if outcome and outcome.reason and outcome.is_miss:
         raise LeftWhole(outcome.reason)
     # Any other fusion is better made later, with the whole graph in view.
     nodes = [node for node in graph.nodes if is_fused(node) or node.target is LOSS]
