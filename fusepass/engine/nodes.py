@@ -67,9 +67,13 @@ def is_tensor(node: object) -> bool:
 
 def why_not_dense(node: Node) -> str | None:
     """What keeps a kernel from reading this node's value as plain strided memory."""
-    tensor = node.meta.get("val")
+    problem = _how_it_differs(node.meta.get("val"))
+    return problem and f"{problem}, and fused kernels read only plain dense tensors"
+
+
+def _how_it_differs(tensor: object) -> str | None:
     if not isinstance(tensor, torch.Tensor):
-        return "has no dense tensor metadata (it may be sparse)"
+        return "has no recorded shape (it may be sparse)"
     if tensor.is_nested:
         return "is a nested tensor"
     if tensor.layout != torch.strided:
@@ -80,7 +84,7 @@ def why_not_dense(node: Node) -> str | None:
 
 
 def is_dense(node: object) -> bool:
-    return isinstance(node, Node) and why_not_dense(node) is None
+    return isinstance(node, Node) and _how_it_differs(node.meta.get("val")) is None
 
 
 def shape(node: Node) -> tuple[Any, ...]:

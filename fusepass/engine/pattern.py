@@ -16,6 +16,8 @@ T = TypeVar("T")
 # How many nodes one search may visit. With this bound the pass is linear in the size of the graph.
 SEARCH_LIMIT = 256
 
+FROM_THE_PRODUCT = "is itself computed from the product, as in a norm, so the result has to be written anyway"
+
 
 class Emit(Protocol):
     def __call__(self, target: Callable[..., Any], *args: Any, val: Any, kwargs: Any = None) -> Node:
@@ -117,11 +119,11 @@ class Context:
             return None
         waiting = users_up_to([node], needed)
         if needed in waiting:
-            return "is itself computed from the product, as in a norm or a softmax"
+            return FROM_THE_PRODUCT
         if len(waiting) > SEARCH_LIMIT:
-            return "is computed too long after the product"
+            return "is computed long after the product; compute it before the product"
         if not all(is_movable(each) or reads_metadata_only(each) for each in waiting):
-            return "is computed after a random or ordered op that reads the product"
+            return "is computed after a random or in-place op on the result; compute it before the product"
         return None
 
 

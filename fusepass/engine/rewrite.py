@@ -33,33 +33,41 @@ def why_unsafe(root: Node, match: Match, context: Context) -> str | None:
     anchor = _anchor(root, match)
     for node in (*match.nodes, anchor):
         if barrier := context.barrier_between(root, node):
-            return f"{describe(barrier)} may change a tensor in the middle of the match"
+            return in_the_way(barrier)
     for node in match.nodes:
         if not is_movable(node):
-            return f"{describe(node)} is random or has a side effect"
+            return f"{describe(node)} is random or has a side effect, so it cannot be replaced"
     for node in match.nodes:
         if node.meta.get(BOUNDARY) and (
             node not in match.outputs or not node.users.keys().isdisjoint(match.nodes)
         ):
-            return "the match crosses the edge of a module whose call signature export was asked to preserve"
+            return "the ops cross the edge of a module in preserve_module_call_signature; remove it there"
     gone = _replaced(match)
     for node in set(match.nodes) - gone:
         if is_private_write(node) and node.args[0] in match.inputs:
-            return f"{describe(node)} would write to an input of the match"
+            return (
+                f"{describe(node)} writes in place to a tensor that the fused op reads; write it out of place"
+            )
     for node in match.costly:
         if node not in gone:
             return (
-                f"the result of {describe(node)} is also used outside the match, and would be computed twice"
+                f"the result of {describe(node)} is also used outside the ops that would fuse, "
+                "so fusing would compute it twice"
             )
     early = _early_users(match, anchor)
     if len(early) > SEARCH_LIMIT or not early.isdisjoint(match.inputs):
-        return "an input of the match is computed from one of its results"
+        return "the fused op would need a tensor that is computed from one of its results"
     for node in early - gone:
         if not is_movable(node) and not reads_metadata_only(node):
             return (
-                f"{describe(node)} reads a result before all inputs of the match exist, and cannot be moved"
+                f"{describe(node)} cannot be moved, and reads a result before all inputs of the fused op "
+                "exist; compute those inputs first"
             )
     return None
+
+
+def in_the_way(barrier: Node) -> str:
+    return f"{describe(barrier)} may change a tensor between the ops that would fuse; move it out of there"
 
 
 def _replaced(match: Match) -> set[Node]:

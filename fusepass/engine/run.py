@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
 def run_patterns(
     graph: Graph, patterns: Sequence[Pattern], *, compiled: bool = False, only_faster: bool = False
 ) -> dict[Node, Outcome]:
-    """Each pattern sees the whole graph before the next one does, so it chooses first, and its reason stays."""
+    """Each pattern sees the whole graph before the next one does: it chooses first, and its reason stays."""
     with in_groups(graph):
         return _run(Context(graph, patterns, compiled, only_faster))
 

@@ -78,7 +78,9 @@ def fused_label(node: Node) -> str | None:
 def _untouched(node: Node) -> Outcome:
     if name := fused_label(node):
         return Outcome(name, None)
-    return Outcome(None, "no pattern in the set applies to it" if node.users else "nothing reads its result")
+    if not node.users:
+        return Outcome(None, "nothing reads its result", is_miss=False)
+    return Outcome(None, "none of the patterns that you passed applies to it; add fusepass.DEFAULT_PATTERNS")
 
 
 def fuse_module(

@@ -125,7 +125,7 @@ def trace(function: Spelling, variables: tuple[Expr, ...] = (INPUT,), decomposit
     if leaf(output.args[0]) not in values:
         culprit = next(node for node in nodes if leaf(node) not in values and not _is_incidental(node))
         what = "a tensor that it holds or makes" if culprit.op == "get_attr" else describe(culprit)
-        raise NotPointwise(f"an epilogue cannot compute {what}")
+        raise NotPointwise(f"fused kernels cannot compute {what}")
     return values[leaf(output.args[0])]
 
 

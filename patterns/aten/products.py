@@ -70,17 +70,26 @@ _READERS: dict[str, Callable[..., Product | None]] = {
     "aten.einsum.default": _einsum,
 }
 
-_OPAQUE = "it is inside one opaque PyTorch kernel; torch.backends.mha.set_fastpath_enabled(False) opens it"
+_OPAQUE = (
+    "it is inside one PyTorch kernel for the whole layer; call torch.backends.mha.set_fastpath_enabled(False)"
+)
+USE_FLOATS = "fused kernels take float16, bfloat16 or float32"
+_VECTOR = "it is a product with a vector, whose result is too small to gain from fusing"
+_DECOMPOSE = "call run_decompositions() on the exported program"
 _UNREAD = {
-    **dict.fromkeys(("mv", "addmv", "dot"), "a product with a vector has no tiles to finish"),
-    **dict.fromkeys(("_sparse_mm", "_sparse_addmm", "hspmm", "sspaddmm"), "an operand is sparse"),
-    **dict.fromkeys(("_int_mm", "_scaled_mm"), "it is a quantised product"),
+    **dict.fromkeys(("mv", "addmv", "dot"), _VECTOR),
+    **dict.fromkeys(
+        ("_sparse_mm", "_sparse_addmm", "hspmm", "sspaddmm"),
+        "an operand is sparse, and fused kernels read only plain dense tensors",
+    ),
+    **dict.fromkeys(("_int_mm", "_scaled_mm"), "it is a quantised product, for which fusepass has no kernel"),
     **dict.fromkeys(("_transformer_encoder_layer_fwd", "_native_multi_head_attention"), _OPAQUE),
-    **dict.fromkeys(("einsum", "tensordot", "addbmm"), "it is no plain product until run_decompositions()"),
-    **dict.fromkeys(("addmm_", "baddbmm_"), "it writes in place; run_decompositions({}) makes it functional"),
-    "_grouped_mm": "its groups have sizes that only the data knows",
-    "_addmm_activation": "cuBLASLt already finishes it",
+    **dict.fromkeys(("einsum", "tensordot", "addbmm"), f"it is not yet a plain matrix product; {_DECOMPOSE}"),
+    **dict.fromkeys(("addmm_", "baddbmm_"), f"it writes its result in place; {_DECOMPOSE}"),
+    "_grouped_mm": "it is a grouped product, for which fusepass has no kernel",
+    "_addmm_activation": "PyTorch already runs it in one call with its activation",
 }
+_NOTHING_TO_GAIN = {_VECTOR, _UNREAD["_addmm_activation"]}
 _PRODUCTS = {name.rpartition(".")[0] for name in _READERS} | {f"aten.{name}" for name in _UNREAD}
 
 
@@ -105,22 +114,30 @@ def _as_written(node: Node) -> Product | None:
 def read_product(node: Node, context: Context) -> Product | Refusal:
     product = _as_written(node)
     if product is None:
-        unknown = f"{overload_name(node)} is not a form of product that fusepass reads"
-        return Refusal(_UNREAD.get(op_name(node).removeprefix("aten."), unknown))
+        unknown = (
+            f"fusepass does not read {overload_name(node)}; call the product without `out` or `out_dtype`"
+        )
+        return _refusal(_UNREAD.get(op_name(node).removeprefix("aten."), unknown))
     if product.bias and product.beta == 0 and (context.compiled or _is_blank(product.bias)):
         product = dataclasses.replace(product, bias=None)  # nothing reads it, and no gradient is owed to it
     if reason := _why_no_kernel(node, product) or _why_invalid(product):
-        return Refusal(reason)
+        return _refusal(reason)
     product = _with_one_matrix(product, node, context) or dataclasses.replace(product, batched=True)
     rows = shape(product.a)[:-1]
     if product.batched:
         batch = shape(product.weight)[:-2]
         if not rows or (rows[:-1] != batch and len(rows) > 1):
-            return Refusal("the operands' batches are broadcast against each other")
+            return Refusal(
+                "the operands' batches are broadcast against each other; expand both to the same batch first"
+            )
         rows = (*batch, rows[-1])
     if without_leading_ones(shape(node)[:-1]) != without_leading_ones(rows):
-        return Refusal("the result has more rows than the left operand, which is broadcast")
+        return Refusal("the left operand is broadcast to more rows than it has; expand it first")
     return product
+
+
+def _refusal(reason: str) -> Refusal:
+    return Refusal(reason, is_miss=reason not in _NOTHING_TO_GAIN)
 
 
 def _is_blank(node: Node) -> bool:
@@ -135,30 +152,32 @@ def _why_no_kernel(node: Node, product: Product) -> str | None:
         if problem := why_not_dense(part):
             return f"the {role} {problem}"
         if val(part).dtype not in FLOATS:
-            return (
-                f"the {role} is {short_dtype(val(part).dtype)}; kernels serve float16, bfloat16 and float32"
-            )
+            return f"the {role} is {short_dtype(val(part).dtype)}; {USE_FLOATS}"
     if val(product.weight).dim() < 2:
-        return _UNREAD["mv"]
+        return _VECTOR
     if not all(isinstance(scale, int | float) for scale in (product.alpha, product.beta)):
-        return "alpha or beta is not a constant"
+        return "its alpha or beta is not a constant; pass a number, or multiply afterwards"
     if product.alpha == 0:
-        return "alpha is 0, so the product is not computed"
+        return "its alpha is 0, so the product is not computed"
     if shape(node)[-1] == 0:
-        return "the result has no columns"
-    return None if is_contiguous(node) else "the result is not contiguous"
+        return "its result has no columns, so there is nothing to compute"
+    if not is_contiguous(node):
+        return "its result is not contiguous, and a fused kernel writes only contiguous ones"
+    return None
 
 
 def _why_invalid(product: Product) -> str | None:
     """Tracing lets some things through that eager rejects, or that only einsum would broadcast."""
     depth, columns = shape(product.weight)[-2:][:: -1 if product.transposed else 1]
     if (depth == 1) != (shape(product.a)[-1] == 1):
-        return "the summed dimension is broadcast"
+        return "the summed dimension is broadcast; expand the operand in which it has size 1"
     if product.bias is None:
         return None
     if val(product.bias).dtype not in (val(product.a).dtype, val(product.weight).dtype):
-        return "the bias has another dtype than the operands"
-    return None if (shape(product.bias) or (1,))[-1] in (1, columns) else "the bias is wider than the product"
+        return "the bias has another dtype than the operands; cast it to theirs"
+    if (shape(product.bias) or (1,))[-1] not in (1, columns):
+        return "the bias has more columns than the product; add it in a step of its own"
+    return None
 
 
 def _with_one_matrix(product: Product, node: Node, context: Context) -> Product | None:

@@ -19,13 +19,14 @@ from fusepass.engine.nodes import (
     without_leading_ones,
 )
 from fusepass.engine.pattern import Blocked, Context
+from fusepass.engine.rewrite import in_the_way
 from fusepass.epilogue.dtypes import FLOATS
 from fusepass.epilogue.expr import ACC, ACC2, ACCS, Expr, call, inputs, inputs_of, leaf, substitute
 from fusepass.epilogue.kinds import TILE
 from fusepass.epilogue.primitives import CAST_TO, is_gradient
 from fusepass.patterns.aten.halves import half_taken, joined_halves, splits_in_two
 from fusepass.patterns.aten.pointwise import is_widening, nodes_read
-from fusepass.patterns.aten.products import Product
+from fusepass.patterns.aten.products import USE_FLOATS, Product
 from fusepass.patterns.aten.views import is_view, same_order
 from fusepass.patterns.region.sides import Sides, side_kind
 from fusepass.patterns.region.steps import Step, steps_of
@@ -33,7 +34,9 @@ from fusepass.patterns.region.steps import Step, steps_of
 MAX_MEMBERS = 64
 # More would not fit a kernel's registers.
 MAX_TILES_READ = 4
-TOO_MANY_READ = "the epilogue would read too many tensors"
+TOO_MANY_READ = (
+    "the ops after it read more tensors than one kernel can; combine some of them before the product"
+)
 
 # Whether a member is worth keeping follows from its role; see `selection`.
 Role = Literal["product", "view", "widening", "narrowing", "step", "activation", "gate", "colsum"]
@@ -72,7 +75,7 @@ class Region:
             return values
         kind = side_kind(product.bias, node)
         if kind is None:
-            raise Blocked("the bias is broadcast over only part of the rows")
+            raise Blocked("the bias repeats along only some dimensions; expand it to the result's shape")
         bias = self.sides.add(product.bias, kind)
         if product.beta == 0:  # a NaN in it must not spread, and yet it has a gradient of zeros
             bias = call("where", call("lt", bias, -math.inf), bias, 0)
@@ -108,21 +111,28 @@ class Region:
                 self._note_foreign(node)
             return None
         if barrier := self.context.barrier_between(self.root, node):
-            raise Blocked(f"{describe(barrier)} may change a tensor between the product and {describe(node)}")
+            raise Blocked(in_the_way(barrier))
         if member.role == "view":
             return member
         if not is_contiguous(node):
-            raise Blocked(f"the result of {describe(node)} is not contiguous")
+            raise Blocked(
+                f"the result of {describe(node)} is not contiguous; make its other inputs contiguous"
+            )
         if not all(map(self._has_rows, member.parents)):
-            raise Blocked(f"the columns are regrouped before {describe(node)} reads them")
+            raise Blocked(_regrouped(describe(node)))
         return member
 
     def _note_foreign(self, node: Node) -> None:
         self.foreign_readers.append(node)
         if is_view(node) and self._leads_to_step(node):
-            raise Blocked(f"{describe(node)} rearranges or detaches the result before its pointwise steps")
+            does = "detaches" if describe(node) == "aten.detach" else "rearranges"
+            raise Blocked(
+                f"{describe(node)} {does} the result before the activation or arithmetic; apply those first"
+            )
         if self.context.barrier[node] is node and describe(node).endswith("_"):
-            raise Blocked(f"{describe(node)} writes in place to a tensor that is also seen elsewhere")
+            raise Blocked(
+                f"{describe(node)} writes in place to a tensor that others also read; write it out of place"
+            )
 
     def _leads_to_step(self, view: Node) -> bool:
         return any(
@@ -173,9 +183,11 @@ class Region:
         if not any(map(self._has, nodes_read(step.expr.args[0]) if is_gradient(step.expr) else parents)):
             return None
         if step.activation and step.activation not in self.steps.enabled:
-            raise Blocked(f"{name} is not in the pattern set")
+            raise Blocked(f"{name} is not among the patterns that you passed; add it")
         if any(without_leading_ones(shape(each)) != without_leading_ones(shape(node)) for each in parents):
-            raise Blocked(f"{name} broadcasts the product to a larger shape")
+            raise Blocked(
+                f"{name} broadcasts the product to a larger shape, which a fused kernel cannot write"
+            )
         count, absorbed = len(self.members[parents[0]].values), set(step.absorbed)
         read = {
             each: self.members[each.value].values
@@ -184,7 +196,7 @@ class Region:
             for each in inputs_of(step.expr)
         }
         if any(len(parts) != count for parts in read.values()):
-            raise Blocked(f"the columns are regrouped before {name} reads them")
+            raise Blocked(_regrouped(name))
         values = tuple(
             self._typed(substitute(step.expr, {each: parts[half] for each, parts in read.items()}), node)
             for half in range(count)
@@ -205,11 +217,17 @@ class Region:
 
     def _typed(self, value: Expr, node: Node) -> Expr:
         if val(node).dtype not in (*FLOATS, torch.bool):
-            raise Blocked(f"{describe(node)} gives {short_dtype(val(node).dtype)}")
+            raise Blocked(f"{describe(node)} gives {short_dtype(val(node).dtype)}; {USE_FLOATS}")
         typed = self.sides.typed(value, node)
         if typed is None:
-            raise Blocked(f"{describe(node)} does arithmetic on bool")
+            raise Blocked(
+                f"{describe(node)} does arithmetic on bool tensors; use a logical op, or cast them to a float"
+            )
         return typed
+
+
+def _regrouped(name: str) -> str:
+    return f"the result's last dimension is reshaped or split before {name}; apply {name} first"
 
 
 def _role(node: Node, step: Step, parent: Node, value: Expr) -> Role:

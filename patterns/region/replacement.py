@@ -123,18 +123,18 @@ class Replacement:
     def why_unfit(self) -> str | None:
         epilogue = self.epilogue
         if not epilogue.outputs:
-            return "nothing reads the result"
+            return "nothing reads its result"
         limit = MAX_OUTPUTS if epilogue.reduces_rows else _MAX_OUTPUTS
         if len(epilogue.outputs) > limit:
-            return f"the epilogue would write more than {limit} results"
+            return f"the ops after it have more than {limit} results, which is too many for one kernel"
         if epilogue.joined and self._ending.outputs:
-            return "a head cannot also write a result in two halves"
+            return "its result is both split in two and given to a softmax or a loss, which no kernel does"
         if len(epilogue.steps) > _MAX_STEPS:
-            return f"the epilogue would take more than {_MAX_STEPS} steps"
+            return f"more than {_MAX_STEPS} ops follow it, which is too many for one kernel"
         if len(epilogue.sides) > MAX_SIDES or epilogue.sides.count(TILE) > MAX_TILES_READ:
             return TOO_MANY_READ
         if not all(map(self._sizes.can_view, self._shapes())):
-            return "the dynamic shape of the result is known only from the product itself"
+            return "its result has a dynamic size that only the product gives; take that size from an input"
         return None
 
     def _shapes(self) -> list[Sequence[Any]]:

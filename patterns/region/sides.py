@@ -100,12 +100,13 @@ class Sides:
         kind = side_kind(node, reader)
         if kind is None:
             raise Blocked(
-                f"{name} broadcasts {list(shape(node))} over only part of the rows {list(shape(reader))}"
+                f"{name} repeats a {list(shape(node))} tensor along only some dimensions of "
+                f"{list(shape(reader))}; expand it to that shape first"
             )
         value, pulled = self._pull(node, kind, _MAX_PULLED)
         for each in inputs_of(value):
             if problem := self._why_unreadable(each.value) or self.why_late(each.value):
-                raise Blocked(f"an input of {name} {problem}")
+                raise Blocked(f"{name} reads a tensor that {problem}")
         absorbed |= pulled
         return value
 
@@ -113,9 +114,9 @@ class Sides:
         if problem := why_not_dense(node):
             return problem
         if val(node).dtype not in (*FLOATS, torch.bool):
-            return f"is {short_dtype(val(node).dtype)}"
+            return f"is {short_dtype(val(node).dtype)}; cast it to the product's dtype first"
         if val(node).device != val(self._root).device:
-            return f"is on {val(node).device}, not with the product"
+            return f"is on {val(node).device}; move it to the product's device"
         return None
 
     def _pull(self, node: Node, kind: SideKind, budget: int) -> tuple[Expr, set[Node]]:

@@ -11,7 +11,16 @@ import torch
 from torch.fx import Node
 
 from fusepass.engine.nodes import describe
-from fusepass.engine.pattern import Blocked, Context, Match, Pattern, Refusal, Turn
+from fusepass.engine.pattern import (
+    FROM_THE_PRODUCT,
+    Blocked,
+    Context,
+    Match,
+    Pattern,
+    Refusal,
+    Turn,
+    users_up_to,
+)
 from fusepass.ops.gemm import is_fused
 from fusepass.patterns.activations.spellings import SPELLINGS, Activation
 from fusepass.patterns.aten.products import is_product, products_of, read_product
@@ -48,7 +57,10 @@ def _match(node: Node, context: Context, *, with_activation: bool) -> Match | Re
         return _largest_fit(region)
     if with_activation and ARITHMETIC not in context.patterns:
         return Refusal(
-            next(iter(region.stops), "no activation follows, and arithmetic is not in the pattern set")
+            next(
+                iter(region.stops),
+                "no activation follows, and arithmetic is not among the patterns that you passed; add it",
+            )
         )
     return None
 
@@ -63,21 +75,27 @@ def _largest_fit(region: Region) -> Match | Refusal:
         if reason is None:
             match = replacement.match()
             if match.label in ("matmul", "matmul+bias"):
-                return Refusal("only a bias and casts follow it, which PyTorch's product already does")
+                return Refusal("only a bias and casts follow it, so fusing would save nothing", is_miss=False)
             return match
-    return Refusal(reason or _why_nothing(region))
+    return Refusal(reason) if reason else _why_nothing(region)
 
 
-def _why_nothing(region: Region) -> str:
+def _why_nothing(region: Region) -> Refusal:
     if region.stops:
-        return region.stops[0]
-    for node in region.foreign_readers:
-        if _is_pointwise(node):
-            return f"an epilogue cannot compute {describe(node)}, or not with these arguments"
+        return Refusal(region.stops[0], is_miss=not region.stops[0].endswith(FROM_THE_PRODUCT))
+    for node in filter(_is_pointwise, region.foreign_readers):
+        # One that has to wait for another reader, such as a sum, is not what stands in the way.
+        if node not in users_up_to([each for each in region.foreign_readers if each < node], node):
+            return Refusal(
+                f"fused kernels cannot compute {describe(node)} as it is called here; "
+                "write it with simpler ops, such as exp, tanh and where"
+            )
     readers = ", ".join(sorted({_reader(node) for node in region.foreign_readers})[:3]) or "other ops"
     if region.has("step") or region.has("colsum"):
-        return f"the steps after it feed {readers} and fuse better with that"
-    return f"no activation or arithmetic follows; it goes to {readers}"
+        return Refusal(
+            f"the arithmetic after it goes to {readers}, whose kernel can do it for free", is_miss=False
+        )
+    return Refusal(f"no activation or arithmetic follows; it goes to {readers}", is_miss=False)
 
 
 def _is_pointwise(node: Node) -> bool:

@@ -97,7 +97,7 @@ class _Fusion:
             try:
                 reason = guard(**{name: by_name[name] for name in inspect.signature(guard).parameters})
             except GuardOnDataDependentSymNode:
-                return "a guard depends on a dynamic size"
+                return "a guard depends on a dynamic size; have it test only sizes that are static"
             except Exception as error:
                 shapes = {name: list(x.shape) for name, x in by_name.items()}
                 raise PatternError(f"a guard of {self.name} failed on {shapes}: {error!r}") from error
@@ -116,7 +116,9 @@ class _Fusion:
             )
         result: Any = traced.output_node().args[0]
         if _layout(result) != _layout(root):
-            return Refusal(f"{self.name}: the replacement gives another shape, dtype or layout here")
+            return Refusal(
+                f"{self.name}: the replacement gives another shape, dtype or layout than the match"
+            )
 
         def build(emit: Emit) -> list[Node]:
             made = emit_graph(traced, inputs, emit)

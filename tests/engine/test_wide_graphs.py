@@ -61,4 +61,5 @@ def test_a_sum_of_more_tiles_than_an_epilogue_reads():
         return sum(tiles, x @ w)
 
     assert_node_counts(fusepass.fuse(export(model, *randn(*[(4, 4)] * 6))), {FUSED: 1, "aten.add": 0})
-    assert reasons(model, *randn(*[(4, 4)] * 7)) == ["the epilogue would read too many tensors"]
+    (reason,) = reasons(model, *randn(*[(4, 4)] * 7))
+    assert "read more tensors than one kernel can" in reason

@@ -243,7 +243,7 @@ LEFT_WHOLE = {
     "mask overwritten afterwards": (mask_overwritten_afterwards, "zero_ may later change"),
     "own backward": (lambda x, w, y: F.cross_entropy(Reversed.apply(F.linear(x, w)), y), None),
     "detached": (lambda x, w, y: F.cross_entropy(F.linear(x, w).detach(), y) + x.sum(), "aten.detach"),
-    "dropout": (lambda x, w, y: F.cross_entropy(F.dropout(F.linear(x, w)), y), "goes to aten.native_dropout"),
+    "dropout": (lambda x, w, y: F.cross_entropy(F.dropout(F.linear(x, w)), y), "aten.dropout is random"),
     "weight overwritten": (weight_overwritten, "zero_ may change a tensor or a mode"),
     "no_grad": (without_gradients_in_between, "may change a tensor or a mode"),
 }

@@ -74,7 +74,7 @@ def test_attention_is_left_alone():
     ("model", "shapes", "reason"),
     [
         (lambda x, w: (x @ w).relu(), [(2, 1, 5, 8), (3, 8, 4)], "batches are broadcast against each other"),
-        (lambda x, w: torch.einsum("km,kn->mn", x, w).relu(), [(8, 5), (8, 4)], "until run_decompositions()"),
+        (lambda x, w: torch.einsum("km,kn->mn", x, w).relu(), [(8, 5), (8, 4)], "call run_decompositions()"),
         (
             lambda x, w: torch.einsum("mk,kn->mn", x, w).relu(),
             [(5, 8), (1, 4)],

@@ -76,7 +76,7 @@ WEIGHT = torch.ones(5)
     [
         (lambda x: x, None, "'<lambda>' cannot name a pattern: pass name="),
         (F.gelu, None, "labels already use 'gelu'"),
-        (lambda x: x.softmax(-1), "mine", "an epilogue cannot compute aten._softmax"),
+        (lambda x: x.softmax(-1), "mine", "fused kernels cannot compute aten._softmax"),
         (lambda x: x * WEIGHT, "mine", "a tensor that it holds"),
         (lambda x: x if x.sum() > 0 else -x, "mine", "not a pointwise function of one tensor"),
         (lambda x, y: x * y, "mine", "not a pointwise function of one tensor"),
@@ -176,7 +176,7 @@ def test_a_guard_cannot_fix_a_dynamic_size():
     )
     assert (
         fusepass.explain(program, patterns=[pattern])[0]["reason"]
-        == "rms_norm: a guard depends on a dynamic size"
+        == "rms_norm: a guard depends on a dynamic size; have it test only sizes that are static"
     )
 
 

@@ -141,21 +141,29 @@ REFUSALS = {
         "no activation or arithmetic follows; it goes to aten.cumsum",
     ),
     "returned": (lambda x, w, b: x @ w, "it goes to the graph's output"),
-    "norm": (lambda x, w, b: F.layer_norm(x @ w + x, (8,)), "the steps after it feed aten.layer_norm"),
-    "transposed": (lambda x, w, b: (x @ w).mT.relu(), "aten.mT rearranges or detaches the result"),
+    "norm": (
+        lambda x, w, b: F.layer_norm(x @ w + x, (8,)),
+        "the arithmetic after it goes to aten.layer_norm",
+    ),
+    "transposed": (lambda x, w, b: (x @ w).mT.relu(), "aten.mT rearranges the result"),
+    "detached": (lambda x, w, b: (x @ w).detach().relu(), "aten.detach detaches the result"),
     "vector": (lambda x, w, b: (x @ b).relu(), "a product with a vector"),
     "own maximum": (
         lambda x, w, b: (h := x @ w) - h.amax(),
-        "an input of aten.sub is itself computed from the product",
+        "aten.sub reads a tensor that is itself computed from the product",
     ),
     "part of the rows": (
         lambda x, w, b: (x @ w + x[0]).relu(),
-        "broadcasts [3, 8] over only part of the rows",
+        "repeats a [3, 8] tensor along only some dimensions of [2, 3, 8]",
     ),
     "grows": (lambda x, w, b: (x[0] @ w + x).relu(), "aten.add broadcasts the product to a larger shape"),
-    "integer side": (lambda x, w, b: (x @ w * b.long()).relu(), "an input of aten.mul is int64"),
+    "integer side": (lambda x, w, b: (x @ w * b.long()).relu(), "aten.mul reads a tensor that is int64"),
     "float64": (lambda x, w, b: (x.double() @ w.double()).relu(), "the left operand is float64"),
-    "no such step": (lambda x, w, b: torch.lgamma(x @ w), "an epilogue cannot compute aten.lgamma"),
+    "no such step": (lambda x, w, b: torch.lgamma(x @ w), "fused kernels cannot compute aten.lgamma"),
+    "no such step, after a sum": (
+        lambda x, w, b: torch.atan2(h := x @ w * 2, h.sum()),
+        "goes to aten.atan2, aten.sum",
+    ),
     "alpha 0": (lambda x, w, b: torch.addmm(b, x[0], w, alpha=0).relu(), "alpha is 0"),
 }
 
@@ -171,11 +179,24 @@ def test_refusals(name):
 
 
 @pytest.mark.parametrize(
+    ("model", "shapes"),
+    [
+        (lambda x, w, y: (x @ w + y.expand(2, 3, 8)).relu(), [(2, 3, 8), (8, 8), (3, 8)]),
+        (lambda x, w: (x.expand(2, 3, 5, 8) @ w.expand(2, 3, 8, 4)).relu(), [(2, 1, 5, 8), (3, 8, 4)]),
+        (lambda x, w, b: (x @ w * b.long().float()).relu(), [(3, 8), (8, 8), (8,)]),
+        (lambda x, w: (x @ w).relu().mT, [(3, 8), (8, 8)]),
+    ],
+)
+def test_the_advice_of_a_refusal_works(model, shapes):
+    assert reasons(model, *randn(*shapes)) == [None]
+
+
+@pytest.mark.parametrize(
     ("names", "reason"),
     [
-        ([], "no pattern in the set applies to it"),
-        (["relu", "arithmetic"], "gelu is not in the pattern set"),
-        (["relu"], "gelu is not in the pattern set"),
+        ([], "none of the patterns that you passed applies to it; add fusepass.DEFAULT_PATTERNS"),
+        (["relu", "arithmetic"], "gelu is not among the patterns that you passed; add it"),
+        (["relu"], "gelu is not among the patterns that you passed; add it"),
         (["gelu"], None),
     ],
 )

@@ -157,7 +157,7 @@ REFUSED = {
     "no maximum": (lambda z: z.exp() / z.exp().sum(-1, keepdim=True), "itself computed from the product"),
     "its sum is kept": (
         lambda z: ((e := shifted(z).exp()) / (total := e.sum(-1, keepdim=True)), total),
-        "also used outside the match",
+        "also used outside",
     ),
 }
 
