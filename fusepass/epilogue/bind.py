@@ -14,7 +14,7 @@ from fusepass.epilogue.dtypes import FLOATS, Type, infer, promote, type_of
 from fusepass.epilogue.expr import ACCS, Expr, call, const, fold, rebuilt, side, substitute
 from fusepass.epilogue.kinds import LABELS, ROW_REDUCTIONS, STORE, differ
 from fusepass.epilogue.primitives import CAST_TO, CASTS, COMPARISONS, LOGIC
-from fusepass.epilogue.program import Epilogue, Output
+from fusepass.epilogue.program import Epilogue, Output, result
 from fusepass.epilogue.text import EpilogueError
 
 
@@ -102,6 +102,8 @@ def step_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, .
     """The type of each of the epilogue's values, for a product of this dtype."""
     known = dict.fromkeys(ACCS, Type(dtype)) | {side(index): each for index, each in enumerate(side_types)}
     known |= {name: Type(torch.bool) for name, kind in epilogue.side_kinds.items() if kind is LABELS}
+    reduced = Type(torch.promote_types(dtype, torch.float32))
+    known |= dict.fromkeys(map(result, range(len(epilogue.outputs))), reduced)
     return infer(epilogue.values, known)
 
 
@@ -111,14 +113,14 @@ def bind_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, .
     settled = fold(epilogue.values, lambda expr, args: _settle(expr, args, types))
     outputs, dtypes = [], []
     for kind, value in epilogue.outputs:
-        result, result_dtype = settled[value], types[value].dtype
+        written, result_dtype = settled[value], types[value].dtype
         if kind is not STORE and result_dtype == torch.bool:
             raise EpilogueError(f"{kind} needs floating-point values, not bool")
         if kind in ROW_REDUCTIONS:
             result_dtype = functools.reduce(torch.promote_types, (result_dtype, dtype, torch.float32))
-        if kind is STORE and result.op == CAST_TO.get(result_dtype) and result.op != "to_f32":
-            result = result.args[0]  # storing rounds it anyway
-        outputs.append(Output(kind, result))
+        if kind is STORE and written.op == CAST_TO.get(result_dtype) and written.op != "to_f32":
+            written = written.args[0]  # storing rounds it anyway
+        outputs.append(Output(kind, written))
         dtypes.append(result_dtype)
     side_dtypes = tuple(each.dtype for each in side_types)
     if any(dtypes[index] != dtypes[index - 1] for index in epilogue.joined):

@@ -13,7 +13,7 @@ from fusepass.epilogue.evaluate import join, run_step
 from fusepass.epilogue.expr import ACC, ACCS, Expr, leaf, substitute, walk
 from fusepass.epilogue.kinds import ROWMAX, STORE
 from fusepass.epilogue.primitives import CASTS, PRIMITIVES, activation_of, expand, is_gradient, is_slope
-from fusepass.epilogue.program import Epilogue
+from fusepass.epilogue.program import Epilogue, result
 
 _GELU_FORMS = {"gelu_slope": "none", "gelu_tanh_slope": "tanh"}
 
@@ -28,11 +28,14 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
     sides = dict(zip(epilogue.side_kinds, tensors[len(weights) :], strict=True))
     for (name, own), x in zip(epilogue.side_kinds.items(), sides.values(), strict=True):
         values[name] = own.as_matrix(x, rows, columns) if x.dim() > 1 or own.has_rows else x
-    for expr in walk(epilogue.values):
-        if expr.op == "bias" and expr.args[0] in weights and not batched:
-            values[expr] = torch.addmm(values[expr.args[1]].to(a.dtype), left, weights[expr.args[0]])
-        elif expr.op != "input":
-            values[expr] = _compute(expr, values)
+
+    def computed(value: Expr) -> torch.Tensor:
+        for expr in (each for each in walk([value]) if each not in values):
+            if expr.op == "bias" and expr.args[0] in weights and not batched:
+                values[expr] = torch.addmm(values[expr.args[1]].to(a.dtype), left, weights[expr.args[0]])
+            else:
+                values[expr] = _compute(expr, values)
+        return values[value]
 
     @functools.cache
     def wide(value: Expr) -> torch.Tensor:
@@ -40,8 +43,8 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
         return values[value].to(torch.float32, copy=True).expand(rows, columns)
 
     outputs, logits = [], values[ACC]
-    for output in epilogue.outputs:
-        kind, tile = output.kind, values[output.value]
+    for index, output in enumerate(epilogue.outputs):
+        kind, tile = output.kind, computed(output.value)
         if epilogue.is_pick(output):  # gather also checks the labels' range
             labels, value, _ = output.value.args
             tile = wide(value).gather(1, _reshaped(sides[labels], (rows, 1)))
@@ -49,6 +52,7 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
             tile = tile if kind.has_columns else wide(output.value)
             logits = tile if kind is ROWMAX else logits
             tile = kind.compute(tile, logits)
+        values[result(index)] = tile
         tile = tile.clone() if kind is STORE and epilogue.outputs.count(output) > 1 else tile
         outputs.append(_reshaped(tile.contiguous(), kind.shape((*a.shape[:-1], columns))))
     return join(epilogue, outputs)

@@ -11,6 +11,7 @@ from fusepass.epilogue.expr import ACC, ACC2, Expr, walk
 from fusepass.epilogue.kinds import LABELS, ROWMAX, STORE
 from fusepass.epilogue.primitives import PRIMITIVES, expand
 from fusepass.epilogue.program import Epilogue
+from fusepass.epilogue.stages import in_stages
 
 
 def evaluate_product(
@@ -45,6 +46,10 @@ def evaluate(
     bound: Bound, acc: torch.Tensor, sides: Sequence[torch.Tensor], acc2: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, ...]:
     """The results for finished products of shape [..., N]."""
+    if bound.epilogue.has_stages:
+        return in_stages(
+            bound.epilogue, lambda stage, read: evaluate(stage.bound(bound), acc, [*sides, *read])
+        )
     rows, columns = math.prod(acc.shape[:-1]), acc.shape[-1]
     wide = torch.float64 if torch.float64 in (bound.dtype, *bound.output_dtypes) else torch.float32
     products = {ACC: acc} if acc2 is None else {ACC: acc, ACC2: acc2}

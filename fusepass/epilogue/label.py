@@ -18,7 +18,15 @@ from fusepass.epilogue.primitives import (
 from fusepass.epilogue.program import Epilogue
 
 # Casts, masks and stored slopes come and go with the dtype and with training; the label stays.
-_UNNAMED = {*CASTS, *COMPARISONS, *LOGIC, "type_as", "slope", *(f"{name}_slope" for name in ACTIVATIONS)}
+_UNNAMED = {
+    *CASTS,
+    *COMPARISONS,
+    *LOGIC,
+    "type_as",
+    "detach",
+    "slope",
+    *(f"{name}_slope" for name in ACTIVATIONS),
+}
 
 WORDS = frozenset({"residual", "bias_grad", "gate", *PRIMITIVES} - _UNNAMED - {*NAMED, *CLAMPS})
 # Apart from the rest, because users' patterns may have these names.

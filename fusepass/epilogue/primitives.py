@@ -112,6 +112,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "bias": Primitive(2, torch.add, lambda g, y, a, b: (g, g), lambda a, b: a + b),
     # The result of an in-place op, which keeps the dtype of what it overwrites.
     "type_as": Primitive(2, None, None, lambda value, like: value),
+    "detach": Primitive(1, torch.detach, _flat, lambda x: x),
 }
 
 # Each activation NAME has a second step, NAME_grad(g, s), for its gradient. Except in ReLU, s is a

@@ -1,9 +1,10 @@
 """An epilogue: what to compute from a product's accumulator, and what to write."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusepass.epilogue.expr import ACC2, Expr, const, side, walk
+from fusepass.epilogue.expr import ACC2, Expr, const, inputs, leaf, side, walk
 from fusepass.epilogue.kinds import (
     GROUPS,
     LABELS,
@@ -18,6 +19,13 @@ from fusepass.epilogue.kinds import (
 MAX_STEPS = 128
 MAX_SIDES = 8
 MAX_OUTPUTS = 6
+# An epilogue with row reductions may be larger: it writes no tile for them, and runs a stage at a time.
+MAX_STEPS_OF_LOSS, MAX_OUTPUTS_OF_LOSS = 512, 32
+
+
+def result(index: int) -> Expr:
+    """The value that the row reduction at this position of the outputs has for the row."""
+    return leaf(f"r{index}")
 
 
 class Output(NamedTuple):
@@ -55,6 +63,15 @@ class Epilogue:
         """Whether it only reduces rows, and reads nothing that has both rows and columns."""
         reduces = all(output.kind in ROW_REDUCTIONS for output in self.outputs)
         return reduces and {TILE, GROUPS}.isdisjoint(self.sides)
+
+    @functools.cached_property
+    def has_stages(self) -> bool:
+        """Whether a row reduction reads an earlier one. Kernels run such an epilogue only in `stages`."""
+        return bool(self.results_read(self.values))
+
+    def results_read(self, values: list[Expr]) -> list[int]:
+        read = inputs(values)
+        return [index for index in range(len(self.outputs)) if result(index) in read]
 
     @property
     def has_softmax(self) -> bool:

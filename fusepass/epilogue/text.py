@@ -8,10 +8,11 @@ Calls do not nest, so parsing is one pass over a text of bounded size. docs/form
 import functools
 import re
 
-from fusepass.epilogue.expr import ACC, ACC2, Expr, call, const, side
+from fusepass.epilogue.expr import ACC, ACC2, Expr, call, const, inputs, side
 from fusepass.epilogue.kinds import (
     LABELS,
     OUTPUT_KINDS,
+    ROW_REDUCTIONS,
     ROWMAX,
     ROWSHIFTED,
     ROWSUM,
@@ -21,16 +22,30 @@ from fusepass.epilogue.kinds import (
     SideKind,
 )
 from fusepass.epilogue.primitives import CLAMPS, NAMED, PRIMITIVES
-from fusepass.epilogue.program import MAX_OUTPUTS, MAX_SIDES, MAX_STEPS, Epilogue, Output
+from fusepass.epilogue.program import (
+    MAX_OUTPUTS,
+    MAX_OUTPUTS_OF_LOSS,
+    MAX_SIDES,
+    MAX_STEPS,
+    MAX_STEPS_OF_LOSS,
+    Epilogue,
+    Output,
+    result,
+)
 
-VERSION = 3
+VERSION = 4
 MAX_LENGTH = 16384
 
-_ADDED_IN = {2: "labels, row reductions and softmax", 3: "clamp_min and clamp_max"}
+_ADDED_IN = {
+    2: "labels, row reductions and softmax",
+    3: "clamp_min and clamp_max",
+    4: "the features that this epilogue uses",
+}
 _VERSION = re.compile(r"v([0-9]{1,6})")
 _SIDE = re.compile(rf"(\w+): ({'|'.join(SIDE_KINDS)})", re.ASCII)
 _STEP = re.compile(r"(\w+) = (\w+)(?:\[(\w{1,64})\])?\(([^()]*)\)", re.ASCII)
 _OUTPUT = re.compile(rf"({'|'.join(OUTPUT_KINDS)}) (\w+|1\.0)(?:, (\w+))?", re.ASCII)
+_RESULT = re.compile(r"r(0|[1-9][0-9]?)")
 _NUMBER = re.compile(r"nan|-?(inf|[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?)")
 
 
@@ -57,9 +72,15 @@ def to_text(epilogue: Epilogue) -> str:
 
 def _oldest_version(epilogue: Epilogue) -> int:
     """Text is written in the oldest version that can say it, so that older releases open what they can."""
+    if epilogue.has_stages or _is_large(epilogue) or any(step.op == "detach" for step in epilogue.steps):
+        return 4
     if any(step.op in CLAMPS for step in epilogue.steps):
         return 3
     return 2 if _works_along_rows(epilogue) else 1
+
+
+def _is_large(epilogue: Epilogue) -> bool:
+    return len(epilogue.outputs) > MAX_OUTPUTS or len(epilogue.steps) > MAX_STEPS
 
 
 def _works_along_rows(epilogue: Epilogue) -> bool:
@@ -72,7 +93,7 @@ def parse(text: str) -> Epilogue:
         raise EpilogueError(f"the epilogue text has {len(text)} characters; the limit is {MAX_LENGTH}")
     header, *statements = (part.strip() for part in text.split(";"))
     version = _read_version(header)
-    reader = _Reader()
+    reader = _Reader(is_loss=version >= 4 and any(each.startswith("row") for each in statements))
     for statement in statements:
         try:
             reader.read(statement)
@@ -84,6 +105,7 @@ def parse(text: str) -> Epilogue:
     if version < (oldest := _oldest_version(epilogue)):
         raise EpilogueError(f"{_ADDED_IN[oldest]} need format v{oldest}")
     _check_rows(epilogue)
+    _check_stages(epilogue)
     return epilogue
 
 
@@ -114,6 +136,18 @@ def _check_rows(epilogue: Epilogue) -> None:
             raise EpilogueError("`rowshifted w` stands between a `rowsumexp` and `rowsum w`")
 
 
+def _check_stages(epilogue: Epilogue) -> None:
+    earlier: set[Expr] = set()
+    for index, (kind, value) in enumerate(epilogue.outputs):
+        read = {each for each in inputs([value]) if _RESULT.fullmatch(each.value)}
+        if read and (kind not in ROW_REDUCTIONS or not read <= earlier):
+            raise EpilogueError("only a row reduction can read a result, and only that of an earlier one")
+        if kind in ROW_REDUCTIONS:
+            earlier.add(result(index))
+    if epilogue.has_stages and epilogue.positions(ROWSHIFTED):
+        raise EpilogueError("`rowshifted` cannot stand in an epilogue that reads its own results")
+
+
 def _read_version(header: str) -> int:
     found = _VERSION.fullmatch(header)
     if not found or int(found[1]) == 0:
@@ -126,7 +160,9 @@ def _read_version(header: str) -> int:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, is_loss: bool) -> None:
+        self.max_steps = MAX_STEPS_OF_LOSS if is_loss else MAX_STEPS
+        self.max_outputs = MAX_OUTPUTS_OF_LOSS if is_loss else MAX_OUTPUTS
         self.sides: list[SideKind] = []
         self.outputs: list[Output] = []
         self.joined: list[int] = []
@@ -141,7 +177,7 @@ class _Reader:
             self._define(found[1], "s", len(self.sides), MAX_SIDES, side(len(self.sides)))
             self.sides.append(SIDE_KINDS[found[2]])
         elif found := _STEP.fullmatch(statement):
-            self._define(found[1], "t", self.steps, MAX_STEPS, self._step(*found.groups()[1:]))
+            self._define(found[1], "t", self.steps, self.max_steps, self._step(*found.groups()[1:]))
             self.steps += 1
         elif found := _OUTPUT.fullmatch(statement):
             self._output(OUTPUT_KINDS[found[1]], [name for name in found.groups()[1:] if name])
@@ -158,8 +194,8 @@ class _Reader:
     def _output(self, kind: OutputKind, names: list[str]) -> None:
         is_one = names == ["1.0"] and kind in (ROWSHIFTED, ROWSUM)  # every class has the same weight
         self.outputs += [Output(kind, const(1) if is_one else self._lookup(name)) for name in names]
-        if len(self.outputs) > MAX_OUTPUTS:
-            raise EpilogueError(f"the limit is {MAX_OUTPUTS} outputs")
+        if len(self.outputs) > self.max_outputs:
+            raise EpilogueError(f"the limit is {self.max_outputs} outputs")
         if len(names) == 2:
             self.joined.append(len(self.outputs) - 1)
 
@@ -179,6 +215,8 @@ class _Reader:
         return args[0] if op == "type_as" and args[0] is args[1] else Expr(op, args, name)
 
     def _lookup(self, name: str) -> Expr:
+        if found := _RESULT.fullmatch(name):
+            return result(int(found[1]))
         if name not in self.names:
             raise EpilogueError(f"{name[:20]!r} is not defined")
         return self.names[name]

@@ -3,8 +3,8 @@
     gemm_epilogue(a, b, side, epilogue)        finishes a @ b
     gated_epilogue(a, b, c, side, epilogue)    finishes a @ b and a @ c together
 
-Their schemas are stored in users' `.pt2` files. There is one overload for each number of results, because
-DTensor cannot shard an op that returns a list.
+Their schemas are stored in users' `.pt2` files. There is one overload for each number of results up to six,
+and `gemm_epilogue.many` for a loss that has more.
 """
 
 import functools
@@ -25,31 +25,33 @@ from fusepass.runtime.problem import Tensors
 
 LIBRARY = torch.library.Library("fusepass", "DEF")
 
+# The kernels take any strides, so Inductor need not copy an operand to suit them.
+TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
+
 _COUNTS = ("default", "two", "three", "four", "five", "six")
 
 
 def _define(name: str, operands: str) -> list[OpOverload]:
     for count, overload in enumerate(_COUNTS, start=1):
         full_name, returns = f"{name}.{overload}".removesuffix(".default"), ", ".join(["Tensor"] * count)
-        LIBRARY.define(
-            f"{full_name}({operands}, Tensor[] side, str epilogue) -> ({returns})",
-            # The kernels take any strides, so Inductor need not copy an operand to suit them.
-            tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),
-        )
+        LIBRARY.define(f"{full_name}({operands}, Tensor[] side, str epilogue) -> ({returns})", tags=TAGS)
     return [getattr(getattr(torch.ops.fusepass, name), overload) for overload in _COUNTS]
 
 
 _GEMM = _define("gemm_epilogue", "Tensor a, Tensor b")
 _GATED = _define("gated_epilogue", "Tensor a, Tensor b, Tensor c")
+LIBRARY.define("gemm_epilogue.many(Tensor a, Tensor b, Tensor[] side, str epilogue) -> Tensor[]", tags=TAGS)
+MANY = torch.ops.fusepass.gemm_epilogue.many
 
-# Every overload, with the number of tensors that it returns.
-OVERLOADS = {op: count for ops in (_GEMM, _GATED) for count, op in enumerate(ops, start=1)}
+# Every overload, with the number of tensors that it returns. `many` returns that number or more.
+OVERLOADS = {op: count for ops in ([*_GEMM, MANY], _GATED) for count, op in enumerate(ops, start=1)}
 
 
 @functools.lru_cache(maxsize=1024)
 def overload_for(text: str) -> OpOverload:
     epilogue = parse(text)
-    return (_GATED if epilogue.is_gated else _GEMM)[len(epilogue.results) - 1]
+    count = len(epilogue.results)
+    return MANY if count > len(_COUNTS) else (_GATED if epilogue.is_gated else _GEMM)[count - 1]
 
 
 def is_fused(node: torch.fx.Node) -> bool:
@@ -62,10 +64,10 @@ def run_fused(operands: Sequence[torch.Tensor], side: Sequence[torch.Tensor], te
     return (results,) if isinstance(results, torch.Tensor) else tuple(results)
 
 
-def as_returned(op: OpOverload, text: str, results: Tensors) -> torch.Tensor | Tensors:
+def as_returned(op: OpOverload, text: str, results: Tensors) -> Any:
     if op is not overload_for(text):
         raise EpilogueError(f"this epilogue needs {overload_for(text)}, not {op}")
-    return results[0] if len(results) == 1 else results
+    return results[0] if len(results) == 1 else list(results) if op is MANY else results
 
 
 @untraced

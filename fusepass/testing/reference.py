@@ -90,7 +90,7 @@ class Tape(_Mode):
         *operands, side, text = args
         epilogue = parse(text)
         for step in walk(expand(epilogue.values, keep="relu".__eq__)):
-            if step.op == "relu":
+            if step.op == "relu" and not epilogue.results_read([step]):
                 epilogue, side = _without_labels(epilogue, side)
                 # The second weight is read, if only to be dropped, so that the same kernel computes it.
                 outputs = (

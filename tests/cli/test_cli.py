@@ -182,7 +182,7 @@ BAD_FILES = {
     "no exported program": lambda: zipped("photo.png"),
     "not one program": lambda: zipped("m/models/model.json", "m/models/decoder.json"),
     "for cuda:99, which": lambda: edited("model.pt2", b'"cpu", "index": null', b'"cuda", "index": 99'),
-    "format v4, and this fusepass reads up to v3": lambda: edited("fused.pt2", b'"v1;', b'"v4;'),
+    "format v5, and this fusepass reads up to v4": lambda: edited("fused.pt2", b'"v1;', b'"v5;'),
     "gemm_epilogue.nine; upgrade fusepass": lambda: edited(
         "fused.pt2", b"epilogue.default", b"epilogue.nine"
     ),

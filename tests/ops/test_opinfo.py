@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusepass
-from fusepass.ops.gemm import OVERLOADS
+from fusepass.ops.gemm import MANY, OVERLOADS
 from fusepass.testing import count_nodes
 from tests.helpers import FUSED, randn
 
@@ -70,7 +70,7 @@ def test_activation_samples(name, device):
         assert agrees_and_fuses(lambda *xs, op=op, a=args, k=kwargs: op(torch.mm(*xs), *a, **k), [x, w]) == 1
 
 
-@pytest.mark.parametrize("op", OVERLOADS, ids=str)
+@pytest.mark.parametrize("op", [op for op in OVERLOADS if op is not MANY], ids=str)
 def test_opcheck(op, device):
     a, b, c, *sides = randn((2, 3, 8), (8, 4), (8, 4), (4,), (2, 3, 4), device=device)
     weights, factor = ([b, c], "acc2") if "gated" in str(op) else ([b], "s1")

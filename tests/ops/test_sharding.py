@@ -18,7 +18,7 @@ from torch.testing import assert_close
 import fusepass
 from fusepass.epilogue.text import parse
 from fusepass.ops.dtensor.linearity import addends
-from fusepass.ops.gemm import OVERLOADS, overload_for, run_fused
+from fusepass.ops.gemm import MANY, OVERLOADS, overload_for, run_fused
 from fusepass.testing import Recorder
 from tests.heads import LOSSES, head_inputs
 from tests.helpers import ROOT, export, randn
@@ -258,7 +258,7 @@ def test_every_overload(ranks):
         words = " ".join(["0R", "R1", "R1"][: len(case.shapes)])
         assert ranks(compare, case, words) == [(" ".join((["01", "P0"] * 3)[:count]), 0)] * 4
         seen.add(overload_for(text))
-    assert seen == set(OVERLOADS)
+    assert seen == set(OVERLOADS) - {MANY}
 
 
 def test_epilogues_with_the_same_arguments_are_told_apart(ranks):

@@ -76,9 +76,9 @@ torch.export.load({str(STORED / "v1.pt2")!r})
 def test_a_program_from_a_newer_fusepass_says_to_upgrade(tmp_path):
     with zipfile.ZipFile(STORED / "v1.pt2") as old, zipfile.ZipFile(tmp_path / "new.pt2", "w") as new:
         for name in old.namelist():
-            new.writestr(name, old.read(name).replace(b'"v1; ', b'"v4; '))
+            new.writestr(name, old.read(name).replace(b'"v1; ', b'"v5; '))
     program = torch.export.load(tmp_path / "new.pt2")
-    with pytest.raises(EpilogueError, match="format v4, and this fusepass reads up to v3: upgrade"):
+    with pytest.raises(EpilogueError, match="format v5, and this fusepass reads up to v4: upgrade"):
         program.module()(*program.example_inputs[0])
 
 

@@ -58,8 +58,7 @@ def _unfuse(node: Node, autocast: Mapping[str, torch.dtype | None]) -> None:
     vals = [*(each.to(dtype) for each in vals), *map(val, call.sides)]
     traced = trace_on(lambda *tensors: as_eager(epilogue, *tensors), vals)
     for alias in traced.find_nodes(op="call_function", target=torch.ops.aten.alias.default):
-        if all(user.target is torch.ops.aten.amax.default for user in alias.users):
-            alias.target = torch.ops.aten.detach.default  # which is what the tracer saw
+        alias.target = torch.ops.aten.detach.default  # which is what the tracer saw
     _inline(node, traced, list(call.tensors))
 
 
