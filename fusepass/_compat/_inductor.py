@@ -27,6 +27,7 @@ from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from torch._inductor.utils import get_donated_idxs
 from torch.fx import Graph, GraphModule, Node
 
+from fusepass._compat import _graph_breaks
 from fusepass._compat._torch import in_memory
 
 __all__ = [
@@ -168,12 +169,16 @@ def compiled_once(model: Callable[..., Any], backend: Callable[..., Any]) -> Ite
 
     def noting_backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
         codes.append(InstructionTranslator.current_tx().f_code)
+        _graph_breaks.catch_up()
         return backend(module, inputs)
 
     if isinstance(model, torch._dynamo.OptimizedModule):
         model = model._orig_mod
     try:
-        with torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
+        with (
+            torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize),
+            _graph_breaks.apart(),
+        ):
             yield torch.compile(model, backend=noting_backend, dynamic=False)
     finally:
         for code in codes:

@@ -10,7 +10,10 @@ from tabulate import tabulate
 from fusepass.cli.commands import load
 from fusepass.cli.console import Result, kernels_on, progress
 from fusepass.cli.files.inputs import device_of, eager_outputs, read_inputs
-from fusepass.frontends.api import explain, fuse, unfuse
+from fusepass.frontends.api import unfuse
+from fusepass.frontends.export.programs import rewritten
+from fusepass.frontends.passes import fuse_module
+from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.report.table import summary
 from fusepass.runtime.timing import hardware, interleaved
 
@@ -20,7 +23,8 @@ _QUARTILES = {"median_ms": 50, "lower_quartile_ms": 25, "upper_quartile_ms": 75}
 def run(options: Namespace) -> Result:
     program = load(options).program
     inputs, device = read_inputs(program, options.inputs), device_of(program)
-    programs = {"unfused": unfuse(program), "fused": fuse(program)}
+    fused, report = rewritten(program, lambda module: fuse_module(module, DEFAULT_PATTERNS))
+    programs = {"unfused": unfuse(program), "fused": fused}
     eager_outputs(programs["unfused"], inputs)
     calls = {
         name: functools.partial(each.module(), *inputs.args, **inputs.kwargs)
@@ -41,7 +45,7 @@ def run(options: Namespace) -> Result:
         "",
         f"Speed-up {speedup:.3g}x over {rounds} rounds: forward only, both without torch.compile.",
         f"Measured on {hardware(device)}.",
-        f"{summary(explain(program))}. {where}",
+        f"{summary(report)}. {where}",
         *(["The interpreter's times say nothing about speed."] if kernels == "interpreter" else []),
     ]
     data = {"device": str(device), "kernels": kernels, "rounds": rounds, "speedup": speedup}

@@ -7,9 +7,10 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fusepass.engine.pattern import Pattern
+from fusepass.frontends.explaining import explain_module
 from fusepass.frontends.export.programs import Program, rewritten
 from fusepass.frontends.export.unfusing import unfuse_module
-from fusepass.frontends.passes import checked_patterns, fuse_module, sketch_module
+from fusepass.frontends.passes import checked_patterns, fuse_module
 from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.report import Report, report_of
 
@@ -37,11 +38,12 @@ def explain(
 
     Takes a program as `fuse` does, or a module or function with its arguments. That is traced as
     `torch.compile` traces it, and `backward=True` adds the products of its backward graph.
-    The report's `draw` method shows the graphs before and after.
+    A row's `fused` depends on the graph alone, and its `taken` says what the backend would do on this device,
+    for which kernels may be timed. The report's `draw` method shows the graphs before and after.
     """
     checked = checked_patterns(patterns)
     if isinstance(model, ExportedProgram | GraphModule) and not (args or kwargs or backward):
-        return report_of(rewritten(model, lambda module: sketch_module(module, checked))[1])
+        return report_of(rewritten(model, lambda module: explain_module(module, checked))[1])
     if isinstance(model, ExportedProgram):
         if not (args or kwargs):
             args, kwargs = example_inputs(model)
@@ -65,11 +67,11 @@ def inductor_pass(patterns: Iterable[Pattern] = DEFAULT_PATTERNS, *, always: boo
 def backend_report() -> Report:
     """What the "fusepass" backend did to each graph that it compiled or took from the cache.
 
-    `torch.compiler.reset()` empties it.
+    Its graph breaks are those of every `torch.compile` in this process. `torch.compiler.reset()` empties it.
     """
-    from fusepass.frontends.compile.backend import recorded_rows
+    from fusepass.frontends.compile.backend import recorded_report
 
-    return recorded_rows()
+    return recorded_report()
 
 
 def example_inputs(program: ExportedProgram) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -8,7 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 from fusepass.engine.nodes import graph_modules
 from fusepass.engine.pattern import Pattern
 from fusepass.engine.rewrite import LABEL, PARTNER
-from fusepass.engine.run import Outcome, run_patterns
+from fusepass.engine.run import WHY_NOT_MORE, Outcome, run_patterns
 from fusepass.epilogue.label import backward_label, label, label_with_grads
 from fusepass.ops.calls import call_of
 from fusepass.ops.gemm import is_fused
@@ -16,11 +16,12 @@ from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.ops.loss.repeated_product import BACKWARD
 from fusepass.patterns.aten.products import is_product, operands
 from fusepass.report import Report
-from fusepass.report.drawing.sketch import Product, Sketch, steps_of
-from fusepass.report.rows import new_row, with_origin
+from fusepass.report.drawing.sketch import ORIGIN, Product, Sketch, origin_of, steps_of
+from fusepass.report.rows import new_row, traffic, with_origin
 
 # The key under which a fused module's `meta` keeps its report, for the message of a failed count.
 REPORT = "fusepass_report"
+_SKETCH = "fusepass_sketch"
 
 _LABELS: dict[Any, Any] = {BACKWARD: backward_label, WITH_GRADS: label_with_grads}
 
@@ -45,10 +46,29 @@ def fuse_graph(
     only_faster: bool = False,
 ) -> Report:
     """Rewrites the graph in place. `name` goes in the report's graph column."""
-    return Report(product.row for product in _fuse(graph, patterns, name, compiled, only_faster))
+    return Report(product.row for product in fuse_products(graph, patterns, name, compiled, only_faster))
 
 
-def _fuse(
+def sketch_graph(
+    graph: Graph,
+    patterns: tuple[Pattern, ...],
+    name: str,
+    *,
+    compiled: bool = False,
+    only_faster: bool = False,
+) -> Sketch:
+    """As `fuse_graph`, with the graph before and after. After several runs, "before" is before the first."""
+    first = graph.output_node().meta.get(_SKETCH) or Sketch(name, steps_of(graph), {}, [])
+    regions = {each.name: each.region for each in first.products}
+    products = [
+        each._replace(region=regions.get(each.name) or each.region)
+        for each in fuse_products(graph, patterns, name, compiled, only_faster)
+    ]
+    sketch = graph.output_node().meta[_SKETCH] = Sketch(name, first.before, steps_of(graph), products)
+    return sketch
+
+
+def fuse_products(
     graph: Graph, patterns: tuple[Pattern, ...], name: str, compiled: bool, only_faster: bool
 ) -> list[Product]:
     # Read before the rewrite, which takes the arguments off the nodes it erases.
@@ -62,10 +82,14 @@ def _fuse(
     own_rows = [node for node, each in outcomes.items() if products.keys().isdisjoint(each.nodes)]
     for node in sorted({*products, *own_rows}):
         row = new_row(node, name, products.get(node, []))
-        row["fused"], row["reason"], region, *_ = outcomes.get(node) or _untouched(node)
-        found.append(Product(node.name, [each.name for each in region], row))
-        if PARTNER in node.meta:
-            found.append(Product(node.name, [], with_origin(row, node.meta[PARTNER])))
+        outcome = outcomes.get(node) or _untouched(node)
+        row["fused"], row["reason"] = outcome.fused, outcome.reason
+        row["why_not_more"] = node.meta.get(WHY_NOT_MORE)
+        if row["why_not_more"] or (outcome.reason and outcome.is_miss):
+            row["bytes"] = traffic(node)
+        found.append(Product(origin_of(node), list(map(origin_of, outcome.nodes)), row))
+        if partner := node.meta.get(PARTNER):
+            found.append(Product(partner.get(ORIGIN, origin_of(node)), [], with_origin(row, partner)))
     return found
 
 
@@ -93,16 +117,3 @@ def fuse_module(
         each.recompile()
     module.meta[REPORT] = report
     return report
-
-
-def sketch_module(
-    module: GraphModule, patterns: tuple[Pattern, ...], name: str = "forward", *, compiled: bool = False
-) -> list[Sketch]:
-    """As `fuse_module`, with each graph sketched before and after. Only `explain` pays for that."""
-    sketches = []
-    for path, each in graph_modules(module):
-        title, before = f"{name} {path}".strip(), steps_of(each.graph)
-        products = _fuse(each.graph, patterns, title, compiled, only_faster=False)
-        sketches.append(Sketch(title, before, steps_of(each.graph), products))
-        each.recompile()
-    return sketches

@@ -10,14 +10,17 @@ import torch
 from torch.fx import GraphModule
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from fusepass._compat import _inductor
+from fusepass._compat import _graph_breaks, _inductor
 from fusepass._compat._torch import pytree
+from fusepass.engine.nodes import graph_modules
 from fusepass.engine.pattern import Pattern
 from fusepass.frontends.compile.heads import fuse_heads
+from fusepass.frontends.explaining import NOT_TAKEN, explain_module
 from fusepass.frontends.export.programs import copy_module
-from fusepass.frontends.passes import sketch_module
+from fusepass.patterns.heads.matching import LEFT_WHOLE
 from fusepass.report import Report, report_of
 from fusepass.report.drawing.sketch import Sketch
+from fusepass.report.graph_breaks import graph_breaks_of
 
 T = TypeVar("T")
 
@@ -114,11 +117,12 @@ def trace_report(
 
     def finish(module: GraphModule, is_backward: bool) -> Callable[..., Any]:
         name = "backward" if is_backward else "forward"
-        sketches.extend(sketch_module(copy_module(module), patterns, name, compiled=True))
+        sketches.extend(explain_module(copy_module(module), patterns, name, compiled=True))
         # The model runs only to reach its later graphs, and unfused it has no kernel to compile.
         return module.forward
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
+        _mark_heads_not_taken(module, patterns)
         fuse_heads(module, patterns, only_faster=False)
         return _inductor.trace_only(
             module, inputs, finish, {"fallback_random": _inductor.setting({}, "fallback_random")}
@@ -131,4 +135,18 @@ def trace_report(
         _inductor.compiled_once(model, backend) as compiled,
     ):
         compiled(*args, **kwargs)
-    return report_of(sketches)
+        return report_of(sketches, graph_breaks_of(_graph_breaks.stops()))
+
+
+def _mark_heads_not_taken(module: GraphModule, patterns: tuple[Pattern, ...]) -> None:
+    """The backend decides on heads in Dynamo's graph, so it is asked on a copy of that."""
+    twin = copy_module(module)
+    graphs = (
+        (each.graph, other.graph)
+        for (_, each), (_, other) in zip(graph_modules(module), graph_modules(twin), strict=True)
+    )
+    pairs = [pair for graph, other in graphs for pair in zip(graph.nodes, other.nodes, strict=True)]
+    fuse_heads(twin, patterns, only_faster=True)
+    for node, other in pairs:
+        if reason := other.meta.get("custom", {}).get(LEFT_WHOLE):
+            node.meta["custom"] = {**node.meta.get("custom", {}), NOT_TAKEN: reason}

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 import torch
 from torch.fx import Node
 
+from fusepass._compat._torch import pytree, size_hint
 from fusepass.engine.nodes import is_tensor, op_name, shape, short_dtype, val
 from fusepass.ops.gemm import is_fused
 
@@ -26,6 +27,21 @@ class Row(TypedDict):
     dtype: str | None
     fused: str | None  # the label of the fused node
     reason: str | None  # why nothing fused. With a label too, the bare product runs on a faster kernel.
+    why_not_more: str | None  # why a larger fusion than this one was not made
+    bytes: int | None  # the memory traffic that a miss costs; 0 if it is no miss, and None if not known
+    taken: bool | None  # from `explain`, for what can fuse: whether the backend would fuse it on this device
+    why_not_taken: str | None
+
+
+def is_fusion(row: Row) -> bool:
+    return row["fused"] is not None and row["reason"] is None
+
+
+def traffic(node: Node) -> int | None:
+    """Unfused, a result is written once and read once more. A dynamic size counts as the example's."""
+    result = next(iter(pytree.tree_leaves(node.meta.get("val"))), None)
+    count = size_hint(result.numel()) if isinstance(result, torch.Tensor) else None
+    return count and 2 * count * result.dtype.itemsize  # type: ignore[union-attr]
 
 
 def new_row(node: Node, graph: str, operands: list[Node]) -> Row:
@@ -40,6 +56,10 @@ def new_row(node: Node, graph: str, operands: list[Node]) -> Row:
         dtype=next((short_dtype(val(each).dtype) for each in typed if is_tensor(each)), None),
         fused=None,
         reason=None,
+        why_not_more=None,
+        bytes=0,
+        taken=None,
+        why_not_taken=None,
     )
     return with_origin(row, node.meta)
 

@@ -1,11 +1,11 @@
-"""The report as text."""
+"""The report in full, with a line for each product."""
 
 import os
 from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from fusepass.report.rows import Row
+from fusepass.report.rows import Row, is_fusion
 
 
 def every_row(rows: Sequence[Row], style: str = "simple") -> str:
@@ -13,22 +13,44 @@ def every_row(rows: Sequence[Row], style: str = "simple") -> str:
     return tabulate(list(map(cells, rows)), headers, style, disable_numparse=True, missingval="")
 
 
-def summary(report: Sequence[Row]) -> str:
-    replaced = [row for row in report if row["fused"]]
-    bare = sum(row["reason"] is not None for row in replaced)
-    faster = f"; {bare} more run unfused, on a product that is faster than PyTorch's here" if bare else ""
-    return f"{len(replaced) - bare} of {len(report)} matrix products fused{faster}"
+def summary(rows: Sequence[Row], graph_breaks: int = 0) -> str:
+    fused = sum(map(is_fusion, rows))
+    text = f"{fused} of {len(rows)} matrix products fused" if rows else "no matrix products"
+    if graph_breaks:
+        breaks = "1 graph break" if graph_breaks == 1 else f"{graph_breaks} graph breaks"
+        text += f" in the compiled graphs; code outside them ({breaks}) is not fused or counted"
+    if bare := sum(row["fused"] is not None for row in rows) - fused:
+        text += f"; {bare} more run unfused, on a product that is faster than PyTorch's here"
+    return text
 
 
 def cells(row: Row) -> list[str | None]:
     source = row["source"] and f"{os.path.basename(row['source'])}  {_shortened(row['code'] or '')}".strip()
-    shapes = " @ ".join(
-        "x".join(str(n) if isinstance(n, int) else f"({n})" for n in each) for each in row["shapes"]
-    )
-    unfused = "faster product, not fused" if row["fused"] else "not fused"
-    result = f"{unfused}: {row['reason']}" if row["reason"] else row["fused"]
-    texts = [row["graph"], row["module"], source, shapes, row["dtype"], result]
+    texts = [row["graph"], row["module"], source, shapes_text(row), row["dtype"], _result(row)]
     return [text and printable(text) for text in texts]
+
+
+def _result(row: Row) -> str:
+    unfused = "faster product, not fused" if row["fused"] else "not fused"
+    parts = (
+        f"{unfused}: {row['reason']}" if row["reason"] else row["fused"],
+        row["why_not_more"] and f"no more fused: {row['why_not_more']}",
+        row["why_not_taken"] and f"the backend would not take it here: {row['why_not_taken']}",
+        # A reason that comes from timing has both times in it.
+        row["fused"] and not row["why_not_taken"] and times_text(row),
+    )
+    return "; ".join(part for part in parts if part)
+
+
+def shapes_text(row: Row) -> str:
+    return " @ ".join("x".join(str(n) if isinstance(n, int) else f"({n})" for n in x) for x in row["shapes"])
+
+
+def times_text(row: Row) -> str | None:
+    ours, theirs = row.get("microseconds"), row.get("rival_microseconds")
+    if ours is None or theirs is None:
+        return None
+    return f"it took {ours:,.0f} us here, and {row['rival']} took {theirs:,.0f} us"
 
 
 def printable(text: str) -> str:

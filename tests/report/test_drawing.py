@@ -6,12 +6,13 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusepass
 import fusepass.report.drawing
 from fusepass.report.table import printable
-from tests.helpers import export, mlp
+from tests.helpers import ALWAYS, export, mlp
 
 pytest.importorskip("pygraphviz")
 
@@ -153,9 +154,31 @@ def test_a_report_stays_plain_data():
     assert [(node.name, set(node.meta)) for node in program.graph.nodes] == before
 
 
-def test_only_the_report_of_explain_can_be_drawn():
-    with pytest.raises(ValueError, match=r"the one that fusepass\.explain returns"):
-        fusepass.backend_report().draw()
+def test_a_report_without_graphs_says_which_can_be_drawn():
+    with pytest.raises(ValueError, match=r"draw that of explain\(\) or backend_report\(\)"):
+        fusepass.Report().draw()
+
+
+def test_the_backends_report_is_drawn_alike_from_the_cache(device):
+    class Gated(nn.ModuleList):
+        def forward(self, x):
+            return self[2](nn.functional.silu(self[0](x)) * self[1](x))
+
+    model, drawings = Gated(nn.Linear(16, 16, bias=False, device=device) for _ in range(3)), []
+    for _ in range(2):
+        torch.compiler.reset()
+        counters["inductor"]["fxgraph_cache_hit"] = 0
+        torch.compile(model, backend="fusepass", options=ALWAYS)(
+            torch.randn(4, 16, device=device)
+        ).sum().backward()
+        drawings.append(fusepass.backend_report().draw())
+    assert counters["inductor"]["fxgraph_cache_hit"] == 2 and drawings[0] == drawings[1]
+    assert boxes(drawings[1], "product")[:2] == ["mm 0 4x16 @ 16x16", "mm 1 4x16 @ 16x16"]
+    assert "mul" in boxes(drawings[1], "epilogue")[0]
+    assert [each.split()[0] for each in boxes(drawings[1], "fused")] == [
+        "matmul+silu+gate",
+        "matmul+mul+silu_grad",
+    ]
 
 
 def test_a_missing_layout_library_is_named(monkeypatch):

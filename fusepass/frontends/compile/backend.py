@@ -14,17 +14,19 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from fusepass import targets
-from fusepass._compat import _inductor
+from fusepass._compat import _graph_breaks, _inductor
 from fusepass.engine.pattern import Pattern
 from fusepass.frontends.compile.heads import fuse_heads
 from fusepass.frontends.compile.overwritten_inputs import keep_readers_of_overwritten_inputs
 from fusepass.frontends.compile.precompile import precompile
 from fusepass.frontends.compile.saved_tensors import trim_saved_tensors
-from fusepass.frontends.passes import checked_patterns, fuse_graph
+from fusepass.frontends.passes import checked_patterns, sketch_graph
 from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.patterns.region.bare import BARE_PRODUCTS
 from fusepass.patterns.region.single import ARITHMETIC
-from fusepass.report import Report
+from fusepass.report import Report, report_of
+from fusepass.report.drawing.sketch import Sketch, from_json
+from fusepass.report.graph_breaks import graph_breaks_of
 from fusepass.report.table import cells
 
 log = logging.getLogger("fusepass")
@@ -46,11 +48,11 @@ class Fusion:
         if self.prefer not in ("speed", "memory"):
             raise ValueError(f"fusepass's option `prefer` is 'speed' or 'memory', not {self.prefer!r}")
 
-    def run(self, graph: Graph, is_last: bool = False) -> Report:
+    def run(self, graph: Graph, is_last: bool = False) -> Sketch:
         """Bare products wait for the last run, because until then something may still fuse with them."""
         patterns = (*self.patterns, *[BARE_PRODUCTS] * (is_last and ARITHMETIC in self.patterns))
         name = "backward" if _inductor.is_backward(graph) else "forward"
-        return fuse_graph(graph, patterns, name, compiled=True, only_faster=not self.always)
+        return sketch_graph(graph, patterns, name, compiled=True, only_faster=not self.always)
 
     def run_early(self, module: GraphModule) -> None:
         """Fuses the heads of Dynamo's graph, in place."""
@@ -75,12 +77,12 @@ class PostGradPass(_inductor.CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for other in self.before:
             other(graph)
-        report = self.fusion.run(graph, is_last=True)
+        sketch = self.fusion.run(graph, is_last=True)
         precompile(graph)
         _inductor.keep_inputs_of_subgraphs(graph)
-        _inductor.replayed_counter()[_REPORT_KEY + json.dumps(report)] += 1
-        for row in report:
-            log.info("%s", " | ".join(filter(None, cells(row))))
+        _inductor.replayed_counter()[_REPORT_KEY + json.dumps(sketch)] += 1
+        for product in sketch.products:
+            log.info("%s", " | ".join(filter(None, cells(product.row))))
 
     def uuid(self) -> str | None:
         key = self.fusion.uuid(self.before)
@@ -127,6 +129,7 @@ class Backend:
         options: dict[str, Any] | None = None,
         name: str | None = None,
     ) -> Any:
+        _graph_breaks.catch_up()
         options = dict(options or {})
         fusion = _pop_fusion(options)
         settings = _inductor.settings(mode, options)
@@ -157,9 +160,10 @@ def _recorded_keys() -> list[str]:
     return [key for key in _inductor.replayed_counter() if key.startswith(_REPORT_KEY)]
 
 
-def recorded_rows() -> Report:
+def recorded_report() -> Report:
     keys = (key for key in _recorded_keys() for _ in range(_inductor.replayed_counter()[key]))
-    return Report(row for key in keys for row in json.loads(key.removeprefix(_REPORT_KEY)))
+    sketches = [from_json(key.removeprefix(_REPORT_KEY)) for key in keys]
+    return report_of(sketches, graph_breaks_of(_graph_breaks.stops()))
 
 
 def _pop_fusion(options: dict[str, Any]) -> Fusion:

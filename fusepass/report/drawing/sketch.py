@@ -1,5 +1,6 @@
 """What a drawing needs to know of a graph, as plain data that keeps no module or weight alive."""
 
+import json
 import operator
 from collections.abc import Collection
 from typing import NamedTuple
@@ -13,12 +14,12 @@ from fusepass.patterns.aten.views import is_view
 from fusepass.report.rows import Row
 
 # A replacement inherits its product's metadata, so this key leads from a new node to its row.
-_ORIGIN = "fusepass_origin"
+ORIGIN = "fusepass_origin"
 
 
 class Step(NamedTuple):
     op: str
-    inputs: tuple[str, ...]
+    inputs: Collection[str]
     origin: str  # the step's own name, or for a new one that of the product it replaced
 
 
@@ -35,12 +36,23 @@ class Sketch(NamedTuple):
     products: list[Product]
 
 
+def from_json(text: str) -> Sketch:
+    """Reads what `json.dumps` made of a sketch."""
+    title, *graphs, products = json.loads(text)
+    before, after = ({name: Step(*step) for name, step in steps.items()} for steps in graphs)
+    return Sketch(title, before, after, [Product(*each) for each in products])
+
+
+def origin_of(node: Node) -> str:
+    return node.meta.get(ORIGIN, node.name)
+
+
 def steps_of(graph: Graph) -> dict[str, Step]:
     """The nodes that compute a tensor, by name. An edge runs through views and casts."""
     steps: dict[str, Step] = {}
     sources: dict[Node, tuple[str, ...]] = {}
     for node in graph.nodes:
-        origin = node.meta.setdefault(_ORIGIN, node.name)
+        origin = node.meta.setdefault(ORIGIN, node.name)
         if not node.op.startswith("call") or not _gives_tensors(node):
             sources[node] = ()
         elif node.target is operator.getitem or is_view(node) or op_name(node) in CAST_OPS:

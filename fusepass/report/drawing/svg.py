@@ -11,6 +11,7 @@ from fusepass.report.drawing.captions import Caption, Kind, box_caption, repeat_
 from fusepass.report.drawing.folding import fold
 from fusepass.report.drawing.sketch import Sketch
 from fusepass.report.repeats import find_repeats
+from fusepass.report.rows import is_fusion
 from fusepass.report.table import printable
 
 try:
@@ -45,11 +46,12 @@ _PAGE = """<!DOCTYPE html>
 <html lang="en"><meta charset="utf-8"><title>fusepass</title>
 <style>
 body {{ margin: 0; font: 13px system-ui, sans-serif }}
-table {{ margin: 32px; border-collapse: collapse }}
+table, pre {{ margin: 32px; border-collapse: collapse }}
 th, td {{ padding: 3px 16px 3px 0; border-bottom: 1px solid #d0d7de; text-align: left; white-space: nowrap }}
 </style>
 {svg}
 {table}
+<pre>{notes}</pre>
 </html>
 """
 
@@ -61,17 +63,17 @@ class Drawing(str):
         return str(self)
 
 
-def save(drawing: Drawing, table: str, path: Path) -> None:
+def save(drawing: Drawing, table: str, notes: str, path: Path) -> None:
     if path.suffix.lower() not in (".html", ".svg"):
         raise ValueError(f"the name of a drawing ends in .html or .svg, and {path.name!r} does not")
-    text = drawing if path.suffix.lower() == ".svg" else _PAGE.format(svg=drawing, table=table)
-    path.write_text(text, encoding="utf-8")
+    page = _PAGE.format(svg=drawing, table=table, notes=html.escape(notes))
+    path.write_text(drawing if path.suffix.lower() == ".svg" else page, encoding="utf-8")
 
 
-def draw(sketches: list[Sketch]) -> Drawing:
+def draw(sketches: list[Sketch], graph_breaks: int) -> Drawing:
     graph = pygraphviz.AGraph(name="fusepass", directed=True, ranksep=0.3, pad=0.3, labelloc="t", **_FONT)
     # Two panels to a row, aligned at their tops, in the order of `sortv`.
-    graph.graph_attr.update(label=_legend(), pack=24, packmode="array_tu2")
+    graph.graph_attr.update(label=_legend(graph_breaks), pack=24, packmode="array_tu2")
     graph.node_attr.update(shape="box", height=0, **_FONT)
     graph.edge_attr.update(color="#8c959f", arrowsize=0.6, tooltip=" ")
     numbers = itertools.count()
@@ -90,9 +92,7 @@ def _panel(graph: Any, sketch: Sketch, fused: bool, numbers: Iterator[int]) -> N
     rows = [product.row for product in products]
     whole = boxes_of(sketch.after if fused else sketch.before, products, fused=fused)
     folded = fold(whole, find_repeats(rows))
-    state = (
-        f"after: {sum(row['fused'] is not None for row in rows)} of {len(rows)} fused" if fused else "before"
-    )
+    state = f"after: {sum(map(is_fusion, rows))} of {len(rows)} fused" if fused else "before"
     panel = frame(graph, Caption("graph", f"{printable(sketch.title)}, {state}"))
     frames: dict[Hashable, Any] = {None: panel}
     names = {box: f"box{next(numbers)}" for box in folded.boxes}
@@ -132,14 +132,15 @@ def _text(text: str) -> str:
     return html.escape(text.replace("\\", "\\\\"), quote=False)
 
 
-def _legend() -> str:
+def _legend(graph_breaks: int) -> str:
     keys = (
         '<td border="1" bgcolor="{}" color="{}"><font color="{}">{}</font></td>'.format(
             *_COLOURS[kind], words
         )
         for kind, words in _LEGEND.items()
     )
-    note = f'<td colspan="{len(_LEGEND)}">{_NOTE}</td>'
+    outside = "<br/><b>Code that runs outside these graphs, at a graph break, is not shown.</b>"
+    note = f'<td colspan="{len(_LEGEND)}">{_NOTE}{outside if graph_breaks else ""}</td>'
     return (
         f'<<table border="0" cellspacing="6" cellpadding="4"><tr>{"".join(keys)}</tr><tr>{note}</tr></table>>'
     )

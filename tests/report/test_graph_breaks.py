@@ -1,0 +1,97 @@
+"""A report never passes off the compiled graphs as the whole model."""
+
+import inspect
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import fusepass
+from fusepass.testing import Recorder
+
+W = torch.eye(4)
+OUTSIDE = "in the compiled graphs; code outside them (1 graph break) is not fused or counted"
+
+
+@torch.compiler.disable
+def uncompiled(x):
+    return (x @ W).relu()
+
+
+def calls_uncompiled(x):
+    return (uncompiled(x) @ W).relu()
+
+
+def branches(x):
+    return (x @ W).relu() if x.sum() > 0 else x
+
+
+def breaks_in_a_loop(x):
+    for _ in range(2):
+        x = uncompiled(x @ W)
+    return x
+
+
+def checkpointed(x):
+    calls = []
+
+    def layer(x):
+        calls.append(1)
+        return (x @ W).relu()
+
+    return (checkpoint(layer, x, use_reentrant=False) @ W).relu()
+
+
+def line_of(function, offset):
+    return inspect.getsourcelines(function)[1] + offset
+
+
+@pytest.mark.parametrize(
+    ("model", "offset", "reason"),
+    [
+        (calls_uncompiled, 1, "torch.compiler.disable"),
+        (branches, 1, "branches on a tensor's value; use torch.where"),
+        (checkpointed, 4, "fusepass.prepare(model), or set"),
+    ],
+)
+def test_a_graph_break_is_named(model, offset, reason):
+    report = fusepass.explain(model, torch.ones(4, 4))
+    (found,) = report.graph_breaks
+    assert found["source"] == f"{__file__}:{line_of(model, offset)}" and reason in found["reason"]
+    for text in str(report), report.full():
+        assert text.endswith(f"1 of 1 matrix products fused {OUTSIDE}")
+        assert f"test_graph_breaks.py:{line_of(model, offset)}: " in text
+
+
+def test_the_advice_on_checkpoints_works():
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        assert str(fusepass.explain(checkpointed, W)).endswith("2 of 2 matrix products fused")
+
+
+def test_a_skipped_function_is_named_whoever_compiled_it_before():
+    def names_it(report):
+        skipped = f"breaks_in_a_loop (test_graph_breaks.py:{line_of(breaks_in_a_loop, 0)})"
+        return str(report).endswith(f"no matrix products {OUTSIDE}") and f"not compiled: {skipped}" in str(
+            report
+        )
+
+    assert names_it(fusepass.explain(breaks_in_a_loop, W))
+    assert not fusepass.backend_report().graph_breaks
+    torch.compile(breaks_in_a_loop, backend="fusepass")(W)
+    assert names_it(fusepass.backend_report())
+    assert names_it(fusepass.explain(breaks_in_a_loop, W))
+    assert not fusepass.explain(lambda x: x @ W, W).graph_breaks
+    assert names_it(fusepass.backend_report())
+    torch.compiler.reset()
+    assert not fusepass.backend_report().graph_breaks
+
+
+def test_the_recompile_limit_is_named():
+    def model(x, name):
+        return x + len(name)
+
+    with torch._dynamo.config.patch(recompile_limit=1):
+        compiled = torch.compile(model, backend=Recorder())
+        compiled(W, "a"), compiled(W, "bb")
+    (found,) = fusepass.backend_report().graph_breaks
+    assert "recompile limit" in found["reason"] and found["skipped"][0].startswith("model (")
