@@ -28,7 +28,7 @@ def words(output):
 )
 def test_examples(page, tmp_path, monkeypatch, capsys):
     text = page.read_text()
-    if page.stem == "command-line":
+    if page.stem == "report":
         pytest.importorskip("pygraphviz")
     script = tmp_path / "example.py"
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)))
