@@ -28,7 +28,8 @@ def explain(options: Namespace) -> Result:
         report = api.explain(program)
     if options.draw:
         _draw(report, options.draw)
-    return Result(str(report), {"products": report}, _too_few(report, options.min_fused))
+    text = report.full() if options.full else str(report)
+    return Result(text, {"products": report}, _too_few(report, options.min_fused))
 
 
 def fuse(options: Namespace) -> Result:
@@ -36,7 +37,7 @@ def fuse(options: Namespace) -> Result:
     with progress("fusing"):
         fused, report = rewritten(program, lambda module: fuse_module(module, DEFAULT_PATTERNS))
     if failure := _too_few(report, options.min_fused):
-        return Result(str(report), {"output": None, "products": report}, f"{failure}; wrote nothing")
+        return Result(report.full(), {"output": None, "products": report}, f"{failure}; wrote nothing")
     archive.write(archive.Archive(fused, extra_files), options.output)
     data = {"output": str(options.output), "products": report}
     return Result(f"{options.output}: {summary(report)}", data)

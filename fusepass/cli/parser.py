@@ -39,7 +39,7 @@ def build_parser() -> ArgumentParser:
         for add in (*options, _common):
             add(each)
 
-    command("explain", commands.explain, "say what fuses, and why the rest does not", _draw, _min_fused)
+    command("explain", commands.explain, "say what fuses, and why the rest does not", _explain, _min_fused)
     command("fuse", commands.fuse, "write a fused copy of a program", _output, _min_fused)
     command("unfuse", commands.unfuse, "write a copy that loads without fusepass", _output)
     command("verify", verify.run, "check fused results against unfused ones and float64", _verify)
@@ -61,7 +61,8 @@ def _common(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
-def _draw(parser: ArgumentParser) -> None:
+def _explain(parser: ArgumentParser) -> None:
+    parser.add_argument("--full", action="store_true", help="print a line for every product")
     parser.add_argument(
         "--draw", type=_drawing, metavar="OUT", help="draw the graph before and after, as .html or .svg"
     )

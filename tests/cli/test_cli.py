@@ -111,6 +111,7 @@ def test_explain(run, data):
     assert "1 of 2 matrix products fused" in run("explain model.pt2 --draw graph.html").out
     assert "<svg" in Path("graph.html").read_text(encoding="utf-8")
     assert [row["fused"] for row in data("explain model.pt2")["products"]] == ["matmul+bias+gelu", None]
+    assert "32x16" not in run("explain model.pt2").out and "32x16" in run("explain model.pt2 --full").out
 
 
 def test_too_few_fusions_fail_the_check(run, data):
