@@ -3,9 +3,24 @@
 from typing import Any
 
 import torch
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+__all__ = [
+    "descriptor",
+    "gl",
+    "gluon",
+    "hopper",
+    "mbarrier",
+    "reinterpret",
+    "store_wait",
+    "tma",
+    "tma_load",
+    "tma_store",
+]
 
 # Triton 3.9 renamed both copies, and left the old names as stubs that raise.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared

@@ -51,8 +51,7 @@ def setting(patches: dict[str, Any], name: str) -> Any:
 
 
 def compile_threads() -> int:
-    # A worker that is forked while a thread of ours holds one of LLVM's locks would never get it.
-    return 1 if config.worker_start_method == "fork" else get_compile_threads()
+    return get_compile_threads()
 
 
 def choose_triton_cache(device: torch.device) -> None:

@@ -42,21 +42,15 @@ def gemm(
 
 
 def foresee(
-    operands: Sequence[torch.Tensor],
-    sides: Sequence[torch.Tensor],
-    text: str,
-    device: torch.device,
-    threads: int,
-) -> None:
-    """Has other threads compile what `gemm` will need, for tensors on `device` that are laid out as these."""
+    operands: Sequence[torch.Tensor], sides: Sequence[torch.Tensor], text: str, device: torch.device
+) -> tuple[Problem, Route]:
+    """The kernel that `gemm` will need, for tensors on `device` that are laid out as these."""
     a, b, *c = operands
     problem = dataclasses.replace(
         describe(bind(parse(text), a, b, sides, *c), operands, sides), device=device
     )
-    target = target_of(problem)
-    if not (route := target.route(problem)).is_library:
-        problem = softmax.first_step(problem, False) if problem.bound.epilogue.has_softmax else problem
-        target.compile_later(problem, route, threads)
+    route = target_of(problem).route(problem)
+    return softmax.first_step(problem, False) if problem.bound.epilogue.has_softmax else problem, route
 
 
 def announce(problem: Problem) -> None:

@@ -70,12 +70,6 @@ class Matrix(NamedTuple):
         return self.batch_stride // max(self.row_stride, 1)
 
     @property
-    def vectorises(self) -> bool:
-        """Whether Triton can prove that the rows load in 16-byte pieces. It knows only multiples of 16."""
-        multiples = all(n % 16 == 0 for n in (self.row_stride, self.columns, self.batch_stride))
-        return self.aligned and self.column_stride == 1 and multiples
-
-    @property
     def suits_tma(self) -> bool:
         whole_rows = all(n * self.dtype.itemsize % ALIGNMENT == 0 for n in (self.row_stride, self.columns))
         in_range = (

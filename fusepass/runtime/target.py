@@ -1,7 +1,7 @@
 """What a device has to provide. `fusepass.targets` has the implementations, and registers them here."""
 
 import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -58,8 +58,8 @@ class Target(abc.ABC):
         After the sides, the plan may be given a contiguous tensor that it may write its first result to.
         """
 
-    def compile_later(self, problem: Problem, route: Route, threads: int) -> None:  # noqa: B027
-        """Has other threads compile what `product_plan` will need."""
+    def compile_together(self, jobs: Sequence[tuple[Problem, Route]], threads: int) -> None:  # noqa: B027
+        """Compiles side by side what `product_plan` will need for each. It need not wait for them."""
 
     def multiply(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return a @ b

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,8 +46,9 @@ class Cpu(Target):
     def pointwise_plan(self, problem: Problem) -> Plan:
         return _compiled(lambda: plans.pointwise_plan(problem, self.machine), Aten.pointwise_plan, problem)
 
-    def compile_later(self, problem: Problem, route: Any, threads: int) -> None:
-        plans.compile_later(problem, self.machine)
+    def compile_together(self, jobs: Sequence[tuple[Problem, Any]], threads: int) -> None:
+        for problem, _ in jobs:
+            plans.compile_later(problem, self.machine)
 
     def multiply(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         broadcasts = b.dim() > 2 and a.shape[:-2] != b.shape[:-2]

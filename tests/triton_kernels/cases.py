@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+import pytest
 import torch
 
 from fusepass.epilogue.bind import bind
@@ -16,10 +17,15 @@ from fusepass.triton_kernels.common import cards
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
-H100 = cards.Card("NVIDIA H100", 90, 132, 232448)
-A100 = cards.Card("NVIDIA A100", 80, 108, 166912)
-RTX3090 = cards.Card("NVIDIA GeForce RTX 3090", 86, 82, 101376)
-B200 = cards.Card("NVIDIA B200", 100, 148, 232448)
+A100 = cards.Card("NVIDIA A100", cards.NVIDIA, "sm_80", 108, 166912)
+RTX4090 = cards.Card("NVIDIA GeForce RTX 4090", cards.NVIDIA, "sm_89", 128, 101376)
+H100 = cards.Card("NVIDIA H100", cards.NVIDIA, "sm_90", 132, 232448)
+B200 = cards.Card("NVIDIA B200", cards.NVIDIA, "sm_100", 148, 232448)
+RTX5090 = cards.Card("NVIDIA GeForce RTX 5090", cards.NVIDIA, "sm_120", 170, 101376)
+MI250 = cards.Card("AMD Instinct MI250X", cards.AMD, "gfx90a", 110, 65536)
+MI300 = cards.Card("AMD Instinct MI300X", cards.AMD, "gfx942", 304, 65536)
+MI350 = cards.Card("AMD Instinct MI350X", cards.AMD, "gfx950", 256, 163840)
+CARDS = A100, RTX4090, H100, B200, RTX5090, MI250, MI300, MI350
 
 # The bounds that docs/kernels.md gives. The first is relative where the value is above 1.
 FAST_VALUE_ERROR, FAST_SLOPE_ERROR = 3e-5, 1.2e-4
@@ -90,6 +96,12 @@ CASES = {
         (None, None, F32, torch.bool),
     ),
 }
+
+
+def slow_but(kept, cases):
+    """Parameters of a test that compiles: all but the kept ones are marked slow."""
+    rows = [(case, case if type(case) is tuple else (case,)) for case in cases]
+    return [pytest.param(*row, marks=[] if case in kept else [pytest.mark.slow]) for case, row in rows]
 
 
 def text_of(name, dtype):

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import torch
 import triton
+from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaDriver
 
 from fusepass._compat import _torch
 from fusepass.triton_kernels.common import cards
-from tests.triton_kernels.cases import H100
+from tests.triton_kernels.cases import CARDS, H100
 
 state = SimpleNamespace(card=H100, stream=0, current_device=None, guards=0, library=None)
 
@@ -46,8 +47,8 @@ def install():
     state.library = ctypes.CDLL(f"{os.environ['TRITON_LIBCUDA_PATH']}/libcuda.so.1", ctypes.RTLD_GLOBAL)
     driver = CudaDriver()
     # Triton keeps compiled kernels by device number, so each kind of card gets its own.
-    driver.get_current_device = lambda: state.card.capability
-    driver.get_device_capability = lambda device: divmod(device, 10)
+    driver.get_current_device = lambda: [card.arch for card in CARDS].index(state.card.arch)
+    driver.get_current_target = target
     driver.get_current_stream = _torch.current_stream = lambda device: state.stream
     triton.runtime.driver.set_active(driver)
     cards.card_of = lambda device: state.card
@@ -55,6 +56,13 @@ def install():
     _torch.empty_on_card = lambda shape, strides, dtype: torch.empty(shape, dtype=dtype)
     torch.cuda.device = guard
     torch.cuda.set_device = lambda index: state.library.cuCtxSetCurrent(ctypes.c_void_p(1))
+
+
+def target():
+    """A kernel for an AMD card compiles here, but cannot be launched."""
+    if state.card.vendor == cards.AMD:
+        return GPUTarget("hip", state.card.arch, 64)
+    return GPUTarget("cuda", int(state.card.arch.removeprefix("sm_")), 32)
 
 
 @contextlib.contextmanager

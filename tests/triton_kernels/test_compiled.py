@@ -17,10 +17,10 @@ from fusepass.epilogue.kinds import SCALAR, STORE
 from fusepass.epilogue.primitives import CAST_TO, LOGIC, PRIMITIVES
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.runtime.problem import Matrix
-from fusepass.triton_kernels.common import launcher, plans, pointwise, routes, sums
+from fusepass.triton_kernels.common import launcher, plans, pointwise, sums
 from fusepass.triton_kernels.common.arguments import Pointer
-from tests.triton_kernels import shared_memory, stub_card
-from tests.triton_kernels.cases import A100, B200, BF16, CASES, F16, F32, H100, RTX3090, sketch
+from tests.triton_kernels import routes, shared_memory, stub_card
+from tests.triton_kernels.cases import A100, B200, BF16, CASES, F16, F32, H100, RTX4090, sketch, slow_but
 
 SIZE = 8192, 3072, 768
 
@@ -87,7 +87,7 @@ SPILLS = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", slow_but(["gelu", "gelu+slope", "times slope", "gated"], CASES))
 def test_hopper_kernel(name, offline):
     dtype, size = (F16, SIZE) if name in ("gelu", "gelu+slope", "times slope") else (BF16, (8200, 3072, 776))
     problem = sketch(name, dtype, *size)
@@ -105,20 +105,13 @@ def test_hopper_kernel(name, offline):
     assert not re.search(r"w[^|]*[sL]|m[^|]*a|s[^|]*S|s[^f]*S|f[^|]*S", order)
 
 
+@pytest.mark.slow
 def test_hopper_kernel_with_four_stages_and_64_bit_offsets(offline):
     kernel = offline(
         compile_product, H100, routes.SHORT_TURNS, sketch("two tiles", F16, 2**19 + 1, 4096, 1024)
     )
     assert (kernel.stages, kernel.registers) == (4, 168)
     assert kernel.shared_bytes <= H100.shared_bytes
-
-
-@pytest.mark.parametrize("name", ["gelu+slope", "relu+mask", "masked"])
-def test_wide_kernel(name, offline):
-    kernel = offline(compile_product, H100, routes.WIDE, sketch(name, BF16, *SIZE))
-    assert (kernel.stages, kernel.spilled_bytes) == (4, 0)
-    assert kernel.shared_bytes <= H100.shared_bytes
-    assert "m64n256k16" in kernel.ptx
 
 
 PORTABLE = [
@@ -131,8 +124,10 @@ PORTABLE = [
 ]
 
 
-@pytest.mark.parametrize("card", [A100, H100, B200], ids=lambda card: card.name)
-@pytest.mark.parametrize(("route", "name", "dtype"), PORTABLE, ids=str)
+@pytest.mark.parametrize("card", slow_but([A100], [A100, H100, B200]), ids=lambda card: card.name)
+@pytest.mark.parametrize(
+    ("route", "name", "dtype"), slow_but([*PORTABLE[:2], PORTABLE[4]], PORTABLE), ids=str
+)
 def test_portable_kernel_loads_16_bytes_at_a_time_ahead_of_use(route, name, dtype, card, offline):
     kernel = offline(compile_product, card, route, sketch(name, dtype, *SIZE))
     assert kernel.shared_bytes <= card.shared_bytes
@@ -141,10 +136,10 @@ def test_portable_kernel_loads_16_bytes_at_a_time_ahead_of_use(route, name, dtyp
     assert ("tf32" in kernel.ptx) == (dtype == F32)
 
 
-@pytest.mark.parametrize(("route", "dtype"), [(routes.LARGE, BF16), (routes.LARGE_FP32, F32)], ids=str)
-def test_tile_is_cut_down_for_a_card_with_99_kib(route, dtype, offline):
-    kernel = offline(compile_product, RTX3090, route, sketch("no sides", dtype, *SIZE))
-    assert kernel.shared_bytes <= RTX3090.shared_bytes
+def test_pipeline_is_cut_down_to_the_shared_memory_that_there_is(offline):
+    card = RTX4090._replace(shared_bytes=40_000)
+    kernel = offline(compile_product, card, routes.MEDIUM, sketch("no sides", BF16, *SIZE))
+    assert kernel.shared_bytes <= card.shared_bytes and kernel.stages == 3
 
 
 @pytest.mark.parametrize("size", [(1, 1, 1), (33, 37, 67), (2**31, 16, 80)], ids=str)
@@ -183,7 +178,9 @@ def compile_every_step(route, stored):
 
 
 @pytest.mark.parametrize("stored", [BF16, F32], ids=["fast", "exact"])
-@pytest.mark.parametrize("route", [routes.DECODE, routes.TURNS._replace(rows=64, columns=16)], ids=str)
+@pytest.mark.parametrize(
+    "route", slow_but([routes.SMALL_TURNS], [routes.DECODE, routes.SMALL_TURNS]), ids=str
+)
 def test_every_step_compiles_in_triton_and_gluon(route, stored, offline):
     ptx = offline(compile_every_step, route, stored).ptx
     assert ("div.rn.f32" in ptx, "div.full.f32" in ptx) == (stored == F32, stored == BF16)

@@ -10,8 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from fusepass.runtime import launch
-from fusepass.targets.triton import choice, tuning
-from fusepass.triton_kernels.common import cards, plans, routes
+from fusepass.runtime.target import target_for
+from fusepass.targets.triton import tuning
+from fusepass.triton_kernels.common import cards, plans
+from tests.triton_kernels import routes
 from tests.triton_kernels.cases import (
     BF16,
     CASES,
@@ -27,12 +29,12 @@ from tests.triton_kernels.cases import (
 pytestmark = pytest.mark.gpu
 
 RELU = "v1; s0: row; t0 = bias(acc, s0); t1 = relu(t0); store t1"
-KERNELS = [route for route in routes.ALL if route != routes.CUBLAS]
+KERNELS = [*routes.PORTABLE, routes.TURNS]
 
 
 def plan_for(route, call, card=None):
     problem, card = problem_of(*call), card or cards.card_of(call[0].device)
-    if route not in routes.candidates(problem, card):
+    if not route.is_library and not route.kernel.accepts(problem, card):
         pytest.skip(f"{card.name} does not run this on {route}")
     plan = plans.product_plan(problem, route, card)
     return lambda: plan(*inputs_of(*call))
@@ -48,8 +50,8 @@ def ones(*shape):
 
 @pytest.mark.parametrize("dtype", [F16, BF16])
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("route", [routes.TURNS, routes.WIDE], ids=str)
-def test_tma_kernel_is_right_and_repeats_itself(route, name, dtype):
+@pytest.mark.parametrize("route", [routes.TURNS, routes.LARGEST], ids=str)
+def test_large_tile_is_right_and_repeats_itself(route, name, dtype):
     for size in [(2, 16, 8), (200, 144, 72), (4099, 1000, 520), (20000, 2064, 64), (8192, 3072, 768)]:
         call = arguments(name, dtype, *size, "cuda")
         run = plan_for(route, call)
@@ -66,7 +68,7 @@ def test_every_tile(route, name):
     assert_right(plan_for(route, call)(), *call)
 
 
-@pytest.mark.parametrize("route", [*KERNELS, routes.CUBLAS], ids=str)
+@pytest.mark.parametrize("route", [*KERNELS, routes.LIBRARY], ids=str)
 def test_accuracy_rule_and_same_bits_with_a_stored_slope(route):
     dtype = dtype_for(route)
     a, weight, bias = (
@@ -112,7 +114,7 @@ def test_unaligned_input_after_an_aligned_one(rows):
         assert (launch.gemm(x, ones(64, 64).T, [ones(64)], RELU)[0] == 65).all()
 
 
-@pytest.mark.parametrize("route", [routes.TURNS, routes.WIDE, routes.LARGE, routes.CUBLAS], ids=str)
+@pytest.mark.parametrize("route", [routes.TURNS, routes.LARGE, routes.LIBRARY], ids=str)
 def test_more_than_two_billion_elements(route):
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GiB")
@@ -123,7 +125,7 @@ def test_more_than_two_billion_elements(route):
 
 
 @pytest.mark.parametrize("name", ["gated", "gated+slopes", "gated dropout", "gated backward", "groups"])
-@pytest.mark.parametrize("route", [*KERNELS, routes.CUBLAS], ids=str)
+@pytest.mark.parametrize("route", [*KERNELS, routes.LIBRARY], ids=str)
 def test_batch(route, name):
     call = arguments(name, dtype_for(route), 384, 1000, 192, "cuda", batch=(9,))
     assert_right(plan_for(route, call)(), *call)
@@ -212,6 +214,6 @@ def test_tuning_times_every_route_and_its_choice_is_used():
         launch.gemm(*call)
     rows = tuning.measure(calls)
     assert all(row["microseconds"] > 0 for row in rows)
-    chosen = choice.route(calls[0], cards.card_of(call[0].device))
+    chosen = target_for(call[0].device).route(calls[0])
     assert [row["route"] for row in rows if row["chosen"]] == [str(chosen)]
     assert_right(launch.gemm(*call), *call)

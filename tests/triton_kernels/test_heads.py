@@ -17,12 +17,24 @@ from fusepass.ops.loss.repeated_product import BACKWARD
 from fusepass.runtime import chunks, launch
 from fusepass.runtime.loss import row_chunks
 from fusepass.runtime.softmax import with_reductions
-from fusepass.targets.triton import choice, tuning
-from fusepass.triton_kernels.common import cards, launcher, routes
+from fusepass.targets.triton import tuned, tuning
+from fusepass.targets.triton.target import Triton
+from fusepass.triton_kernels.common import cards, launcher
 from fusepass.triton_kernels.common.results import Results
-from fusepass.triton_kernels.nvidia import hopper
-from tests.triton_kernels import stub_card
-from tests.triton_kernels.cases import A100, B200, BF16, F16, F32, H100, grid, problem_of, unfilled, unrounded
+from tests.triton_kernels import routes, stub_card
+from tests.triton_kernels.cases import (
+    A100,
+    B200,
+    BF16,
+    F16,
+    F32,
+    H100,
+    grid,
+    problem_of,
+    slow_but,
+    unfilled,
+    unrounded,
+)
 from tests.triton_kernels.simulator import simulate
 from tests.triton_kernels.test_compiled import compile_product, summary
 
@@ -64,14 +76,14 @@ def assert_right(results, a, b, sides, text):
 @pytest.mark.parametrize("size", [(130, 512, 16), (70, 333, 24)], ids=["whole", "ragged"])
 @pytest.mark.parametrize(
     "route",
-    [routes.CUBLAS, routes.DECODE, routes.LARGE, routes.MEDIUM_FP32, routes.WIDE, routes.TURNS],
+    [routes.LIBRARY, routes.DECODE, routes.LARGE, routes.MEDIUM_FP32, routes.TURNS],
     ids=str,
 )
 def test_route(route, size, name, device, monkeypatch):
     small_chunks(monkeypatch)
     call = call_of(name, F32 if route == routes.MEDIUM_FP32 else BF16, *size, device)
     problem, card = problem_of(*call), cards.card_of(torch.device(device))
-    if route not in routes.candidates(problem, card) and (device, route) != ("cpu", routes.WIDE):
+    if route not in routes.candidates(problem, card):
         pytest.skip(f"{card.name} does not run {route}")
     assert_right(launch.plan_for(problem, route)(*call[:2], *call[2]), *call)
 
@@ -87,7 +99,7 @@ def test_hopper_kernel_in_the_simulator(size, name):
     tensors = [a, b, *sides, *(torch.full(shape, torch.nan, dtype=dtype) for shape, dtype in results.fresh)]
     for index in results.zeroed:
         tensors[index].zero_()
-    simulate(hopper.launch(problem, routes.TURNS, H100._replace(processors=2)), tensors, seed=name)
+    simulate(routes.TURNS.launch(problem, H100._replace(processors=2)), tensors, seed=name)
 
     wanted = evaluate_product(problem.bound, a, b, sides)
     written = tensors[len(problem.inputs) :]
@@ -109,13 +121,13 @@ def test_chunks_cover_the_columns_and_only_a_few_are_odd():
     assert chunks.column_chunks(a[:2], 333, chunks.PARTS) == [slice(0, 333)]
 
 
-@pytest.mark.parametrize("route", [routes.CUBLAS, routes.MEDIUM, routes.WIDE, routes.TURNS], ids=str)
+@pytest.mark.parametrize("route", [routes.LIBRARY, routes.MEDIUM, routes.TURNS], ids=str)
 def test_backward_takes_the_forwards_route_in_chunks(route, device, monkeypatch):
     small_chunks(monkeypatch)
     a, b, sides, text = call_of("loss", BF16, 40, 769, 16, device)
     if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
         pytest.skip(f"this card does not run {route}")
-    monkeypatch.setattr(choice, "route", lambda problem, card: route)
+    monkeypatch.setattr(Triton, "route", lambda self, problem: route)
     maximum, *_ = launch.gemm(a, b, sides, text)
     grads = [None, *torch.randn(2, 40, 1, device=device)]
     with mock.patch.object(launch, "on_route", wraps=launch.on_route) as run:
@@ -130,14 +142,14 @@ def test_backward_takes_the_forwards_route_in_chunks(route, device, monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["loss", "bare", "smoothed"])
-@pytest.mark.parametrize("route", [routes.CUBLAS, routes.MEDIUM, routes.WIDE, routes.TURNS], ids=str)
+@pytest.mark.parametrize("route", [routes.LIBRARY, routes.MEDIUM, routes.TURNS], ids=str)
 def test_gradients_ahead_on_every_route(route, name, device, monkeypatch):
     monkeypatch.setattr(row_chunks, "SHORTEST_CHUNK", 1)
     a, b, sides, text = call_of(name, BF16, 300, 145, 16, device)
     if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
         pytest.skip(f"this card does not run {route}")
     monkeypatch.setattr(
-        choice, "route", lambda problem, card: route if problem.columns > 64 else routes.MEDIUM
+        Triton, "route", lambda self, problem: route if problem.columns > 64 else routes.MEDIUM
     )
     assert_gradients_ahead(a, b, sides, text)
 
@@ -182,7 +194,7 @@ def sketch(name, dtype, *size):
 @pytest.mark.parametrize("size", [(8192, 50_257, 768), (8192, 128_256, 2048)], ids=str)
 def test_a_language_models_loss_runs_on_the_hopper_kernel_in_a_tenth_of_the_memory(size):
     problem = sketch("loss", BF16, *size)
-    assert choice.route(problem, H100) == routes.TURNS
+    assert routes.chosen(problem, H100) == routes.TURNS
     fresh = Results(problem, routes.TURNS.piece).fresh
     assert (
         sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in fresh) < 2 * size[0] * size[1] / 10
@@ -190,13 +202,13 @@ def test_a_language_models_loss_runs_on_the_hopper_kernel_in_a_tenth_of_the_memo
 
 
 def test_a_short_softmax_is_left_to_cublas_and_pytorch():
-    assert choice.route(sketch("softmax", BF16, 8192, 1000, 768), H100) == routes.CUBLAS
-    assert choice.route(sketch("softmax", BF16, 8192, 32_000, 768), H100) == routes.TURNS
+    assert routes.chosen(sketch("softmax", BF16, 8192, 1000, 768), H100) == routes.LIBRARY
+    assert routes.chosen(sketch("softmax", BF16, 8192, 32_000, 768), H100) == routes.TURNS
 
 
 def test_an_fp32_softmax_of_a_16_bit_product_is_left_to_cublas():
     a, b, _, _ = call_of("softmax", BF16, 8192, 32_000, 768, "meta", unfilled)
-    assert choice.route(problem_of(a, b, [], "v2; t0 = to_f32(acc); softmax t0"), H100) == routes.CUBLAS
+    assert routes.chosen(problem_of(a, b, [], "v2; t0 = to_f32(acc); softmax t0"), H100) == routes.LIBRARY
 
 
 def test_tuning_checks_every_route_of_a_head(device):
@@ -206,7 +218,7 @@ def test_tuning_checks_every_route_of_a_head(device):
     )
     plans = {route: launch.plan_for(problem, route) for route in routes.candidates(problem, card)}
     assert not tuning._wrong(problem, plans, tuning._inputs(problem, 0))
-    assert choice.case_of(problem).key.endswith(" loss")
+    assert tuned.key(problem).endswith(" loss")
 
 
 def test_tuning_sees_the_chunks_of_a_loss_with_gradients_ahead(device):
@@ -216,7 +228,7 @@ def test_tuning_sees_the_chunks_of_a_loss_with_gradients_ahead(device):
     (problem,), card = calls, cards.card_of(a.device)
     plans = {route: launch.plan_for(problem, route) for route in routes.candidates(problem, card)}
     assert not tuning._wrong(problem, plans, tuning._inputs(problem, 0))
-    assert choice.case_of(problem).key.endswith(" kept loss")
+    assert tuned.key(problem).endswith(" kept loss")
 
 
 def training_step(name, size, ahead):
@@ -245,8 +257,8 @@ def training_step(name, size, ahead):
 SPILLS = {"bare": 0, "loss": 224, "smoothed": 1168}
 
 
-@pytest.mark.parametrize("name", SPILLS)
-@pytest.mark.parametrize("ahead", [False, True], ids=["repeated", "ahead"])
+@pytest.mark.parametrize("name", slow_but(["bare"], SPILLS))
+@pytest.mark.parametrize("ahead", slow_but([True], [False, True]), ids=["repeated", "ahead"])
 def test_a_training_step_compiles_for_an_h100(name, ahead, offline):
     kernels = offline(training_step, name, (2048, 50_257, 64), ahead)
     assert {"fusepass_hopper", "fusepass_rows"} <= {name for name, _ in kernels}
@@ -258,7 +270,9 @@ def test_a_training_step_compiles_for_an_h100(name, ahead, offline):
 
 
 @pytest.mark.parametrize(
-    ("card", "route"), [(H100, routes.WIDE), (A100, routes.LARGE), (B200, routes.DECODE)], ids=str
+    ("card", "route"),
+    slow_but([(B200, routes.DECODE)], [(A100, routes.LARGE), (B200, routes.DECODE)]),
+    ids=str,
 )
 def test_other_kernels_compile(card, route, offline):
     kernel = offline(compile_product, card, route, sketch("smoothed", BF16, 8192, 50_257, 768))
@@ -268,7 +282,7 @@ def test_other_kernels_compile(card, route, offline):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [F16, BF16])
 @pytest.mark.parametrize("name", TEXTS)
-@pytest.mark.parametrize("route", [routes.TURNS, routes.WIDE, routes.CUBLAS], ids=str)
+@pytest.mark.parametrize("route", [routes.TURNS, routes.LIBRARY], ids=str)
 def test_at_full_size_and_repeats_itself(route, name, dtype):
     call = call_of(name, dtype, 4099, 50_257, 72, "cuda")
     problem, card = problem_of(*call), cards.card_of(call[0].device)

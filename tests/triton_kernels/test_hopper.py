@@ -5,9 +5,8 @@ import torch
 
 from fusepass.epilogue.kinds import STORE
 from fusepass.runtime.problem import Problem
-from fusepass.triton_kernels.common import routes
-from fusepass.triton_kernels.nvidia import hopper
 from fusepass.triton_kernels.nvidia.staging import staging_for
+from tests.triton_kernels import routes
 from tests.triton_kernels.cases import (
     BF16,
     CASES,
@@ -33,16 +32,16 @@ def one_thread():
 
 def run(call, route=routes.TURNS, processors=2, **options):
     problem = problem_of(*call)
-    assert route in routes.candidates(problem, H100)
+    assert route.kernel.accepts(problem, H100)
     epilogue, types = problem.bound.epilogue, problem.bound.result_types(problem.shape)
     stored = [epilogue.outputs[parts[0]].kind is STORE for parts in epilogue.results]
     results = [
         torch.full(shape, junk(dtype), dtype=dtype)
         if store
-        else torch.full((-(-problem.rows // route.rows), *shape), torch.nan)
+        else torch.full((-(-problem.rows // route.tile.rows), *shape), torch.nan)
         for store, (shape, dtype) in zip(stored, types, strict=True)
     ]
-    launch = hopper.launch(problem, route, H100._replace(processors=processors))
+    launch = route.launch(problem, H100._replace(processors=processors))
     inputs = inputs_of(*call)
     simulate(launch, [*inputs, *results], **options)
     return [
@@ -155,7 +154,7 @@ def test_64_bit_offsets(monkeypatch):
     ],
 )
 def test_what_moves_by_tma(name, loads, stores, in_place, stages):
-    launch = hopper.launch(sketch(name, F16, 8192, 3072, 768), routes.TURNS, H100)
+    launch = routes.TURNS.launch(sketch(name, F16, 8192, 3072, 768), H100)
     staging = launch.arguments["STAGING"]
     assert (staging.loads, staging.stores, staging.in_place) == (loads, stores, in_place)
     assert launch.arguments["STAGES"] == stages

@@ -1,7 +1,5 @@
 """Every route against float64: in the interpreter, or on the card where there is one."""
 
-import importlib.metadata
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -12,8 +10,9 @@ from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse
 from fusepass.runtime import launch
 from fusepass.runtime.problem import Matrix, Problem
-from fusepass.triton_kernels.common import cards, plans, routes
+from fusepass.triton_kernels.common import cards, plans
 from fusepass.triton_kernels.common.arguments import epilogue_arguments
+from tests.triton_kernels import routes
 from tests.triton_kernels.cases import (
     BF16,
     CASES,
@@ -44,30 +43,22 @@ def test_epilogue(name, dtype, device):
 @pytest.mark.parametrize("name", CASES)
 def test_cublas_route(name, device):
     call = arguments(name, BF16, 70, 130, 24, device)
-    assert_right(run(routes.CUBLAS, *call), *call)
+    assert_right(run(routes.LIBRARY, *call), *call)
 
 
-@pytest.mark.parametrize("route", [route for route in routes.ALL if route.kernel == "portable"], ids=str)
+@pytest.mark.parametrize("route", routes.PORTABLE, ids=str)
 @pytest.mark.parametrize("extra", [0, 3], ids=["whole", "ragged"])
 def test_portable_tile(route, extra, device):
-    dtype = F16 if route in (routes.DECODE, routes.MEDIUM, routes.LARGE) else F32
+    dtype = F32 if route in routes.FP32 else F16
     call = arguments(
-        "two tiles", dtype, 2 * route.rows + extra, route.columns + extra, 2 * route.depth + extra, device
+        "two tiles",
+        dtype,
+        2 * route.tile.rows + extra,
+        route.tile.columns + extra,
+        2 * route.tile.depth + extra,
+        device,
     )
     assert_right(run(route, *call), *call)
-
-
-@pytest.mark.parametrize("name", ["gelu+slope", "relu+mask", "gated backward", "groups", "everything"])
-def test_wide_kernel(name, device):
-    if device == "cuda" and cards.card_of(torch.device(device)).capability != cards.HOPPER:
-        pytest.skip("needs Hopper")
-    triton, numpy = (
-        tuple(map(int, importlib.metadata.version(each).split(".")[:2])) for each in ("triton", "numpy")
-    )
-    if device == "cpu" and triton == (3, 6) and numpy >= (2, 4):
-        pytest.skip("this interpreter cannot run a persistent loop")
-    call = arguments(name, BF16, 260, 272, 72, device)
-    assert_right(run(routes.WIDE, *call), *call)
 
 
 def test_tiles_cover_a_last_short_band(device):
@@ -95,7 +86,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("route", [routes.MEDIUM, routes.CUBLAS], ids=str)
+@pytest.mark.parametrize("route", [routes.MEDIUM, routes.LIBRARY], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["everything", "dropout", "gated dropout"])
 def test_strides(name, layout, route, device):
@@ -104,7 +95,7 @@ def test_strides(name, layout, route, device):
     assert_right(run(route, a, b, sides, text, *c), a, b, sides, text, *c)
 
 
-@pytest.mark.parametrize("route", [routes.DECODE, routes.CUBLAS], ids=str)
+@pytest.mark.parametrize("route", [routes.DECODE, routes.LIBRARY], ids=str)
 @pytest.mark.parametrize("batch", [(1,), (3,), (2, 2)], ids=str)
 @pytest.mark.parametrize("name", ["everything", "groups", "gated+slopes", "gated backward"])
 def test_batch(name, batch, route, device):
@@ -119,7 +110,7 @@ BATCH_LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("route", [routes.DECODE, routes.CUBLAS], ids=str)
+@pytest.mark.parametrize("route", [routes.DECODE, routes.LIBRARY], ids=str)
 @pytest.mark.parametrize("operand", [0, 1, 4], ids=["a", "b", "c"])
 @pytest.mark.parametrize("layout", BATCH_LAYOUTS)
 def test_batch_strides(layout, operand, route, device):
@@ -151,7 +142,7 @@ def test_group_is_read_as_a_row_where_no_tile_straddles_two(rows, batch, groups,
     assert_right(run(routes.DECODE, *call), *call)
 
 
-@pytest.mark.parametrize("route", [routes.MEDIUM, routes.CUBLAS], ids=str)
+@pytest.mark.parametrize("route", [routes.MEDIUM, routes.LIBRARY], ids=str)
 @pytest.mark.parametrize("leading", [(), (1, 1), (3, 5), (2, 1, 3)], ids=str)
 def test_leading_dimensions_that_do_not_flatten_in_place(leading, route, device):
     order = (*reversed(range(len(leading))), len(leading))
@@ -170,7 +161,7 @@ def test_sizes_of_zero_and_one(size, device):
     assert_right(launch.gemm(*call), *call)
 
 
-@pytest.mark.parametrize("route", [routes.MEDIUM, routes.CUBLAS], ids=str)
+@pytest.mark.parametrize("route", [routes.MEDIUM, routes.LIBRARY], ids=str)
 def test_64_bit_offsets_give_the_same_result(route, device, monkeypatch):
     monkeypatch.setattr(Problem, "overflows_int32", True)
     call = arguments("everything", F16, 70, 37, 67, device)
@@ -250,7 +241,7 @@ def products_in_cublas(*call):
             return seen[-1][1]
 
     with Products():
-        outputs = run(routes.CUBLAS, *call)
+        outputs = run(routes.LIBRARY, *call)
     assert_right(outputs, *call)
     products = {x.data_ptr(): name for name, x in seen if name.endswith("mm")}
     return list(products.values()), [x.data_ptr() in products for x in outputs]

@@ -119,13 +119,13 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 for name in ("async_load", "async_copy_global_to_shared"):
     vars(tma).pop(name, None)
 import fusepass
-from fusepass.triton_kernels.common import routes
+from fusepass.triton_kernels import catalog
 from tests.triton_kernels.cases import BF16, H100, arguments, assert_right, sketch
 call = arguments("gelu", BF16, 8, 8, 8)
 assert_right([torch.ops.fusepass.gemm_epilogue(*call)], *call)
-with pytest.warns(UserWarning, match="Hopper kernel does not work with Triton .*async_copy_global_to_shared"):
-    able = routes.candidates(sketch("gelu", BF16, 8192, 3072, 768), H100)
-assert {route.kernel for route in able} == {"cublas", "portable", "wide"}
+with pytest.warns(UserWarning, match="hopper kernel does not work with this .*async_copy_global_to_shared"):
+    able = catalog.routes(sketch("gelu", BF16, 8192, 3072, 768), H100)
+assert {route.name for route in able} == {"portable"}
 """
 
 

@@ -3,17 +3,30 @@
 import gc
 import struct
 import threading
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+from fusepass._compat import _triton
 from fusepass.runtime import launch
-from fusepass.triton_kernels.common import launcher, plans, routes
-from tests.triton_kernels import stub_card
-from tests.triton_kernels.cases import BF16, F16, F32, H100, arguments, inputs_of, problem_of, unfilled
+from fusepass.triton_kernels.common import launcher, plans
+from tests.triton_kernels import routes, stub_card
+from tests.triton_kernels.cases import (
+    BF16,
+    F16,
+    F32,
+    H100,
+    arguments,
+    inputs_of,
+    problem_of,
+    slow_but,
+    unfilled,
+)
 
 SIZE = 8192, 3072, 768
 
@@ -22,12 +35,12 @@ def call_of(name, dtype, size=SIZE):
     return arguments(name, dtype, *size[:3], make=unfilled, batch=size[3:])
 
 
-def both_ways(route, name, dtype, size):
+def both_ways(route, name, dtype, size, card=H100):
     """What the driver gets from a plan, and from Triton's JIT for the same tensors."""
     call = call_of(name, dtype, size)
     inputs = inputs_of(*call)
     with mock.patch.object(launcher, "ready", wraps=launcher.ready) as ready:
-        plan = plans.product_plan(problem_of(*call), route, H100)
+        plan = plans.product_plan(problem_of(*call), route, card)
     steps, tensors, empty = [each.args[0] for each in ready.call_args_list], [*inputs], torch.empty
     kernels = [launcher.compiled(step) for step in steps]
 
@@ -44,26 +57,54 @@ def both_ways(route, name, dtype, size):
     return ours, tritons, [tensor.data_ptr() for tensor in tensors]
 
 
-@pytest.mark.parametrize(
-    ("route", "name", "dtype", "size"),
-    [
-        (routes.TURNS, "gelu+slope", F16, SIZE),
-        (routes.TURNS, "dropout", BF16, (8200, 3072, 776)),
-        (routes.TURNS, "everything", BF16, (8200, 3072, 776)),
-        (routes.TURNS, "gated backward", BF16, (8200, 3072, 776)),
-        (routes.TURNS, "gated dropout", BF16, (1024, 2816, 1024, 4)),
-        (routes.MEDIUM, "gated dropout", BF16, (1024, 2816, 1024, 4)),
-        (routes.WIDE, "relu+mask", BF16, SIZE),
-        (routes.MEDIUM, "times slope", BF16, SIZE),
-        (routes.DECODE, "everything", BF16, (33, 37, 67)),
-        (routes.LARGE_FP32, "no sides", F32, SIZE),
-    ],
-    ids=str,
-)
+def with_warnings(change, *args):
+    flat_launcher = {
+        None: _triton.flat_launcher,
+        "a name": mock.Mock(side_effect=AttributeError("launcher_cls")),
+        "the launcher's parameters": lambda *args: (lambda: None, [None] * 9),
+    }[change]
+    with (
+        mock.patch.object(_triton, "flat_launcher", flat_launcher),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        ours, tritons, _ = both_ways(*args)
+    return ours, tritons, [str(each.message) for each in caught if "fusepass" in str(each.message)]
+
+
+LAUNCHED = [
+    (routes.TURNS, "gelu+slope", F16, SIZE),
+    (routes.MEDIUM, "times slope", BF16, SIZE),
+    (routes.DECODE, "everything", BF16, (33, 37, 67)),
+    (routes.TURNS, "gated dropout", BF16, (1024, 2816, 1024, 4)),
+    (routes.TURNS, "dropout", BF16, (8200, 3072, 776)),
+    (routes.TURNS, "everything", BF16, (8200, 3072, 776)),
+    (routes.TURNS, "gated backward", BF16, (8200, 3072, 776)),
+    (routes.MEDIUM, "gated dropout", BF16, (1024, 2816, 1024, 4)),
+    (routes.LARGE_FP32, "no sides", F32, SIZE),
+]
+
+
+@pytest.mark.parametrize(("route", "name", "dtype", "size"), slow_but(LAUNCHED[:4], LAUNCHED), ids=str)
 def test_plan_launches_what_the_jit_would(route, name, dtype, size, offline):
-    ours, tritons, _ = offline(both_ways, route, name, dtype, size)
-    assert ours == tritons
+    ours, tritons, warned = offline(with_warnings, None, route, name, dtype, size)
+    assert ours == tritons and not warned
     assert ours and all(each.parameters and each.stream == 0x5EED for each in ours)
+
+
+@pytest.mark.parametrize("change", ["a name", "the launcher's parameters"])
+@pytest.mark.parametrize(("route", "name", "dtype", "size"), LAUNCHED[:3], ids=str)
+def test_tritons_launcher_takes_over_where_its_private_names_change(
+    change, route, name, dtype, size, offline
+):
+    ours, tritons, warned = offline(with_warnings, change, route, name, dtype, size)
+    assert ours == tritons != []
+    assert warned and all("cached launcher does not work" in message for message in warned)
+
+
+def test_another_vendors_card_takes_tritons_launcher(offline):
+    ours, tritons, warned = offline(with_warnings, "a name", *LAUNCHED[1], H100._replace(vendor="other"))
+    assert ours == tritons != [] and not warned
 
 
 def test_tensor_maps_describe_the_right_tensors(offline):
@@ -84,11 +125,11 @@ def maps_for_old_and_new_addresses():
     a, b, sides, text = call_of("gelu", F16)
     step = plans.fitted(problem_of(a, b, sides, text), routes.TURNS, H100)
     torch.cuda.set_device(0)
-    run, counts = launcher.ready(step), []
+    run, counts = launcher.ready(step, H100), []
     with stub_card.launches([launcher.compiled(step)]) as seen:
         for addresses in ([16, 32, 48, 64], [16, 32, 48, 64], [80, 32, 48, 64]):
             before = stub_card.maps_encoded()
-            run(0, addresses)
+            run(0, [SimpleNamespace(data_ptr=address.__index__) for address in addresses])
             counts.append(stub_card.maps_encoded() - before)
     return counts, [struct.unpack_from("Q", each.parameters[0])[0] for each in seen]
 

@@ -7,10 +7,10 @@ from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.ops.loss.repeated_product import BACKWARD
 from fusepass.runtime import launch
-from fusepass.targets.triton import choice
-from fusepass.triton_kernels.common import cards, routes
+from fusepass.targets.triton.target import Triton
+from fusepass.triton_kernels.common import cards
 from fusepass.triton_kernels.common.results import Results
-from fusepass.triton_kernels.nvidia import hopper
+from tests.triton_kernels import routes
 from tests.triton_kernels.cases import F16, F32, H100, problem_of
 from tests.triton_kernels.simulator import simulate
 from tests.triton_kernels.test_heads import TEXTS, small_chunks
@@ -20,7 +20,7 @@ TEXT = (
     "v2; s0: row; s1: labels; t0 = add(acc, 0.5); t1 = where(s1, t0, 0); "
     "rowmax t0; rowsumexp t0; rowshifted s0; rowsum s0; rowsum t1; store t1"
 )
-TILES = {routes.CUBLAS: 128, routes.DECODE: 32, routes.LARGE: 128, routes.WIDE: 256, routes.TURNS: 128}
+TILES = {routes.LIBRARY: 128, routes.DECODE: 32, routes.LARGE: 128, routes.TURNS: 128}
 
 
 def chunk(columns, labels, dtype=F16, device="cpu"):
@@ -49,7 +49,7 @@ def in_the_simulator(problem, *inputs):
     tensors = [*inputs, *(torch.full(shape, torch.nan, dtype=dtype) for shape, dtype in results.fresh)]
     for index in results.zeroed:
         tensors[index].zero_()
-    simulate(hopper.launch(problem, routes.TURNS, H100._replace(processors=1)), tensors)
+    simulate(routes.TURNS.launch(problem, H100._replace(processors=1)), tensors)
     maxima, sums, shifted, shares, picked, stored = tensors[len(inputs) :][:6]
     gap = maxima - maxima.amax(0)
     joined = maxima.amax(0), (sums * gap.exp()).sum(0), (shifted + shares * gap).sum(0), shares.sum(0)
@@ -66,14 +66,13 @@ def test_chunks_that_end_beside_each_edge(route, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("route", TILES, ids=str)
 def test_chunks_of_every_size(route, device):
-    # The wide kernel is slow to interpret, and shares the others' code for labels.
-    for columns in range(1, 2 * TILES[route] + 2, 7 if route == routes.WIDE else 1):
+    for columns in range(1, 2 * TILES[route] + 2):
         check_chunk(route, columns, device)
 
 
 def check_step(route, classes, ahead, device, monkeypatch):
     small_chunks(monkeypatch)
-    monkeypatch.setattr(choice, "route", lambda problem, card: route)
+    monkeypatch.setattr(Triton, "route", lambda self, problem: route)
     labels = sorted({0, classes - 1, *(at for at in range(64, classes, 64))})
     a, b, sides = chunk(classes, labels, F32, device)
     wanted, ones = [True, True, True, False], torch.ones(len(labels), 1, device=device)
@@ -89,7 +88,7 @@ def check_step(route, classes, ahead, device, monkeypatch):
 
 
 each_way = pytest.mark.parametrize("ahead", [False, True], ids=["repeated", "ahead"])
-each_route = pytest.mark.parametrize("route", [routes.CUBLAS, routes.LARGE_FP32], ids=str)
+each_route = pytest.mark.parametrize("route", [routes.LIBRARY, routes.LARGE_FP32], ids=str)
 
 
 @each_way

@@ -12,9 +12,11 @@ import torch.nn.functional as F
 
 import fusepass
 from fusepass.runtime import launch
-from fusepass.targets.triton import choice, tuned, tuning
-from fusepass.triton_kernels.common import cards, plans, routes
+from fusepass.targets.triton import tuned, tuning
+from fusepass.targets.triton.target import Triton, fingerprint
+from fusepass.triton_kernels.common import cards, plans
 from tests.helpers import export, mlp
+from tests.triton_kernels import routes
 from tests.triton_kernels.cases import A100, BF16, F16, F32, H100, arguments, sketch
 
 
@@ -43,7 +45,7 @@ def test_recording_collects_distinct_calls_from_any_thread(device):
         launch.gemm(*forward)
         pool.submit(launch.gemm, *backward).result()
     launch.gemm(*arguments("masked", F16, 4, 8, 8, device))
-    assert [call.bound.epilogue.sides for call in calls] == [("row",), ("tile",)]
+    assert [str(*call.bound.epilogue.sides) for call in calls] == ["row", "tile"]
 
 
 def test_measure_stores_the_fastest_route_of_each_case(clock, device):
@@ -55,8 +57,8 @@ def test_measure_stores_the_fastest_route_of_each_case(clock, device):
         ("float16 M<=32 N=32 K=16", str(routes.DECODE), 2.0),
         ("float16 M<=32 N=32 K=16 tile", str(routes.DECODE), 1.0),
     ]
-    assert str(routes.CUBLAS) in {row["route"] for row in json.loads(json.dumps(rows))}
-    assert set(tuned.load(cards.card_of(torch.device(device))).values()) == {routes.DECODE}
+    assert str(routes.LIBRARY) in {row["route"] for row in json.loads(json.dumps(rows))}
+    assert set(tuned.load(cards.card_of(torch.device(device))).values()) == {str(routes.DECODE)}
 
 
 def test_gated_batch_is_a_case_of_its_own(clock, device):
@@ -87,7 +89,7 @@ def spoil(monkeypatch, spoiled, value):
 def test_wrong_route_cannot_win(clock, device, dtype, value, monkeypatch):
     calls = record(device, "gelu", dtype=dtype)
     winner = next(row["route"] for row in tuning.measure(calls) if row["chosen"])
-    spoil(monkeypatch, [route for route in routes.ALL if str(route) == winner], value)
+    spoil(monkeypatch, [route for route in [routes.LIBRARY, *routes.PORTABLE] if str(route) == winner], value)
     with pytest.warns(UserWarning, match="wrong result.*1 of 768 values"):
         rows = tuning.measure(calls)
     assert [row["route"] for row in rows if row["microseconds"] is None] == [winner]
@@ -96,7 +98,7 @@ def test_wrong_route_cannot_win(clock, device, dtype, value, monkeypatch):
 
 def test_nothing_is_stored_if_no_route_is_right(clock, device, monkeypatch):
     calls = record(device, "gelu")
-    spoil(monkeypatch, routes.ALL, 0)
+    spoil(monkeypatch, [routes.LIBRARY, *routes.PORTABLE], 0)
     with pytest.warns(UserWarning, match="wrong result"):
         assert not any(row["chosen"] or row["microseconds"] for row in tuning.measure(calls))
     assert not tuned.directory().exists()
@@ -124,31 +126,31 @@ def test_tune_says_when_nothing_fuses(device):
 
 
 def test_measure_needs_a_card():
-    with pytest.raises(tuning.TuningError, match="NVIDIA card"):
+    with pytest.raises(tuning.TuningError, match="on a card"):
         tuning.measure([sketch("gelu", F16, 8, 8, 8)])
 
 
 def test_stored_route_overrides_the_rule_on_its_own_card(monkeypatch):
-    problem, before = sketch("gelu", F16, 8192, 3072, 768), choice.fingerprint()
-    assert choice.route(problem, H100) == routes.TURNS
-    tuned.save(H100, {choice.case_of(problem).key: routes.CUBLAS})
-    assert choice.route(sketch("gelu+slope", F16, 5000, 3072, 768), H100) == routes.CUBLAS
-    assert choice.route(sketch("gelu", F16, 4096, 3072, 768), H100) == routes.TURNS
-    assert choice.route(problem, A100) == routes.LARGE
-    assert choice.fingerprint() != before
-    assert "tuning" in choice.why_slower(problem.bound, problem.size, H100)
+    problem, before = sketch("gelu", F16, 8192, 3072, 768), fingerprint()
+    assert Triton(H100).route(problem) == routes.TURNS
+    tuned.save(H100, {tuned.key(problem): routes.LIBRARY})
+    assert Triton(H100).route(sketch("gelu+slope", F16, 5000, 3072, 768)) == routes.LIBRARY
+    assert Triton(H100).route(sketch("gelu", F16, 4096, 3072, 768)) == routes.TURNS
+    assert tuned.route(problem, A100) is None
+    assert fingerprint() != before
+    assert "tuning" in Triton(H100).why_slower(problem.bound, problem.size, False)
 
 
 def test_stored_route_is_not_used_for_a_layout_that_it_cannot_serve():
     problem = sketch("gelu", F16, 8192, 3072, 771)
-    tuned.save(H100, {choice.case_of(problem).key: routes.TURNS})
-    assert choice.route(problem, H100) == routes.CUBLAS
+    tuned.save(H100, {tuned.key(problem): routes.TURNS})
+    assert Triton(H100).route(problem) == routes.LIBRARY
 
 
 def test_saving_keeps_earlier_routes_and_leaves_one_file():
-    tuned.save(H100, {"first": routes.WIDE})
+    tuned.save(H100, {"first": routes.LARGE})
     tuned.save(H100, {"second": routes.MEDIUM})
-    assert tuned.load(H100) == {"first": routes.WIDE, "second": routes.MEDIUM}
+    assert tuned.load(H100) == {"first": str(routes.LARGE), "second": str(routes.MEDIUM)}
     assert list(tuned.directory().iterdir()) == [tuned.path_for(H100)]
 
 
@@ -180,19 +182,8 @@ UNUSABLE = {
 def test_a_file_that_cannot_be_used_is_named_and_stops_only_saving(cause, monkeypatch):
     tuned.directory().mkdir(parents=True)
     UNUSABLE[cause](tuned.path_for(H100), monkeypatch)
-    choice.fingerprint()  # every compile takes it, on a CPU too
+    fingerprint()  # every compile takes it, on a CPU too
     with pytest.warns(UserWarning, match=rf"NVIDIA-H100.*\.json .*{cause}.*built-in rule"):
-        assert choice.route(sketch("gelu", F16, 8192, 3072, 768), H100) == routes.TURNS
+        assert Triton(H100).route(sketch("gelu", F16, 8192, 3072, 768)) == routes.TURNS
     with pytest.raises(tuned.TuningError, match=rf"{cause}.*delete it"):
-        tuned.save(H100, {"case": routes.WIDE})
-
-
-def test_a_renamed_route_leaves_the_other_choices_in_force():
-    renamed, known = (sketch("gelu", F16, rows, 3072, 768) for rows in (8192, 4096))
-    stored = {choice.case_of(renamed).key: "old name", choice.case_of(known).key: str(routes.CUBLAS)}
-    tuned.directory().mkdir(parents=True)
-    tuned.path_for(H100).write_text(json.dumps(stored))
-    with pytest.warns(UserWarning, match=r"does not have \(old name\)"):
-        assert [choice.route(each, H100) for each in (renamed, known)] == [routes.TURNS, routes.CUBLAS]
-    tuned.save(H100, {"case": routes.WIDE})
-    assert json.loads(tuned.path_for(H100).read_text()) == stored | {"case": str(routes.WIDE)}
+        tuned.save(H100, {"case": routes.LARGE})

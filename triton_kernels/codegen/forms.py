@@ -1,6 +1,6 @@
 """Lowers an epilogue to the steps that kernels print, with the fast forms where results are 16-bit.
 
-Besides the language's basic steps, a lowered epilogue may hold `fma`, the `fast_` steps of codegen.py,
+Besides the language's basic steps, a lowered epilogue may hold `fma`, the `fast_` steps of printer.py,
 and `user`, whose value is the function that it calls.
 
 Kernels are compiled without contraction, so a multiply and an add fuse only where `fma` says so, and a value

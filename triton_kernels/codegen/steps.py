@@ -2,15 +2,21 @@
 
 The interpreter has no inline assembly and no libdevice. It holds bf16 as raw bits, which it multiplies as
 integers, and it truncates when it casts to bf16.
+
+Inline PTX must stay behind `is_cuda`. For another card, Triton prints an error and still returns a kernel.
 """
+
+import math
 
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
+from triton.language.target_info import is_cuda
 
 from fusepass.runtime.settings import interpreting
 
 INTERPRETED = tl.constexpr(interpreting())
+_TWICE_LOG2_E = tl.constexpr(2 * math.log2(math.e))
 
 
 @triton.jit
@@ -85,16 +91,26 @@ def tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def fast_tanh(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:
-        x = tanh(x)
-    else:
+        x = _tanh_from_exp(x)
+    elif is_cuda():
         x = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        x = _tanh_from_exp(x)
     return x
+
+
+@triton.jit
+def _tanh_from_exp(x: tl.tensor) -> tl.tensor:
+    """Near zero its error is small only beside 1, which is what a GELU adds to it."""
+    return 1 - 2 * fast_reciprocal(1 + tl.exp2(x * _TWICE_LOG2_E))
 
 
 @triton.jit
 def fast_reciprocal(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         x = 1 / x
-    else:
+    elif is_cuda():
         x = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        x = libdevice.fast_dividef(1.0, x)
     return x

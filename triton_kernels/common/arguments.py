@@ -6,13 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusepass.epilogue.kinds import GROUPS, SIDE_KINDS, STORE
+from fusepass.epilogue.kinds import GROUPS, SIDE_KINDS
 from fusepass.epilogue.program import Epilogue
 from fusepass.runtime.problem import Matrix, Problem
 from fusepass.triton_kernels.codegen.printer import epilogue_function
-from fusepass.triton_kernels.common.routes import Route
-
-STORE_SLOTS = 3  # tensor maps are separate arguments, because Triton 3.6 cannot launch a tuple of them
 
 
 @dataclass(frozen=True)
@@ -142,40 +139,3 @@ def _side(problem: Problem, index: int, tile_rows: int) -> tuple[str, Strided | 
     # Tiles start afresh with each matrix of a batch.
     whole = group_rows % problem.height == 0 or group_rows % tile_rows == problem.height % tile_rows == 0
     return "one group" if whole else kind.name, Grouped(*argument, group_rows)
-
-
-def tma_stores(problem: Problem) -> dict[int, Matrix]:
-    """The outputs worth staging in shared memory. fp32 fills whole sectors straight from registers.
-
-    Half of a result is a matrix of its own, so TMA clips it at N. It suits TMA only if N elements are a
-    multiple of 16 bytes, and then the right half is aligned too.
-    """
-    outputs = zip(problem.bound.epilogue.outputs, problem.bound.output_dtypes, places(problem), strict=True)
-    stores = {
-        index: Matrix.dense(dtype, problem.rows, place.parts * problem.columns)._replace(
-            columns=problem.columns
-        )
-        for index, (output, dtype, place) in enumerate(outputs)
-        if output.kind is STORE
-    }
-    return {
-        index: matrix for index, matrix in stores.items() if matrix.suits_tma and matrix.dtype.itemsize <= 2
-    }
-
-
-def tma_arguments(
-    problem: Problem, route: Route, piece: tuple[int, int], staged: Sequence[int]
-) -> dict[str, Any]:
-    """Tensor maps for the operands, and for the staged outputs, which leave a piece at a time."""
-    (a, *weights), stores, placed = problem.stored_operands, tma_stores(problem), places(problem)
-    maps = [
-        TensorMap(placed[at].tensor, stores[at], piece, placed[at].part * problem.columns) for at in staged
-    ]
-    columns = route.columns // problem.products
-    block = (columns, route.depth) if problem.k_major else (route.depth, columns)
-    return {
-        "a": TensorMap(0, a.stacked, (route.rows, route.depth)),
-        **{"bc"[index]: TensorMap(1 + index, weight.stacked, block) for index, weight in enumerate(weights)},
-        "K_MAJOR": problem.k_major,
-        **{f"store{slot}": maps[slot] if slot < len(maps) else None for slot in range(STORE_SLOTS)},
-    }

@@ -1,4 +1,4 @@
-"""What runs the kernels for a device: an NVIDIA card, Triton's interpreter, or nothing."""
+"""What runs the kernels for a device: a card, Triton's interpreter, or nothing."""
 
 import functools
 from typing import Any, NamedTuple
@@ -10,32 +10,34 @@ from fusepass.runtime.settings import interpreting
 
 class Card(NamedTuple):
     name: str
-    capability: int  # 90 for sm_90
+    vendor: str
+    arch: str  # as its compiler calls it
     processors: int
     shared_bytes: int  # the most that one program may use
 
 
-INTERPRETER = Card("Triton's interpreter", 0, 2, 0)
-HOPPER = 90
-OLDEST = 80  # earlier cards have neither bf16 nor TF32 tensor cores
+NVIDIA, AMD = "nvidia", "amd"
+HOPPER, MI200 = "sm_90", "gfx90a"
+INTERPRETER = Card("Triton's interpreter", "interpreter", "", 2, 0)
 
 
 def card_of(device: torch.device) -> Card | None:
     if device.type in ("cpu", "cuda") and interpreting():
         return INTERPRETER
     # A graph of fake CUDA tensors can be compiled on a machine with no card.
-    if (
-        device.type != "cuda"
-        or torch.version.hip
-        or not (torch.cuda.is_initialized() or torch.cuda.is_available())
-    ):
+    if device.type != "cuda" or not (torch.cuda.is_initialized() or torch.cuda.is_available()):
         return None
-    card = _cuda_card(torch.cuda.current_device() if device.index is None else device.index)
-    return card if card.capability >= OLDEST else None
+    return _card(torch.cuda.current_device() if device.index is None else device.index)
 
 
 @functools.cache
-def _cuda_card(index: int) -> Card:
+def _card(index: int) -> Card | None:
     found: Any = torch.cuda.get_device_properties(index)  # its stub lacks the last field
-    capability = 10 * found.major + found.minor
-    return Card(found.name, capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+    if torch.version.hip:
+        arch = found.gcnArchName.partition(":")[0]
+        card = Card(found.name, AMD, arch, found.multi_processor_count, found.shared_memory_per_block)
+        return card if arch in (MI200, "gfx942", "gfx950") else None
+    if found.major < 8:  # earlier cards have neither bf16 nor TF32 tensor cores
+        return None
+    arch = f"sm_{found.major}{found.minor}"
+    return Card(found.name, NVIDIA, arch, found.multi_processor_count, found.shared_memory_per_block_optin)

@@ -1,20 +1,20 @@
 """Turns a problem and a route into a function of the call's tensors. A plan holds no tensor."""
 
 import contextlib
-import importlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from fusepass._compat import _torch
+from fusepass._compat import _torch, _triton
 from fusepass.runtime import library
 from fusepass.runtime.problem import Plan, Problem
 from fusepass.triton_kernels.common import launcher, pointwise
 from fusepass.triton_kernels.common.arguments import Launch
 from fusepass.triton_kernels.common.cards import INTERPRETER, Card
 from fusepass.triton_kernels.common.results import Results
-from fusepass.triton_kernels.common.routes import CUBLAS, Route
+from fusepass.triton_kernels.common.routes import Library, Route
 
 Runner = Callable[[Sequence[torch.Tensor]], None]
 
@@ -28,8 +28,8 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def product_plan(problem: Problem, route: Route, card: Card) -> Plan:
-    if route == CUBLAS:
+def product_plan(problem: Problem, route: Route | Library, card: Card) -> Plan:
+    if isinstance(route, Library):
         return library.plan(problem, lambda rest: pointwise_plan(rest, card))
     with _preparing(problem.device, card):
         return _kernel_plan(problem, card, fitted(problem, route, card), route.piece)
@@ -40,28 +40,30 @@ def pointwise_plan(problem: Problem, card: Card) -> Plan:
         return _kernel_plan(problem, card, *pointwise.launch(problem, card))
 
 
-def compile_later(problem: Problem, route: Route, card: Card, threads: int) -> None:
-    with _preparing(problem.device, card):
-        for launch in _launch(problem, route, card), *Results(problem, route.piece).launches:
-            launcher.compile_later(launch, threads)
+def compile_together(jobs: Sequence[tuple[Problem, Route]], card: Card, threads: int) -> None:
+    """Compiles side by side what the plans for these problems, on one card, will need."""
+    device = jobs[0][0].device
+    launches = [
+        launch
+        for problem, route in jobs
+        for launch in (route.launch(problem, card), *Results(problem, route.piece).launches)
+    ]
+    pool = ThreadPoolExecutor(threads, "fusepass-compile", torch.cuda.set_device, (device.index,))
+    with _preparing(device, card), pool:
+        launcher.compile_together(launches, pool)
 
 
 def fitted(problem: Problem, route: Route, card: Card) -> Launch:
     """The route's launch, with its pipeline cut down until the compiled kernel fits in shared memory."""
-    while route.stages > 1:
-        launch = _launch(problem, route, card)
-        if card is INTERPRETER or launcher.shared_bytes(launch) <= card.shared_bytes:
+    tile = route.tile
+    while tile.stages > 1:
+        launch = route.kernel.launch(problem, tile, card)
+        if card is INTERPRETER or _triton.shared_bytes(launcher.compiled(launch)) <= card.shared_bytes:
             return launch
-        route = route.smaller()
+        tile = tile.smaller()
     raise RuntimeError(
         f"{route} does not fit in the {card.shared_bytes} bytes of shared memory of {card.name}"
     )
-
-
-def _launch(problem: Problem, route: Route, card: Card) -> Launch:
-    folder = "common" if route.kernel == "portable" else "nvidia"
-    kernel = importlib.import_module(f"fusepass.triton_kernels.{folder}.{route.kernel}")
-    return kernel.launch(problem, route, card)
 
 
 @contextlib.contextmanager
@@ -88,7 +90,9 @@ def _kernel_plan(problem: Problem, card: Card, launch: Launch, piece: tuple[int,
     if card is INTERPRETER:
         return _with_results(problem, results, _empty_on(problem.device), _interpreted(launches))
     index = problem.device.index
-    return _on_card(index, _with_results(problem, results, _torch.empty_on_card, _launched(launches, index)))
+    return _on_card(
+        index, _with_results(problem, results, _torch.empty_on_card, _launched(launches, card, index))
+    )
 
 
 def _with_results(
@@ -125,13 +129,13 @@ def _interpreted(launches: list[Launch]) -> Runner:
     return run
 
 
-def _launched(launches: list[Launch], index: int) -> Runner:
-    kernels = [launcher.ready(launch) for launch in launches]
+def _launched(launches: list[Launch], card: Card, index: int) -> Runner:
+    kernels = [launcher.ready(launch, card) for launch in launches]
 
     def run(tensors: Sequence[torch.Tensor]) -> None:
-        stream, addresses = _torch.current_stream(index), [tensor.data_ptr() for tensor in tensors]
+        stream = _torch.current_stream(index)
         for kernel in kernels:
-            kernel(stream, addresses)
+            kernel(stream, tensors)
 
     return run
 

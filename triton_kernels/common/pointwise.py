@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from fusepass.epilogue.kinds import COLSUM
 from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels.codegen import steps
 from fusepass.triton_kernels.common import tiles
@@ -38,7 +39,7 @@ def fusepass_pointwise(
 def launch(problem: Problem, card: Card) -> tuple[Launch, tuple[int, int]]:
     """The launch, and the size of its tiles."""
     # Tall tiles leave few partial sums to finish, and the interpreter pays by the program.
-    tall = card is INTERPRETER or any(output.kind == "colsum" for output in problem.bound.epilogue.outputs)
+    tall = card is INTERPRETER or any(output.kind is COLSUM for output in problem.bound.epilogue.outputs)
     height, warps = (64, 8) if tall else (16, 4)
     arguments = {
         "products": tuple(strided(*each) for each in enumerate(problem.operands)),

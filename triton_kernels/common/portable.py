@@ -1,4 +1,6 @@
-"""The pointer kernel: any size, stride and alignment, on any card from sm_80 and in the interpreter."""
+"""The pointer kernel: any size, stride and alignment, on any card and in the interpreter."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -8,8 +10,12 @@ from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels.codegen import steps
 from fusepass.triton_kernels.common import launcher, tiles
 from fusepass.triton_kernels.common.arguments import Launch, Strided, epilogue_arguments, strided
-from fusepass.triton_kernels.common.cards import Card
-from fusepass.triton_kernels.common.routes import Route
+from fusepass.triton_kernels.common.cards import AMD, MI200, Card
+from fusepass.triton_kernels.common.routes import Kernel, Tile
+
+# For 16 bits, and for fp32. The last of each is for a few rows, as in decoding.
+TILES = Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 4, 3), Tile(64, 64, 64, 4, 4), Tile(16, 32, 256, 4, 4)
+FP32_TILES = Tile(128, 128, 64, 8, 3), Tile(64, 64, 32, 4, 3), Tile(16, 32, 64, 4, 3)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -85,22 +91,42 @@ def _load(addresses: tl.tensor, inside: tl.tensor, EVEN_K: tl.constexpr) -> tl.t
     return tl.load(addresses) if EVEN_K else tl.load(addresses, inside, 0.0)
 
 
-def launch(problem: Problem, route: Route, card: Card) -> Launch:
-    # Three TF32 products beat cuBLAS's fp32 in both speed and error; Triton's "ieee" takes twice as long.
-    fp32_precision = "tf32" if problem.tf32 else "tf32x3"
+def accepts(problem: Problem, card: Card) -> bool:
+    # An MI200's matrix cores flush subnormals to zero, which in fp16 would lose every small gradient.
+    return not (card.arch == MI200 and problem.bound.dtype == torch.float16)
+
+
+def tiles_for(problem: Problem, card: Card) -> Sequence[Tile]:
+    sizes = FP32_TILES if problem.bound.dtype == torch.float32 else TILES
+    # AMD's cards load the next stage into registers, and have shared memory for no more than one.
+    return [tile._replace(stages=2) for tile in sizes] if card.vendor == AMD else sizes
+
+
+def launch(problem: Problem, tile: Tile, card: Card) -> Launch:
     arguments = {
         "a": strided(0, problem.operands[0]),
         "b": strided(1, problem.operands[1]),
         "c": strided(2, problem.operands[2]) if problem.products == 2 else None,
         "batch_strides": tuple(each.batch_stride for each in problem.operands if problem.batch > 1),
-        **epilogue_arguments(problem, route.piece),
+        **epilogue_arguments(problem, (tile.rows, tile.columns)),
         "M": problem.height,
         "K": launcher.loop_bound(problem.depth),
-        "PRECISION": fp32_precision if problem.bound.dtype == torch.float32 else None,
-        "EVEN_K": problem.depth % route.depth == 0,
-        "BLOCK_M": route.rows,
-        "BLOCK_N": route.columns // problem.products,
-        "BLOCK_K": route.depth,
+        "PRECISION": _fp32_precision(problem, card) if problem.bound.dtype == torch.float32 else None,
+        "EVEN_K": problem.depth % tile.depth == 0,
+        "BLOCK_M": tile.rows,
+        "BLOCK_N": tile.columns // problem.products,
+        "BLOCK_K": tile.depth,
     }
-    options = {"num_warps": route.warps, "num_stages": route.stages}
-    return Launch(fusepass_portable, route.tiles(problem), arguments, options)
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    return Launch(fusepass_portable, tile.count_in(problem), arguments, options)
+
+
+def _fp32_precision(problem: Problem, card: Card) -> str:
+    if card.vendor == AMD:  # its matrix cores multiply whole fp32 values
+        return "ieee"
+    # Three TF32 products beat cuBLAS's fp32 in both speed and error; Triton's "ieee" takes twice as long.
+    return "tf32" if problem.tf32 else "tf32x3"
+
+
+# Triton knows of a size only whether it is a multiple of 16, and loads 16 bytes at a time only then.
+KERNEL = Kernel("portable", accepts, tiles_for, launch, multiple=16, deepest=1024)

@@ -1,81 +1,76 @@
-"""The ways to run a fused product: a kernel with its tile, or cuBLAS followed by a pointwise kernel."""
+"""The ways to run a fused product: a kernel with one of its tiles, or the library and a pointwise kernel."""
 
-from __future__ import annotations
-
-from typing import Literal, NamedTuple
-
-import torch
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from fusepass.runtime.problem import Problem
-from fusepass.triton_kernels.common.cards import HOPPER, Card
+from fusepass.triton_kernels.common.cards import Card
+
+if TYPE_CHECKING:  # it imports Triton
+    from fusepass.triton_kernels.common.arguments import Launch
 
 
-class Route(NamedTuple):
-    kernel: Literal["portable", "hopper", "wide", "cublas"]
-    rows: int = 0
-    columns: int = 0  # of the accumulator: a gated op's two products take half each
-    depth: int = 0
-    warps: int = 0
-    stages: int = 0
+class Tile(NamedTuple):
+    rows: int
+    columns: int  # of the accumulator: a gated op's two products take half each
+    depth: int
+    warps: int
+    stages: int
 
-    def __str__(self) -> str:
-        if self.kernel == "cublas":
-            return "cuBLAS + pointwise"
-        return f"{self.kernel} {self.rows}x{self.columns}x{self.depth}, {self.stages} stages"
+    def count_in(self, problem: Problem) -> int:
+        down, across = -(-problem.height // self.rows), -(-problem.products * problem.columns // self.columns)
+        return problem.batch * down * across
 
-    @property
-    def is_library(self) -> bool:
-        return self.kernel == "cublas"
-
-    @property
-    def piece(self) -> tuple[int, int]:
-        """The rows and columns of one product that the epilogue finishes at a time."""
-        return self.rows, self.columns // {"hopper": 2, "wide": 4}.get(self.kernel, 1)
-
-    def tiles(self, problem: Problem) -> int:
-        return problem.batch * self.tiles_in(problem.height, problem.products * problem.columns)
-
-    def tiles_in(self, rows: int, columns: int) -> int:
-        return -(-rows // self.rows) * -(-columns // self.columns)
-
-    def smaller(self) -> Route:
-        """The same tile in less shared memory."""
-        if self.stages > 3 or self.depth <= 32 or self.kernel != "portable":
+    def smaller(self) -> "Tile":
+        """The same rows and columns in less shared memory."""
+        if self.stages > 3 or self.depth <= 32:
             return self._replace(stages=self.stages - 1)
         return self._replace(depth=self.depth // 2)
 
 
-CUBLAS = Route("cublas")
+class Kernel(NamedTuple):
+    """All that the rest of fusepass knows of a kernel. See `catalog` for how one is found."""
 
-DECODE = Route("portable", 16, 32, 256, 4, 4)
-MEDIUM = Route("portable", 64, 64, 64, 4, 4)
-LARGE = Route("portable", 128, 128, 64, 4, 3)
-TURNS = Route("hopper", 128, 128, 64, 4, 5)
-SHORT_TURNS = TURNS._replace(stages=4)
-WIDE = Route("wide", 128, 256, 64, 8, 4)
-
-DECODE_FP32 = Route("portable", 16, 32, 64, 4, 3)
-MEDIUM_FP32 = Route("portable", 64, 64, 32, 4, 3)
-LARGE_FP32 = Route("portable", 128, 128, 64, 8, 3)
-
-ALL = (CUBLAS, DECODE, MEDIUM, LARGE, TURNS, SHORT_TURNS, WIDE, DECODE_FP32, MEDIUM_FP32, LARGE_FP32)
+    name: str
+    accepts: Callable[[Problem, Card], bool]  # whether it gives the right result, however slowly
+    tiles: Callable[[Problem, Card], Sequence[Tile]]  # from the largest to the smallest
+    launch: Callable[[Problem, Tile, Card], "Launch"]
+    multiple: int  # it is fast where sizes and strides are multiples of this
+    deepest: int  # up to this depth its prototype beat cuBLAS and a pointwise kernel, on an H100
+    pieces: int = 1  # its epilogue finishes a tile's columns in this many parts
 
 
-def candidates(problem: Problem, card: Card) -> list[Route]:
-    """Every route that gives the right result for this problem on this card."""
-    if problem.bound.dtype == torch.float32:
-        return [CUBLAS, DECODE_FP32, MEDIUM_FP32, LARGE_FP32]
-    return [CUBLAS, DECODE, MEDIUM, LARGE, *(_by_tma(problem) if card.capability == HOPPER else [])]
+class Route(NamedTuple):
+    kernel: Kernel
+    tile: Tile
+
+    is_library = False  # type: ignore[misc]
+
+    def __repr__(self) -> str:
+        tile = self.tile
+        return f"{self.name} {tile.rows}x{tile.columns}x{tile.depth}, {tile.stages} stages"
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
+    @property
+    def piece(self) -> tuple[int, int]:
+        """The rows and columns of one product that the epilogue finishes at a time."""
+        return self.tile.rows, self.tile.columns // self.kernel.pieces
+
+    def launch(self, problem: Problem, card: Card) -> "Launch":
+        return self.kernel.launch(problem, self.tile, card)
 
 
-def _by_tma(problem: Problem) -> list[Route]:
-    if not all(matrix.suits_tma for matrix in problem.stored_operands):
-        return []
-    # TMA clips at the edge of the whole batch. Between two matrices, a tile has to end there by itself.
-    crosses = problem.height % TURNS.rows or (not problem.k_major and problem.depth % TURNS.depth)
-    if problem.batch > 1 and crosses:
-        return []
-    from fusepass.triton_kernels.common import launcher  # imports Triton
+class Library(NamedTuple):
+    """PyTorch's own product, which is cuBLAS or hipBLAS, and then the pointwise kernel."""
 
-    turns = [TURNS, SHORT_TURNS] if launcher.has_gluon() else []
-    return [*turns, *([WIDE] if problem.batch == problem.products == 1 else [])]
+    name: str = "library"
+    is_library: bool = True
+
+    def __repr__(self) -> str:
+        return "library + pointwise"
+
+
+LIBRARY = Library()

@@ -133,11 +133,9 @@ def finish(
     N: tl.tensor,
     EPILOGUE: tl.constexpr,
     WIRING: tl.constexpr,
-) -> tl.tuple:
-    """Runs the epilogue and writes the outputs that go by pointer. Returns all of them, for TMA's sake."""
+) -> None:
+    """Reads the sides, runs the epilogue and writes its outputs."""
     values: tl.tuple = ()
     for s in tl.static_range(len(sides)):
         values += (steps.widen(read(sides[s], top, m, n, M, N, tl.constexpr(WIRING.sides[s]))),)
-    results = EPILOGUE(accs, values)
-    write_all(outputs, results, i, j, m, n, M, N, WIRING)
-    return results
+    write_all(outputs, EPILOGUE(accs, values), i, j, m, n, M, N, WIRING)

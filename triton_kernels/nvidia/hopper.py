@@ -12,19 +12,26 @@ barrier counts phase 1 as over, which lets the loader and the first worker start
 
 from typing import Any, NamedTuple
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-
-from fusepass._compat._gluon import reinterpret, store_wait, tma_load, tma_store
+from fusepass._compat._gluon import (
+    gl,
+    gluon,
+    hopper,
+    mbarrier,
+    reinterpret,
+    store_wait,
+    tma,
+    tma_load,
+    tma_store,
+)
 from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels.codegen import steps
 from fusepass.triton_kernels.common import tiles
-from fusepass.triton_kernels.common.arguments import Launch, TensorMap, epilogue_arguments, tma_arguments
-from fusepass.triton_kernels.common.cards import Card
-from fusepass.triton_kernels.common.routes import Route
-from fusepass.triton_kernels.nvidia.staging import LOAD_SLOTS, staging_for
+from fusepass.triton_kernels.common.arguments import Launch, TensorMap, epilogue_arguments, places
+from fusepass.triton_kernels.common.cards import HOPPER, Card
+from fusepass.triton_kernels.common.routes import Kernel, Tile
+from fusepass.triton_kernels.nvidia.staging import LOAD_SLOTS, STORE_SLOTS, Staging, staging_for, tma_stores
+
+TILE = Tile(128, 128, 64, 4, 5)
 
 # Three warp groups start with 168 of a processor's 65,536 registers for each thread. The loader's group
 # then hands most of its share to the workers.
@@ -389,19 +396,60 @@ def _send(
         tma_store(staged.stores[slot], [row, column], buffer)
 
 
-def launch(problem: Problem, route: Route, card: Card) -> Launch:
-    staging, half = staging_for(problem), (route.rows, route.columns // problem.products // 2)
-    loads = [TensorMap(len(problem.operands) + index, problem.sides[index], half) for index in staging.loads]
+def accepts(problem: Problem, card: Card) -> bool:
+    # TMA clips at the edge of the whole batch. Between two matrices, a tile has to end there by itself.
+    crosses = problem.height % TILE.rows or (not problem.k_major and problem.depth % TILE.depth)
+    return (
+        card.arch == HOPPER
+        and problem.bound.dtype.itemsize == 2
+        and all(matrix.suits_tma for matrix in problem.stored_operands)
+        and not (problem.batch > 1 and crosses)
+    )
+
+
+def tiles_for(problem: Problem, card: Card) -> list[Tile]:
+    return [TILE]
+
+
+def launch(problem: Problem, tile: Tile, card: Card) -> Launch:
+    staging, half = staging_for(problem), (tile.rows, tile.columns // problem.products // 2)
     batch = (problem.height, *(matrix.batch_rows for matrix in problem.stored_operands))
     arguments = {
-        "c": None,
+        **_operand_maps(problem, tile),
+        **_staged_maps(problem, staging, half),
+        **epilogue_arguments(problem, half, problem.rows % tile.rows != 0, staging.stores),
         "batch": batch if problem.batch > 1 else (),
-        **tma_arguments(problem, route, half, staging.stores),
-        **{f"load{slot}": loads[slot] if slot < len(loads) else None for slot in range(LOAD_SLOTS)},
-        **epilogue_arguments(problem, half, problem.rows % route.rows != 0, staging.stores),
         "K": problem.depth,
+        "K_MAJOR": problem.k_major,
         "STAGING": staging,
-        "STAGES": route.stages if staging.roomy else min(route.stages, 4),
+        "STAGES": tile.stages if staging.roomy else min(tile.stages, 4),
     }
-    programs = min(route.tiles(problem), card.processors)
-    return Launch(fusepass_hopper, programs, arguments, {"num_warps": route.warps, "maxnreg": REGISTERS})
+    programs = min(tile.count_in(problem), card.processors)
+    return Launch(fusepass_hopper, programs, arguments, {"num_warps": tile.warps, "maxnreg": REGISTERS})
+
+
+def _operand_maps(problem: Problem, tile: Tile) -> dict[str, TensorMap | None]:
+    a, b, *c = (matrix.stacked for matrix in problem.stored_operands)
+    columns = tile.columns // problem.products
+    block = (columns, tile.depth) if problem.k_major else (tile.depth, columns)
+    return {
+        "a": TensorMap(0, a, (tile.rows, tile.depth)),
+        "b": TensorMap(1, b, block),
+        "c": TensorMap(2, c[0], block) if c else None,
+    }
+
+
+def _staged_maps(problem: Problem, staging: Staging, half: tuple[int, int]) -> dict[str, TensorMap | None]:
+    outputs, placed = tma_stores(problem), places(problem)
+    maps: dict[str, TensorMap | None] = {f"load{slot}": None for slot in range(LOAD_SLOTS)}
+    maps |= {f"store{slot}": None for slot in range(STORE_SLOTS)}
+    for slot, at in enumerate(staging.loads):
+        maps[f"load{slot}"] = TensorMap(len(problem.operands) + at, problem.sides[at], half)
+    for slot, at in enumerate(staging.stores):
+        maps[f"store{slot}"] = TensorMap(
+            placed[at].tensor, outputs[at], half, placed[at].part * problem.columns
+        )
+    return maps
+
+
+KERNEL = Kernel("hopper", accepts, tiles_for, launch, multiple=8, deepest=3072, pieces=2)

@@ -7,11 +7,12 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fusepass.epilogue.kinds import TILE
+from fusepass.epilogue.kinds import STORE, TILE
 from fusepass.runtime.problem import Matrix, Problem
-from fusepass.triton_kernels.common.arguments import STORE_SLOTS, tma_stores
+from fusepass.triton_kernels.common.arguments import places
 
-LOAD_SLOTS = 2
+# Tensor maps are separate arguments, because Triton 3.6 cannot launch a tuple of them.
+LOAD_SLOTS, STORE_SLOTS = 2, 3
 # Bytes for each element of a half tile. 4 leave room for five pipeline stages, and 6 for four.
 ROOMY, LIMIT = 4, 6
 
@@ -56,8 +57,29 @@ def staging_for(problem: Problem) -> Staging:
         stores.reverse()  # a slope follows its activation's value, and sending it first spills less
     # With two stores or more, each drains while the next is written. A lone one alternates two buffers.
     buffers = 2 if len(stores) == 1 and not loads else 1
-    places = tuple(loads.index(index) if index in loads else -1 for index in range(len(problem.sides)))
-    return Staging(tuple(loads), tuple(stores), places, len(pairs), ahead, buffers, used <= roomy)
+    slots_of_sides = tuple(
+        loads.index(index) if index in loads else -1 for index in range(len(problem.sides))
+    )
+    return Staging(tuple(loads), tuple(stores), slots_of_sides, len(pairs), ahead, buffers, used <= roomy)
+
+
+def tma_stores(problem: Problem) -> dict[int, Matrix]:
+    """The outputs worth staging in shared memory. fp32 fills whole sectors straight from registers.
+
+    Half of a result is a matrix of its own, so TMA clips it at N. It suits TMA only if N elements are a
+    multiple of 16 bytes, and then the right half is aligned too.
+    """
+    outputs = zip(problem.bound.epilogue.outputs, problem.bound.output_dtypes, places(problem), strict=True)
+    stores = {
+        index: Matrix.dense(dtype, problem.rows, place.parts * problem.columns)._replace(
+            columns=problem.columns
+        )
+        for index, (output, dtype, place) in enumerate(outputs)
+        if output.kind is STORE
+    }
+    return {
+        index: matrix for index, matrix in stores.items() if matrix.suits_tma and matrix.dtype.itemsize <= 2
+    }
 
 
 def _pairs(tiles: Mapping[int, Matrix], outputs: Mapping[int, Matrix]) -> list[tuple[int, int]]:

@@ -105,8 +105,8 @@ class Partitioner(_inductor.CustomPartitionerFn):
         with trim_saved_tensors(forward.graph, backward.graph, kwargs["num_fwd_outputs"]):
             self.fusion.run(forward.graph)
             self.fusion.run(backward.graph)
+        precompile(forward.graph, backward.graph)
         for module in forward, backward:
-            precompile(module.graph)
             module.recompile()
         return forward, backward
 

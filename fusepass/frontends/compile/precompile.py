@@ -1,4 +1,4 @@
-"""Starts compiling a graph's kernels as soon as it is fused, so that they overlap each other and Inductor.
+"""Compiles the kernels of fused graphs side by side, where their first calls would take them one at a time.
 
 A call is foreseen from the example's sizes and strides. If the real one differs, it compiles its own kernel.
 """
@@ -13,21 +13,28 @@ from fusepass.engine.nodes import val
 from fusepass.ops.calls import call_of
 from fusepass.ops.gemm import is_fused
 from fusepass.runtime import launch
+from fusepass.runtime.problem import Problem
+from fusepass.runtime.target import Route, target_for
 
 Layout = tuple[torch.dtype, tuple[Any, ...], tuple[Any, ...], Any]  # with shape, strides and offset
 
 
-def precompile(graph: Graph) -> None:
+def precompile(*graphs: Graph) -> None:
     if (threads := _inductor.compile_threads()) <= 1:
         return
-    for text, device, count, layouts in dict.fromkeys(map(_call, filter(_has_examples, graph.nodes))):
-        known = all(None not in (*shape, *strides, offset) for _, shape, strides, offset in layouts)
-        if known:
+    jobs: dict[torch.device, list[tuple[Problem, Route]]] = {}
+    nodes = (node for graph in graphs for node in graph.nodes if _has_examples(node))
+    with _torch.outside_tracing():
+        for text, device, count, layouts in dict.fromkeys(map(_call, nodes)):
+            if all(None not in (*shape, *strides, offset) for _, shape, strides, offset in layouts):
+                tensors = [_stand_in(*layout) for layout in layouts]
+                problem, route = launch.foresee(tensors[:count], tensors[count:], text, device)
+                if not route.is_library:
+                    jobs.setdefault(device, []).append((problem, route))
+        for device, own in jobs.items():
             if device.type == "cuda":
                 _inductor.choose_triton_cache(device)
-            with _torch.outside_tracing():
-                tensors = [_stand_in(*layout) for layout in layouts]
-                launch.foresee(tensors[:count], tensors[count:], text, device, threads)
+            target_for(device).compile_together(own, threads)
 
 
 def _has_examples(node: Node) -> bool:

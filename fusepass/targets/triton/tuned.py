@@ -15,11 +15,13 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
+from fusepass.epilogue.kinds import TILE
+from fusepass.runtime.problem import Problem
 from fusepass.runtime.settings import cache_folder
+from fusepass.triton_kernels import catalog
+from fusepass.triton_kernels.codegen.forms import library_calls
 from fusepass.triton_kernels.common.cards import Card
-from fusepass.triton_kernels.common.routes import ALL, Route
-
-_BY_NAME = {str(route): route for route in ALL}
+from fusepass.triton_kernels.common.routes import LIBRARY, Library, Route
 
 
 class TuningError(RuntimeError):
@@ -40,13 +42,29 @@ def _triton_version() -> str:
     return importlib.import_module("triton").__version__
 
 
-def load(card: Card) -> Mapping[str, Route]:
+def key(problem: Problem) -> str:
+    """Names the cases that share a stored tuning: rows and batches go by the next power of two."""
+    epilogue = problem.bound.epilogue
+    rows, batch = (1 << (count - 1).bit_length() for count in (problem.height, problem.batch))
+    words = ["tf32" if problem.tf32 else str(problem.bound.dtype).removeprefix("torch.")]
+    words += [f"M<={rows}", f"N={problem.columns}", f"K={problem.depth}"] + [f"batch<={batch}"] * (batch > 1)
+    words += ["gated"] * epilogue.is_gated + ["tile"] * (TILE in epilogue.sides)
+    words += ["library"] * bool(library_calls(problem.bound)) + ["softmax"] * epilogue.has_softmax
+    return " ".join(words + ["kept"] * problem.kept + ["loss"] * epilogue.reduces_rows)
+
+
+def route(problem: Problem, card: Card) -> Route | Library | None:
+    able: list[Route | Library] = [LIBRARY, *catalog.routes(problem, card)]
+    return {str(each): each for each in able}.get(load(card).get(key(problem), ""))
+
+
+def load(card: Card) -> Mapping[str, str]:
     """Read once, so that another process cannot change a route between a forward and its recompute."""
     return _read(path_for(card))
 
 
 @functools.cache
-def _read(path: Path) -> dict[str, Route]:
+def _read(path: Path) -> dict[str, str]:
     """A tuning only saves time, so one that cannot be used warns and leaves the choice to the rule."""
     try:
         stored = _stored(path)
@@ -55,13 +73,7 @@ def _read(path: Path) -> dict[str, Route]:
             f"{error}, so the built-in rule chooses the kernels: delete it and tune again", stacklevel=2
         )
         return {}
-    if unknown := sorted(set(stored.values()) - set(_BY_NAME)):
-        warnings.warn(
-            f"{path} names kernels that this fusepass does not have ({', '.join(unknown)}), "
-            "so the built-in rule chooses in their place: tune again",
-            stacklevel=2,
-        )
-    return {key: _BY_NAME[name] for key, name in stored.items() if name in _BY_NAME}
+    return stored
 
 
 def _stored(path: Path) -> dict[str, str]:

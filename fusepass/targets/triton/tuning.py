@@ -14,8 +14,9 @@ import torch
 from fusepass.checking import NOTHING_TO_COMPARE, Expected
 from fusepass.runtime import launch
 from fusepass.runtime.problem import Matrix, Plan, Problem
-from fusepass.targets.triton import choice, tuned
+from fusepass.targets.triton import tuned
 from fusepass.targets.triton.tuned import TuningError
+from fusepass.triton_kernels import catalog
 from fusepass.triton_kernels.common import cards, routes
 from fusepass.triton_kernels.common.cards import Card
 from fusepass.triton_kernels.common.routes import Route
@@ -56,7 +57,7 @@ def measure(calls: Iterable[Problem]) -> list[dict[str, Any]]:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             times = _times(problems, card)
         timed = [(time, route) for route, time in times.items() if time is not None]
-        winner = min(timed)[1] if timed else None
+        winner = min(timed, key=lambda each: each[0])[1] if timed else None
         if winner is not None:
             tuned.save(card, {key: winner})
             launch.forget_plans()
@@ -79,21 +80,19 @@ def _cases(calls: Iterable[Problem]) -> dict[tuple[torch.device, str], list[Prob
     for call in sorted(calls, key=lambda call: call.rows):
         leading = (call.batch, call.height) if call.batch > 1 else (call.rows,)
         flat = dataclasses.replace(call, shape=(*leading, call.columns), copied=())
-        cases.setdefault((call.device, choice.case_of(call).key), {})[call.bound, call.k_major] = flat
+        cases.setdefault((call.device, tuned.key(call)), {})[call.bound, call.k_major] = flat
     return {case: list(problems.values()) for case, problems in cases.items()}
 
 
 def _card(device: torch.device) -> Card:
     card = cards.card_of(device)
     if card is None or card is cards.INTERPRETER:
-        raise TuningError(
-            "tuning times kernels on an NVIDIA card: move the model there, without TRITON_INTERPRET"
-        )
+        raise TuningError("tuning times kernels on a card: move the model there, without TRITON_INTERPRET")
     return card
 
 
 def _times(problems: Sequence[Problem], card: Card) -> dict[Route, float | None]:
-    able = [routes.candidates(problem, card) for problem in problems]
+    able = [[routes.LIBRARY, *catalog.routes(problem, card)] for problem in problems]
     totals = {route: 0.0 for route in able[0] if all(route in each for each in able)}
     wrong: dict[Route, str] = {}
     for problem in problems:
@@ -105,7 +104,7 @@ def _times(problems: Sequence[Problem], card: Card) -> dict[Route, float | None]
         }
         for route, time in _race(calls, problem.device).items():
             totals[route] += time
-    case = choice.case_of(problems[0]).key
+    case = tuned.key(problems[0])
     for route, fault in wrong.items():
         failure = "could not be checked" if fault == NOTHING_TO_COMPARE else "gave a wrong result"
         warnings.warn(

@@ -1,5 +1,6 @@
 """Puts a user's Triton forms in place, once they are found to compute what their formulas do."""
 
+import inspect
 from collections.abc import Sequence
 
 import torch
@@ -44,9 +45,11 @@ def _define(name: str, forms: Sequence[UserForm]) -> Sequence[UserForm]:
 
 
 def _check_type(form: UserForm) -> None:
-    from fusepass.triton_kernels.common import launcher  # imports Triton
+    from fusepass._compat import _triton  # imports Triton
 
-    if not launcher.is_tile_function(form.function):
+    function = _triton.python_function(form.function)
+    parameters = list(inspect.signature(function).parameters.values()) if function else []
+    if not parameters or any(each.default is each.empty for each in parameters[1:]):
         raise FormError(
             f"{_ARGUMENTS[form.step.op]}= takes a @triton.jit function of one tile, not {form.function!r}"
         )
