@@ -4,6 +4,7 @@ import importlib.metadata
 
 from fusepass import ops  # noqa: F401 (importing `ops` registers torch.ops.fusepass)
 from fusepass.frontends.api import backend_report, explain, fuse, inductor_pass, unfuse
+from fusepass.frontends.prepare import prepare
 from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.patterns.user.activation import activation
 from fusepass.patterns.user.fusion import pattern
@@ -19,6 +20,7 @@ __all__ = [
     "fuse",
     "inductor_pass",
     "pattern",
+    "prepare",
     "tune",
     "unfuse",
 ]

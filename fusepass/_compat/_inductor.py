@@ -109,6 +109,21 @@ def replayed_counter() -> Counter[str]:
     return counters["inductor"]
 
 
+# In torch 2.11 this crashes on some models, such as Mixtral with its router's loss.
+RESUMES_IN_CALLERS = torch.__version__ >= "2.16"
+
+
+def tracing_whole_models() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo's settings for one call.
+
+    After a graph break it resumes in the callers too, so that they can drop a result before it is written.
+    And it traces a checkpointed layer that has side effects, which then happen in the forward alone.
+    """
+    return torch._dynamo.config.patch(
+        nested_graph_breaks=RESUMES_IN_CALLERS, skip_fwd_side_effects_in_bwd_under_checkpoint=True
+    )
+
+
 def skip_when_compiling(log: Callable[..., Any]) -> None:
     """For every backend: Dynamo asks nothing of a backend before it traces."""
     entry: Any = _AsText(log.__qualname__)

@@ -1,0 +1,273 @@
+"""`prepare` on a model in plain torch. tests/trainers has transformers' models and real trainers."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import io
+import types
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import fusepass
+from fusepass._compat import _inductor
+from fusepass.testing import Recorder
+
+CLASSES = 101
+pytestmark = pytest.mark.usefixtures("in_aten")
+
+
+class Named(NamedTuple):
+    logits: Any
+    loss: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Fields:
+    logits: Any
+    loss: Any
+
+
+class Model(nn.Module):
+    def __init__(self, output=dict):
+        super().__init__()
+        self.embed, self.head, self.output = nn.Embedding(CLASSES, 8), nn.Linear(8, CLASSES), output
+
+    def forward(self, tokens, labels=None, *, cache=None, **others):
+        logits = self.head(self.embed(tokens))
+        loss = None if labels is None else F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        return self.output(logits=logits, loss=loss)
+
+
+class Graphs(list):
+    """A backend that notes the shapes that each graph returns."""
+
+    def __call__(self, module, inputs):
+        self.append([tuple(node.meta["example_value"].shape) for node in module.graph.output_node().args[0]])
+        return module.forward
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+@pytest.fixture
+def x():
+    return torch.randint(CLASSES, (2, 5))
+
+
+def gradients(model):
+    return {name: each.grad for name, each in model.named_parameters()}
+
+
+def test_the_head_fuses_and_trains_as_before(x):
+    model, recorder = Model(), Recorder()
+    plain = copy.deepcopy(model)
+    assert fusepass.prepare(model, backend=recorder) is model
+    got, expected = model(x, labels=x), plain(x, labels=x)
+    assert_close(got, expected | {"logits": None})
+    (got["loss"] + expected["loss"]).backward()
+    assert_close(gradients(model), gradients(plain))
+    assert (recorder.report[0]["module"], recorder.report[0]["fused"]) == (
+        "head",
+        "matmul+bias+cross_entropy",
+    )
+
+
+def test_logits_go_only_in_training_with_labels(x):
+    model = Model()
+    expected = model(x)["logits"]
+    fusepass.prepare(model, backend="eager")
+    assert model(x, x)["logits"] is None
+    assert model.forward(x, labels=x)["logits"] is None
+    assert_close(model(x)["logits"], expected)
+    assert_close(model(x, None)["logits"], expected)
+    assert_close(model.eval()(x, x)["logits"], expected)
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        Named,
+        Fields,
+        lambda logits, loss: (loss, logits, "cache"),
+        lambda logits, loss: (logits, loss),
+        lambda logits, loss: loss,
+    ],
+)
+def test_each_kind_of_output_keeps_its_form(output, x):
+    model, graphs = Model(output), Graphs()
+    loss = F.cross_entropy(model.head(model.embed(x)).flatten(0, 1), x.flatten())
+    assert fusepass.prepare(model, backend=graphs)(x, x) == output(logits=None, loss=loss)
+    assert graphs == [[()]]
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        lambda logits, loss: {"logits": logits},
+        lambda logits, loss: Named(logits, None),
+        lambda logits, loss: (logits, logits),
+        lambda logits, loss: logits,
+    ],
+)
+def test_logits_stay_where_there_is_no_loss(output, x):
+    model = Model(output)
+    expected = model(x, x)
+    assert_close(fusepass.prepare(model, backend="eager")(x, x), expected)
+
+
+@pytest.mark.skipif(not _inductor.RESUMES_IN_CALLERS, reason="this torch writes the logits after a break")
+def test_a_graph_break_before_the_head_does_not_bring_the_logits_back(x):
+    model, graphs = Model(), Graphs()
+    model.embed.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    fusepass.prepare(model, backend=graphs)(x, x)
+    assert graphs == [[(2, 5, 8)], [()]]
+
+
+def test_a_checkpointed_layer_with_a_side_effect_is_compiled(x):
+    model, graphs, seen = Model(), Graphs(), []
+    model.embed.forward = functools.partial(
+        checkpoint, lambda x: seen.append(1) or F.embedding(x, model.embed.weight), use_reentrant=False
+    )
+    fusepass.prepare(model, backend=graphs, fullgraph=True)(x, x)
+    assert (graphs, seen) == ([[()]], [1])
+    assert not torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint
+    assert not torch._dynamo.config.nested_graph_breaks
+
+
+def test_decoding_is_not_compiled_but_evaluation_is(x):
+    graphs = Graphs()
+    model = fusepass.prepare(Model().eval(), backend=graphs)
+    with torch.no_grad():
+        model(x, cache=object())
+        assert not graphs
+        model(x)
+        assert graphs == [[(2, 5, CLASSES)]]
+
+
+def test_models_do_not_share_a_recompile_limit(x):
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for graphs in Graphs(), Graphs():
+            fusepass.prepare(Model(), backend=graphs)(x, x)
+            assert graphs == [[()]]
+
+
+def wrap_method(model):
+    """As accelerate adds autocast."""
+    function = model.forward.__func__
+    model.forward = types.MethodType(functools.wraps(function)(lambda *a, **k: function(*a, **k)), model)
+
+
+def wrap_callable(model):
+    model.forward = functools.partial(model.forward)
+
+
+def prepare(model):
+    fusepass.prepare(model, backend="eager")
+
+
+ORDERS = [
+    (prepare,),
+    (prepare, prepare),
+    (prepare, wrap_method),
+    (wrap_method, prepare),
+    (wrap_callable, prepare),
+    (wrap_method, prepare, wrap_method),
+    (prepare, wrap_method, prepare),
+]
+
+
+@pytest.mark.parametrize("steps", ORDERS, ids=lambda steps: "-".join(step.__name__ for step in steps))
+def test_among_other_wrappers_of_forward(steps, x):
+    model = Model()
+    signature, expected = inspect.signature(model.forward), model(x, x)
+    for step in steps:
+        step(model)
+    assert inspect.signature(model.forward) == signature
+    other = copy.deepcopy(model)
+    nn.init.zeros_(model.head.weight)
+    assert_close(other(x, x), expected | {"logits": None})
+    assert model(x, x)["loss"] != expected["loss"]
+    assert_close(fusepass.prepare(other, keep_logits=True, backend="eager")(x, x), expected)
+
+
+def test_saving_and_loading(x):
+    model, file = Model(), io.BytesIO()
+    state, expected = copy.deepcopy(model.state_dict()), model(x, x) | {"logits": None}
+    fusepass.prepare(model, backend="eager")(x, x)
+    assert_close(model.state_dict(), state)
+    torch.save(model, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    nn.init.zeros_(model.head.weight)
+    assert_close(loaded(x, x), expected)
+    model.load_state_dict(state)
+    assert_close(model(x, x), expected)
+
+
+def test_inside_other_compiled_code_and_export(x):
+    inner, outer = Graphs(), Graphs()
+    model = fusepass.prepare(Model(), backend=inner)
+    assert torch.compile(model, backend=outer, fullgraph=True)(x, x)["logits"] is None
+    exported = torch.export.export(model.eval(), (x,)).module()
+    assert (inner, outer) == ([], [[()]])
+    assert_close(exported(x), model(x))
+
+
+def test_a_method_keeps_its_results(x):
+    graphs = Graphs()
+
+    class Trainer:
+        model = Model()
+
+        @functools.partial(fusepass.prepare, backend=graphs, fullgraph=True)
+        def step(self, tokens):
+            return self.model(tokens, tokens)
+
+    assert_close(Trainer().step(x), Trainer.model(x, x))
+    assert list(inspect.signature(Trainer().step).parameters) == ["tokens"]
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("keywords", "labels", "cuda_graphs"),
+    [
+        ({}, "cross_entropy", None),
+        ({"mode": "reduce-overhead", "options": {"fallback_random": True}}, "cross_entropy", True),
+        ({"options": {"fusepass.prefer": "speed"}}, "", None),
+    ],
+)
+def test_the_backend_prefers_memory_and_gets_the_keywords(keywords, labels, cuda_graphs, monkeypatch):
+    seen = {}
+
+    def compile_fx(module, inputs, config_patches):
+        seen.update(config_patches, code=module.code)
+        return module.forward
+
+    monkeypatch.setattr(_inductor, "compile_fx", compile_fx)
+    model, x = Model(), torch.randint(CLASSES, (2, 64))
+    model.embed, model.head = nn.Embedding(CLASSES, 1024), nn.Linear(1024, 2**13, bias=False)
+    fusepass.prepare(model, **keywords)(x, x)
+    assert seen["post_grad_custom_pre_pass"].fusion.prefer == ("memory" if labels else "speed")
+    assert seen.get("triton.cudagraphs") is cuda_graphs
+    assert not labels or "fusepass" in seen["code"]
+
+
+@pytest.mark.parametrize(
+    ("args", "keywords", "error", "message"),
+    [
+        (("gpt2",), {}, TypeError, "takes a torch.nn.Module or a function, not 'gpt2'"),
+        ((Model,), {}, TypeError, "takes a torch.nn.Module or a function, not <class"),
+        ((Model(), "max-autotune"), {}, TypeError, "`keep_logits` is True or False, not 'max-autotune'"),
+        ((Model(),), {"keep_logit": True}, TypeError, "unexpected keyword argument 'keep_logit'"),
+        ((Model(),), {"mode": "fast"}, RuntimeError, "Unrecognized mode=fast"),
+    ],
+)
+def test_wrong_arguments_leave_the_model_as_it_was(args, keywords, error, message):
+    with pytest.raises(error, match=message):
+        fusepass.prepare(*args, **keywords)
+    assert not isinstance(args[0], nn.Module) or vars(args[0]).keys() == vars(Model()).keys()
