@@ -7,12 +7,13 @@ from pathlib import Path
 
 import torch
 
+from fusepass.cpu_kernels.machine import NATIVE
+
 # ATen, MKL and oneDNN each read their own variable as they load. Inductor and fusepass follow ATen.
 HELD_TO = {
     "avx2": {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 }
-# On x86 and on Arm, as torch.cpu.get_capabilities() names them.
-_ARITHMETIC = {"bf16": ("avx512_bf16", "amx_bf16", "bf16"), "fp16": ("avx512_fp16", "amx_fp16", "fp16_arith")}
+_ARITHMETIC = {"bf16": NATIVE[torch.bfloat16], "fp16": NATIVE[torch.float16]}
 
 
 def describe() -> dict[str, str]:

@@ -29,7 +29,10 @@ AVX512 = Vectors("AVX-512", (*_X86, "-mavx512f", "-mavx512vl", "-mavx512bw", "-m
 NEON = Vectors("NEON", (), 4, 8, 3)
 
 # The instructions with which PyTorch multiplies each dtype without widening it.
-_NATIVE = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "fp16_arith")}
+NATIVE = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
 _SMALLEST_L2 = 2**18
 
 
@@ -54,6 +57,6 @@ def this_machine() -> Machine | None:
     if vectors is None:
         return None
     facts = torch.cpu.get_capabilities()
-    native = [dtype for dtype, names in _NATIVE.items() if vectors != AVX2 and any(map(facts.get, names))]
+    native = [dtype for dtype, names in NATIVE.items() if vectors != AVX2 and any(map(facts.get, names))]
     slow = bool(facts.get("sse4a")) and torch.backends.mkl.is_available()  # only AMD has SSE4a
     return Machine(vectors, max(facts.get("l2_cache_size", 0), _SMALLEST_L2), tuple(native), slow)

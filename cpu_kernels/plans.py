@@ -13,7 +13,7 @@ from fusepass.cpu_kernels.blocks import Blocks
 from fusepass.cpu_kernels.choice import Route
 from fusepass.cpu_kernels.machine import Machine
 from fusepass.cpu_kernels.results import Results
-from fusepass.runtime.problem import Matrix, Plan, Problem, Tensors
+from fusepass.runtime.problem import Empty, Matrix, Plan, Problem, Tensors
 
 
 def compile_later(problem: Problem, machine: Machine) -> list[Future[ctypes.CDLL]]:
@@ -22,22 +22,22 @@ def compile_later(problem: Problem, machine: Machine) -> list[Future[ctypes.CDLL
     return [compiler.compile_later(source, machine.vectors) for source in sources]
 
 
-def product_plan(problem: Problem, route: Route, machine: Machine) -> Plan:
+def product_plan(problem: Problem, route: Route, machine: Machine, empty: Empty | None = None) -> Plan:
     products, epilogue = (each.result() for each in compile_later(problem, machine))
     threads = torch.get_num_threads()
     if route == Route.TILES:
         cut = blocks.for_tiles(problem, machine, threads)
     else:
         cut = blocks.for_few_rows(problem, threads)
-    return _plan(problem, products.product, _described(problem, cut, epilogue, route), cut)
+    return _plan(problem, products.product, _described(problem, cut, epilogue, route.value), cut, empty)
 
 
-def pointwise_plan(problem: Problem, machine: Machine) -> Plan:
+def pointwise_plan(problem: Problem, machine: Machine, empty: Empty | None = None) -> Plan:
     epilogue = compiler.compile_later(
         codegen.epilogue_source(problem, in_memory=True), machine.vectors
     ).result()
     cut = blocks.for_pointwise(problem, torch.get_num_threads())
-    return _plan(problem, epilogue.pointwise, _described(problem, cut, epilogue), cut)
+    return _plan(problem, epilogue.pointwise, _described(problem, cut, epilogue), cut, empty)
 
 
 def _described(problem: Problem, cut: Blocks, epilogue: ctypes.CDLL, method: int = 0) -> call.Plan:
@@ -52,9 +52,9 @@ def _layout(matrix: Matrix, rows: int) -> call.Layout:
     return call.Layout(*strides, rows // matrix.rows, streamed)
 
 
-def _plan(problem: Problem, kernel: Any, described: call.Plan, cut: Blocks) -> Plan:
+def _plan(problem: Problem, kernel: Any, described: call.Plan, cut: Blocks, empty: Empty | None) -> Plan:
     """A contiguous tensor that is passed after the sides takes the place of a fresh first result."""
-    results = Results(problem, cut)
+    results = Results(problem, cut, empty or _torch.empty_on_cpu)
     layouts = [_layout(matrix, problem.rows) for matrix in problem.inputs] + results.layouts
     described.tensors, described.layouts = len(layouts), (call.Layout * len(layouts))(*layouts)
     kernel.restype = ctypes.c_bool

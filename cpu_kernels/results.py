@@ -5,15 +5,14 @@ from collections.abc import Callable
 
 import torch
 
-from fusepass._compat import _torch
 from fusepass.cpu_kernels import call
 from fusepass.cpu_kernels.blocks import SUMMED_ROWS, Blocks, parts
 from fusepass.epilogue.kinds import COLSUM, ROW_REDUCTIONS, ROWMAX, ROWSHIFTED, ROWSUMEXP, STORE
-from fusepass.runtime.problem import Problem, Tensors
+from fusepass.runtime.problem import Empty, Problem, Tensors
 
 
 class Results:
-    def __init__(self, problem: Problem, blocks: Blocks) -> None:
+    def __init__(self, problem: Problem, blocks: Blocks, allocate: Empty) -> None:
         epilogue = problem.bound.epilogue
         self._types = problem.bound.result_types(problem.shape)
         self._kinds = [epilogue.outputs[each[0]].kind for each in epilogue.results]
@@ -28,7 +27,7 @@ class Results:
             elif kind in ROW_REDUCTIONS:
                 shape, dtype = (parts(problem.columns, blocks.piece_columns), problem.rows), torch.float32
             strides = torch.empty(shape, device="meta").stride()
-            empty = functools.partial(_torch.empty_on_cpu, tuple(shape), strides, dtype)
+            empty = functools.partial(allocate, tuple(shape), strides, dtype)
             self.makers.append(functools.partial(_zeroed, empty) if kind is COLSUM else empty)
             for half in range(len(epilogue.results[index])):
                 self.layouts.append(call.Layout(shape[-1], 1, 0, 1, dtype.itemsize * (kind is STORE)))

@@ -1,11 +1,15 @@
-"""`fusepass.tune`: measures the kernels for a model's products on this card."""
+"""`fusepass.tune`: measures the kernels for a model's products on its device."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch.export import ExportedProgram
 
 from fusepass.frontends.api import example_inputs, fuse
-from fusepass.targets.triton import tuning
+from fusepass.runtime import launch
+from fusepass.runtime.choosing import tuning
+from fusepass.runtime.problem import Problem
 
 
 def tune(model: Any, /, *args: Any, backward: bool = False, **kwargs: Any) -> list[dict[str, Any]]:
@@ -20,7 +24,7 @@ def tune(model: Any, /, *args: Any, backward: bool = False, **kwargs: Any) -> li
     from fusepass.testing import Recorder
     from fusepass.testing.runs import Runner
 
-    with tuning.recording() as calls:
+    with recording() as calls:
         if isinstance(model, ExportedProgram):
             module = fuse(model).module()
             Runner(module, *((args, kwargs) if args or kwargs else example_inputs(model)), backward).run(
@@ -32,6 +36,27 @@ def tune(model: Any, /, *args: Any, backward: bool = False, **kwargs: Any) -> li
                 Runner(model, args, kwargs, backward).run(compiled)
     if not calls:
         raise tuning.TuningError(
-            "no fused product ran on a card: move the model to an NVIDIA GPU; explain shows what fuses"
+            "no fused product ran on a device that has kernels; explain shows what fuses"
         )
-    return tuning.measure(calls)
+    try:
+        return tuning.measure(calls, launch.plan_for)
+    finally:
+        launch.forget_plans()
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Problem]]:
+    """Collects the distinct fused products that run inside, in any thread. It keeps no tensor."""
+    calls: list[Problem] = []
+    seen: dict[Problem, object] = {}
+
+    def observe(problem: Problem) -> None:
+        mark = object()
+        if seen.setdefault(problem, mark) is mark:
+            calls.append(problem)
+
+    launch.observers.append(observe)
+    try:
+        yield calls
+    finally:
+        launch.observers.remove(observe)

@@ -10,6 +10,8 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Set before any kernel is defined, so that CPU tensors run Triton's kernels. With 0 they run C++.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ["FUSEPASS_STRICT"] = "1"  # a kernel that fails must fail its test
+os.environ.setdefault("FUSEPASS_TIMING", "0")  # what a test finds must not depend on the machine's load
 os.environ.setdefault("FUSEPASS_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "fusepass"))
 
 import torch._dynamo  # noqa: E402 (it imports Triton, which reads the variable above)

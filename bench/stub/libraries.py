@@ -19,6 +19,9 @@ def with_driver(folder: Path) -> dict[str, str]:
     ahead_of_a_real_driver = os.pathsep.join([str(folder), *filter(None, [os.getenv("LD_LIBRARY_PATH")])])
     return {
         "TRITON_INTERPRET": "0",
+        # No kernel computes anything, so none can be checked or timed.
+        "FUSEPASS_SELF_CHECK": "0",
+        "FUSEPASS_TIMING": "0",
         "TRITON_LIBCUDA_PATH": str(folder),
         "LD_LIBRARY_PATH": ahead_of_a_real_driver,
     }

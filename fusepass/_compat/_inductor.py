@@ -19,13 +19,16 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config
 from torch._inductor.async_compile import get_compile_threads
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 from torch._inductor.utils import get_donated_idxs
+from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusepass._compat import _graph_breaks
 from fusepass._compat._torch import in_memory
@@ -52,6 +55,33 @@ def setting(patches: dict[str, Any], name: str) -> Any:
 
 def compile_threads() -> int:
     return get_compile_threads()
+
+
+def tunes_products() -> bool:
+    return config.max_autotune or config.max_autotune_gemm
+
+
+def seconds_on_card(call: Callable[[], object]) -> float:
+    """With a cold L2, and without the host's time. The caller decides whether determinism allows timing."""
+    return benchmarker.benchmark_gpu(call, is_vetted_benchmarking=True) / 1000
+
+
+def compiled(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    """Inductor's code for a function of tensors, with no wrapper. It may be compiling another graph."""
+    alone = {
+        "post_grad_custom_pre_pass": None,
+        "post_grad_custom_post_pass": None,
+        "fx_graph_cache": False,
+        "fx_graph_remote_cache": False,
+        "triton.cudagraphs": False,
+        "cpp_wrapper": False,
+    }
+    with torch._guards.tracing(None), V.set_aot_compilation(False), config.patch(alone):
+        module = make_fx(function, select_decomp_table(), tracing_mode="fake")(*inputs)
+        fakes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+        with V.set_fake_mode(fakes[0].fake_mode):
+            code = compile_fx_inner(module, fakes, is_inference=True)
+    return lambda *tensors: code(list(tensors))
 
 
 def choose_triton_cache(device: torch.device) -> None:

@@ -4,11 +4,14 @@ import contextlib
 import ctypes
 import functools
 import operator
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
@@ -146,6 +149,29 @@ def in_memory(x: torch.Tensor | None) -> torch.Tensor | None:
 def outside_tracing() -> Iterator[None]:
     with _disable_current_modes(), torch._C._DisableAutocast(), torch.inference_mode(False):
         yield
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For work of our own on real tensors, which no mode, transform or default device may see or change."""
+    with (
+        torch._C.DisableTorchFunction(),
+        temporarily_clear_interpreter_stack(),
+        no_python_dispatcher(),
+        outside_tracing(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def inductor_is_deterministic() -> bool:
+    """Without the cost of importing Inductor."""
+    config = sys.modules.get("torch._inductor.config")
+    return config.deterministic if config else os.environ.get("TORCHINDUCTOR_DETERMINISTIC") == "1"
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 from torch.fx import Graph, Node
 
 from fusepass.engine.effects import is_barrier, is_movable, reads_metadata_only
+from fusepass.runtime.choosing.decisions import Decision
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ class Match:
     inputs: Sequence[Node]
     outputs: Sequence[Node]
     build: Callable[[Emit], Sequence[Node]]  # emits the replacement and returns one node for each output
-    why_slower: Callable[[], str | None] = lambda: None
+    decide: Callable[[], Decision] = Decision  # whether it pays on its device, which may be timed for that
     is_bare: bool = False  # it fuses nothing, so the report keeps the reason for that
 
 

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from fusepass.engine.many_inputs import in_groups
 from fusepass.engine.pattern import Context, Match, Pattern, Refusal
 from fusepass.engine.rewrite import apply, why_unsafe
+from fusepass.runtime.choosing.decisions import Decision
 
 # On a fused node: why an earlier pattern, which would have fused more, did not.
 WHY_NOT_MORE = "fusepass_why_not_more"
@@ -18,6 +19,7 @@ class Outcome(NamedTuple):
     reason: str | None
     nodes: Collection[Node] = ()  # those whose work the replacement does
     is_miss: bool = True  # as in a `Refusal`
+    decision: Decision = Decision()
 
 
 def run_patterns(
@@ -37,13 +39,13 @@ def _run(context: Context) -> dict[Node, Outcome]:
                 continue
             answer = matcher(node, context)
             if isinstance(answer, Match):
-                reason = why_unsafe(node, answer, context) or (
-                    answer.why_slower() if context.only_faster else None
-                )
-                if reason is None:
-                    outcomes[node] = _applied(node, answer, outcomes.get(node, Outcome(None, None)), context)
+                unsafe = why_unsafe(node, answer, context)
+                decision = answer.decide() if context.only_faster and not unsafe else Decision(unsafe)
+                if decision.reason is None:
+                    applied = _applied(node, answer, outcomes.get(node, Outcome(None, None)), context)
+                    outcomes[node] = applied._replace(decision=decision)
                 elif not answer.is_bare:
-                    outcomes.setdefault(node, Outcome(None, reason))
+                    outcomes.setdefault(node, Outcome(None, decision.reason, decision=decision))
             elif isinstance(answer, Refusal):
                 outcomes.setdefault(node, Outcome(None, answer.reason, is_miss=answer.is_miss))
     return outcomes

@@ -11,7 +11,7 @@ from fusepass.report.rows import Row, is_fusion
 
 # In the `meta["custom"]` of a head that was fused before tracing: why the backend would have left it.
 NOT_TAKEN = "fusepass_not_taken"
-_MEASURED = ("kernel", "microseconds", "rival", "rival_microseconds", "failure", "case")
+_MEASURED = ("kernel", "microseconds", "rival", "rival_microseconds", "failure", "timed_at")
 
 
 def explain_module(

@@ -17,7 +17,9 @@ from fusepass.ops.loss.repeated_product import BACKWARD
 from fusepass.patterns.aten.products import is_product, operands
 from fusepass.report import Report
 from fusepass.report.drawing.sketch import ORIGIN, Product, Sketch, origin_of, steps_of
-from fusepass.report.rows import new_row, traffic, with_origin
+from fusepass.report.rows import new_row, traffic, with_decision, with_origin
+from fusepass.runtime import launch
+from fusepass.runtime.problem import Problem
 
 # The key under which a fused module's `meta` keeps its report, for the message of a failed count.
 REPORT = "fusepass_report"
@@ -87,10 +89,19 @@ def fuse_products(
         row["why_not_more"] = node.meta.get(WHY_NOT_MORE)
         if row["why_not_more"] or (outcome.reason and outcome.is_miss):
             row["bytes"] = traffic(node)
+        # An earlier run may have fused it, and its decision has been known since.
+        problem = problem_of(node) if only_faster and node not in outcomes else None
+        row = with_decision(row, launch.decide(problem) if problem else outcome.decision)
         found.append(Product(origin_of(node), list(map(origin_of, outcome.nodes)), row))
         if partner := node.meta.get(PARTNER):
             found.append(Product(partner.get(ORIGIN, origin_of(node)), [], with_origin(row, partner)))
     return found
+
+
+def problem_of(node: Node) -> Problem | None:
+    """What a fused node will ask of its device. A user's pass may add nodes that have no examples."""
+    has_examples = is_fused(node) and all("val" in each.meta for each in node.all_input_nodes)
+    return call_of(node).foreseen() if has_examples else None
 
 
 def fused_label(node: Node) -> str | None:

@@ -1,14 +1,18 @@
 """Reads the arguments of a fused op, so that nothing else has to know their order."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
-from fusepass.engine.nodes import arguments
+from fusepass._compat import _torch
+from fusepass.engine.nodes import arguments, val
 from fusepass.epilogue.bind import Bound, bind
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.text import parse
+from fusepass.runtime.problem import Problem, describe
 
 
 class FusedCall(NamedTuple):
@@ -42,6 +46,26 @@ class FusedCall(NamedTuple):
 
     def bind(self) -> Bound:
         return bind(self.epilogue, self.a, self.weights[0], self.sides, *self.weights[1:])
+
+    def foreseen(self) -> Problem | None:
+        """For nodes: the problem at the sizes and strides of their examples. None if those depend on data."""
+        layouts = [_layout(val(node)) for node in self.tensors]
+        if any(None in (*shape, *strides, offset) for _, shape, strides, offset in layouts):
+            return None
+        with _torch.unobserved():
+            # They have no memory. An address is the offset, which is aligned where the real tensor's is.
+            tensors = [
+                torch.empty(0, dtype=dtype, device="meta").as_strided(*rest) for dtype, *rest in layouts
+            ]
+            count = len(self.operands)
+            call = FusedCall(tensors[0], tensors[1:count], tensors[count:], self.text)
+            problem = describe(call.bind(), call.operands, call.sides)
+        return dataclasses.replace(problem, device=val(self.a).device)
+
+
+def _layout(x: torch.Tensor) -> tuple[Any, ...]:
+    shape, strides = (tuple(map(_torch.size_hint, sizes)) for sizes in (x.shape, x.stride()))
+    return x.dtype, shape, strides, _torch.size_hint(x.storage_offset())
 
 
 def read_call(args: Sequence[Any]) -> FusedCall:

@@ -10,6 +10,8 @@ from torch.fx import Node
 from fusepass._compat._torch import pytree, size_hint
 from fusepass.engine.nodes import is_tensor, op_name, shape, short_dtype, val
 from fusepass.ops.gemm import is_fused
+from fusepass.runtime.choosing.decisions import Decision
+from fusepass.runtime.problem import Problem
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*(?:\n {2,}(?!File ")(\S.*))?')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -31,6 +33,15 @@ class Row(TypedDict):
     bytes: int | None  # the memory traffic that a miss costs; 0 if it is no miss, and None if not known
     taken: bool | None  # from `explain`, for what can fuse: whether the backend would fuse it on this device
     why_not_taken: str | None
+    kernel: str | None  # the route of the fused node, where the backend has chosen one
+    microseconds: float | None  # of the fastest kernel
+    rival: str | None  # what that was timed against
+    rival_microseconds: float | None
+    timed_at: str | None  # the size of both times; a large product is cut down for timing
+    failure: str | None  # a kernel that failed, and the cause
+
+
+_EMPTY: Any = dict.fromkeys(Row.__annotations__) | {"bytes": 0}
 
 
 def is_fusion(row: Row) -> bool:
@@ -47,21 +58,28 @@ def traffic(node: Node) -> int | None:
 def new_row(node: Node, graph: str, operands: list[Node]) -> Row:
     """A row for this node, with no outcome yet."""
     typed = operands if is_fused(node) else (node, *operands)  # an epilogue may widen its result
-    row = Row(
-        graph=graph,
-        module=None,
-        source=None,
-        code=None,
-        shapes=_shapes(node, operands),
-        dtype=next((short_dtype(val(each).dtype) for each in typed if is_tensor(each)), None),
-        fused=None,
-        reason=None,
-        why_not_more=None,
-        bytes=0,
-        taken=None,
-        why_not_taken=None,
+    dtype = next((short_dtype(val(each).dtype) for each in typed if is_tensor(each)), None)
+    return with_origin(
+        _EMPTY | {"graph": graph, "shapes": _shapes(node, operands), "dtype": dtype}, node.meta
     )
-    return with_origin(row, node.meta)
+
+
+def with_decision(row: Row, decision: Decision) -> Row:
+    row = {**row, "failure": decision.failure}
+    if row["fused"] and decision.route is not None:
+        row["kernel"] = str(decision.route)
+    if choice := decision.choice:
+        row["microseconds"], row["timed_at"] = 1e6 * choice.seconds, choice.timed_at
+    if choice and choice.rival:
+        row["rival"], row["rival_microseconds"] = choice.rival, 1e6 * choice.rival_seconds
+    return row
+
+
+def failure_row(text: str, problem: Problem) -> Row:
+    """For a kernel that failed when it was called, where no graph is known."""
+    shapes = [[matrix.rows, matrix.columns] for matrix in problem.operands[:2]]
+    known = {"shapes": shapes, "dtype": short_dtype(problem.bound.dtype), "reason": text, "failure": text}
+    return _EMPTY | {"graph": "at run time"} | known
 
 
 def with_origin(row: Row, meta: dict[str, Any]) -> Row:

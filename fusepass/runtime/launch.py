@@ -1,6 +1,5 @@
 """Runs a fused product on real tensors. The first call with a signature makes a plan; the rest reuse it."""
 
-import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -13,9 +12,11 @@ from fusepass.epilogue.evaluate import check_labels, evaluate_product
 from fusepass.epilogue.kinds import LABELS, ROW_REDUCTIONS
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.text import EpilogueError, parse
-from fusepass.runtime import chunks, joins, settings, softmax
+from fusepass.runtime import chunks, joins, library, settings, softmax
+from fusepass.runtime.choosing import decisions, fallback, self_check, store
+from fusepass.runtime.choosing.decisions import Decision
 from fusepass.runtime.problem import ALIGNMENT, Plan, Problem, Tensors, describe
-from fusepass.runtime.target import Route, target_of
+from fusepass.runtime.target import Route, target_for, target_of
 
 MAX_PLANS = 1024
 
@@ -41,16 +42,19 @@ def gemm(
     return plan(*inputs)
 
 
-def foresee(
-    operands: Sequence[torch.Tensor], sides: Sequence[torch.Tensor], text: str, device: torch.device
-) -> tuple[Problem, Route]:
-    """The kernel that `gemm` will need, for tensors on `device` that are laid out as these."""
-    a, b, *c = operands
-    problem = dataclasses.replace(
-        describe(bind(parse(text), a, b, sides, *c), operands, sides), device=device
-    )
-    route = target_of(problem).route(problem)
-    return softmax.first_step(problem, False) if problem.bound.epilogue.has_softmax else problem, route
+def decide(problem: Problem, against_inductor: bool = False) -> Decision:
+    """What runs for the problem. The first of its case may check and time kernels."""
+    return decisions.decide(problem, plan_for, against_inductor)
+
+
+def foresee(problems: Sequence[Problem], threads: int) -> None:
+    """Compiles side by side what `gemm` will need for these, as far as it is known without timing."""
+    jobs: dict[torch.device, list[tuple[Problem, Route]]] = {}
+    for problem in problems:
+        for route in decisions.likely(problem):
+            jobs.setdefault(problem.device, []).append((self_check.as_compiled(problem), route))
+    for device, own in jobs.items():
+        target_for(device).compile_together(own, threads)
 
 
 def announce(problem: Problem) -> None:
@@ -86,8 +90,7 @@ def planned(make: Callable[..., Plan], work: Hashable, *tensors: torch.Tensor) -
 
 def route_of(bound: Bound, a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor]) -> Route:
     """The route that `gemm` takes for these tensors."""
-    problem = describe(bound, (a, b), sides)
-    return target_of(problem).route(problem)
+    return _route(describe(bound, (a, b), sides))
 
 
 def on_route(
@@ -98,17 +101,15 @@ def on_route(
     Its product is never rounded to 16 bits, on any route. The backward subtracts the forward's maximum from
     it, and takes the exponential of any difference between the two.
     """
-    operands: tuple[torch.Tensor, ...] = (a, b)
-    if route.is_library:
-        flat = a.reshape(a.shape[:-1].numel(), a.shape[-1])
-        operands = (chunks.wide_product(flat, b).view(*a.shape[:-1], b.shape[1]),)
-    return planned(_plan_on_route, (bound, route), *operands, *sides)(*operands, *sides)
+    return planned(_plan_on_route, (bound, route), a, b, *sides)(a, b, *sides)
 
 
 def forget_plans() -> None:
     """Makes later calls choose their route again."""
     with _plans_lock:
         _plans.clear()
+    fallback.forget()
+    store.forget()
 
 
 def _signature(epilogue: Hashable, tensors: tuple[torch.Tensor, ...]) -> Hashable:
@@ -146,11 +147,10 @@ def _plan_gemm(
     """The plan, and the problem for observers."""
     bound = bind(parse(text), a, b, sides, c)
     problem = describe(bound, (a, b) if c is None else (a, b, c), sides)
-    target = target_of(problem)
-    plan = plan_for(problem, target.route(problem))
+    plan = chosen_plan(problem)
     if LABELS in bound.epilogue.sides:
         plan = functools.partial(_with_checked_labels, bound.epilogue, plan)
-    return plan, problem if target.has_kernels else None
+    return plan, problem if target_of(problem).has_kernels else None
 
 
 def _with_checked_labels(
@@ -160,10 +160,32 @@ def _with_checked_labels(
     return plan(a, b, *sides)
 
 
+def _route(problem: Problem) -> Route:
+    route = decide(problem).route
+    assert route is not None
+    return route
+
+
+def chosen_plan(problem: Problem) -> Plan:
+    """On the route that is decided for the problem. If its kernel fails, the next takes its place."""
+    route, make = _route(problem), functools.partial(plan_for, problem)
+    kernels = [] if route.is_library else fallback.kernels_for(problem, route)
+    return fallback.first_working(problem, kernels, make, lambda: make(target_of(problem).library))
+
+
 def plan_for(problem: Problem, route: Route) -> Plan:
-    if problem.bound.epilogue.reduces_rows and route.is_library and not problem.kept:
+    """On this route, whether or not its kernel has been checked."""
+    target, epilogue = target_of(problem), problem.bound.epilogue
+    if epilogue.reduces_rows and route.is_library and not problem.kept:
         return _in_chunks(problem.bound, route)
-    return target_of(problem).plan(problem, route)
+    if not target.has_kernels:
+        return functools.partial(in_aten, problem.bound)
+    first = softmax.first_step(problem, route.is_library) if epilogue.has_softmax else problem
+    if route.is_library:
+        product, finish = library.plan(first, fallback.pointwise_plan), None
+    else:
+        product, finish = target.product_plan(first, route), fallback.pointwise_plan
+    return softmax.plan(problem, product, finish) if epilogue.has_softmax else product
 
 
 def _in_chunks(bound: Bound, route: Route) -> Plan:
@@ -176,13 +198,21 @@ def _in_chunks(bound: Bound, route: Route) -> Plan:
     return plan
 
 
-def _plan_on_route(work: tuple[Bound, Route], first: torch.Tensor, *rest: torch.Tensor) -> Plan:
+def _plan_on_route(work: tuple[Bound, Route], a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Plan:
     bound, route = work
-    if route.is_library:
-        return plan_pointwise(bound, first, *rest)
-    problem = describe(bound, (first, rest[0]), rest[1:])
-    target = target_of(problem)
-    return target.product_plan(problem, target.route_for_chunk(problem, route))
+    problem = describe(bound, (a, b), sides)
+    # The route's kernel may not serve this chunk, as TMA cannot the last few of an odd number of columns.
+    kernels = [] if route.is_library else fallback.kernels_for(problem, route)
+    make = functools.partial(target_of(problem).product_plan, problem)
+    return fallback.first_working(
+        problem, kernels, make, lambda: functools.partial(_after_wide_product, bound)
+    )
+
+
+def _after_wide_product(bound: Bound, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Tensors:
+    flat = a.reshape(a.shape[:-1].numel(), a.shape[-1])
+    product = chunks.wide_product(flat, b).view(*a.shape[:-1], b.shape[1])
+    return planned(plan_pointwise, bound, product, *sides)(product, *sides)
 
 
 def _plan_unbound(epilogue: Epilogue, x: torch.Tensor, *sides: torch.Tensor) -> Plan:
@@ -196,4 +226,4 @@ def _plan_unbound(epilogue: Epilogue, x: torch.Tensor, *sides: torch.Tensor) -> 
 def plan_pointwise(bound: Bound, x: torch.Tensor, *sides: torch.Tensor) -> Plan:
     """After the sides, the plan may be given a tensor that it is free to write its first result to."""
     problem = describe(bound, (x,), sides)
-    return target_of(problem).pointwise_plan(problem)
+    return fallback.pointwise_plan(problem)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fusepass.epilogue.bind import Bound
+from fusepass.epilogue.evaluate import evaluate
 from fusepass.epilogue.expr import ACCS, Expr, inputs_of
 from fusepass.epilogue.kinds import ROW, STORE
 from fusepass.epilogue.program import Output
@@ -31,6 +32,33 @@ def plan(problem: Problem, pointwise: Callable[[Problem], Plan]) -> Plan:
     return run
 
 
+def in_aten(problem: Problem) -> Plan:
+    """For an epilogue on products that are in memory."""
+    count = len(problem.operands)
+
+    def run(*tensors: torch.Tensor) -> Tensors:
+        x, *second = (each.reshape(problem.shape) for each in tensors[:count])
+        return evaluate(problem.bound, x, tensors[count : len(problem.inputs)], *second)
+
+    return run
+
+
+def products_alone(problem: Problem) -> Plan:
+    return lambda a, *rest: tuple(_multiply(a, b, None) for b in rest[: problem.products])
+
+
+def unfused(problem: Problem) -> Plan:
+    """The ATen ops that a fused node stands for, on matrices or on one batch of them."""
+    count, (after, addends) = problem.products, _after_products(problem)
+
+    def run(a: torch.Tensor, *rest: torch.Tensor) -> Tensors:
+        weights, sides = rest[:count], rest[count:]
+        biases = [None if at is None else sides[at] for at in addends]
+        return in_aten(after)(*map(functools.partial(_multiply, a), weights, biases), *sides)
+
+    return run
+
+
 def _after_products(problem: Problem) -> tuple[Problem, list[int | None]]:
     """What is left for the pointwise kernel, and for each product the side input that `addmm` adds."""
     bound, count, addends = problem.bound, problem.products, []
@@ -41,7 +69,9 @@ def _after_products(problem: Problem) -> tuple[Problem, list[int | None]]:
         bound = bound if bias is None else bound.substituted(bias, acc)
     products = (Matrix.dense(bound.dtype, problem.rows, problem.columns),) * count
     copied = tuple(index - 1 for index in problem.copied if index > count)
-    return dataclasses.replace(problem, bound=bound, operands=products, copied=copied), addends
+    return dataclasses.replace(
+        problem, bound=bound, operands=products, copied=copied, is_pointwise=True
+    ), addends
 
 
 def _leading_bias(bound: Bound, acc: Expr) -> Expr | None:

@@ -16,6 +16,7 @@ from fusepass.runtime import settings
 Tensors = tuple[torch.Tensor, ...]
 Optionals = Sequence[torch.Tensor | None]
 Plan = Callable[..., Tensors]  # takes the operands, then the sides
+Empty = Callable[..., torch.Tensor]  # takes a shape, strides and a dtype
 
 ALIGNMENT = 16  # bytes: what vector loads and TMA need
 _OVERHANG = 256  # the most that a tile reaches past a matrix's edge
@@ -27,10 +28,6 @@ class Size(NamedTuple):
     depth: int
     batch: int = 1
     k_major: bool = True  # as in `Problem`
-
-    @property
-    def is_empty(self) -> bool:
-        return 0 in (self.rows, self.columns, self.depth, self.batch)
 
     def __str__(self) -> str:
         batch = f"batch={self.batch}, " if self.batch > 1 else ""
@@ -96,6 +93,7 @@ class Problem:
     copied: tuple[int, ...] = ()  # the inputs that have to be made contiguous before they flatten
     tf32: bool = False
     kept: bool = False  # whether its row reductions read the logits that it stores, and not the accumulator
+    is_pointwise: bool = False  # whether its operands are finished products
 
     @property
     def rows(self) -> int:
@@ -157,7 +155,9 @@ def describe(bound: Bound, operands: Sequence[torch.Tensor], sides: Sequence[tor
     matrices = tuple(matrix for matrix, _ in flattened)
     copied = tuple(index for index, (_, needs_copy) in enumerate(flattened) if needs_copy)
     tf32 = bound.dtype == torch.float32 and settings.allows_tf32()
-    return Problem(bound, first.device, shape, matrices[:count], matrices[count:], copied, tf32)
+    return Problem(
+        bound, first.device, shape, matrices[:count], matrices[count:], copied, tf32, is_pointwise=count == 1
+    )
 
 
 def _flattened(tensor: torch.Tensor, batch_dims: int) -> tuple[Matrix, bool]:

@@ -1,17 +1,50 @@
 """The settings of the process that a plan depends on."""
 
+import functools
+import hashlib
 import os
+import re
 from collections.abc import Hashable
 from pathlib import Path
 
 import torch
 
-from fusepass._compat._torch import fp32_precision
+from fusepass._compat._torch import fp32_precision, inductor_is_deterministic
+
+_stopped = False
+
+
+def _is_on(variable: str, default: str = "0") -> bool:
+    return (os.environ.get(variable) or default).lower() in ("1", "true", "on", "yes", "y")
 
 
 def interpreting() -> bool:
     """Reads the variable as Triton does, without the cost of importing it."""
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    return _is_on("TRITON_INTERPRET")
+
+
+def is_strict() -> bool:
+    return _is_on("FUSEPASS_STRICT")
+
+
+def checks_kernels() -> bool:
+    return _is_on("FUSEPASS_SELF_CHECK", "1")
+
+
+def disabled() -> list[str]:
+    return sorted(set(os.environ.get("FUSEPASS_DISABLE", "").replace(",", " ").split()))
+
+
+def allows_timing() -> bool:
+    """A timed choice may differ between two runs, and with it the last bits of a result."""
+    is_deterministic = _stopped or torch.are_deterministic_algorithms_enabled()
+    return _is_on("FUSEPASS_TIMING", "1") and not (is_deterministic or inductor_is_deterministic())
+
+
+def stop_timing() -> None:
+    """For a graph with Inductor's option `deterministic`, which its ops cannot see when they run."""
+    global _stopped
+    _stopped = True
 
 
 def allows_tf32() -> bool:
@@ -26,14 +59,40 @@ def allows_bf16() -> bool:
 def for_operand(x: torch.Tensor) -> Hashable:
     """Those that can change how a product of this operand runs."""
     is_fp32 = x.dtype is torch.float32
-    return is_fp32 and allows_tf32(), x.is_cpu and (
-        interpreting(),
-        is_fp32 and allows_bf16(),
-        torch.get_num_threads(),
-    )
+    on_cpu = x.is_cpu and (interpreting(), is_fp32 and allows_bf16(), torch.get_num_threads())
+    return is_fp32 and allows_tf32(), torch.are_deterministic_algorithms_enabled(), on_cpu
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("FUSEPASS_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fusepass"
+
+
+@functools.cache
+def source_digest(*folders: str) -> str:
+    """Of these folders of the package, or of all of it."""
+    # Unlike a recursive glob, this follows the links to the folders beside the package.
+    walks = (os.walk(Path(__file__).parents[1] / each, followlinks=True) for each in folders or [""])
+    files = (Path(folder, name) for walk in walks for folder, _, names in walk for name in names)
+    sources = sorted(file for file in files if file.suffix in (".py", ".h", ".cpp"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
+
+
+def exists(device: torch.device) -> bool:
+    """A graph of fake CUDA tensors can be compiled on a machine with no card."""
+    return device.type != "cuda" or torch.cuda.is_available()
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Then nothing may wait for the card."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def free_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    info = Path("/proc/meminfo")
+    named = re.search(r"MemAvailable:\s*(\d+) kB", info.read_text()) if info.exists() else None
+    return 1024 * int(named[1]) if named else torch.inf

@@ -64,4 +64,4 @@ def _second_step(problem: Problem, index: int) -> Problem:
     bound = bind_types(epilogue, dtype, (Type(torch.float32),) * 2)
     logits = Matrix.dense(dtype, problem.rows, problem.columns)
     column = Matrix.dense(torch.float32, problem.rows, 1)
-    return Problem(bound, problem.device, problem.shape, (logits,), (column, column))
+    return Problem(bound, problem.device, problem.shape, (logits,), (column, column), is_pointwise=True)

@@ -1,18 +1,22 @@
 """What a device has to provide. `fusepass.targets` has the implementations, and registers them here."""
 
 import abc
-from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 
-from fusepass.epilogue.bind import Bound
-from fusepass.runtime import softmax
-from fusepass.runtime.problem import Plan, Problem, Size
+from fusepass.runtime.problem import Empty, Plan, Problem, Size
+
+POINTWISE = "pointwise"  # the name of the kernel that runs an epilogue on products that are in memory
 
 
 class Route(Protocol):
-    """One of a target's ways to run a product."""
+    """One of a target's ways to run a product.
+
+    `str` gives its name, under which choices are stored. FUSEPASS_DISABLE goes by that name's first word.
+    """
 
     def __hash__(self) -> int: ...
 
@@ -21,45 +25,71 @@ class Route(Protocol):
         """Whether PyTorch's own product runs, and the epilogue after it."""
 
 
+class Prior(NamedTuple):
+    """What a target expects of its first kernel. Unless it is sure, this serves only where timing cannot."""
+
+    reason: str | None = None  # why the kernel should not beat Inductor
+    is_sure: bool = False
+    # A call costs more than fusing saves. An op that is called anyway still takes the kernel.
+    is_small: bool = False
+    plausible: int = 2  # how many of the kernels are worth timing
+
+
 class Target(abc.ABC):
+    """Neither `kernels` nor `prior` may look at how many values an epilogue stores.
+
+    A checkpoint's recompute may store one more than its forward did, and must give the same bits.
+    """
+
     kind: str  # one word for programs to read
     name: str  # completes "Fused nodes ran ..."
+    library: Route
     has_kernels = True
-    # The fewest rows of a loss that are worth a pass over the weight's gradient, if they are not a card's.
-    shortest_chunk: int | None = None
-    # Up to this depth, a loss's backward may as well repeat the product. None if speed does not matter.
-    deepest_repeated: int | None = None
+    takes_bare_products = False  # whether a kernel may beat PyTorch's product with nothing to fuse
+
+    timed_work = 2**41  # multiplications; a larger product is cut down for timing
+    call_seconds = 0.0  # what calling a fused op adds to its kernel's time, and Inductor's code does not pay
+
+    few_logits = 2**24  # fewer stay in the cache, so a head is not worth the calls that finish it
+    shortest_chunk = 1024  # the fewest rows of a loss that are worth a pass over the weight's gradient
+    deepest_repeated = math.inf  # up to this depth, a loss's backward may as well repeat the product
 
     def runs(self, problem: Problem) -> bool:
-        """Kernels compute in fp32, and an empty product has no tiles."""
-        return not any(x.dtype == torch.float64 or 0 in (x.batch, x.rows, x.columns) for x in problem.inputs)
+        return why_no_kernel(problem) is None
 
     @abc.abstractmethod
-    def route(self, problem: Problem) -> Route: ...
-
-    def route_for_chunk(self, problem: Problem, route: Route) -> Route:
-        """The route for some of the columns of a product that took `route`."""
-        return route
-
-    def plan(self, problem: Problem, route: Route) -> Plan:
-        if not problem.bound.epilogue.has_softmax:
-            return self.product_plan(problem, route)
-        product = self.product_plan(softmax.first_step(problem, route.is_library), route)
-        return softmax.plan(problem, product, None if route.is_library else self.pointwise_plan)
+    def fingerprint(self) -> str:
+        """Names the device, and all else outside fusepass and torch that a verdict on a kernel depends on."""
 
     @abc.abstractmethod
-    def product_plan(self, problem: Problem, route: Route) -> Plan:
-        """For a product whose epilogue has no softmax."""
+    def kernels(self, problem: Problem) -> Sequence[Route]:
+        """All that can run the problem, with the best guess first."""
 
     @abc.abstractmethod
-    def pointwise_plan(self, problem: Problem) -> Plan:
+    def prior(self, problem: Problem) -> Prior: ...
+
+    @abc.abstractmethod
+    def product_plan(self, problem: Problem, route: Route, empty: Empty | None = None) -> Plan:
+        """For a kernel, and an epilogue with no softmax. `empty` allocates all that the kernel writes."""
+
+    @abc.abstractmethod
+    def pointwise_plan(self, problem: Problem, empty: Empty | None = None) -> Plan:
         """For an epilogue on products that are in memory.
 
         After the sides, the plan may be given a contiguous tensor that it may write its first result to.
         """
 
+    def sample_size(self, problem: Problem, route: Route | None) -> Size:
+        """That of the self-check, which should run the very code that the problem compiles to.
+
+        A compiler may specialise on which powers of two divide a size, and seldom does on the rows.
+        """
+        batch = min(problem.batch, 2)
+        height = alike(problem.height) if batch > 1 else min(problem.height, 131)
+        return Size(batch * height, alike(problem.columns), alike(problem.depth), batch)
+
     def compile_together(self, jobs: Sequence[tuple[Problem, Route]], threads: int) -> None:  # noqa: B027
-        """Compiles side by side what `product_plan` will need for each. It need not wait for them."""
+        """Compiles side by side what `product_plan` will need. It leaves errors for that to raise."""
 
     def multiply(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return a @ b
@@ -68,23 +98,34 @@ class Target(abc.ABC):
         """Writes a @ b to a contiguous matrix, or adds it. If that is fp32, nothing is rounded to 16 bits."""
         out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(add))
 
-    @abc.abstractmethod
-    def why_slower(self, bound: Bound, size: Size, ahead: bool) -> str | None:
-        """Why fusing would not beat Inductor. `ahead` is for a loss with gradients in the forward."""
 
-    def speeds_up(self, dtype: torch.dtype, size: Size) -> bool:
-        """Whether its product beats PyTorch's even with nothing to fuse."""
-        return False
+def alike(size: int, tile: int = 256) -> int:
+    """A size of one to two tiles that the same powers of two divide, up to `tile`."""
+    return size if size == 1 else tile + math.gcd(size, tile)
+
+
+def why_no_kernel(problem: Problem) -> str | None:
+    """On any target."""
+    if any(x.dtype == torch.float64 for x in problem.inputs):
+        return "the kernels do not compute in float64"
+    if any(0 in (x.batch, x.rows, x.columns) for x in problem.inputs):
+        return "the product is empty"
+    return None
 
 
 Finder = Callable[[torch.device], Target | None]
 
 _finders: list[Finder] = []
+kernel_names = {POINTWISE}
 
 
-def register(*finders: Finder) -> None:
-    """Earlier ones are asked first. The last must serve every device and every problem."""
-    _finders.extend(finders)
+def register(find: Finder, kernels: Iterable[str] = ()) -> None:
+    """Earlier ones are asked first. The last must serve every device and every problem.
+
+    `kernels` has the first words of the names of its routes.
+    """
+    _finders.append(find)
+    kernel_names.update(kernels)
 
 
 def _targets(device: torch.device) -> Iterator[Target]:

@@ -1,12 +1,17 @@
 """The devices that run fused products. Importing this package registers them."""
 
+from fusepass.runtime import settings
+from fusepass.runtime.choosing import store
 from fusepass.runtime.target import register
 from fusepass.targets import aten, cpu
 from fusepass.targets.triton import target as triton
 
-register(triton.find, cpu.find, aten.find)
+register(triton.find, triton.KERNELS)
+register(cpu.find, cpu.KERNELS)
+register(aten.find)
 
 
 def fingerprint() -> str:
-    """Changes with all that can change a target's answer to whether fusing pays."""
-    return f"{triton.fingerprint()} {cpu.fingerprint()}"
+    """Changes with all that can change whether fusing pays. Storing what is timed leaves it as it was."""
+    times = settings.allows_timing()
+    return f"{triton.fingerprint()} {cpu.fingerprint()} {times} {store.edition(times)} {settings.disabled()}"

@@ -1,22 +1,24 @@
 """Runs an epilogue as ATen ops: on a device with no kernels, in float64, and for empty products."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
 import torch
 
-from fusepass.epilogue.bind import Bound
-from fusepass.epilogue.evaluate import evaluate
-from fusepass.runtime.launch import in_aten
-from fusepass.runtime.problem import Plan, Problem, Size, Tensors
-from fusepass.runtime.target import Route, Target
+from fusepass.runtime.problem import Empty, Problem
+from fusepass.runtime.target import Prior, Route, Target, why_no_kernel
 
 
 class _OnlyRoute(NamedTuple):
     is_library: bool = True
 
+    def __str__(self) -> str:
+        return "ATen"
+
 
 class Aten(Target):
-    kind, has_kernels = "aten", False
+    kind, has_kernels, library = "aten", False, _OnlyRoute()
+    few_logits, shortest_chunk = 0, 1
 
     def __init__(self, reason: str) -> None:
         self.name, self._reason = f"as ATen ops: {reason}", reason
@@ -24,23 +26,20 @@ class Aten(Target):
     def runs(self, problem: Problem) -> bool:
         return True
 
-    def route(self, problem: Problem) -> Route:
-        return _OnlyRoute()
+    def fingerprint(self) -> str:
+        return "ATen"
 
-    def product_plan(self, problem: Problem, route: Route) -> Plan:
-        return lambda *tensors: in_aten(problem.bound, *tensors[: len(problem.inputs)])
+    def kernels(self, problem: Problem) -> Sequence[Route]:
+        return ()
 
-    plan = product_plan  # a softmax needs no steps of its own
+    def prior(self, problem: Problem) -> Prior:
+        return Prior(why_no_kernel(problem) or self._reason, is_sure=True)
 
-    def pointwise_plan(self, problem: Problem) -> Plan:
-        def run(*tensors: torch.Tensor) -> Tensors:
-            x, *second = (each.reshape(problem.shape) for each in tensors[: problem.products])
-            return evaluate(problem.bound, x, tensors[problem.products : len(problem.inputs)], *second)
+    def product_plan(self, problem: Problem, route: Route, empty: Empty | None = None) -> NoReturn:
+        raise RuntimeError(self._reason)
 
-        return run
-
-    def why_slower(self, bound: Bound, size: Size, ahead: bool) -> str | None:
-        return self._reason
+    def pointwise_plan(self, problem: Problem, empty: Empty | None = None) -> NoReturn:
+        raise RuntimeError(self._reason)
 
 
 def find(device: torch.device) -> Aten:

@@ -1,23 +1,27 @@
 """CPUs with AVX2, AVX-512 or NEON, in C++ that is compiled on first use."""
 
+import contextlib
 import dataclasses
-import warnings
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from fusepass.cpu_kernels import choice, plans
+from fusepass.cpu_kernels import blocks, choice, plans
 from fusepass.cpu_kernels.compiler import CompileError
 from fusepass.cpu_kernels.machine import Machine, this_machine
-from fusepass.epilogue.bind import Bound, bind
+from fusepass.epilogue.bind import bind
 from fusepass.epilogue.expr import ACC, side
 from fusepass.epilogue.kinds import STORE, TILE
 from fusepass.epilogue.program import Epilogue, Output
-from fusepass.runtime import launch, library, settings
-from fusepass.runtime.problem import Plan, Problem, Size, describe
-from fusepass.runtime.target import Target, target_of
+from fusepass.runtime import launch, settings, timing
+from fusepass.runtime.choosing import fallback
+from fusepass.runtime.problem import Empty, Plan, Problem, Size, Tensors, describe
+from fusepass.runtime.target import Prior, Route, Target, target_of
 from fusepass.targets.aten import Aten
+
+KERNELS = [str(route) for route in choice.Route if not route.is_library]
 
 _PRODUCT = Epilogue((), (Output(STORE, ACC),))
 _ADDED = Epilogue((TILE,), (Output(STORE, ACC + side(0)),))
@@ -27,70 +31,79 @@ failures: list[str] = []
 
 
 class Cpu(Target):
-    kind = "cpu"
-    shortest_chunk, deepest_repeated = choice.SHORTEST_CHUNK, choice.DEEPEST_REPEATED
+    kind, library, takes_bare_products = "cpu", choice.Route.LIBRARY, True
+    few_logits, shortest_chunk, deepest_repeated = 2**20, 256, 128
+    call_seconds = 15e-6
 
     def __init__(self, machine: Machine) -> None:
         self.machine, self.name = machine, f"in C++ kernels for {machine.vectors.name}"
+        self.timed_work = 2**29 * torch.get_num_threads()
 
-    def route(self, problem: Problem) -> choice.Route:
-        return choice.route(problem, self.machine)
+    def fingerprint(self) -> str:
+        return f"{timing.cpu_name()}, {torch.get_num_threads()} threads, {self.machine}"
 
-    def product_plan(self, problem: Problem, route: Any) -> Plan:
-        if route.is_library:
-            return library.plan(problem, self.pointwise_plan)
-        return _compiled(
-            lambda: plans.product_plan(problem, route, self.machine), Aten.product_plan, problem, route
-        )
+    def kernels(self, problem: Problem) -> Sequence[Route]:
+        return choice.kernels(problem)
 
-    def pointwise_plan(self, problem: Problem) -> Plan:
-        return _compiled(lambda: plans.pointwise_plan(problem, self.machine), Aten.pointwise_plan, problem)
+    def prior(self, problem: Problem) -> Prior:
+        return choice.prior(problem, self.machine)
 
-    def compile_together(self, jobs: Sequence[tuple[Problem, Any]], threads: int) -> None:
+    def product_plan(self, problem: Problem, route: Any, empty: Empty | None = None) -> Plan:
+        with _noting_failure():
+            return plans.product_plan(problem, route, self.machine, empty)
+
+    def pointwise_plan(self, problem: Problem, empty: Empty | None = None) -> Plan:
+        with _noting_failure():
+            return plans.pointwise_plan(problem, self.machine, empty)
+
+    def sample_size(self, problem: Problem, route: Route | None) -> Size:
+        """No size is compiled in. These end inside a tile, just past a block."""
+        batch, height = min(problem.batch, 2), 5 if route is choice.Route.FEW_ROWS else blocks.SUMMED_ROWS + 5
+        wanted = {"height": height, "columns": 67, "depth": blocks.DEEPEST_BLOCK + 17}
+        height, columns, depth = (1 if getattr(problem, name) == 1 else n for name, n in wanted.items())
+        return Size(batch * height, columns, depth, batch)
+
+    def compile_together(self, jobs: Sequence[tuple[Problem, Route]], threads: int) -> None:
         for problem, _ in jobs:
             plans.compile_later(problem, self.machine)
 
     def multiply(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        broadcasts = b.dim() > 2 and a.shape[:-2] != b.shape[:-2]
-        if broadcasts or not self.speeds_up(a.dtype, _size(a, b)):
+        if b.dim() > 2 and a.shape[:-2] != b.shape[:-2]:  # it broadcasts
             return a @ b
         return launch.planned(_plain_plan, a.dtype, a, b)(a, b)[0]
 
     def multiply_into(self, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, add: bool) -> None:
-        if out.dtype == a.dtype and not self.speeds_up(a.dtype, _size(a, b)):
-            return super().multiply_into(out, a, b, add)
         inputs = a, b, *[out] * add
-        (result,) = launch.planned(_plain_plan, out.dtype, *inputs)(*inputs, out)
-        if result is not out:  # ATen ran it
-            out.copy_(result)
-        return None
-
-    def why_slower(self, bound: Bound, size: Size, ahead: bool) -> str | None:
-        return choice.why_slower(bound, size, self.machine)
-
-    def speeds_up(self, dtype: torch.dtype, size: Size) -> bool:
-        return choice.speeds_up(dtype, size, self.machine)
+        launch.planned(_plain_plan, out.dtype, *inputs)(*inputs, out)
 
 
-def _size(a: torch.Tensor, b: torch.Tensor) -> Size:
-    return Size(a.shape[:-1].numel(), b.shape[-1], a.shape[-1], b.shape[:-2].numel(), b.stride(-2) == 1)
-
-
-def _compiled(make: Callable[[], Plan], in_aten: Callable[..., Plan], *arguments: Any) -> Plan:
+@contextlib.contextmanager
+def _noting_failure() -> Iterator[None]:
     try:
-        return make()
+        yield
     except CompileError as error:
-        if not failures:
-            warnings.warn(f"fusepass runs fused nodes as ATen ops, which is slower: {error}", stacklevel=1)
-        failures.append(str(error))
-        return in_aten(Aten(failures[0]), *arguments)
+        if not settings.is_strict():
+            failures.append(str(error))
+        raise
 
 
 def _plain_plan(dtype: torch.dtype, a: torch.Tensor, b: torch.Tensor, *total: torch.Tensor) -> Plan:
-    """For a @ b, added to `total` if there is one, and rounded only to `dtype`."""
+    """For a @ b, added to `total` if there is one, and rounded only to `dtype`. It may be given a result."""
     bound = bind(_ADDED if total else _PRODUCT, a, b, total)
     problem = describe(dataclasses.replace(bound, output_dtypes=(dtype,)), (a, b), total)
-    return target_of(problem).product_plan(problem, choice.kernel_route(problem))
+    kernels = fallback.kernels_for(problem)
+    if dtype == a.dtype:  # PyTorch would have to widen both operands for any other
+        decision = launch.decide(describe(bind(_PRODUCT, a, b, ()), (a, b), ()))
+        kernels = [] if decision.reason else fallback.kernels_for(problem, decision.route)
+    make = functools.partial(target_of(problem).product_plan, problem)
+    return fallback.first_working(problem, kernels, make, lambda: _by_pytorch)
+
+
+def _by_pytorch(a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> Tensors:
+    if not rest:
+        return (a @ b,)
+    *total, out = rest
+    return (out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=len(total)),)
 
 
 def find(device: torch.device) -> Target | None:
@@ -100,4 +113,4 @@ def find(device: torch.device) -> Target | None:
 
 
 def fingerprint() -> str:
-    return f"{this_machine()} {settings.allows_bf16()} {failures[:1]}"
+    return f"{this_machine()} {settings.allows_bf16()} {torch.get_num_threads()} {failures[:1]}"

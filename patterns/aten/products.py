@@ -1,14 +1,13 @@
 """Reads every spelling of a matrix product into one description."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import Node
 
-from fusepass._compat._torch import size_hint, size_key
+from fusepass._compat._torch import size_key
 from fusepass.engine.nodes import (
     arguments,
     is_contiguous,
@@ -24,7 +23,6 @@ from fusepass.engine.nodes import (
 from fusepass.engine.pattern import Context, Refusal
 from fusepass.epilogue.dtypes import FLOATS
 from fusepass.patterns.aten.views import same_matrices
-from fusepass.runtime.problem import Size
 
 
 @dataclass(frozen=True)
@@ -198,15 +196,6 @@ def _with_one_matrix(product: Product, node: Node, context: Context) -> Product 
 def _repeats_in_memory(weight: Node) -> bool:
     """A backward graph may get the expanded weight as an input."""
     return 0 not in shape(weight) and all(size_key(stride) == 0 for stride in val(weight).stride()[:-2])
-
-
-def size_of(product: Product, node: Node) -> Size | None:
-    """In the example that was traced. None if it depends on data."""
-    batch = math.prod(val(product.weight).shape[:-2]) if product.batched else 1
-    sizes = math.prod(val(node).shape[:-1]), val(node).shape[-1], val(product.a).shape[-1], batch
-    hints: list[Any] = [size_hint(size) for size in sizes]
-    k_major = size_hint(val(product.weight).stride(-1 if product.transposed else -2)) == 1
-    return None if None in hints else Size._make([*hints, k_major])
 
 
 def operands(node: Node) -> list[Node]:

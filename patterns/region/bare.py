@@ -1,4 +1,4 @@
-"""A product that nothing fused with, on a device where fusepass's own product is faster than PyTorch's."""
+"""A product that nothing fused with, on a device where fusepass's own product may beat PyTorch's."""
 
 import dataclasses
 
@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from fusepass.engine.nodes import val
 from fusepass.engine.pattern import Blocked, Context, Match, Pattern, Refusal, Turn
-from fusepass.patterns.aten.products import products_of, read_product, size_of
+from fusepass.patterns.aten.products import products_of, read_product
 from fusepass.patterns.region.growth import Region
 from fusepass.patterns.region.replacement import Replacement
 from fusepass.runtime.target import target_for
@@ -16,15 +16,17 @@ def match_bare(node: Node, context: Context) -> Match | Refusal | None:
     product = read_product(node, context)
     if isinstance(product, Refusal):
         return product
-    size = size_of(product, node)
-    if size is None or not target_for(val(node).device).speeds_up(val(node).dtype, size):
+    if not target_for(val(node).device).takes_bare_products:
         return None
     try:
         replacement = Replacement(Region({node: product}, context), [node])
     except Blocked as stop:
         return Refusal(str(stop))
-    reason = replacement.why_unfit()
-    return Refusal(reason) if reason else dataclasses.replace(replacement.match(), is_bare=True)
+    if reason := replacement.why_unfit():
+        return Refusal(reason)
+    # Even where the user asks to fuse always, a bare product is replaced only to be faster.
+    match = dataclasses.replace(replacement.match(), is_bare=True)
+    return match if context.only_faster or match.decide().reason is None else None
 
 
 # In no set of patterns, because it depends on the device. The backend adds it last.

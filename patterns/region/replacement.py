@@ -7,25 +7,26 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fusepass._compat._torch import size_key
 from fusepass.engine.nodes import op_name, shape, val
 from fusepass.engine.pattern import Emit, Match
 from fusepass.engine.rewrite import PARTNER, erasable, origin
-from fusepass.epilogue.bind import bind_types
-from fusepass.epilogue.expr import ACCS, Expr, inputs, leaf, side, substitute
+from fusepass.epilogue.expr import ACCS, Expr, inputs, side, substitute
 from fusepass.epilogue.kinds import COLSUM, LABELS, STORE, TILE
 from fusepass.epilogue.label import label
 from fusepass.epilogue.program import MAX_OUTPUTS, MAX_SIDES, Epilogue, Output
 from fusepass.epilogue.text import to_text
+from fusepass.ops.calls import FusedCall
 from fusepass.ops.gemm import overload_for
 from fusepass.patterns.aten.halves import Half, emit_halves
-from fusepass.patterns.aten.products import Product, size_of
+from fusepass.patterns.aten.products import Product
 from fusepass.patterns.aten.sizes import Sizes
 from fusepass.patterns.region.growth import MAX_TILES_READ, TOO_MANY_READ, Region
 from fusepass.patterns.region.sides import RowsRead
-from fusepass.runtime.target import target_for
+from fusepass.runtime import launch
+from fusepass.runtime.choosing.decisions import Decision, decide_ahead
 
 aten = torch.ops.aten
 
@@ -150,10 +151,11 @@ class Replacement:
             inputs=[*self._tensors, *self._ending.inputs, *self._sizes.nodes_for(sizes)],
             outputs=[*self._results, *self._size_readers],
             build=self._build,
-            why_slower=self._why_slower,
+            decide=self._decide,
         )
 
-    def _build(self, emit: Emit) -> Sequence[Node]:
+    def _emit_inputs(self, emit: Emit) -> tuple[Node, Sequence[Node], list[Node]]:
+        """The op's a, weights and sides."""
         halves = functools.cache(lambda node: emit_halves(node, emit))
         weights = [_emit_weight(product, emit) for product in self._region.products.values()]
         weights = halves(weights[0]) if self._region.packed else weights
@@ -164,7 +166,10 @@ class Replacement:
                 return self._ending.emit_column(each, a, self._sizes, emit)
             return halves(each.node)[each.right] if isinstance(each, Half) else each
 
-        results = self._emit_results(a, weights, [emit_side(each.value) for each in self._sides], emit)
+        return a, weights, [emit_side(each.value) for each in self._sides]
+
+    def _build(self, emit: Emit) -> Sequence[Node]:
+        results = self._emit_results(*self._emit_inputs(emit), emit)
         results = [self._shaped_like(old, new, emit) for old, new in zip(self._results, results, strict=True)]
         sizes = [self._sizes.emit(size_key(node.meta["val"]), emit) for node in self._size_readers]
         return [*results, *(size for size in sizes if isinstance(size, Node))]
@@ -205,14 +210,19 @@ class Replacement:
             aten.view.default, new, [self._sizes.emit(size, emit) for size in shape(old)], val=val(old)
         )
 
-    def _why_slower(self) -> str | None:
-        result, size = val(self._region.root), size_of(self._product, self._region.root)
-        if size is None:
-            return "its size depends on data, so no kernel can be expected to win"
-        read = (leaf(each.value.node) if isinstance(each.value, Labels) else each for each in self._sides)
-        bound = bind_types(self.epilogue, result.dtype, tuple(map(self._region.sides.type_of, read)))
-        size = size._replace(columns=size.columns // (1 + self._region.packed))
-        return target_for(result.device).why_slower(bound, size, self._AHEAD)
+    def _decide(self) -> Decision:
+        a, weights, sides = self._emit_inputs(_emit_elsewhere)
+        problem = FusedCall(a, weights, sides, to_text(self.epilogue)).foreseen()
+        if problem is None:
+            return Decision("its size depends on data, so no kernel can be expected to win")
+        return decide_ahead(problem) if self._AHEAD else launch.decide(problem, against_inductor=True)
+
+
+def _emit_elsewhere(target: Any, *args: Any, val: Any, kwargs: Any = None) -> Node:
+    """A node with the value that it would have, which leaves the graph as it is."""
+    node = Graph().placeholder("unused")
+    node.meta["val"] = val
+    return node
 
 
 def emit_items(node: Node, emit: Emit) -> list[Node]:

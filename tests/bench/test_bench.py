@@ -227,7 +227,7 @@ def test_a_slow_contender_gets_fewer_rounds(monkeypatch):
         clock[0] += seconds
         calls.append(name)
 
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
     lengths = {"quick": 2**-6, "slow": 1, "endless": 64}
     samples = timing.race({name: partial(run, name, each) for name, each in lengths.items()}, 1, "cpu", 3)
 

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 import fusepass
 from fusepass.cpu_kernels import choice
 from fusepass.cpu_kernels.machine import AVX2, AVX512, NEON, Machine
-from fusepass.runtime.problem import Size
 from fusepass.testing import assert_node_counts, verify
 from tests.helpers import FUSED, export, mlp
 from tests.triton_kernels.cases import BF16, F16, F32, sketch
@@ -77,38 +76,31 @@ def test_an_exported_program_trains_with_a_users_activation(dtype):
 
 
 @pytest.mark.parametrize(
-    ("machine", "dtype", "size", "reason", "bare"),
+    ("machine", "dtype", "size", "reason", "is_timed"),
     [
-        (ZEN, F32, (1024, 3072, 768), None, False),
-        (ZEN, F32, (16, 3072, 768), None, True),
+        (ZEN, F32, (1024, 3072, 768), None, True),
         (ZEN, F32, (1, 1536, 384), "takes longer than it saves", False),
-        (ZEN, BF16, (0, 8, 8, 0), "the product is empty", False),
         (ZEN, F32, (65536, 2, 768), "too narrow", False),
-        (ZEN, F32, (80_000, 8, 8, 10_000), "each matrix is too small", False),
-        (XEON, F32, (1024, 3072, 768), None, False),
-        (XEON, F32, (1024, 768, 3072), "PyTorch's product may gain more", False),
-        (XEON, F32, (16, 3072, 768), "PyTorch's product may gain more", False),
+        (XEON, F32, (1024, 768, 3072), "PyTorch's product may gain more", True),
+        (XEON._replace(vectors=NEON), F32, (1024, 3072, 768), "PyTorch's product may gain more", True),
         (XEON, BF16, (1, 3072, 768), "takes longer than it saves", False),
-        (XEON, BF16, (1, 3072, 768, 1, False), None, True),
-        (XEON, BF16, (2, 3072, 768), None, True),
-        (XEON, F16, (4096, 4096, 4096), None, True),
-        (WITH_BF16, BF16, (1024, 3072, 768), "has 16-bit arithmetic", False),
-        (WITH_BF16, F16, (1024, 3072, 768), None, True),
-        (XEON._replace(vectors=NEON), F32, (1024, 3072, 768), "not been measured on Arm", False),
+        (XEON, BF16, (2, 3072, 768), None, False),
+        (WITH_BF16, BF16, (1024, 3072, 768), "has 16-bit arithmetic", True),
+        (WITH_BF16, F16, (1024, 3072, 768), None, False),
     ],
 )
-def test_rule(machine, dtype, size, reason, bare):
-    found = choice.why_slower(sketch("gelu", dtype, 8, 8, 8).bound, Size(*size), machine)
-    assert found is None if reason is None else reason in found
-    assert choice.speeds_up(dtype, Size(*size), machine) == bare
+def test_prior(machine, dtype, size, reason, is_timed):
+    prior = choice.prior(sketch("gelu", dtype, *size), machine)
+    assert prior.reason is None if reason is None else reason in prior.reason
+    assert prior.is_sure != is_timed
 
 
 def test_fp32_that_may_be_rounded_to_bf16_is_left_to_a_cpu_that_does_so():
-    problem = sketch("gelu", F32, 1024, 3072, 768)
-    assert not choice.route(problem, WITH_BF16).is_library
+    problem, machine = sketch("gelu", F32, 1024, 3072, 768), ZEN._replace(native_dtypes=(BF16,))
+    assert choice.prior(problem, machine).reason is None
     before, torch.backends.mkldnn.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision, "bf16"
     try:
-        assert choice.route(problem, WITH_BF16).is_library and not choice.route(problem, XEON).is_library
+        assert "16-bit" in choice.prior(problem, machine).reason and choice.prior(problem, ZEN).reason is None
     finally:
         torch.backends.mkldnn.matmul.fp32_precision = before
 

@@ -24,7 +24,12 @@ print(target_for(a.device).name)
 
 def run(folder, count=2, **variables):
     done = python(
-        "-c", SCRIPT.format(count=count), TRITON_INTERPRET="0", FUSEPASS_CACHE_DIR=str(folder), **variables
+        "-c",
+        SCRIPT.format(count=count),
+        TRITON_INTERPRET="0",
+        FUSEPASS_STRICT="0",
+        FUSEPASS_CACHE_DIR=str(folder),
+        **variables,
     )
     return done.stdout, [line for line in done.stderr.splitlines() if "Warning: fusepass" in line]
 

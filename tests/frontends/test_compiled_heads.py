@@ -278,6 +278,7 @@ def test_what_cannot_be_brought_together(name, device):
 )
 def test_what_the_backend_trains_on_an_h100(name, size, outcome, monkeypatch):
     monkeypatch.setattr(cards, "card_of", lambda device: H100)
+    monkeypatch.setenv("FUSEPASS_SELF_CHECK", "0")
     rows, depth, classes = size
     shapes = (2, rows // 2, depth), (classes, depth), (classes,)
     floats = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import fusepass
-from fusepass.targets.triton import tuning
+from fusepass import tuner
 from fusepass.testing import Recorder, assert_node_counts, count_nodes, verify
 from fusepass.triton_kernels.codegen.forms import library_calls
 from tests.helpers import ALWAYS, FUSED, ROUTES, check, epilogues, export, randn
@@ -151,7 +151,7 @@ def test_training_saves_no_more_than_unfused(model):
 )
 def test_an_exported_module_saves_two_tiles_and_stays_on_the_fused_kernel(act, stored, bias, device):
     model, args = Gated(act, bias).to(device, torch.bfloat16), sample(device, torch.bfloat16)
-    with tuning.recording() as calls:
+    with tuner.recording() as calls:
         fusepass.fuse(export(model, *args)).module()(*args)
     bound = calls[0].bound
     assert bound.output_dtypes == (torch.bfloat16, stored, stored)

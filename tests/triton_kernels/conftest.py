@@ -9,8 +9,7 @@ from tests.triton_kernels import stub_card
 
 
 @pytest.fixture(autouse=True)
-def no_stored_tunings(tmp_path, monkeypatch):
-    monkeypatch.setenv("FUSEPASS_CACHE_DIR", str(tmp_path / "cache"))
+def fresh_plans():
     launch.forget_plans()
     yield
     launch.forget_plans()

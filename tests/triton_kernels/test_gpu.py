@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusepass import tuner
 from fusepass.runtime import launch
-from fusepass.runtime.target import target_for
-from fusepass.targets.triton import tuning
+from fusepass.runtime.choosing import tuning
 from fusepass.triton_kernels.common import cards, plans
 from tests.triton_kernels import routes
 from tests.triton_kernels.cases import (
@@ -210,10 +210,11 @@ for output in launch.gemm(a, b, [slope], {text_of("times slope", F16)!r}):
 
 def test_tuning_times_every_route_and_its_choice_is_used():
     call = arguments("times slope", F16, 2048, 1024, 192, "cuda")
-    with tuning.recording() as calls:
+    with tuner.recording() as calls:
         launch.gemm(*call)
-    rows = tuning.measure(calls)
+    rows = tuning.measure(calls, launch.plan_for)
+    launch.forget_plans()
     assert all(row["microseconds"] > 0 for row in rows)
-    chosen = target_for(call[0].device).route(calls[0])
+    chosen = launch.decide(calls[0]).route
     assert [row["route"] for row in rows if row["chosen"]] == [str(chosen)]
     assert_right(launch.gemm(*call), *call)

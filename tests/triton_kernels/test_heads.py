@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fusepass import tuner
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.epilogue.kinds import ROWMAX, ROWSHIFTED, ROWSUMEXP, STORE
@@ -15,10 +16,10 @@ from fusepass.ops.loss.differential import Differential
 from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.ops.loss.repeated_product import BACKWARD
 from fusepass.runtime import chunks, launch
+from fusepass.runtime.choosing.cases import case_of
+from fusepass.runtime.choosing.decisions import Decision
 from fusepass.runtime.loss import row_chunks
 from fusepass.runtime.softmax import with_reductions
-from fusepass.targets.triton import tuned, tuning
-from fusepass.targets.triton.target import Triton
 from fusepass.triton_kernels.common import cards, launcher
 from fusepass.triton_kernels.common.results import Results
 from tests.triton_kernels import routes, stub_card
@@ -127,7 +128,7 @@ def test_backward_takes_the_forwards_route_in_chunks(route, device, monkeypatch)
     a, b, sides, text = call_of("loss", BF16, 40, 769, 16, device)
     if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
         pytest.skip(f"this card does not run {route}")
-    monkeypatch.setattr(Triton, "route", lambda self, problem: route)
+    monkeypatch.setattr(launch, "decide", lambda problem: Decision(route=route))
     maximum, *_ = launch.gemm(a, b, sides, text)
     grads = [None, *torch.randn(2, 40, 1, device=device)]
     with mock.patch.object(launch, "on_route", wraps=launch.on_route) as run:
@@ -148,9 +149,7 @@ def test_gradients_ahead_on_every_route(route, name, device, monkeypatch):
     a, b, sides, text = call_of(name, BF16, 300, 145, 16, device)
     if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
         pytest.skip(f"this card does not run {route}")
-    monkeypatch.setattr(
-        Triton, "route", lambda self, problem: route if problem.columns > 64 else routes.MEDIUM
-    )
+    monkeypatch.setattr(launch, "decide", lambda problem: Decision(route=route))
     assert_gradients_ahead(a, b, sides, text)
 
 
@@ -211,24 +210,11 @@ def test_an_fp32_softmax_of_a_16_bit_product_is_left_to_cublas():
     assert routes.chosen(problem_of(a, b, [], "v2; t0 = to_f32(acc); softmax t0"), H100) == routes.LIBRARY
 
 
-def test_tuning_checks_every_route_of_a_head(device):
-    problem, card = (
-        problem_of(*call_of("loss", BF16, 20, 64, 16, device)),
-        cards.card_of(torch.device(device)),
-    )
-    plans = {route: launch.plan_for(problem, route) for route in routes.candidates(problem, card)}
-    assert not tuning._wrong(problem, plans, tuning._inputs(problem, 0))
-    assert tuned.key(problem).endswith(" loss")
-
-
 def test_tuning_sees_the_chunks_of_a_loss_with_gradients_ahead(device):
     a, b, sides, text = call_of("loss", BF16, 20, 64, 16, device)
-    with tuning.recording() as calls:
+    with tuner.recording() as calls:
         assert_gradients_ahead(a, b, sides, text)
-    (problem,), card = calls, cards.card_of(a.device)
-    plans = {route: launch.plan_for(problem, route) for route in routes.candidates(problem, card)}
-    assert not tuning._wrong(problem, plans, tuning._inputs(problem, 0))
-    assert tuned.key(problem).endswith(" kept loss")
+    assert [case_of(problem).endswith(" kept loss") for problem in calls] == [True]
 
 
 def training_step(name, size, ahead):

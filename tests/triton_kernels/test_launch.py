@@ -14,7 +14,8 @@ from tests.triton_kernels.cases import F16, F32, arguments, assert_right, text_o
 
 
 @pytest.fixture
-def planned():
+def planned(monkeypatch):
+    monkeypatch.setenv("FUSEPASS_SELF_CHECK", "0")  # it makes plans of its own
     with mock.patch.object(plans, "product_plan", wraps=plans.product_plan) as spy:
         yield spy
 

@@ -9,7 +9,7 @@ import torch
 
 from fusepass._compat import _torch, _triton
 from fusepass.runtime import library
-from fusepass.runtime.problem import Plan, Problem
+from fusepass.runtime.problem import Empty, Plan, Problem
 from fusepass.triton_kernels.common import launcher, pointwise
 from fusepass.triton_kernels.common.arguments import Launch
 from fusepass.triton_kernels.common.cards import INTERPRETER, Card
@@ -28,16 +28,16 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def product_plan(problem: Problem, route: Route | Library, card: Card) -> Plan:
+def product_plan(problem: Problem, route: Route | Library, card: Card, empty: Empty | None = None) -> Plan:
     if isinstance(route, Library):
         return library.plan(problem, lambda rest: pointwise_plan(rest, card))
     with _preparing(problem.device, card):
-        return _kernel_plan(problem, card, fitted(problem, route, card), route.piece)
+        return _kernel_plan(problem, card, fitted(problem, route, card), route.piece, empty)
 
 
-def pointwise_plan(problem: Problem, card: Card) -> Plan:
+def pointwise_plan(problem: Problem, card: Card, empty: Empty | None = None) -> Plan:
     with _preparing(problem.device, card):
-        return _kernel_plan(problem, card, *pointwise.launch(problem, card))
+        return _kernel_plan(problem, card, *pointwise.launch(problem, card), empty)
 
 
 def compile_together(jobs: Sequence[tuple[Problem, Route]], card: Card, threads: int) -> None:
@@ -83,15 +83,18 @@ def _made_current(index: int) -> Iterator[None]:
         yield
 
 
-def _kernel_plan(problem: Problem, card: Card, launch: Launch, piece: tuple[int, int]) -> Plan:
+def _kernel_plan(
+    problem: Problem, card: Card, launch: Launch, piece: tuple[int, int], empty: Empty | None
+) -> Plan:
     """A contiguous tensor that is passed after the sides takes the place of a fresh first result."""
     results = Results(problem, piece)
     launches = [launch, *results.launches]
     if card is INTERPRETER:
-        return _with_results(problem, results, _empty_on(problem.device), _interpreted(launches))
+        return _with_results(problem, results, empty or _empty_on(problem.device), _interpreted(launches))
     index = problem.device.index
     return _on_card(
-        index, _with_results(problem, results, _torch.empty_on_card, _launched(launches, card, index))
+        index,
+        _with_results(problem, results, empty or _torch.empty_on_card, _launched(launches, card, index)),
     )
 
 

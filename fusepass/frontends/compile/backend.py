@@ -1,13 +1,10 @@
 """`torch.compile(model, backend="fusepass")`: our pass, then Inductor for all that is left."""
 
-import functools
 import hashlib
 import json
 import logging
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,7 +24,10 @@ from fusepass.patterns.region.single import ARITHMETIC
 from fusepass.report import Report, report_of
 from fusepass.report.drawing.sketch import Sketch, from_json
 from fusepass.report.graph_breaks import graph_breaks_of
+from fusepass.report.rows import failure_row
 from fusepass.report.table import cells
+from fusepass.runtime.choosing import fallback
+from fusepass.runtime.settings import source_digest, stop_timing
 
 log = logging.getLogger("fusepass")
 
@@ -66,7 +66,7 @@ class Fusion:
         if None in parts or log.isEnabledFor(logging.INFO):
             return None
         return hashlib.sha256(
-            repr((_source_hash(), targets.fingerprint(), self.always, self.prefer, parts)).encode()
+            repr((source_digest(), targets.fingerprint(), self.always, self.prefer, parts)).encode()
         ).hexdigest()
 
 
@@ -134,6 +134,8 @@ class Backend:
         fusion = _pop_fusion(options)
         settings = _inductor.settings(mode, options)
         self._resets[bool(settings.config.get("triton.cudagraphs"))] = settings.reset
+        if settings.config.get("deterministic"):
+            stop_timing()
         if on_card := [x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda]:
             _inductor.choose_triton_cache(on_card[0])  # also when a cached graph skips the pass
         if not _inductor.setting(settings.config, "post_grad_custom_pre_pass"):  # see `_with_fusion`
@@ -163,7 +165,11 @@ def _recorded_keys() -> list[str]:
 def recorded_report() -> Report:
     keys = (key for key in _recorded_keys() for _ in range(_inductor.replayed_counter()[key]))
     sketches = [from_json(key.removeprefix(_REPORT_KEY)) for key in keys]
-    return report_of(sketches, graph_breaks_of(_graph_breaks.stops()))
+    report = report_of(sketches, graph_breaks_of(_graph_breaks.stops()))
+    # A kernel may also fail after the pass, when it is first called.
+    named = {row["failure"] for row in report}
+    report += [failure_row(*each) for each in fallback.failures.values() if each.text not in named]
+    return report
 
 
 def _pop_fusion(options: dict[str, Any]) -> Fusion:
@@ -189,16 +195,3 @@ def _with_fusion(patches: dict[str, Any], fusion: Fusion) -> dict[str, Any]:
     if fusion.always:
         patches = {"shape_padding": False} | patches  # padding puts a slice between product and epilogue
     return patches | ours
-
-
-@functools.cache
-def _source_hash() -> str:
-    # Unlike a recursive glob, this follows the links to the folders beside the package.
-    folders = os.walk(Path(__file__).parents[2], followlinks=True)
-    files = sorted(
-        Path(folder, name)
-        for folder, _, names in folders
-        for name in names
-        if name.endswith((".py", ".h", ".cpp"))
-    )
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -48,7 +48,7 @@ def why_not_repeat(
     target: Target, epilogue: Epilogue, dtype: torch.dtype, rows: int, depth: int
 ) -> str | None:
     """Why training should keep a loss's logits, where the fused backward would compute them again."""
-    if target.deepest_repeated is None:
+    if target.deepest_repeated == torch.inf:
         return None
     if epilogue.positions(STORE):
         return "the logits are also read elsewhere, so repeating the product in the backward saves no memory"
@@ -130,9 +130,7 @@ def _joined(kind: OutputKind, *parts: Any) -> Any:
 def heights(a: torch.Tensor) -> list[int]:
     """The rows of each chunk."""
     rows = a.shape[0]
-    height = max(
-        -(-rows // ROW_PARTS), SHORTEST_CHUNK if a.is_cuda else target_for(a.device).shortest_chunk or 1
-    )
+    height = max(-(-rows // ROW_PARTS), target_for(a.device).shortest_chunk)
     height += -height % TILE_ROWS
     return [min(height, rows - top) for top in range(0, rows, height)] or [0]
 
@@ -199,8 +197,7 @@ def keeping(bound: Bound, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
 
 
 def _keeping_plan(bound: Bound, *inputs: torch.Tensor) -> Plan:
-    problem = keeping(bound, *inputs)
-    return launch.plan_for(problem, target_of(problem).route(problem))
+    return launch.chosen_plan(keeping(bound, *inputs))
 
 
 def _kept_plan(bound: Bound, logits: torch.Tensor, *sides: torch.Tensor) -> Plan:

@@ -32,8 +32,6 @@ BUSY = 0.75
 FULL_HEIGHT = 64
 # A softmax reads a shorter row only once, so knowing its maximum and sum beforehand saves nothing.
 LONG_ROW = 2**14
-# Fewer logits stay in L2, and are not worth the launches that finish a head.
-FEW_LOGITS = 2**24
 # Up to this depth, repeating a loss's product in the backward costs about what the passes over its logits do.
 DEEPEST_REPEATED = 768
 
@@ -51,7 +49,7 @@ def prior(problem: Problem, card: Card) -> Prior:
         return Prior([min(reversed(able), key=lambda route: route.tile.count_in(problem))])
     if reason := _why_not_a_softmax(problem):
         return Prior([], reason)
-    if _is_tiny(problem):
+    if is_tiny(problem):
         return Prior(_as_tall_as(problem, able)[-1:])
     if reason := _why_hopeless(problem):
         return Prior([], reason)
@@ -83,7 +81,7 @@ def _why_not_a_softmax(problem: Problem) -> str | None:
     return None
 
 
-def _is_tiny(problem: Problem) -> bool:
+def is_tiny(problem: Problem) -> bool:
     multiplications = problem.rows * problem.products * problem.columns * problem.depth
     return multiplications <= TINY and problem.depth <= SHALLOW and problem.batch <= TINY_BATCH
 

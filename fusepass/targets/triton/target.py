@@ -1,42 +1,59 @@
 """Cards and Triton's interpreter. Triton itself is imported only when a kernel is needed."""
 
+import importlib
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fusepass.epilogue.bind import Bound
-from fusepass.runtime import settings
-from fusepass.runtime.problem import Matrix, Plan, Problem, Size
-from fusepass.runtime.target import Route, Target
-from fusepass.targets.triton import choice, tuned
+from fusepass.runtime.problem import Empty, Plan, Problem, Size
+from fusepass.runtime.target import Prior, Route, Target
+from fusepass.targets.triton import choice
 from fusepass.triton_kernels import catalog
+from fusepass.triton_kernels.codegen import user_forms
 from fusepass.triton_kernels.common import cards, routes
+
+KERNELS = "portable", "hopper"
 
 
 class Triton(Target):
+    library = routes.LIBRARY
+
     def __init__(self, card: cards.Card) -> None:
         self.card, interprets = card, card is cards.INTERPRETER
         self.kind = "interpreter" if interprets else "gpu"
         self.name = f"{'in' if interprets else 'on'} {card.name}"
-        self.deepest_repeated = None if interprets else choice.DEEPEST_REPEATED
+        if interprets:
+            self.few_logits, self.shortest_chunk = 0, 1
+        else:
+            self.deepest_repeated = choice.DEEPEST_REPEATED
 
-    def route(self, problem: Problem) -> Route:
-        if stored := tuned.route(problem, self.card):
-            return stored
+    def fingerprint(self) -> str:
+        forms = (f"{form.step!r} {inspect.getsource(form.function.fn)}" for form in user_forms.defined())
+        return f"{self.card} Triton {importlib.import_module('triton').__version__} {sorted(forms)}"
+
+    def kernels(self, problem: Problem) -> Sequence[Route]:
+        plausible = choice.prior(problem, self.card).routes
+        return [*plausible, *(each for each in catalog.routes(problem, self.card) if each not in plausible)]
+
+    def prior(self, problem: Problem) -> Prior:
         plausible, doubt = choice.prior(problem, self.card)
-        return routes.LIBRARY if doubt else plausible[0]
+        # A tiny product's time is the host's, which timing leaves out.
+        is_sure = not plausible or self.card is cards.INTERPRETER or choice.is_tiny(problem)
+        return Prior(doubt, is_sure, plausible=len(plausible))
 
-    def route_for_chunk(self, problem: Problem, route: Any) -> Route:
-        # TMA cannot serve the last few of an odd number of columns.
-        able = catalog.routes(problem, self.card)
-        return route if route in able else next(each for each in able if each.tile.rows <= choice.FULL_HEIGHT)
+    def product_plan(self, problem: Problem, route: Any, empty: Empty | None = None) -> Plan:
+        return _plans().product_plan(problem, route, self.card, empty)
 
-    def product_plan(self, problem: Problem, route: Any) -> Plan:
-        return _plans().product_plan(problem, route, self.card)
+    def pointwise_plan(self, problem: Problem, empty: Empty | None = None) -> Plan:
+        return _plans().pointwise_plan(problem, self.card, empty)
 
-    def pointwise_plan(self, problem: Problem) -> Plan:
-        return _plans().pointwise_plan(problem, self.card)
+    def sample_size(self, problem: Problem, route: Route | None) -> Size:
+        if self.card is not cards.INTERPRETER:
+            return super().sample_size(problem, route)
+        batch = min(problem.batch, 2)  # the interpreter compiles nothing, and pays for each tile
+        return Size(batch * 5, 7, 9, batch)
 
     def compile_together(self, jobs: Sequence[tuple[Problem, Any]], threads: int) -> None:
         if self.card is not cards.INTERPRETER:
@@ -52,39 +69,9 @@ class Triton(Target):
         else:
             torch.mm(a, b, out.dtype, out=out)
 
-    def why_slower(self, bound: Bound, size: Size, ahead: bool) -> str | None:
-        if self.card is cards.INTERPRETER:
-            return None
-        if torch.float64 in (bound.dtype, *bound.side_dtypes):
-            return "the kernels do not compute in float64"
-        if size.is_empty:
-            return "the product is empty"
-        is_head = bound.epilogue.reduces_rows or bound.epilogue.has_softmax
-        if is_head and size.rows * size.columns < choice.FEW_LOGITS:
-            return f"at {size} the logits stay in the cache, so fusing the head would only add launches"
-        if ahead:  # even through the library it does no more than unfused code, and it never holds the logits
-            return None
-        problem = _dense(bound, size)
-        if stored := tuned.route(problem, self.card):
-            return f"tuning on {self.card.name} found cuBLAS faster here" if stored.is_library else None
-        return choice.prior(problem, self.card).doubt
-
-
-def _dense(bound: Bound, size: Size) -> Problem:
-    def batched(rows: int, columns: int) -> Matrix:
-        matrix = Matrix.dense(bound.dtype, rows, columns)
-        return matrix._replace(batch=size.batch, batch_stride=rows * columns * (size.batch > 1))
-
-    weight = (
-        batched(size.columns, size.depth).transposed if size.k_major else batched(size.depth, size.columns)
-    )
-    operands = batched(size.rows // size.batch, size.depth), *[weight] * (1 + bound.epilogue.is_gated)
-    tf32 = bound.dtype == torch.float32 and settings.allows_tf32()
-    return Problem(bound, torch.device("cuda"), (size.rows, size.columns), operands, (), tf32=tf32)
-
 
 def fingerprint() -> str:
-    return f"{tuned.digest()} {choice.fingerprint()}"
+    return choice.fingerprint()
 
 
 def _plans() -> Any:

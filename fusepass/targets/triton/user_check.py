@@ -10,6 +10,8 @@ from fusepass.epilogue.evaluate import evaluate
 from fusepass.epilogue.kinds import STORE
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.runtime import launch
+from fusepass.runtime.problem import describe
+from fusepass.runtime.target import target_for
 from fusepass.triton_kernels.codegen import user_forms
 from fusepass.triton_kernels.codegen.user_forms import UserForm
 from fusepass.triton_kernels.common import cards
@@ -63,7 +65,8 @@ def _check_values(form: UserForm) -> None:
     # From -27 to 27, closest around zero, and on no round number, where a slope may jump.
     x = torch.linspace(-4, 4, 1024, dtype=torch.float32, device=device).sinh().view(8, 128)
     try:
-        (got,) = launch.pointwise(x, [], epilogue)
+        problem = describe(bind_types(epilogue, x.dtype, ()), (x,), ())
+        (got,) = target_for(device).pointwise_plan(problem)(x)  # with no fallback
     except Exception as error:  # Triton has no one type for what a user's code can raise in it
         raise FormError(f"{argument}= does not run on a tile of fp32: {error}") from error
     (wanted,) = evaluate(bind_types(epilogue, torch.float64, ()), x.double(), [])

@@ -1,0 +1,116 @@
+"""Times a problem's kernels against a rival, on made-up tensors."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fusepass.runtime import library, settings, timing
+from fusepass.runtime.choosing import cases, fallback, samples, self_check
+from fusepass.runtime.choosing.store import Choice
+from fusepass.runtime.problem import Plan, Problem
+from fusepass.runtime.target import Route, target_of
+
+Planner = Callable[[Problem, Route], Plan]
+
+PRODUCT_ALONE, EAGER = "PyTorch's product alone", "eager"
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 12
+_MARGIN = 0.01  # a smaller gain is not worth another route
+_CLEAR = 1.2  # noise seldom makes this much of a difference three times in a row
+_SECONDS = 1.0  # after this long, the rounds so far have to do
+
+
+def inductors_name() -> str:
+    from fusepass._compat import _inductor  # the backend has imported it
+
+    return "Inductor with max-autotune" if _inductor.tunes_products() else "Inductor"
+
+
+def can_time(problem: Problem) -> bool:
+    if not settings.exists(problem.device) or settings.is_capturing(problem.device):
+        return False
+    timed = samples.for_timing(problem, target_of(problem).timed_work)
+    return 2 * samples.bytes_of(timed) < settings.free_bytes(problem.device)
+
+
+class Contest:
+    """Make and use it inside `_torch.unobserved`. `kernels` holds those that passed their checks and ran."""
+
+    def __init__(self, problem: Problem, kernels: Sequence[Route], planner: Planner) -> None:
+        self._target, self._planner = target_of(problem), planner
+        self._timed = timed = samples.for_timing(problem, self._target.timed_work)
+        jobs = [(each, route) for route in kernels for each in (fallback.sample_of(problem, route), timed)]
+        self._target.compile_together([(self_check.as_compiled(x), route) for x, route in jobs], len(jobs))
+        self._tensors = samples.inputs(timed)
+        self.kernels: dict[str, timing.Call] = {}
+        self.seconds: dict[str, float] = {}
+        for route in kernels:
+            try:
+                if fallback.why_failed(problem, route) is None:
+                    self.kernels[str(route)] = self._warmed_up(planner(timed, route))
+            except fallback.PASSED_ON:
+                raise
+            except Exception as error:
+                fallback.fail(problem, route, error)
+
+    def against_library(self, fewest_rounds: int = _FEWEST_ROUNDS) -> Choice:
+        plan = self._planner(self._timed, self._target.library)
+        return self.against(str(self._target.library), plan, 0, fewest_rounds)
+
+    def against_inductor(self) -> Choice:
+        """Inductor takes seconds to compile, so that waits until the bounds on its time leave a doubt."""
+        from fusepass._compat import _inductor
+
+        timed, name, call = self._timed, inductors_name(), self._target.call_seconds
+        # It writes its own kernel for a product with a vector, and otherwise calls PyTorch's.
+        if not _inductor.tunes_products() and min(timed.height, timed.columns, timed.depth) > 1:
+            if cases.is_bare(timed.bound.epilogue):
+                return self.against(name, self._planner(timed, self._target.library), call)
+            least = self.against(PRODUCT_ALONE, library.products_alone(timed), call)
+            if least.wins:
+                return least
+            self.kernels = {least.kernel: self.kernels[least.kernel]}
+            if least.seconds > _CLEAR * least.rival_seconds:
+                most = self.against(EAGER, library.unfused(timed), call)
+                if not most.wins:
+                    return most
+        return self.against(name, _inductor.compiled(library.unfused(timed), self._tensors), call)
+
+    def against(
+        self, rival: str, plan: Plan | None, call: float, fewest_rounds: int = _FEWEST_ROUNDS
+    ) -> Choice:
+        """`call` is added to a kernel's time. With no plan, the fastest kernel wins."""
+        calls = self.kernels | ({rival: self._warmed_up(plan)} if plan else {})
+        rounds: list[dict[str, float]] = []
+        end = time.monotonic() + _SECONDS
+        while True:
+            seconds = timing.one_round(calls, self._timed.device)
+            rounds.append({name: each + call * (name != rival) for name, each in seconds.items()})
+            self.seconds = {name: statistics.median(each[name] for each in rounds) for name in calls}
+            kernel = min(self.kernels, key=self.seconds.__getitem__)
+            gains = sorted(each.get(rival, torch.inf) / each[kernel] for each in rounds)
+            is_late = len(rounds) >= _MOST_ROUNDS or time.monotonic() > end
+            if len(rounds) >= fewest_rounds and (is_late or _is_plain(gains)):
+                times = self.seconds[kernel], rival, self.seconds.get(rival, 0.0)
+                return Choice(kernel, _wins(gains), *times, str(self._timed.size))
+
+    def _warmed_up(self, plan: Plan) -> timing.Call:
+        call = functools.partial(plan, *self._tensors)
+        call()
+        return call
+
+
+def _wins(gains: Sequence[float]) -> bool:
+    """Beyond the noise: in over three rounds of four, and by the margin in the middle one."""
+    return gains[(len(gains) - 1) // 4] > 1 and statistics.median(gains) > 1 + _MARGIN
+
+
+def _is_plain(gains: Sequence[float]) -> bool:
+    """Whether more rounds are unlikely to change the verdict."""
+    if gains[0] > _CLEAR or gains[-1] < 1 / _CLEAR:
+        return True
+    losses = sum(gain <= 1 for gain in gains)
+    return losses > (_MOST_ROUNDS - 1) // 4 + 1 or (len(gains) >= _MOST_ROUNDS // 2 and not losses)

@@ -1,0 +1,141 @@
+"""The one decision on a product: the route that its op takes, and whether the backend should fuse it."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fusepass._compat import _torch
+from fusepass.runtime import settings
+from fusepass.runtime.choosing import cases, contest, fallback, self_check, store
+from fusepass.runtime.choosing.contest import Contest, Planner
+from fusepass.runtime.choosing.store import Choice
+from fusepass.runtime.problem import Problem
+from fusepass.runtime.target import Prior, Route, target_of
+
+
+class Decision(NamedTuple):
+    reason: str | None = None  # why the backend leaves the product to Inductor
+    route: Route | None = None  # None where it is not one product that will run
+    choice: Choice | None = None  # with the times, if there are any
+    failure: str | None = None  # of a kernel that would have been preferred
+
+
+def prior_of(problem: Problem) -> Prior:
+    target = target_of(problem)
+    prior = target.prior(problem)
+    if problem.bound.epilogue.needs_whole_rows and not problem.kept and (reason := why_few_logits(problem)):
+        # Only the backend can do without the calls. An op takes the kernel if the target is sure of that.
+        return Prior(reason, is_sure=True, is_small=prior.is_small or prior.reason is None)
+    return prior
+
+
+def why_few_logits(problem: Problem) -> str | None:
+    if problem.rows * problem.columns >= target_of(problem).few_logits:
+        return None
+    return f"at {problem.size} the logits stay in the cache, so fusing the head would only add calls"
+
+
+def decide_ahead(problem: Problem) -> Decision:
+    """For a loss that takes its gradients in the forward. Each of its chunks chooses its own route.
+
+    Even through PyTorch's product it does no more than unfused code, and it never holds all the logits.
+    """
+    target = target_of(problem)
+    return Decision(why_few_logits(problem) if target.has_kernels else target.prior(problem).reason)
+
+
+@_torch.untraced
+def decide(problem: Problem, planner: Planner, against_inductor: bool) -> Decision:
+    """An op's rival is the library route, and the backend's is Inductor."""
+    target, prior, kernels = target_of(problem), prior_of(problem), fallback.kernels_for(problem)
+    if not kernels:
+        return Decision(prior.reason or "FUSEPASS_DISABLE turns its kernels off", target.library)
+    choice = _choice(problem, prior, kernels, planner, against_inductor)
+    timed = choice if choice.seconds else None
+    if not choice.wins:
+        return Decision(_why_lost(choice) if timed else prior.reason or _UNTIMED, target.library, timed)
+    if against_inductor and prior.is_small:
+        return Decision(prior.reason, target.library)
+    failure = None
+    for route in sorted(kernels, key=lambda route: str(route) != choice.kernel):
+        if (cause := fallback.why_failed(problem, route)) is None:
+            reason = prior.reason if prior.is_small else None
+            return Decision(reason, route, timed if str(route) == choice.kernel else None, failure)
+        failure = failure or cause
+    return Decision(failure, target.library, None, failure)
+
+
+_UNTIMED = "a product much like it could not be timed, and was left to PyTorch's"
+
+
+def likely(problem: Problem) -> list[Route]:
+    """The kernel that an op will take, unless that is still to be timed. It checks and times nothing."""
+    prior, kernels, key = prior_of(problem), fallback.kernels_for(problem), cases.key_of(problem)
+    if not kernels:
+        return []
+    choice = store.find(key) if _is_timed(prior) else store.tuned(key) or _guess(prior, kernels)
+    return [route for route in kernels if choice and choice.wins and str(route) == choice.kernel]
+
+
+def _is_timed(prior: Prior) -> bool:
+    return not prior.is_sure and settings.allows_timing()
+
+
+def _guess(prior: Prior, kernels: Sequence[Route]) -> Choice:
+    return Choice(str(kernels[0]), prior.is_small or prior.reason is None)
+
+
+def _choice(
+    problem: Problem, prior: Prior, kernels: Sequence[Route], planner: Planner, against_inductor: bool
+) -> Choice:
+    key, guess = cases.key_of(problem), _guess(prior, kernels)
+    if not _is_timed(prior):
+        return store.tuned(key) or guess
+    measure = functools.partial(_measured, problem, planner, guess)
+    taken, plausible = store.find(key), kernels[: prior.plausible]
+    if not against_inductor:
+        return taken or store.add(key, measure(plausible, Contest.against_library))
+    if taken and not taken.wins:
+        return taken
+    # Once an op has taken a kernel, that is the one which would run.
+    entered = [route for route in kernels if taken and str(route) == taken.kernel] or plausible
+    own_key = f"{key}; against {contest.inductors_name()}"
+    choice = store.find(own_key) or store.add(own_key, measure(entered, Contest.against_inductor))
+    if not choice.wins:
+        return choice
+    taken = store.add(key, choice)
+    return choice if (taken.kernel, taken.wins) == (choice.kernel, True) else taken
+
+
+def _measured(
+    problem: Problem,
+    planner: Planner,
+    guess: Choice,
+    kernels: Sequence[Route],
+    race: Callable[[Contest], Choice],
+) -> Choice:
+    if not contest.can_time(problem):
+        return guess
+    try:
+        with _torch.unobserved():
+            entered = Contest(problem, kernels, planner)
+            # With no kernel left there is nothing to time, and the decision names their failure.
+            return race(entered) if entered.kernels else guess._replace(wins=True)
+    except (torch.OutOfMemoryError, MemoryError):
+        return guess
+    except Exception as error:  # the rival's, because a kernel's only ends that kernel's race
+        if settings.is_strict() or isinstance(error, Warning):
+            raise
+        cause = self_check.described(error)
+        warnings.warn(f"fusepass cannot time {cases.case_of(problem)}, so it guesses: {cause}", stacklevel=1)
+        return guess
+
+
+def _why_lost(choice: Choice) -> str:
+    own, other = (f"{1000 * each:.3g} ms" for each in (choice.seconds, choice.rival_seconds))
+    return (
+        f"timed at {choice.timed_at}, the fused kernel takes {own} and {choice.rival} {other}: no clear gain"
+    )

@@ -1,0 +1,146 @@
+"""Lets a kernel serve only once it has passed its self-check, and puts the next in its place if it fails."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fusepass.epilogue.text import to_text
+from fusepass.runtime import library, settings
+from fusepass.runtime.choosing import samples, self_check, store
+from fusepass.runtime.problem import Plan, Problem, Tensors
+from fusepass.runtime.target import POINTWISE, Route, kernel_names, target_of
+
+
+class KernelError(RuntimeError):
+    """A kernel failed, and FUSEPASS_STRICT forbids a fallback."""
+
+
+class Failure(NamedTuple):
+    text: str  # the kernel's name and the cause
+    problem: Problem
+
+
+# These are no fault of a kernel's, and would stop any other route too.
+PASSED_ON = KernelError, torch.OutOfMemoryError, MemoryError, Warning
+
+failures: dict[str, Failure] = {}  # by cause, so that kernels that fail alike make one warning
+_failed: dict[tuple[Problem, Route | None], str] = {}
+_faults: dict[tuple[str, Problem, Route | None], str] = {}  # of the self-check; empty for a pass
+
+
+def name_of(route: Route | None) -> str:
+    return POINTWISE if route is None else str(route)
+
+
+def is_off(route: Route | None) -> bool:
+    if unknown := sorted(set(settings.disabled()) - kernel_names):
+        raise ValueError(
+            f"FUSEPASS_DISABLE names no kernel in {unknown[0]!r}; there are {', '.join(sorted(kernel_names))}"
+        )
+    return name_of(route).split()[0] in settings.disabled()
+
+
+def kernels_for(problem: Problem, first: Route | None = None) -> list[Route]:
+    """Those that are not turned off, with the best guess first unless `first` is among them."""
+    kernels = (route for route in target_of(problem).kernels(problem) if not is_off(route))
+    return sorted(kernels, key=lambda route: route != first)
+
+
+def sample_of(problem: Problem, route: Route | None) -> Problem:
+    return samples.resized(problem, target_of(problem).sample_size(problem, route))
+
+
+def why_failed(problem: Problem, route: Route | None) -> str | None:
+    """None if the kernel may serve the problem. It is checked now if it has never been."""
+    if (problem, route) not in _failed and settings.checks_kernels() and settings.exists(problem.device):
+        try:
+            cause = _fault(sample_of(problem, route), route)
+        except PASSED_ON:
+            raise
+        except Exception as error:  # not stored, because a compiler may be missing only today
+            fail(problem, route, error)
+        else:
+            if cause:
+                fail(problem, route, cause)
+    return _failed.get((problem, route))
+
+
+def _fault(sample: Problem, route: Route | None) -> str:
+    known = target_of(sample).fingerprint(), sample, route
+    if known not in _faults:
+        bound = sample.bound
+        types = bound.dtype, bound.side_dtypes, bound.output_dtypes
+        key = repr((known[0], name_of(route), to_text(bound.epilogue), types, sample.inputs, sample.tf32))
+        if (fault := store.check(key)) is None:
+            if settings.is_capturing(sample.device):
+                return "it cannot be checked during CUDA graph capture; run the model once before that"
+            fault = self_check.wrong_result(sample, route) or ""
+            store.add_check(key, fault)
+        _faults[known] = fault and f"it did not pass its self-check, where {fault}"
+    return _faults[known]
+
+
+def fail(problem: Problem, route: Route | None, error: Exception | str) -> None:
+    cause = error if isinstance(error, str) else self_check.described(error)
+    text = f"the kernel {name_of(route)!r} failed: {cause}"
+    if settings.is_strict():
+        raise KernelError(text) from (None if isinstance(error, str) else error)
+    _failed[problem, route], failure = text, Failure(text, problem)
+    # A kernel that is wrong for many epilogues is wrong in other values for each.
+    if failures.setdefault(name_of(route) if isinstance(error, str) else cause, failure) is failure:
+        warnings.warn(f"fusepass takes another route, which may be slower, because {text}", stacklevel=1)
+
+
+def first_working(
+    problem: Problem,
+    routes: Sequence[Route | None],
+    make: Callable[..., Plan],
+    otherwise: Callable[[], Plan],
+) -> Plan:
+    """`make(route)` for the first of the kernels that passes its check, compiles, loads and launches."""
+    for route in routes:
+        try:
+            if why_failed(problem, route) is None:
+                return _guarded(
+                    problem, route, make(route), lambda: first_working(problem, routes, make, otherwise)
+                )
+        except PASSED_ON:
+            raise
+        except Exception as error:
+            fail(problem, route, error)
+    return otherwise()
+
+
+def _guarded(problem: Problem, route: Route | None, first: Plan, make_next: Callable[[], Plan]) -> Plan:
+    plan, count = first, len(problem.inputs)
+
+    def run(*tensors: torch.Tensor) -> Tensors:
+        nonlocal plan
+        try:
+            return plan(*tensors)
+        except PASSED_ON:
+            raise
+        except Exception as error:
+            if plan is not first or len(tensors) > count:  # it may have overwritten an input by now
+                raise
+            fail(problem, route, error)
+        plan = make_next()
+        return plan(*tensors)
+
+    return run
+
+
+def pointwise_plan(problem: Problem) -> Plan:
+    """As a target's, with ATen ops in the place of a kernel that fails."""
+    target = target_of(problem)
+    routes = [None] if target.has_kernels and not is_off(None) else []
+    return first_working(
+        problem, routes, lambda _: target.pointwise_plan(problem), lambda: library.in_aten(problem)
+    )
+
+
+def forget() -> None:
+    for each in failures, _failed, _faults:
+        each.clear()

@@ -1,0 +1,126 @@
+"""A problem at another size, and made-up tensors for it. No tensor of the user's is checked on or timed."""
+
+import dataclasses
+import math
+
+import torch
+
+from fusepass.epilogue.kinds import GROUPS, LABELS
+from fusepass.runtime.problem import Matrix, Problem, Size
+
+_MOST_TIMED_BYTES = 2**29
+# Below these, a smaller product would no longer behave as the large one does.
+_FEWEST_MATRICES, _SHORTEST_SIDE, _SHALLOWEST = 16, 512, 1024
+_DRAWN = 2**16 + 1  # drawing is slow, so a large tensor repeats this many values
+
+
+def resized(problem: Problem, size: Size) -> Problem:
+    """Each tensor keeps the order of its strides, their alignment, and those that are 0 or 1."""
+    batch, columns, depth = size.batch, size.columns, size.depth
+    height, groups = _in_groups(problem, size)
+    if problem.is_pointwise:
+        shapes = [(1, batch * height, columns)] * len(problem.operands)
+    else:
+        shapes = [(batch, height, depth), *[(batch, depth, columns)] * problem.products]
+    for kind, old in zip(problem.bound.epilogue.sides, problem.sides, strict=True):
+        own = groups if kind is GROUPS and old.rows > 1 else old.rows
+        shapes.append((1, *kind.shape(batch * height, columns, own)))
+    matrices, count = tuple(map(_laid_out, problem.inputs, shapes)), len(problem.operands)
+    shape = (batch, height, columns) if batch > 1 else (height, columns)
+    return dataclasses.replace(
+        problem, shape=shape, operands=matrices[:count], sides=matrices[count:], copied=()
+    )
+
+
+def _in_groups(problem: Problem, size: Size) -> tuple[int, int]:
+    """The rows of one matrix, and how many groups of rows there are."""
+    sides = zip(problem.bound.epilogue.sides, problem.sides, strict=True)
+    groups, height = max((x.rows for kind, x in sides if kind is GROUPS), default=1), size.rows // size.batch
+    if (size.rows, size.batch) == (problem.rows, problem.batch):
+        return height, groups
+    if problem.batch % groups == 0:
+        return height, size.batch
+    # Two groups in each matrix. As before, they do or do not end where a tile does.
+    step = math.gcd(problem.rows // groups, 256)
+    return 2 * step * (height // (2 * step) | 1), 2 * size.batch
+
+
+def _laid_out(old: Matrix, shape: tuple[int, ...]) -> Matrix:
+    before = old.batch_stride, old.row_stride, old.column_stride
+    strides, reach = [0, 0, 0], 1
+    for dim in sorted(range(3), key=before.__getitem__):
+        if before[dim] and shape[dim] > 1:
+            stride = max(reach, min(before[dim], 2))
+            while math.gcd(stride, 16) != math.gcd(before[dim], 16):
+                stride += 1
+            strides[dim], reach = stride, stride * shape[dim]
+    return Matrix(old.dtype, shape[1], shape[2], strides[1], strides[2], old.aligned, shape[0], strides[0])
+
+
+def for_timing(problem: Problem, most_work: int) -> Problem:
+    """The problem, halved until it takes little time and memory."""
+    size, smaller = problem.size, resized(problem, problem.size)
+    while _work(size) * problem.products > most_work or bytes_of(smaller) > _MOST_TIMED_BYTES:
+        if size == (size := _halved(size)):
+            break
+        smaller = resized(problem, size)
+    return smaller
+
+
+def _work(size: Size) -> int:
+    return size.rows * size.columns * size.depth
+
+
+def _halved(size: Size) -> Size:
+    height = size.rows // size.batch
+    if size.batch >= 2 * _FEWEST_MATRICES:
+        return size._replace(rows=size.batch // 2 * height, batch=size.batch // 2)
+    if height >= max(size.columns, 2 * _SHORTEST_SIDE):
+        return size._replace(rows=size.batch * _half(height))
+    if size.columns >= 2 * _SHORTEST_SIDE:
+        return size._replace(columns=_half(size.columns))
+    return size._replace(depth=_half(size.depth)) if size.depth >= 2 * _SHALLOWEST else size
+
+
+def _half(count: int) -> int:
+    """It ends as far into a tile as the whole does."""
+    return count - count // 512 * 256
+
+
+def bytes_of(problem: Problem) -> int:
+    """Of the inputs, and roughly of what the most wasteful route writes."""
+    read = sum(_reach(matrix) * matrix.dtype.itemsize for matrix in problem.inputs)
+    return read + 4 * problem.rows * problem.columns * (problem.products + 1)
+
+
+def inputs(problem: Problem, positive: bool = False) -> list[torch.Tensor]:
+    """Random tensors with the problem's strides, in the order that a plan takes them."""
+    generator, device = torch.Generator().manual_seed(0), problem.device
+    kinds = [None] * len(problem.operands) + list(problem.bound.epilogue.sides)
+    tensors = []
+    for index, (kind, matrix) in enumerate(zip(kinds, problem.inputs, strict=True)):
+        count = min(_reach(matrix), _DRAWN)
+        if kind is LABELS:
+            values = torch.randint(problem.columns, (count,), generator=generator, device="cpu")
+        else:
+            values = torch.randn(count, generator=generator, dtype=torch.float32, device="cpu")
+            values = values > 0 if matrix.dtype == torch.bool else values.abs() if positive else values
+        if 0 < index < len(problem.operands) and not problem.is_pointwise:
+            values /= problem.depth if positive else math.sqrt(problem.depth)
+        if problem.tf32 and index < len(problem.operands):
+            values = values.half()  # TF32 then loses nothing
+        tensors.append(_spread(values.to(device, matrix.dtype), matrix))
+    return tensors
+
+
+def _spread(values: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+    memory = values.repeat(-(-_reach(matrix) // len(values)))
+    shape = matrix.batch, matrix.rows, matrix.columns
+    strides = matrix.batch_stride, matrix.row_stride, matrix.column_stride
+    return memory.as_strided(shape, strides, int(not matrix.aligned)).squeeze(0)
+
+
+def _reach(matrix: Matrix) -> int:
+    """The elements from an aligned address to its end."""
+    steps = (matrix.batch - 1) * matrix.batch_stride + (matrix.rows - 1) * matrix.row_stride
+    return (not matrix.aligned) + steps + (matrix.columns - 1) * matrix.column_stride + 1
