@@ -177,10 +177,10 @@ def test_checking_and_timing_are_invisible(clock):
     states = torch.get_rng_state().tolist(), random.getstate()
     with (
         FlopCounterMode(display=False) as flops,
-        Factories() as functions,
         torch.autocast("cpu"),
         torch.device("meta"),
         torch.inference_mode(),
+        Factories() as functions,
     ):
         decision = launch.decide(problem)
     assert decision.choice and not decision.failure
