@@ -7,7 +7,6 @@ It fails if they differ by more than `ALLOWED` at any step.
 
 import argparse
 import sys
-from functools import partial
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
@@ -41,8 +40,8 @@ def fine_tune(model: Any, data: Tensor) -> Curve:
         losses.append(forward_and_backward(model, tokens))
         optimizer.step()
         optimizer.zero_grad()
-    peak_bytes = cuda.peak_bytes if data.is_cuda else cpu.peak_bytes
-    return Curve(losses, peak_bytes(partial(forward_and_backward, model, data[0])))
+    measure = cuda.peak_bytes if data.is_cuda else cpu.peak_bytes
+    return Curve(losses, measure(lambda: (forward_and_backward(model, data[0]), model.zero_grad())))
 
 
 def forward_and_backward(model: Any, tokens: Tensor) -> float:

@@ -239,3 +239,8 @@ def load_pt2(file: Any) -> Any:
     from torch.export.pt2_archive import _package
 
     return _package.load_pt2(file)
+
+
+def replace_replication(module: Any, replicate: Callable[[], torch.nn.Module]) -> None:
+    """nn.DataParallel's own copies would share a `forward` that is bound to the original."""
+    module._replicate_for_data_parallel = replicate

@@ -1,15 +1,16 @@
 """`prepare`: compiles a model for a trainer that knows nothing of fusepass."""
 
-import dataclasses
 import functools
 import inspect
 import sys
 import types
 from collections.abc import Callable, MutableMapping
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from fusepass._compat._torch import replace_replication
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -62,9 +63,17 @@ def _prepare_module(model: nn.Module, keep_logits: bool, keywords: dict[str, Any
     forward: Any = functools.partial(function, model)
     forward.__func__ = function
     model.forward = forward
+    replace_replication(model, _refuse_data_parallel)
     for module in model.modules():
         if module is model or hasattr(module, _KEEP_LOGITS):
             setattr(module, _KEEP_LOGITS, keep_logits)
+
+
+def _refuse_data_parallel() -> NoReturn:
+    raise RuntimeError(
+        "nn.DataParallel cannot copy a model that fusepass has prepared; start a process for each card, "
+        "as with torchrun, or show this process one card with CUDA_VISIBLE_DEVICES"
+    )
 
 
 class _Forward:
@@ -142,18 +151,21 @@ def _without_logits(output: Any) -> Any:
     if isinstance(output, MutableMapping):
         if output.get("loss") is not None and "logits" in output:
             output["logits"] = None
-    elif hasattr(output, "loss") and hasattr(output, "logits"):
-        if output.loss is not None and isinstance(output, tuple):
-            # torch 2.11 cannot trace `_replace`.
-            return type(output)(
-                *[None if name == "logits" else getattr(output, name) for name in output._fields]
-            )
-        if output.loss is not None and dataclasses.is_dataclass(output):
-            return dataclasses.replace(output, logits=None)
-    elif type(output) is tuple and len(output) >= 2 and all(isinstance(x, Tensor) for x in output[:2]):
+        return output
+    if getattr(output, "loss", None) is not None and hasattr(output, "logits"):
+        return _without_field(output)
+    if type(output) is tuple and len(output) >= 2 and all(isinstance(x, Tensor) for x in output[:2]):
         first, second, *rest = output
         if first.dim() == 0 and second.dim() >= 2:
             return first, None, *rest
         if second.dim() == 0 and first.dim() >= 2:
             return None, second, *rest
+    return output
+
+
+def _without_field(output: Any) -> Any:
+    if hasattr(output, "_fields"):  # torch 2.11 cannot trace a named tuple's `_replace`
+        return type(output)(*[None if name == "logits" else getattr(output, name) for name in output._fields])
+    # `dataclasses.replace` would run checks that expect logits, and the class may be frozen.
+    object.__setattr__(output, "logits", None)
     return output

@@ -5,8 +5,10 @@ import dataclasses
 import functools
 import inspect
 import io
+import sys
 import types
 from typing import Any, NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -32,6 +34,14 @@ class Named(NamedTuple):
 class Fields:
     logits: Any
     loss: Any
+
+
+class Output:
+    def __init__(self, logits, loss):
+        self.logits, self.loss = logits, loss
+
+    def __eq__(self, other):
+        return vars(self) == vars(other)
 
 
 class Model(nn.Module):
@@ -94,6 +104,7 @@ def test_logits_go_only_in_training_with_labels(x):
     [
         Named,
         Fields,
+        Output,
         lambda logits, loss: (loss, logits, "cache"),
         lambda logits, loss: (logits, loss),
         lambda logits, loss: loss,
@@ -216,6 +227,14 @@ def test_inside_other_compiled_code_and_export(x):
     exported = torch.export.export(model.eval(), (x,)).module()
     assert (inner, outer) == ([], [[()]])
     assert_close(exported(x), model(x))
+
+
+def test_data_parallel_is_refused(monkeypatch):
+    """Its copies would all run the first card's weights."""
+    cards = mock.Mock(side_effect=lambda tensors, devices, *_, **__: [tensors for _ in devices])
+    monkeypatch.setattr(sys.modules["torch.nn.parallel.replicate"], "_broadcast_coalesced_reshape", cards)
+    with pytest.raises(RuntimeError, match=r"nn.DataParallel cannot copy .* as with torchrun"):
+        nn.parallel.replicate(fusepass.prepare(Model()), [0, 1])
 
 
 def test_a_method_keeps_its_results(x):
