@@ -50,7 +50,8 @@ class Model(nn.Module):
         self.embed, self.head, self.output = nn.Embedding(CLASSES, 8), nn.Linear(8, CLASSES), output
 
     def forward(self, tokens, labels=None, *, cache=None, **others):
-        logits = self.head(self.embed(tokens))
+        hidden = self.embed(tokens)
+        logits = self.head(hidden)
         loss = None if labels is None else F.cross_entropy(logits.flatten(0, 1), labels.flatten())
         return self.output(logits=logits, loss=loss)
 
@@ -134,10 +135,12 @@ def test_logits_stay_where_there_is_no_loss(output, x):
 
 @pytest.mark.skipif(not _inductor.RESUMES_IN_CALLERS, reason="this torch writes the logits after a break")
 def test_a_graph_break_before_the_head_does_not_bring_the_logits_back(x):
-    model, graphs = Model(), Graphs()
+    model, graphs, recorder = Model(), Graphs(), Recorder()
     model.embed.register_forward_hook(torch.compiler.disable(lambda *_: None))
     fusepass.prepare(model, backend=graphs)(x, x)
     assert graphs == [[(2, 5, 8)], [()]]
+    fusepass.prepare(model, backend=recorder)(x, x)
+    assert recorder.report[0]["module"] == "head"
 
 
 def test_a_checkpointed_layer_with_a_side_effect_is_compiled(x):
