@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusepass.cpu_kernels.machine import Machine
+from fusepass.epilogue.kinds import LEFT
 from fusepass.runtime.problem import Problem
 
 # The C++ is compiled with these three.
@@ -15,9 +16,11 @@ DEEPEST_BLOCK = 384  # a tile's rows then take under half of a small L1
 SUMMED_ROWS = 48  # of one partial column sum; a multiple of every tile's rows
 WIDEST_REDUCED = 768  # the columns of a block whose rows are reduced
 
+_FEW_ROWS = 32  # of a group at a time
 _L2_SHARE = 0.57  # what a packed block of the weight may take
 _WIDEST = 384  # keeps a strip of sums in L1
 _TALLEST = 1536
+_TALLEST_WITH_FURTHER = 384  # whose sums wait for a whole piece
 _KEPT_BYTES = 3 * 2**20  # of one thread's copied rows and unfinished sums, which wait in L3
 # Packing a weight costs as much as this many more rows, and copying rows as this many more columns.
 _PACKING_ROWS, _COPYING_COLUMNS, _TRANSPOSING_COLUMNS = 12, 6, 20
@@ -58,6 +61,7 @@ def for_tiles(problem: Problem, machine: Machine, threads: int) -> Blocks:
     depth = _at_most(problem.depth, DEEPEST_BLOCK, 16)
     widest = min(int(_L2_SHARE * machine.l2_bytes) // (4 * depth), _WIDEST) // problem.products
     widest = max(widest // tile, 1) * tile
+    batch, height = problem.groups, parts(problem.rows, problem.groups)
     copying = _COPYING_COLUMNS if problem.operands[0].column_stride == 1 else _TRANSPOSING_COLUMNS
 
     def cut(rows: int, columns: int) -> Blocks:
@@ -69,11 +73,13 @@ def for_tiles(problem: Problem, machine: Machine, threads: int) -> Blocks:
         return blocks.columns == blocks.piece_columns or 4 * blocks.rows * (depth + waiting) <= _KEPT_BYTES
 
     def time(blocks: Blocks) -> int:
-        count = problem.batch * parts(problem.height, blocks.rows) * parts(problem.columns, blocks.columns)
-        rows, columns = min(blocks.rows, problem.height), min(blocks.columns, problem.columns)
+        count = batch * parts(height, blocks.rows) * parts(problem.columns, blocks.columns)
+        rows, columns = min(blocks.rows, height), min(blocks.columns, problem.columns)
         return parts(count, threads) * (rows + _PACKING_ROWS) * (problem.products * columns + copying)
 
-    heights = _sizes(problem.height, (_TALLEST, _TALLEST // 2), SUMMED_ROWS, threads)
+    tallest = (_TALLEST_WITH_FURTHER,) if LEFT in problem.bound.epilogue.sides else (_TALLEST, _TALLEST // 2)
+    # A group may have any number of rows, and its weight is packed once if they fit one block.
+    heights = [_TALLEST // 2] if batch > problem.batch else _sizes(height, tallest, SUMMED_ROWS, threads)
     widths = _sizes(problem.columns, (widest, 2 * widest, 4 * widest), tile, threads)
     return min(filter(fits, itertools.starmap(cut, itertools.product(heights, widths))), key=time)
 
@@ -90,11 +96,12 @@ def for_few_rows(problem: Problem, threads: int) -> Blocks:
     threads = _busy_threads(problem, threads)
     # A contiguous column of the weight streams best whole. Contiguous rows add to sums that must stay in L1.
     depth = _at_most(problem.depth, 4096, 32)
-    widest = 4096 // problem.height
+    height = min(problem.height, _FEW_ROWS) if problem.groups > problem.batch else problem.height
+    widest = 4096 // height
     widest = min(widest, WIDEST_REDUCED) if problem.bound.epilogue.reduces_rows else widest
     across = parts(parts(problem.columns, widest) * problem.batch, threads) * threads // problem.batch
     columns = _even(problem.columns, across, 48)
-    return Blocks(problem.height, columns, depth, columns, threads)
+    return Blocks(height, columns, depth, columns, threads)
 
 
 def for_pointwise(problem: Problem, threads: int) -> Blocks:

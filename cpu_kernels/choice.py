@@ -5,6 +5,7 @@ import enum
 import torch
 
 from fusepass.cpu_kernels.machine import Machine
+from fusepass.epilogue.kinds import LEFT
 from fusepass.runtime.choosing.cases import is_bare
 from fusepass.runtime.problem import Problem, Size
 from fusepass.runtime.target import Prior
@@ -33,19 +34,30 @@ _SHORT_SIDE = 512  # an untuned library is slowest where the rows or the columns
 
 
 def kernels(problem: Problem) -> list[Route]:
-    weights = problem.operands[1:]
+    if _has_other_factors(problem):
+        return []
+    weights, height = problem.operands[1:], problem.rows // problem.groups
     if all(weight.row_stride == 1 for weight in weights):
         # Each dot product ends in a sum of lanes, which a shallow one cannot make up for.
         few = min(_FEW_BY_COLUMNS, max(problem.depth // 12, 2))
     else:
         few = _FEW_BY_ROWS * all(weight.column_stride == 1 for weight in weights)
-    if problem.height <= few:
+    if height <= few:
         return [Route.FEW_ROWS, Route.TILES]
-    return [Route.TILES, *[Route.FEW_ROWS] * (problem.height <= 2 * few)]
+    return [Route.TILES, *[Route.FEW_ROWS] * (height <= 2 * few)]
+
+
+def _has_other_factors(problem: Problem) -> bool:
+    factors = (problem.sides[at].dtype for at in problem.bound.epilogue.sides_of(LEFT))
+    return any(dtype not in (problem.bound.dtype, torch.float32) for dtype in factors)
 
 
 def prior(problem: Problem, machine: Machine) -> Prior:
     dtype, size = problem.bound.dtype, problem.size
+    if _has_other_factors(problem):
+        return Prior(
+            "an adapter is in 16 bits of another kind than its layer; use one dtype, or float32", is_sure=True
+        )
     if machine.multiplies_in_16_bits(dtype):
         reason = "this CPU has 16-bit arithmetic, which PyTorch's product uses and the fused kernel does not"
         return Prior(reason, is_sure=_is_small(torch.float32, size))
@@ -57,7 +69,7 @@ def prior(problem: Problem, machine: Machine) -> Prior:
     if dtype != torch.float32:  # PyTorch's product then takes up to a hundred times as long
         return Prior(is_sure=True)
     is_long = is_bare(problem.bound.epilogue) and min(problem.height, size.columns) > _SHORT_SIDE
-    if machine.has_slow_library and size.batch == 1 and not is_long:
+    if machine.has_slow_library and (size.groups or (size.batch == 1 and not is_long)):
         return Prior()
     return Prior(f"at {size} PyTorch's product may gain more than fusing saves, and it could not be timed")
 

@@ -16,6 +16,7 @@ from fusepass.epilogue.kinds import (
     COLSUM,
     GROUPS,
     LABELS,
+    LEFT,
     ROWMAX,
     ROWSHIFTED,
     ROWSUM,
@@ -74,8 +75,15 @@ def epilogue_source(problem: Problem, in_memory: bool) -> str:
         else f"Product{{sums.first[{index}] + i * sums.stride}}"
         for index in range(problem.products)
     ]
-    sides = zip(problem.bound.epilogue.sides, problem.sides, strict=True)
-    readers += [_reader(index, *each) for index, each in enumerate(sides, len(problem.operands))]
+    epilogue = problem.bound.epilogue
+    for index, (kind, matrix) in enumerate(zip(epilogue.sides, problem.sides, strict=True)):
+        if kind is LEFT:
+            further = epilogue.sides_of(LEFT).index(index)
+            readers.append(
+                f"Product{{sums.further + {further} * sums.further_size + i * sums.further_stride}}"
+            )
+        else:
+            readers.append(_reader(len(problem.operands) + index, kind, matrix) if kind.is_value else "")
     return _source(problem.bound, tuple(readers), len(problem.inputs))
 
 
@@ -90,14 +98,18 @@ def _reader(tensor: int, kind: SideKind, matrix: Matrix) -> str:
 def _source(bound: Bound, readers: tuple[str, ...], first_output: int) -> str:
     count = len(bound.side_dtypes)
     inputs = [*ACCS[: len(readers) - count], *map(side, range(count))]
-    before = [f"auto {each.value} = {reader};" for each, reader in zip(inputs, readers, strict=True)]
+    before = [
+        f"auto {each.value} = {reader};" for each, reader in zip(inputs, readers, strict=True) if reader
+    ]
     steps, values = _steps(bound.epilogue.values)
     writes, after, logits = [], [], ""
     for index, ((kind, _), dtype) in enumerate(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)):
         if kind is ROWSUMEXP:  # the rowmax before it writes it
             continue
         name = f"out{index}"
-        before.append(f"{_WRITERS.get(kind, f'Store<{TYPES[dtype]}>')} {name}(row, {first_output + index});")
+        is_half = {index, index + 1} & set(bound.epilogue.joined)
+        store = f"{'Interleaved' * bool(is_half and bound.epilogue.interleaved)}Store<{TYPES[dtype]}>"
+        before.append(f"{_WRITERS.get(kind, store)} {name}(row, {first_output + index});")
         writes.append(
             f"{name}.put(at, steps::{'truth' if dtype == torch.bool else 'to_f32'}({values[index]}));"
         )

@@ -13,6 +13,7 @@ from fusepass.cpu_kernels.blocks import Blocks
 from fusepass.cpu_kernels.choice import Route
 from fusepass.cpu_kernels.machine import Machine
 from fusepass.cpu_kernels.results import Results
+from fusepass.epilogue.kinds import GROUPS, INDICES, LEFT, TILE, SideKind
 from fusepass.runtime.problem import Empty, Matrix, Plan, Problem, Tensors
 
 
@@ -43,19 +44,33 @@ def pointwise_plan(problem: Problem, machine: Machine, empty: Empty | None = Non
 def _described(problem: Problem, cut: Blocks, epilogue: ctypes.CDLL, method: int = 0) -> call.Plan:
     sizes = problem.batch, problem.height, problem.columns, problem.depth, problem.products
     finish = ctypes.cast(epilogue.finish, ctypes.c_void_p)
-    return call.Plan(*sizes, method, *cut, finish=finish, parallel_for=_torch.parallel_for())
+    described = call.Plan(*sizes, method, *cut, finish=finish, parallel_for=_torch.parallel_for())
+    further = []
+    for tensor, (kind, x) in enumerate(
+        zip(problem.bound.epilogue.sides, problem.sides, strict=True), len(problem.operands)
+    ):
+        if kind in INDICES:
+            setattr(described, kind.name, tensor)
+        elif kind is LEFT:
+            further.append(call.Further(tensor, x.columns, x.dtype == torch.float32))
+    described.further_count, described.further = len(further), (call.Further * len(further))(*further)
+    described.groups = problem.operands[-1].batch
+    return described
 
 
-def _layout(matrix: Matrix, rows: int) -> call.Layout:
-    streamed = matrix.dtype.itemsize if matrix.rows == rows and matrix.column_stride == 1 else 0
+def _layout(kind: SideKind, matrix: Matrix, rows: int) -> call.Layout:
+    is_streamed = kind in (TILE, GROUPS) and matrix.rows == rows and matrix.column_stride == 1
     strides = matrix.row_stride, matrix.column_stride, matrix.batch_stride
-    return call.Layout(*strides, rows // matrix.rows, streamed)
+    return call.Layout(*strides, rows // matrix.rows, matrix.dtype.itemsize * is_streamed)
 
 
 def _plan(problem: Problem, kernel: Any, described: call.Plan, cut: Blocks, empty: Empty | None) -> Plan:
     """A contiguous tensor that is passed after the sides takes the place of a fresh first result."""
     results = Results(problem, cut, empty or _torch.empty_on_cpu)
-    layouts = [_layout(matrix, problem.rows) for matrix in problem.inputs] + results.layouts
+    kinds = (TILE,) * len(problem.operands) + problem.bound.epilogue.sides
+    layouts = [
+        _layout(*each, problem.rows) for each in zip(kinds, problem.inputs, strict=True)
+    ] + results.layouts
     described.tensors, described.layouts = len(layouts), (call.Layout * len(layouts))(*layouts)
     kernel.restype = ctypes.c_bool
     pointer, pack = ctypes.byref(described), struct.Struct(f"{len(layouts)}P").pack

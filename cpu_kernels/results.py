@@ -7,6 +7,7 @@ import torch
 
 from fusepass.cpu_kernels import call
 from fusepass.cpu_kernels.blocks import SUMMED_ROWS, Blocks, parts
+from fusepass.epilogue.evaluate import joined
 from fusepass.epilogue.kinds import COLSUM, ROW_REDUCTIONS, ROWMAX, ROWSHIFTED, ROWSUMEXP, STORE
 from fusepass.runtime.problem import Empty, Problem, Tensors
 
@@ -18,6 +19,7 @@ class Results:
         self._kinds = [epilogue.outputs[each[0]].kind for each in epilogue.results]
         self.reduces = any(kind is not STORE for kind in self._kinds)
         self.makers: list[Callable[[], torch.Tensor]] = []
+        self._reordered: list[int] = []  # the column sums whose halves are interleaved afterwards
         # For each output: its layout, and the result that holds it with its offset there in bytes.
         self.layouts: list[call.Layout] = []
         self.places: list[tuple[int, int]] = []
@@ -29,9 +31,13 @@ class Results:
             strides = torch.empty(shape, device="meta").stride()
             empty = functools.partial(allocate, tuple(shape), strides, dtype)
             self.makers.append(functools.partial(_zeroed, empty) if kind is COLSUM else empty)
+            is_interleaved = epilogue.interleaved and len(epilogue.results[index]) == 2
+            self._reordered += [index] * (is_interleaved and kind is COLSUM)
+            apart = 1 if is_interleaved and kind is STORE else problem.columns
+            streamed = dtype.itemsize * (kind is STORE and not is_interleaved)
             for half in range(len(epilogue.results[index])):
-                self.layouts.append(call.Layout(shape[-1], 1, 0, 1, dtype.itemsize * (kind is STORE)))
-                self.places.append((index, half * problem.columns * dtype.itemsize))
+                self.layouts.append(call.Layout(shape[-1], 1, 0, 1, streamed))
+                self.places.append((index, half * apart * dtype.itemsize))
 
     def joined(self, written: list[torch.Tensor]) -> Tensors:
         results = []
@@ -47,7 +53,9 @@ class Results:
                 x = (x + written[index + 1] * (shifts - maximum)).sum(0)
             elif kind is not STORE:
                 x = x.sum(0)
-            results.append(x.to(dtype))
+            results.append(
+                (joined(x.chunk(2), interleaved=True).clone() if index in self._reordered else x).to(dtype)
+            )
         # Resized, because autograd would forbid the caller to overwrite a view.
         return tuple(x.resize_(shape) for x, (shape, _) in zip(results, self._types, strict=True))
 

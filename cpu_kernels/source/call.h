@@ -19,10 +19,23 @@ struct Block {
   i64 row, rows, column, columns;
 };
 
+// A block, and the parts of the operands that it comes from.
+struct Task : Block {
+  i64 matrix, top;  // the first row counts from the start of that matrix of the batch
+  i64 first_depth, depth;
+};
+
 // Sums of products, in rows of `stride` numbers that are padded to whole vectors.
 struct Sums {
   float* first[2];
   i64 stride;
+  const float* further;  // those of the further products, which lie `further_size` apart
+  i64 further_stride, further_size;
+};
+
+// A further product. Its right factor is the tensor after its left one.
+struct Further {
+  i64 left, depth, is_fp32;
 };
 
 using Finish = void(const Call&, const Block&, const Sums&);
@@ -34,6 +47,9 @@ struct Plan {
   i64 block_rows, block_columns, block_depth;
   i64 piece_columns;  // how many of a block's are finished at a time
   i64 threads, tensors;
+  i64 gather, row_ends, depth_ends;  // the number of that tensor, or 0 if there is none
+  i64 groups, further_count;
+  const Further* further;
   const Layout* layouts;
   Finish* finish;
   int32_t (*parallel_for)(i64 begin, i64 end, i64 grain, Worker*, void* context);
@@ -48,34 +64,66 @@ struct Call {
   INLINE T* row(i64 tensor, i64 index) const {
     return reinterpret_cast<T*>(data[tensor]) + index * plan.layouts[tensor].row_stride;
   }
+
+  // Whatever the tensor holds, the group ends between its start and `size`.
+  i64 end_of(i64 tensor, i64 group, i64 start, i64 size) const {
+    i64 end = row<int32_t>(tensor, 0)[group * plan.layouts[tensor].column_stride];
+    return end < start ? start : least(end, size);
+  }
 };
 
 // Hands out the blocks, each once. No result depends on which thread takes which.
 class Blocks {
  public:
-  explicit Blocks(const Plan& plan)
-      : plan(plan), down(parts(plan.height, plan.block_rows)), across(parts(plan.columns, plan.block_columns)) {}
+  explicit Blocks(const Call& call) : call(call), plan(call.plan), across(parts(plan.columns, plan.block_columns)) {}
 
-  bool take(Block& block) {
+  bool take(Task& task) {
     i64 index = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED);
-    i64 matrix = index / across / down, top = index / across % down * plan.block_rows;
-    i64 left = index % across * plan.block_columns;
-    block = {matrix * plan.height + top, least(plan.block_rows, plan.height - top), left,
-             least(plan.block_columns, plan.columns - left)};
-    return matrix < plan.batch;
+    task.column = index % across * plan.block_columns;
+    task.columns = least(plan.block_columns, plan.columns - task.column);
+    task.first_depth = 0, task.depth = plan.depth;
+    return plan.row_ends ? in_groups(index / across, task) : in_batch(index / across, task);
   }
 
  private:
+  bool in_batch(i64 index, Task& task) const {
+    i64 down = parts(plan.height, plan.block_rows);
+    task.matrix = index / down, task.top = index % down * plan.block_rows;
+    task.row = task.matrix * plan.height + task.top, task.rows = least(plan.block_rows, plan.height - task.top);
+    if (task.matrix >= plan.batch) return false;
+    for (i64 group = 0, end = 0; plan.depth_ends && group <= task.matrix; group++) {
+      task.first_depth = end, end = call.end_of(plan.depth_ends, group, end, plan.depth);
+      task.depth = end - task.first_depth;
+    }
+    return true;
+  }
+
+  // The rows after the last group are one more, with nothing to sum.
+  bool in_groups(i64 index, Task& task) const {
+    for (i64 group = 0, start = 0, end; group <= plan.groups; group++, start = end) {
+      end = group < plan.groups ? call.end_of(plan.row_ends, group, start, plan.height) : plan.height;
+      i64 down = parts(end - start, plan.block_rows);
+      if (index < down) {
+        task.row = task.top = start + index * plan.block_rows, task.rows = least(plan.block_rows, end - task.row);
+        task.matrix = group % plan.groups, task.depth = group < plan.groups ? plan.depth : 0;
+        return true;
+      }
+      index -= down;
+    }
+    return false;
+  }
+
+  const Call& call;
   const Plan& plan;
-  const i64 down, across;
+  const i64 across;
   alignas(64) i64 taken = 0;
 };
 
 // Calls `work(blocks)` on each thread. Returns whether torch could start them.
 template <class Work>
-bool on_threads(const Plan& plan, Work work) {
-  Blocks blocks(plan);
+bool on_threads(const Call& call, Work work) {
+  Blocks blocks(call);
   auto run = [&] { work(blocks); };
   Worker* worker = [](i64, i64, void* context) { (*static_cast<decltype(run)*>(context))(); };
-  return plan.parallel_for(0, plan.threads, 1, worker, &run) == 0;
+  return call.plan.parallel_for(0, call.plan.threads, 1, worker, &run) == 0;
 }

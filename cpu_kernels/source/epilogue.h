@@ -112,6 +112,21 @@ struct Store {
   }
 };
 
+// One of two results that take every other column of a tensor.
+template <class T>
+struct InterleavedStore {
+  T* first;
+
+  INLINE InterleavedStore(const Row& row, i64 tensor) : first(row.of<T>(tensor) + 2 * row.column) {}
+
+  template <class At, class Value>
+  INLINE void put(At at, Value x) {
+    T rounded[LANES];
+    store(rounded, x);
+    for (i64 i = 0; i < at.count; i++) first[2 * (at.column + i)] = rounded[i];
+  }
+};
+
 // Adds to the zeroed partial sums of every SUMMED_ROWS rows. Those all lie in one block.
 struct ColumnSum {
   float* first;
@@ -194,7 +209,8 @@ EXPORTED Finish finish;
 
 // Runs an epilogue whose products are in memory, and so among its inputs.
 EXPORTED bool pointwise(const Plan* plan, char* const* data) {
-  return on_threads(*plan, [&](Blocks& blocks) {
-    for (Block block; blocks.take(block);) plan->finish(Call{*plan, data}, block, Sums{});
+  Call call{*plan, data};
+  return on_threads(call, [&](Blocks& blocks) {
+    for (Task task; blocks.take(task);) plan->finish(call, task, Sums{});
   });
 }

@@ -1,7 +1,7 @@
 // The product of a few rows. Packing would cost more than the arithmetic, so the weight is read where it lies.
 #pragma once
 
-#include "operands.h"
+#include "further.h"
 
 // Together with one vector of each weight and one of a row, these sums fill the registers.
 constexpr int DOT_ROWS = 4, DOT_COLUMNS = LANES == 8 ? 3 : 6;
@@ -74,22 +74,22 @@ class FewRows {
  public:
   FewRows(const Call& call, Scratch& scratch)
       : call(call), plan(call.plan), row_stride(round_up(plan.block_depth, 16) + 16),
-        width(round_up(plan.block_columns, LANES)), stride(plan.products * width) {
-    scratch.lay_out({{&rows, plan.block_rows * row_stride}, {&sums, plan.block_rows * stride}});
+        width(round_up(plan.block_columns, LANES)), stride(plan.products * width), further(call) {
+    scratch.lay_out({{&rows, plan.block_rows * row_stride}, {&sums, plan.block_rows * stride}, further.memory()});
   }
 
-  void run(const Block& block) {
+  void run(const Task& block) {
     Operands operands(call, block);
     __builtin_memset(sums, 0, block.rows * stride * sizeof(float));
-    for (i64 start = 0; start < plan.depth; start += plan.block_depth) {
-      i64 depth = least(plan.block_depth, plan.depth - start);
-      Matrix<Element> a = operands.a.from(0, start);
-      if (a.first != copied.first || block.rows != copied.rows || depth != copied.depth)
-        copy(a, block.rows, depth, rows, row_stride);
-      copied = {a.first, block.rows, depth};
+    for (i64 start = 0; start < block.depth; start += plan.block_depth) {
+      i64 depth = least(plan.block_depth, block.depth - start);
+      if (block.row != copied.row || start != copied.start)
+        operands.a.from(0, start).copy_to(rows, row_stride, block.rows, depth);
+      copied = {block.row, start};
       for (i64 p = 0; p < plan.products; p++) add(operands.weights[p].from(start, 0), block, depth, sums + p * width);
     }
-    plan.finish(call, block, Sums{{sums, sums + width}, stride});
+    further.multiply(block);
+    plan.finish(call, block, further.beside(Sums{{sums, sums + width}, stride}, 0));
   }
 
  private:
@@ -112,9 +112,9 @@ class FewRows {
   const Call& call;
   const Plan& plan;
   const i64 row_stride, width, stride;
+  FurtherProducts further;
   float *rows, *sums;
   struct {
-    const Element* first;
-    i64 rows, depth;
-  } copied = {};  // what `rows` holds, which the next block mostly needs too
+    i64 row, start;
+  } copied = {-1, 0};  // what `rows` holds, which the next block mostly needs too
 };

@@ -10,17 +10,38 @@
 
 using Element = ELEMENT;
 
-struct Operands {
-  Matrix<Element> a, weights[2];
+template <class T>
+Matrix<T> matrix_of(const Call& call, i64 tensor, i64 matrix = 0) {
+  const Layout& layout = call.plan.layouts[tensor];
+  return {call.row<T>(tensor, 0) + matrix * layout.batch_stride, layout.row_stride, layout.column_stride};
+}
 
-  Operands(const Call& call, const Block& block) {
-    auto of = [&](i64 tensor) {
-      const Layout& layout = call.plan.layouts[tensor];
-      const Element* first = call.row<Element>(tensor, 0) + block.row / call.plan.height * layout.batch_stride;
-      return Matrix<Element>{first, layout.row_stride, layout.column_stride};
-    };
-    a = of(0).from(block.row % call.plan.height, 0);
-    for (i64 p = 0; p < call.plan.products; p++) weights[p] = of(1 + p).from(0, block.column);
+// Rows of the left operand. With an index, they are those that it names.
+struct Rows {
+  Matrix<Element> matrix;
+  const i64* index;
+
+  INLINE Rows from(i64 row, i64 column) const {
+    return index ? Rows{matrix.from(0, column), index + row} : Rows{matrix.from(row, column), nullptr};
+  }
+
+  INLINE const Element* at(i64 row) const { return matrix.at(index ? index[row] : row, 0); }
+
+  void copy_to(float* to, i64 stride, i64 count, i64 depth) const {
+    if (!index) return copy(matrix, count, depth, to, stride);
+    for (i64 i = 0; i < count; i++) copy_rows(matrix.from(index[i], 0), 1, depth, to + i * stride, stride);
+  }
+};
+
+struct Operands {
+  Rows a;
+  Matrix<Element> weights[2];
+
+  Operands(const Call& call, const Task& task) {
+    const i64* index = call.plan.gather ? call.row<i64>(call.plan.gather, 0) : nullptr;
+    a = Rows{matrix_of<Element>(call, 0, task.matrix), index}.from(task.top, task.first_depth);
+    for (i64 p = 0; p < call.plan.products; p++)
+      weights[p] = matrix_of<Element>(call, 1 + p, task.matrix).from(task.first_depth, task.column);
   }
 };
 

@@ -9,10 +9,10 @@ static thread_local Scratch scratch;
 template <class Multiplier>
 static bool run(const Call& call) {
   bool has_memory = true;
-  bool started = on_threads(call.plan, [&](Blocks& blocks) {
+  bool started = on_threads(call, [&](Blocks& blocks) {
     Multiplier multiplier(call, scratch);
     if (!scratch.is_ready()) return __atomic_store_n(&has_memory, false, __ATOMIC_RELAXED);
-    for (Block block; blocks.take(block);) multiplier.run(block);
+    for (Task task; blocks.take(task);) multiplier.run(task);
   });
   return started && has_memory;
 }

@@ -43,6 +43,9 @@ disable_dynamo = torch._disable_dynamo  # `torch.compiler.disable`, but it impor
 # These take the shape, strides and dtype, and skip the dispatcher as Inductor's code does.
 empty_on_card = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+grouped_mm = torch._grouped_mm
+# Those in which every supported release can trace it.
+GROUPED_MM_DTYPES = (torch.bfloat16,)
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 # Outputs made under this guard carry no view history, so callers may write to them in place.

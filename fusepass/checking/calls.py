@@ -1,5 +1,6 @@
 """Holds the results of one fused call, value by value, to the bounds that rounding leaves them."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -10,8 +11,10 @@ from fusepass.checking.accuracy import NOTHING_TO_COMPARE, why_incomparable
 from fusepass.checking.intervals import Interval, Slack, enclose, point
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.evaluate import join
-from fusepass.epilogue.expr import ACCS, Expr
-from fusepass.epilogue.kinds import COLSUM, ROWSHIFTED, STORE
+from fusepass.epilogue.expr import ACCS, Expr, side
+from fusepass.epilogue.kinds import COLSUM, DEPTH_ENDS, LEFT, ROW_ENDS, ROWSHIFTED, STORE
+from fusepass.epilogue.products import edges, gathered, product_shape
+from fusepass.epilogue.program import Epilogue
 
 _BLOCK = 2**18  # values at a time, so that checking a large call takes little more memory than its results
 _FLUSHED = Slack(absolute=1e-35)  # kernels may take what is near fp32's smallest number for zero
@@ -28,7 +31,7 @@ class Expected:
         sides: Sequence[torch.Tensor],
         c: torch.Tensor | None = None,
     ) -> None:
-        self._types = bound.result_types((*a.shape[:-1], b.shape[-1]))
+        self._types = bound.result_types(product_shape(bound.epilogue, a, b, sides))
         with torch.no_grad(), torch.autocast(a.device.type, enabled=False):
             self._bounds = _bounds(bound, a, (b,) if c is None else (b, c), sides)
 
@@ -95,15 +98,46 @@ def _inputs(
 ) -> Iterator[dict[Expr, Interval]]:
     """The products and the side inputs, for each block of rows."""
     wide = torch.float64 if torch.float64 in (bound.dtype, *bound.side_dtypes) else torch.float32
+    epilogue, a = bound.epilogue, gathered(bound.epilogue, a, sides)
     rows, columns = math.prod(a.shape[:-1]), weights[0].shape[-1]
-    for block, products in _products(a, weights):
-        # The cuBLAS route rounds a product, as eager does.
-        accs = (each.map(lambda x: x.to(wide).flatten(0, -2)).or_rounded(bound.dtype) for each in products)
-        inputs = dict(zip(ACCS, accs, strict=False))
-        for (name, kind), x in zip(bound.epilogue.side_kinds.items(), sides, strict=True):
-            part = kind.as_matrix(kind.in_rows(x, slice(block.start, block.stop), rows), len(block), columns)
-            inputs[name] = point(part if part.dtype == torch.bool else part.to(wide))
+    rights = {side(at): sums.Weight(sides[at + 1]) for at in epilogue.sides_of(LEFT)}
+
+    def as_value(product: Interval, dtype: torch.dtype) -> Interval:
+        return product.map(lambda x: x.to(wide).flatten(0, -2)).or_rounded(dtype)  # as PyTorch's product is
+
+    for block, products in _grouped_products(epilogue, a, weights, sides):
+        inputs = {acc: as_value(each, bound.dtype) for acc, each in zip(ACCS, products, strict=False)}
+        for (name, kind), x in zip(epilogue.side_kinds.items(), sides, strict=True):
+            part = kind.in_rows(x, slice(block.start, block.stop), rows)
+            if kind is LEFT:
+                inputs[name] = as_value(rights[name].product(part), x.dtype)
+            elif kind.is_value:
+                part = kind.as_matrix(part, len(block), columns)
+                inputs[name] = point(part if part.dtype == torch.bool else part.to(wide))
         yield inputs
+
+
+def _grouped_products(
+    epilogue: Epilogue, a: torch.Tensor, weights: Sequence[torch.Tensor], sides: Sequence[torch.Tensor]
+) -> Iterator[tuple[range, list[Interval]]]:
+    by_rows, ends = ROW_ENDS in epilogue.sides, epilogue.sides_of(ROW_ENDS, DEPTH_ENDS)
+    if not ends or not weights[0].numel():
+        yield from _products(a, [b.new_zeros(b.shape[1:]) for b in weights] if by_rows else weights)
+        return
+    at = edges(sides[ends[0]], a.shape[0 if by_rows else -1]).tolist()
+    for group, (start, end) in enumerate(itertools.pairwise([*at, *[len(a)] * by_rows])):
+        if not by_rows:
+            part, own, top = (
+                a[group, :, start:end],
+                [b[group, start:end] for b in weights],
+                group * a.shape[1],
+            )
+        elif group < len(at) - 1:
+            part, own, top = a[start:end], [b[group] for b in weights], start
+        else:  # the rows after the last group have nothing to sum
+            part, own, top = a[start:, :0], [b[0, :0] for b in weights], start
+        for block, products in _products(part, own):
+            yield range(top + block.start, top + block.stop), products
 
 
 def _products(a: torch.Tensor, weights: Sequence[torch.Tensor]) -> Iterator[tuple[range, list[Interval]]]:

@@ -17,11 +17,17 @@ _HIDDEN_WRITES = {"aten.batch_norm", "aten.instance_norm", "aten.native_batch_no
 _FRESH_COMPOSITES = {f"aten.{name}" for name in ("linear", "matmul", "square", "relu6", "selu", "layer_norm")}
 # These return their first input or a copy of it.
 _HIDDEN_ALIASES = {"aten._unsafe_view", "aten.type_as", "aten.dropout"}
+_PURE_FOREIGN = {"transformers.grouped_mm_fallback", "transformers.grouped_mm_fallback_backward"}
 _METADATA_READERS = {"aten.sym_size", "aten._assert_tensor_metadata"}
 
 
 def reads_metadata_only(node: Node) -> bool:
     return op_name(node) in _METADATA_READERS
+
+
+def has_one_reader(node: Node) -> bool:
+    readers = itertools.filterfalse(reads_metadata_only, node.users)
+    return len(list(itertools.islice(readers, 2))) == 1
 
 
 def is_barrier(node: Node) -> bool:
@@ -39,7 +45,7 @@ def is_movable(node: Node) -> bool:
         return False
     if not isinstance(node.target, OpOverload):
         return True
-    known = node.target.namespace in ("aten", "prims", "fusepass")
+    known = node.target.namespace in ("aten", "prims", "fusepass") or op_name(node) in _PURE_FOREIGN
     return known and not _is_random(node) and (is_private_write(node) or bool(schema(node.target).returns))
 
 
@@ -53,8 +59,7 @@ def is_private_write(node: Node) -> bool:
 def _is_private(node: object) -> bool:
     """Whether the node, and each one that it is a view of, has a single reader, back to a new tensor."""
     while isinstance(node, Node) and isinstance(node.target, OpOverload) and node.target.namespace == "aten":
-        readers = itertools.filterfalse(reads_metadata_only, node.users)
-        if len(list(itertools.islice(readers, 2))) != 1:
+        if not has_one_reader(node):
             return False
         aliases = any(result.alias_info for result in schema(node.target).returns)
         if not aliases and op_name(node) not in _HIDDEN_ALIASES:

@@ -54,9 +54,10 @@ class Turn(enum.IntEnum):
     GATED = 1
     LOSSES = 2
     SOFTMAXES = 3
-    ACTIVATIONS = 4
-    ARITHMETIC = 5
-    BARE_PRODUCTS = 6
+    SUMS = 4
+    ACTIVATIONS = 5
+    ARITHMETIC = 6
+    BARE_PRODUCTS = 7
 
 
 Matcher = Callable[[Node, "Context"], Match | Refusal | None]

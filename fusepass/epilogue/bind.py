@@ -11,9 +11,10 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusepass.epilogue.dtypes import FLOATS, Type, infer, promote, type_of
-from fusepass.epilogue.expr import ACCS, Expr, call, const, fold, rebuilt, side, substitute
-from fusepass.epilogue.kinds import LABELS, ROW_REDUCTIONS, STORE, differ
+from fusepass.epilogue.expr import ACCS, Expr, call, const, fold, inputs, rebuilt, side, substitute
+from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, INDICES, LABELS, LEFT, ROW_REDUCTIONS, STORE, differ
 from fusepass.epilogue.primitives import CAST_TO, CASTS, COMPARISONS, LOGIC
+from fusepass.epilogue.products import product_shape
 from fusepass.epilogue.program import Epilogue, Output, result
 from fusepass.epilogue.text import EpilogueError
 
@@ -57,11 +58,12 @@ def bind(
         raise EpilogueError("an epilogue that reads acc2 needs gated_epilogue, and any other gemm_epilogue")
     weights = (b,) if c is None else (b, c)
     check_dense(a, *weights, *sides)
+    _check_count(epilogue, sides)
     for weight in weights:
-        _check_operands(a, weight, b.shape[-1:])
+        _check_operands(a, weight, _weight_shape(epilogue, a, b, sides))
     if epilogue.needs_whole_rows:
         _check_whole_rows(b)
-    check_sides(epilogue, sides, (*a.shape[:-1], b.shape[-1]))
+    check_sides(epilogue, sides, product_shape(epilogue, a, b, sides))
     return bind_types(epilogue, a.dtype, tuple(map(type_of, sides)))
 
 
@@ -73,12 +75,19 @@ def check_dense(first: torch.Tensor, *others: torch.Tensor) -> None:
             raise EpilogueError(f"a fused product takes dense tensors, not {tensor.layout}")
 
 
-def check_sides(epilogue: Epilogue, sides: Sequence[torch.Tensor], shape: Sequence[int]) -> None:
+def _check_count(epilogue: Epilogue, sides: Sequence[torch.Tensor]) -> None:
     if len(sides) != len(epilogue.sides):
         raise EpilogueError(f"the epilogue reads {len(epilogue.sides)} side inputs, but got {len(sides)}")
+
+
+def check_sides(epilogue: Epilogue, sides: Sequence[torch.Tensor], shape: Sequence[int]) -> None:
+    _check_count(epilogue, sides)
     for index, (kind, tensor) in enumerate(zip(epilogue.sides, sides, strict=True)):
         if problem := kind.why_not(tensor, math.prod(shape[:-1]), shape[-1]):
             raise EpilogueError(f"side input {index} {problem}")
+    for index in epilogue.sides_of(LEFT):
+        left, right = sides[index : index + 2]
+        _check_operands(left, right, (*left.shape[-1:], shape[-1]))
 
 
 def _check_whole_rows(b: torch.Tensor) -> None:
@@ -86,10 +95,23 @@ def _check_whole_rows(b: torch.Tensor) -> None:
         raise EpilogueError(f"row reductions and softmax take one weight with columns, not {list(b.shape)}")
 
 
-def _check_operands(a: torch.Tensor, b: torch.Tensor, columns: Sequence[int]) -> None:
+def _weight_shape(
+    epilogue: Epilogue, a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor]
+) -> tuple[int, ...]:
+    """What it must be, given `a` and the number of columns."""
     batch = a.shape[:-2] if b.dim() > 2 else ()
-    wanted = (*batch, *a.shape[-1:], *columns)
-    if a.dim() < 1 or b.dim() != len(batch) + 2 or any(map(differ, b.shape, wanted)):
+    for index in epilogue.sides_of(*INDICES):
+        kind, wanted = epilogue.sides[index], 3 if epilogue.sides[index] is DEPTH_ENDS else 2
+        if a.dim() != wanted or (kind is DEPTH_ENDS and differ(a.shape[0], sides[index].numel())):
+            raise EpilogueError(
+                f"{kind} of shape {list(sides[index].shape)} does not fit an `a` of {list(a.shape)}"
+            )
+        batch = batch if kind is GATHER else sides[index].shape
+    return *batch, *a.shape[-1:], *b.shape[-1:]
+
+
+def _check_operands(a: torch.Tensor, b: torch.Tensor, wanted: Sequence[int]) -> None:
+    if a.dim() < 1 or b.dim() < 2 or b.dim() != len(wanted) or any(map(differ, b.shape, wanted)):
         raise EpilogueError(
             f"cannot multiply {list(a.shape)} by {list(b.shape)}: pass [..., K] and [K, N], or a batch of "
             "[M, K] and an equal batch of [K, N], with both weights of a gated op alike"
@@ -110,7 +132,8 @@ def step_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, .
 @functools.lru_cache(maxsize=1024)
 def bind_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, ...]) -> Bound:
     types = step_types(epilogue, dtype, side_types)
-    settled = fold(epilogue.values, lambda expr, args: _settle(expr, args, types))
+    read = {name: types[name] for name in inputs(epilogue.values) if name not in epilogue.accumulators}
+    settled = fold(epilogue.values, lambda expr, args: _settle(expr, args, types, read))
     outputs, dtypes = [], []
     for kind, value in epilogue.outputs:
         written, result_dtype = settled[value], types[value].dtype
@@ -125,12 +148,11 @@ def bind_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, .
     side_dtypes = tuple(each.dtype for each in side_types)
     if any(dtypes[index] != dtypes[index - 1] for index in epilogue.joined):
         raise EpilogueError("the two halves of a result must have one dtype")
-    return Bound(
-        Epilogue(epilogue.sides, tuple(outputs), joined=epilogue.joined), dtype, side_dtypes, tuple(dtypes)
-    )
+    return Bound(replace(epilogue, outputs=tuple(outputs), autocast=True), dtype, side_dtypes, tuple(dtypes))
 
 
-def _settle(expr: Expr, args: list[Expr], types: dict[Expr, Type]) -> Expr:
+def _settle(expr: Expr, args: list[Expr], types: dict[Expr, Type], read: dict[Expr, Type]) -> Expr:
+    """`read` has the values that come from memory, and so are rounded already."""
     conditions = len(args) if expr.op in LOGIC else 1 if expr.op == "where" else 0
     is_bool = [types[arg].dtype == torch.bool for arg in expr.args]
     if not all(is_bool[:conditions]):
@@ -140,14 +162,14 @@ def _settle(expr: Expr, args: list[Expr], types: dict[Expr, Type]) -> Expr:
         for arg, flag in zip(args[conditions:], is_bool[conditions:], strict=True)
     ]
     if expr.op in CASTS:
-        return _rounded(args[0], CASTS[expr.op], types)
+        return _rounded(args[0], CASTS[expr.op], read)
     if expr.op in COMPARISONS:
         # A comparison jumps, so it must see the values that eager compares, not more precise ones.
         dtype = promote(types[arg] for arg in expr.args).dtype
         held = (_held_in(arg, dtype, types) for arg in expr.args)
-        args = [_rounded(arg, each, types) for arg, each in zip(args, held, strict=True)]
+        args = [_rounded(arg, each, read) for arg, each in zip(args, held, strict=True)]
     if expr.op == "relu_grad" and types[expr.args[1]].dtype == torch.float16:
-        args[1] = _rounded(args[1], torch.float16, types)  # a result that underflows has shut the gate
+        args[1] = _rounded(args[1], torch.float16, read)  # a result that underflows has shut the gate
     return rebuilt(expr, args)
 
 
@@ -157,12 +179,12 @@ def _held_in(value: Expr, common: torch.dtype, types: dict[Expr, Type]) -> torch
     return own if own.itemsize == 2 < common.itemsize else common
 
 
-def _rounded(value: Expr, dtype: torch.dtype, types: dict[Expr, Type]) -> Expr:
+def _rounded(value: Expr, dtype: torch.dtype, read: dict[Expr, Type]) -> Expr:
     if dtype.itemsize > 2 or value.op == CAST_TO[dtype]:
         return value
     if value.op == "const":
         return const(round_to(value.value, dtype))
-    if value.op == "input" and value not in ACCS and types[value].dtype == dtype:
+    if value in read and read[value].dtype == dtype:
         return value
     return call(CAST_TO[dtype], value)
 

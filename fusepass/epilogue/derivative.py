@@ -25,8 +25,8 @@ from fusepass.epilogue.expr import (
     substitute,
     walk,
 )
-from fusepass.epilogue.kinds import COLSUM, SCALAR, STORE, TILE, SideKind
-from fusepass.epilogue.primitives import CAST_TO, COMPARISONS, LOGIC, PRIMITIVES, Derivative, expand
+from fusepass.epilogue.kinds import COLSUM, LEFT, SCALAR, STORE, TILE, SideKind
+from fusepass.epilogue.primitives import CAST_TO, CASTS, COMPARISONS, LOGIC, PRIMITIVES, Derivative, expand
 from fusepass.epilogue.program import Epilogue, Output
 
 # Past this many extra tiles it is cheaper to store the accumulator and repeat the pointwise steps.
@@ -128,10 +128,10 @@ def plan_forward(epilogue: Epilogue, wanted: tuple[bool, ...], dtype: torch.dtyp
     seeds = _seeds(epilogue, [value.op not in (*COMPARISONS, *LOGIC) for value in epilogue.values])
     roots = [grad for grad in _gradients(seeds, wanted) if grad is not None]
     outputs = list(epilogue.outputs)
-    needs = _forward_values(roots, [grad for _, grad in seeds])
+    needs = _forward_values(roots, [grad for _, grad in seeds], epilogue.accumulators)
     tiles = {need: Output(STORE, need) for need in needs}
     if sum(tile not in outputs for tile in tiles.values()) > MAX_SAVED:
-        tiles = _products(needs, dtype)
+        tiles = (_sums(needs, epilogue) or tiles) if LEFT in epilogue.sides else _products(needs, dtype)
     outputs += [tile for tile in tiles.values() if tile not in outputs]
     places = {value: Source("output", outputs.index(tile)) for value, tile in tiles.items()}
     stored = {value: _read_back(value, tiles[value], at, dtype) for value, at in places.items()}
@@ -168,7 +168,7 @@ def plan_backward(
     for index, grad in enumerate(_gradients(_seeds(epilogue, given), wanted)):
         if grad is None:
             results.append(None)
-        elif grad.op == "input" and kinds[index] is TILE:
+        elif grad.op == "input" and kinds[index] in (TILE, LEFT):
             results.append(grad.value)
         else:
             (grad,) = _reading([grad], epilogue, forward.stored)
@@ -203,9 +203,9 @@ def _gradients(seeds: list[tuple[Expr, Expr]], wanted: tuple[bool, ...]) -> list
     return [grad if flag else None for grad, flag in zip(gradients(seeds, targets), wanted, strict=True)]
 
 
-def _forward_values(roots: list[Expr], grads: list[Expr]) -> list[Expr]:
+def _forward_values(roots: list[Expr], grads: list[Expr], products: list[Expr]) -> list[Expr]:
     """The largest parts of the backward that depend on the product but on no gradient: slopes and masks."""
-    on_grad, on_product = downstream(roots, grads), downstream(roots, ACCS)
+    on_grad, on_product = downstream(roots, grads), downstream(roots, products)
     args = (arg for expr in walk(roots) if expr in on_grad for arg in expr.args)
     return list(dict.fromkeys(arg for arg in args if arg in on_product and arg not in on_grad))
 
@@ -219,6 +219,24 @@ def _products(needs: list[Expr], dtype: torch.dtype) -> dict[Expr, Output]:
     # Eager's gradients come from the rounded product too, and a tile in fp32 would rule out the fast forms.
     repeated = Epilogue((), tuple(Output(STORE, need) for need in needs))
     return {value: Output(STORE, value) for value in map(repeated.linear, read)}
+
+
+def _sums(needs: list[Expr], epilogue: Epilogue) -> dict[Expr, Output]:
+    """As `_products`, for those that are added to further ones. Empty if rounding them would lose a mask."""
+    steps, on_product = walk(needs), downstream(needs, epilogue.accumulators)
+    if any(step.op in _JUMPS for step in on_product):
+        return {}
+    sums = []
+    for value in (acc for acc in ACCS if acc in steps):
+        while len(readers := [step for step in steps if value in step.args]) == 1 and value not in needs:
+            if readers[0].op not in ("bias", "add", *CASTS):
+                break
+            value = readers[0]
+        sums.append(value)
+    rest = inputs(substitute(need, dict.fromkeys(sums, _X)) for need in needs)
+    return (
+        {value: Output(STORE, value) for value in sums} if set(rest).isdisjoint(epilogue.accumulators) else {}
+    )
 
 
 def _read_back(value: Expr, tile: Output, source: Source, dtype: torch.dtype) -> Expr:

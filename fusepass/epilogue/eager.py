@@ -11,8 +11,9 @@ from fusepass.epilogue.bind import round_to
 from fusepass.epilogue.dtypes import step_type, type_of
 from fusepass.epilogue.evaluate import join, run_step
 from fusepass.epilogue.expr import ACC, ACCS, Expr, leaf, substitute, walk
-from fusepass.epilogue.kinds import ROWMAX, STORE
+from fusepass.epilogue.kinds import ROW, ROWMAX, SCALAR, STORE
 from fusepass.epilogue.primitives import CASTS, PRIMITIVES, activation_of, expand, is_gradient, is_slope
+from fusepass.epilogue.products import gathered, multiply, side_values
 from fusepass.epilogue.program import Epilogue, result
 
 _GELU_FORMS = {"gelu_slope": "none", "gelu_tanh_slope": "tanh"}
@@ -21,13 +22,19 @@ _GELU_FORMS = {"gelu_slope": "none", "gelu_tanh_slope": "tanh"}
 def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """`tensors` are the weights, then the side inputs."""
     weights = dict(zip(ACCS, tensors[: 1 + epilogue.is_gated], strict=False))
+    given = tensors[len(weights) :]
+    a, sides = gathered(epilogue, a, given), dict(zip(epilogue.side_kinds, given, strict=True))
     rows, columns = math.prod(a.shape[:-1]), weights[ACC].shape[-1]
     batched = weights[ACC].dim() > 2
     left = a if batched else _reshaped(a, (rows, a.shape[-1]))
-    values = {acc: _reshaped(left @ weight, (rows, columns)) for acc, weight in weights.items()}
-    sides = dict(zip(epilogue.side_kinds, tensors[len(weights) :], strict=True))
-    for (name, own), x in zip(epilogue.side_kinds.items(), sides.values(), strict=True):
-        values[name] = own.as_matrix(x, rows, columns) if x.dim() > 1 or own.has_rows else x
+    values = {
+        acc: _reshaped(multiply(epilogue, left, b, given), (rows, columns)) for acc, b in weights.items()
+    }
+    values |= side_values(epilogue, given, rows, columns)
+    # These broadcast as they are, and one without dimensions has less say in a step's dtype.
+    values |= {
+        name: x for name, x in sides.items() if x.dim() < 2 and epilogue.side_kinds[name] in (ROW, SCALAR)
+    }
 
     def computed(value: Expr) -> torch.Tensor:
         for expr in (each for each in walk([value]) if each not in values):

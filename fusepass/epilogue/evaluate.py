@@ -10,6 +10,7 @@ from fusepass.epilogue.dtypes import promote, type_of
 from fusepass.epilogue.expr import ACC, ACC2, Expr, walk
 from fusepass.epilogue.kinds import LABELS, ROWMAX, STORE
 from fusepass.epilogue.primitives import PRIMITIVES, expand
+from fusepass.epilogue.products import gathered, multiply, side_values
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.stages import in_stages
 
@@ -21,8 +22,9 @@ def evaluate_product(
     sides: Sequence[torch.Tensor],
     c: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, ...]:
-    a = a.to(torch.promote_types(a.dtype, torch.float32))
-    return evaluate(bound, a @ b.to(a.dtype), sides, None if c is None else a @ c.to(a.dtype))
+    a = gathered(bound.epilogue, a, sides).to(torch.promote_types(a.dtype, torch.float32))
+    acc, *acc2 = (multiply(bound.epilogue, a, x.to(a.dtype), sides) for x in (b, c) if x is not None)
+    return evaluate(bound, acc, sides, *acc2)
 
 
 def check_labels(epilogue: Epilogue, sides: Sequence[torch.Tensor], classes: int, at_once: bool) -> None:
@@ -36,10 +38,17 @@ def check_labels(epilogue: Epilogue, sides: Sequence[torch.Tensor], classes: int
 
 def join(epilogue: Epilogue, outputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     """The op's results, from one tensor for each output."""
-    return tuple(
-        outputs[parts[0]] if len(parts) == 1 else torch.cat([outputs[index] for index in parts], -1)
-        for parts in epilogue.results
-    )
+    return tuple(joined([outputs[at] for at in parts], epilogue.interleaved) for parts in epilogue.results)
+
+
+def joined(parts: Sequence[torch.Tensor], interleaved: bool) -> torch.Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    return torch.stack(list(parts), -1).flatten(-2) if interleaved else torch.cat(list(parts), -1)
+
+
+def half_of(x: torch.Tensor, half: int, interleaved: bool) -> torch.Tensor:
+    return x[..., half::2] if interleaved else x.chunk(2, -1)[half]
 
 
 def evaluate(
@@ -54,9 +63,7 @@ def evaluate(
     wide = torch.float64 if torch.float64 in (bound.dtype, *bound.output_dtypes) else torch.float32
     products = {ACC: acc} if acc2 is None else {ACC: acc, ACC2: acc2}
     known = {name: product.reshape(rows, columns).to(wide) for name, product in products.items()}
-    for (name, own), x in zip(bound.epilogue.side_kinds.items(), sides, strict=True):
-        flat = own.as_matrix(x, rows, columns)
-        known[name] = flat if flat.dtype == torch.bool else flat.to(wide)
+    known |= side_values(bound.epilogue, sides, rows, columns, wide)
     roots = expand(bound.epilogue.values, keep=lambda op: PRIMITIVES[op].aten is not None)
     values = _run(roots, known)
 

@@ -28,20 +28,25 @@ class Kind:
 
 
 class SideKind(Kind):
+    is_value = True  # whether steps may read it. The others only say how to multiply.
+
     @property
     def fills_tile(self) -> bool:
         """Whether the steps see a value for each row and column."""
         return self.has_rows and self.has_columns
 
-    def shape(self, rows: int, columns: int, height: int = 1) -> tuple[int, int]:
-        """With the leading dimensions flattened. `height` is the number of rows that the tensor has."""
+    def shape(self, rows: int, columns: int, own: int = 1) -> tuple[int, int]:
+        """With the leading dimensions flattened. `own` is a size that only the tensor knows, if any."""
         return rows if self.has_rows else 1, columns if self.has_columns else 1
+
+    def own_size(self, x: Tensor) -> int:
+        return math.prod(x.shape[:-1])
 
     def why_not(self, x: Tensor, rows: int, columns: int) -> str | None:
         """What keeps this tensor from being of the kind. A kernel would read out of its bounds."""
         *leading, last = x.shape or (1,)
         height = math.prod(leading)
-        wanted = self.shape(rows, columns, height)
+        wanted = self.shape(rows, columns, self.own_size(x))
         if differ(height, wanted[0]) or differ(last, wanted[1]):
             return f"is a {self}, and must flatten to {list(wanted)}, not {list(x.shape)}"
         return self._why_not_dtype(x.dtype)
@@ -70,8 +75,8 @@ class SideKind(Kind):
 class _Groups(SideKind):
     """G rows, each shared by M / G consecutive rows of the product: one bias for each matrix of a batch."""
 
-    def shape(self, rows: int, columns: int, height: int = 1) -> tuple[int, int]:
-        return height, columns
+    def shape(self, rows: int, columns: int, own: int = 1) -> tuple[int, int]:
+        return own, columns
 
     def why_not(self, x: Tensor, rows: int, columns: int) -> str | None:
         groups = math.prod(x.shape[:-1])
@@ -109,13 +114,63 @@ class _Labels(SideKind):
         return x - chunk.start if chunk.start else x
 
 
+class _Left(SideKind):
+    """M x R. The steps see its product with the `right` that follows it, as in a LoRA adapter."""
+
+    fills_tile = True
+
+    def shape(self, rows: int, columns: int, own: int = 1) -> tuple[int, int]:
+        return rows, own
+
+    def own_size(self, x: Tensor) -> int:
+        return x.shape[-1] if x.dim() else 1
+
+
+class _Right(SideKind):
+    """R x N."""
+
+    is_value = False
+
+    def shape(self, rows: int, columns: int, own: int = 1) -> tuple[int, int]:
+        return own, columns
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Indices(SideKind):
+    """A vector of places in the operands."""
+
+    dtype: torch.dtype
+    is_value = False
+
+    def shape(self, rows: int, columns: int, own: int = 1) -> tuple[int, int]:
+        return 1, rows if self.has_rows else own
+
+    def own_size(self, x: Tensor) -> int:
+        return x.shape[0]
+
+    def why_not(self, x: Tensor, rows: int, columns: int) -> str | None:
+        fits = x.dim() == 1 and x.dtype == self.dtype
+        return None if fits else f"holds {self}, and must be a vector of {self.dtype}"
+
+    def in_rows(self, x: Tensor, chunk: slice, rows: int) -> Tensor:
+        return x[chunk] if self.has_rows else x
+
+
 SCALAR = SideKind("scalar", has_rows=False, has_columns=False)
 ROW = SideKind("row", has_rows=False, has_columns=True)
 COLUMN = SideKind("column", has_rows=True, has_columns=False)
 TILE = SideKind("tile", has_rows=True, has_columns=True)
 GROUPS = _Groups("groups", has_rows=True, has_columns=True)
 LABELS = _Labels("labels", has_rows=True, has_columns=False)
-SIDE_KINDS = {kind.name: kind for kind in (SCALAR, ROW, COLUMN, TILE, GROUPS, LABELS)}
+LEFT = _Left("left", has_rows=True, has_columns=False)
+RIGHT = _Right("right", has_rows=False, has_columns=True)
+# The product's row i is that of `a[gather[i]]`.
+GATHER = _Indices("gather", True, False, torch.int64)
+# Where each group ends. A group of rows has its own weight, and a matrix of a batch its own part of K.
+ROW_ENDS = _Indices("row_ends", False, False, torch.int32)
+DEPTH_ENDS = _Indices("depth_ends", False, False, torch.int32)
+INDICES = GATHER, ROW_ENDS, DEPTH_ENDS
+SIDE_KINDS = {kind.name: kind for kind in (SCALAR, ROW, COLUMN, TILE, GROUPS, LABELS, LEFT, RIGHT, *INDICES)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,7 +3,20 @@
 import itertools
 
 from fusepass.epilogue.expr import ACCS, Expr, downstream, inputs, walk
-from fusepass.epilogue.kinds import COLSUM, ROWMAX, ROWSHIFTED, ROWSUM, SOFTMAXES, TILE, SideKind
+from fusepass.epilogue.kinds import (
+    COLSUM,
+    DEPTH_ENDS,
+    GATHER,
+    INDICES,
+    LEFT,
+    ROW_ENDS,
+    ROWMAX,
+    ROWSHIFTED,
+    ROWSUM,
+    SOFTMAXES,
+    TILE,
+    SideKind,
+)
 from fusepass.epilogue.primitives import (
     ACTIVATIONS,
     CASTS,
@@ -29,8 +42,9 @@ _UNNAMED = {
 }
 
 WORDS = frozenset({"residual", "bias_grad", "gate", *PRIMITIVES} - _UNNAMED - {*NAMED, *CLAMPS})
+_INDEX_WORDS = {GATHER: "gathered", ROW_ENDS: "grouped", DEPTH_ENDS: "grouped"}
 # Apart from the rest, because users' patterns may have these names.
-HEAD_WORDS = frozenset(map(str, SOFTMAXES)).union(
+HEAD_WORDS = frozenset(("product", *_INDEX_WORDS.values(), *map(str, SOFTMAXES))).union(
     *((name, f"{name}_grad") for name in ("cross_entropy", "logsumexp", ROWSUM.name))
 )
 
@@ -42,7 +56,7 @@ def label(epilogue: Epilogue) -> str:
     if epilogue.is_gated and not any(map(activation_of, on_first)):
         on_first, on_second = on_second, on_first  # a packed weight may have its gate on the right
     named = on_first - _parts_of_activations(epilogue)
-    words = ["matmul"]
+    words = ["matmul", *(_INDEX_WORDS[kind] for kind in INDICES if kind in epilogue.sides)]
     for step in epilogue.steps:
         if step not in named or step.op in _UNNAMED:
             continue
@@ -76,7 +90,7 @@ def _reduction(epilogue: Epilogue) -> str:
 
 
 def _addition(kinds: set[SideKind]) -> str:
-    return "residual" if TILE in kinds else "bias" if kinds else "add"
+    return "product" if LEFT in kinds else "residual" if TILE in kinds else "bias" if kinds else "add"
 
 
 def _parts_of_activations(epilogue: Epilogue) -> set[Expr]:

@@ -1,13 +1,19 @@
 """An epilogue: what to compute from a product's accumulator, and what to write."""
 
+import dataclasses
 import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from fusepass.epilogue.expr import ACC2, Expr, const, inputs, leaf, side, walk
+from fusepass.epilogue.expr import ACC2, ACCS, Expr, const, inputs, leaf, side, substitute, walk
 from fusepass.epilogue.kinds import (
+    DEPTH_ENDS,
     GROUPS,
+    INDICES,
     LABELS,
+    LEFT,
+    ROW_ENDS,
     ROW_REDUCTIONS,
     ROWSUM,
     SOFTMAXES,
@@ -16,8 +22,10 @@ from fusepass.epilogue.kinds import (
     SideKind,
 )
 
+T = TypeVar("T")
+
 MAX_STEPS = 128
-MAX_SIDES = 8
+MAX_SIDES = 16
 MAX_OUTPUTS = 6
 # An epilogue with row reductions may be larger: it writes no tile for them, and runs a stage at a time.
 MAX_STEPS_OF_LOSS, MAX_OUTPUTS_OF_LOSS = 512, 32
@@ -43,6 +51,7 @@ class Epilogue:
     autocast: bool = True
     # The outputs that are the right half of a result of 2 N columns. The output before each is its left half.
     joined: tuple[int, ...] = ()
+    interleaved: bool = False  # whether the halves take every other column, and do not lie side by side
 
     @property
     def results(self) -> list[range]:
@@ -84,6 +93,42 @@ class Epilogue:
     def positions(self, *kinds: OutputKind) -> list[int]:
         """Of the outputs of these kinds."""
         return [index for index, output in enumerate(self.outputs) if output.kind in kinds]
+
+    def sides_of(self, *kinds: SideKind) -> list[int]:
+        return [index for index, kind in enumerate(self.sides) if kind in kinds]
+
+    def find(self, kind: SideKind, sides: Sequence[T]) -> T | None:
+        """The side input of a kind that occurs at most once."""
+        return sides[self.sides.index(kind)] if kind in self.sides else None
+
+    def sides_for(self, values: Iterable[Expr]) -> list[int]:
+        """The side inputs that it takes to compute these values."""
+        read = inputs(values)
+        found = [index for index in range(len(self.sides)) if side(index) in read]
+        rights = [index + 1 for index in found if self.sides[index] is LEFT]
+        return sorted([*found, *rights, *self.sides_of(*INDICES)])
+
+    def reading(self, kept: Sequence[int], kinds: Sequence[SideKind] | None = None) -> "Epilogue":
+        """With only these of its side inputs, which may change their kinds."""
+        names = {side(old): side(new) for new, old in enumerate(kept)}
+        outputs = tuple(Output(kind, substitute(value, names)) for kind, value in self.outputs)
+        return dataclasses.replace(
+            self, sides=tuple(kinds or (self.sides[at] for at in kept)), outputs=outputs
+        )
+
+    @property
+    def accumulators(self) -> list[Expr]:
+        """The values that a kernel multiplies out."""
+        return [*ACCS, *map(side, self.sides_of(LEFT))]
+
+    @property
+    def has_ends(self) -> bool:
+        return ROW_ENDS in self.sides or DEPTH_ENDS in self.sides
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `a @ b`, or that and `a @ c`, is all that it multiplies."""
+        return not self.sides_of(LEFT, *INDICES)
 
     def linear(self, acc: Expr) -> Expr:
         """What `linear` would have written: the product, with its bias if nothing reads it without."""

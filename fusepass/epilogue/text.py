@@ -10,14 +10,18 @@ import re
 
 from fusepass.epilogue.expr import ACC, ACC2, Expr, call, const, inputs, side
 from fusepass.epilogue.kinds import (
+    INDICES,
     LABELS,
+    LEFT,
     OUTPUT_KINDS,
+    RIGHT,
     ROW_REDUCTIONS,
     ROWMAX,
     ROWSHIFTED,
     ROWSUM,
     ROWSUMEXP,
     SIDE_KINDS,
+    STORE,
     OutputKind,
     SideKind,
 )
@@ -60,6 +64,7 @@ def to_text(epilogue: Epilogue) -> str:
         return names.get(expr) or str(expr.value)
 
     statements = [f"v{_oldest_version(epilogue)}", *([] if epilogue.autocast else ["no_autocast"])]
+    statements += ["interleaved"] * epilogue.interleaved
     statements += [f"{name(value)}: {kind}" for value, kind in epilogue.side_kinds.items()]
     for step in names:
         op = f"{step.op}[{step.value}]" if step.value else step.op
@@ -72,7 +77,8 @@ def to_text(epilogue: Epilogue) -> str:
 
 def _oldest_version(epilogue: Epilogue) -> int:
     """Text is written in the oldest version that can say it, so that older releases open what they can."""
-    if epilogue.has_stages or _is_large(epilogue) or any(step.op == "detach" for step in epilogue.steps):
+    has_new_form = epilogue.has_stages or epilogue.interleaved or not epilogue.is_plain
+    if has_new_form or _is_large(epilogue) or any(step.op == "detach" for step in epilogue.steps):
         return 4
     if any(step.op in CLAMPS for step in epilogue.steps):
         return 3
@@ -80,7 +86,7 @@ def _oldest_version(epilogue: Epilogue) -> int:
 
 
 def _is_large(epilogue: Epilogue) -> bool:
-    return len(epilogue.outputs) > MAX_OUTPUTS or len(epilogue.steps) > MAX_STEPS
+    return len(epilogue.outputs) > MAX_OUTPUTS or len(epilogue.steps) > MAX_STEPS or len(epilogue.sides) > 8
 
 
 def _works_along_rows(epilogue: Epilogue) -> bool:
@@ -101,11 +107,14 @@ def parse(text: str) -> Epilogue:
             raise EpilogueError(f"bad epilogue statement {statement[:60]!r}: {error}") from None
     if not reader.outputs:
         raise EpilogueError("the epilogue has no output: it needs one such as `store acc`")
-    epilogue = Epilogue(tuple(reader.sides), tuple(reader.outputs), reader.autocast, tuple(reader.joined))
+    epilogue = Epilogue(
+        tuple(reader.sides), tuple(reader.outputs), reader.autocast, tuple(reader.joined), reader.interleaved
+    )
     if version < (oldest := _oldest_version(epilogue)):
         raise EpilogueError(f"{_ADDED_IN[oldest]} need format v{oldest}")
     _check_rows(epilogue)
     _check_stages(epilogue)
+    _check_products(epilogue)
     return epilogue
 
 
@@ -148,6 +157,19 @@ def _check_stages(epilogue: Epilogue) -> None:
         raise EpilogueError("`rowshifted` cannot stand in an epilogue that reads its own results")
 
 
+def _check_products(epilogue: Epilogue) -> None:
+    if [index + 1 for index in epilogue.sides_of(LEFT)] != epilogue.sides_of(RIGHT):
+        raise EpilogueError("a `left` and a `right` stand together, in that order")
+    indices = [kind for kind in epilogue.sides if kind in INDICES]
+    if len(indices) > 1 and sorted(map(str, indices)) != ["gather", "row_ends"]:
+        raise EpilogueError("of gather, row_ends and depth_ends, only the first two can stand together")
+    if indices and any(output.kind is not STORE for output in epilogue.outputs):
+        raise EpilogueError(f"with {indices[0]}, every output is a store")
+    for name in inputs(epilogue.values):
+        if name in epilogue.side_kinds and not epilogue.side_kinds[name].is_value:
+            raise EpilogueError(f"{name} is a {epilogue.side_kinds[name]}, which no step can read")
+
+
 def _read_version(header: str) -> int:
     found = _VERSION.fullmatch(header)
     if not found or int(found[1]) == 0:
@@ -166,13 +188,15 @@ class _Reader:
         self.sides: list[SideKind] = []
         self.outputs: list[Output] = []
         self.joined: list[int] = []
-        self.autocast = True
+        self.autocast, self.interleaved = True, False
         self.steps = 0
         self.names = {"acc": ACC, "acc2": ACC2}
 
     def read(self, statement: str) -> None:
         if statement == "no_autocast":
             self.autocast = False
+        elif statement == "interleaved":
+            self.interleaved = True
         elif found := _SIDE.fullmatch(statement):
             self._define(found[1], "s", len(self.sides), MAX_SIDES, side(len(self.sides)))
             self.sides.append(SIDE_KINDS[found[2]])

@@ -9,7 +9,7 @@ import torch
 from fusepass._compat._torch import OpOverload, untraced
 from fusepass.epilogue import expr
 from fusepass.epilogue.dtypes import FLOATS
-from fusepass.epilogue.kinds import COLSUM, SOFTMAXES
+from fusepass.epilogue.kinds import COLSUM, LEFT, RIGHT, SOFTMAXES
 from fusepass.epilogue.primitives import CASTS
 from fusepass.epilogue.program import Output
 from fusepass.epilogue.text import parse, promoted, to_text
@@ -23,12 +23,17 @@ def _autocast(op: OpOverload, device: str, *args: Any) -> Any:
     # The bias needs no cast of its own: the `bias` step keeps the product's dtype.
     if call.epilogue.autocast:
         dtype = torch.get_autocast_dtype(device)
-        a, *weights = (x.to(dtype) if x.dtype in FLOATS else x for x in call.operands)
-        call = FusedCall(
-            a, weights, call.sides, _with_fp32_results(call.text) if device == "cuda" else call.text
-        )
+        factors = call.epilogue.sides_of(LEFT, RIGHT)
+        sides = [_cast(x, dtype) if at in factors else x for at, x in enumerate(call.sides)]
+        # PyTorch's grouped product ignores autocast.
+        a, *weights = call.operands if call.epilogue.has_ends else (_cast(x, dtype) for x in call.operands)
+        call = FusedCall(a, weights, sides, _with_fp32_results(call.text) if device == "cuda" else call.text)
     with torch.autocast(device, enabled=False):
         return op(*call.args)
+
+
+def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.to(dtype) if x.dtype in FLOATS else x
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,7 +1,6 @@
 """Training through a fused op. The forward stores slopes, so the backward never repeats the product."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,18 +10,19 @@ from fusepass._compat import _dtensor, _torch
 from fusepass.epilogue.bind import bind, bind_types
 from fusepass.epilogue.derivative import Backward, Source, plan_backward, plan_forward
 from fusepass.epilogue.dtypes import type_of
-from fusepass.epilogue.evaluate import evaluate, evaluate_product
-from fusepass.epilogue.kinds import SOFTMAXES
+from fusepass.epilogue.evaluate import evaluate, evaluate_product, half_of
+from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, INDICES, LEFT, ROW_ENDS, SOFTMAXES
+from fusepass.epilogue.products import product_shape
 from fusepass.epilogue.program import MAX_OUTPUTS, MAX_STEPS, Epilogue
 from fusepass.epilogue.text import parse, to_text
 from fusepass.ops import second_order
 from fusepass.ops.calls import read_call
 from fusepass.ops.gemm import LIBRARY, OVERLOADS, as_returned, in_aten, on_target, run_fused
-from fusepass.ops.gradients import is_differentiated, savable
+from fusepass.ops.gradients import savable
 from fusepass.ops.loss.repeated_product import recomputed
-from fusepass.runtime import chunks, launch
+from fusepass.ops.operand_gradients import input_gradient, kernels_may_read, weight_gradient
+from fusepass.runtime import launch
 from fusepass.runtime.problem import Optionals, Tensors
-from fusepass.runtime.target import target_for
 
 _SUBCLASS = torch.DispatchKey.Python
 
@@ -33,7 +33,11 @@ class FusedProduct(torch.autograd.Function):
         ctx: Any, text: str, a: torch.Tensor, b: torch.Tensor, c: Any, *sides: torch.Tensor
     ) -> Tensors:
         _, wants_a, wants_b, wants_c, *wants_side = ctx.needs_input_grad
-        ctx.epilogue, ctx.wanted = parse(text), (wants_a or wants_b, wants_a or wants_c, *wants_side)
+        ctx.epilogue = parse(text)
+        factors = _read_by_products(ctx.epilogue, sides, wants_side)
+        for index in ctx.epilogue.sides_of(LEFT):
+            wants_side[index] |= wants_side[index + 1]
+        ctx.wanted = (wants_a or wants_b, wants_a or wants_c, *wants_side)
         plan = plan_forward(ctx.epilogue, ctx.wanted, a.dtype)
         if (extended := _as_text(plan.epilogue)) is not None:
             results = run_fused((a, b) if c is None else (a, b, c), sides, extended)
@@ -47,8 +51,9 @@ class FusedProduct(torch.autograd.Function):
         ]
         saved += [results[index] for index in ctx.epilogue.positions(*SOFTMAXES)]
         operands = a if wants_b or wants_c else None, *((b, c) if wants_a else (None, None))
-        ctx.save_for_backward(*map(savable, (*operands, *saved)))
-        ctx.plan, ctx.dtype, ctx.shape = plan, a.dtype, (*a.shape[:-1], b.shape[-1])
+        ctx.save_for_backward(*map(savable, (*operands, *factors, *saved)))
+        ctx.plan, ctx.dtype, ctx.shape = plan, a.dtype, product_shape(ctx.epilogue, a, b, sides)
+        ctx.a_shape = a.shape
         ctx.batched, ctx.side_shapes = b.dim() > 2, [side.shape for side in sides]
         ctx.side_types = tuple(map(type_of, sides))
         second_order.set_aside(ctx, (a, b, c, *sides), operands)
@@ -63,6 +68,7 @@ class FusedProduct(torch.autograd.Function):
     @_torch.disable_dynamo  # compiled autograd would trace the planning of the kernel
     def backward(ctx: Any, *result_grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         a, b, c, *saved = ctx.saved_tensors
+        factors, saved = saved[: len(ctx.side_shapes)], saved[len(ctx.side_shapes) :]
         if torch.is_grad_enabled():
             places = [result for result, _ in _places(ctx.plan.epilogue)]
             saved = second_order.attached(ctx, (a, b, c), saved, places)
@@ -71,14 +77,44 @@ class FusedProduct(torch.autograd.Function):
         del saved
         _torch.release_saved_tensors(ctx)
         second_order.release(ctx)
-        grad, grad2 = (None if each is None else each.to(ctx.dtype) for each in grads[:2])
-        weight_grads = (
-            _weight_gradient(each, a, ctx.batched) if wanted else None
-            for each, wanted in zip((grad, grad2), ctx.needs_input_grad[2:4], strict=True)
+        return (
+            None,
+            *_operand_gradients(ctx, grads[:2], a, (b, c), factors),
+            *_side_gradients(ctx, grads[2:], factors),
         )
-        sides = zip(grads[2:], ctx.epilogue.sides, ctx.side_shapes, strict=True)
-        side_grads = (None if terms is None else kind.gradient(terms, shape) for terms, kind, shape in sides)
-        return None, _input_gradient((grad, grad2), (b, c)), *weight_grads, *side_grads
+
+
+def _read_by_products(epilogue: Epilogue, sides: Tensors, wanted: Sequence[bool]) -> Optionals:
+    """The side inputs that the backward's products take, and None for the others."""
+    read = epilogue.sides_of(*INDICES)
+    for left in epilogue.sides_of(LEFT):
+        read += [left] * wanted[left + 1] + [left + 1] * wanted[left]
+    return [x if index in read else None for index, x in enumerate(sides)]
+
+
+def _operand_gradients(ctx: Any, grads: Optionals, a: Any, weights: Optionals, sides: Any) -> Optionals:
+    grads = [None if grad is None else grad.to(ctx.dtype) for grad in grads]
+    ends, index = (ctx.epilogue.find(kind, sides) for kind in (ROW_ENDS, GATHER))
+    grad_a = input_gradient(grads, weights, ends)
+    if index is not None:
+        a = None if a is None else a[index]
+        grad_a = None if grad_a is None else grad_a.new_zeros(ctx.a_shape).index_put((index,), grad_a, True)
+    return grad_a, *(
+        weight_gradient(grad, a, ctx.batched, ends) if wanted and grad is not None else None
+        for grad, wanted in zip(grads, ctx.needs_input_grad[2:4], strict=True)
+    )
+
+
+def _side_gradients(ctx: Any, terms: Optionals, factors: Optionals) -> Optionals:
+    grads: list[torch.Tensor | None] = [None] * len(terms)
+    for at, (grad, kind, shape) in enumerate(zip(terms, ctx.epilogue.sides, ctx.side_shapes, strict=True)):
+        if grad is not None and kind is LEFT:
+            grad, (left, right) = grad.to(ctx.side_types[at].dtype), factors[at : at + 2]
+            grads[at] = input_gradient([grad.reshape(*shape[:-1], grad.shape[-1])], [right])
+            grads[at + 1] = None if left is None else weight_gradient(grad, left)
+        elif grad is not None:
+            grads[at] = kind.gradient(grad, shape)
+    return grads
 
 
 @functools.lru_cache(maxsize=256)
@@ -124,7 +160,7 @@ def _backward_inputs(
 
     def part(result: torch.Tensor, output: int) -> torch.Tensor:
         half = places[output][1]
-        return result if half is None else result.chunk(2, -1)[half]
+        return result if half is None else half_of(result, half, ctx.epilogue.interleaved)
 
     tensors = {
         source: x if source.kind == "side" else part(x, source.position)
@@ -142,7 +178,7 @@ def _pointwise_backward(plan: Backward, tensors: dict[Source, torch.Tensor]) -> 
     outputs: Tensors = ()
     if plan.sources:
         first, *sides = (tensors[source] for source in plan.sources)
-        if _kernels_may_read(first, *sides):
+        if kernels_may_read(first, *sides):
             outputs = launch.pointwise(first, sides, plan.epilogue)
         else:
             # If a compiler is tracing, it can fuse these ATen ops into the product before them.
@@ -150,42 +186,6 @@ def _pointwise_backward(plan: Backward, tensors: dict[Source, torch.Tensor]) -> 
                 bind_types(plan.epilogue, first.dtype, tuple(map(type_of, sides))), first, sides
             )
     return [outputs[at] if isinstance(at, int) else at and tensors[at] for at in plan.results]
-
-
-def _kernels_may_read(*tensors: torch.Tensor) -> bool:
-    return _torch.are_plain(tensors) and not is_differentiated(tensors)
-
-
-def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    if not _kernels_may_read(a, b):
-        return a @ b
-    multiply = target_for(a.device).multiply
-    return multiply(a, b) if b.dim() > 2 else multiply(_matrix(a), b).view(*a.shape[:-1], b.shape[1])
-
-
-def _matrix(x: torch.Tensor) -> torch.Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
-def _input_gradient(grads: Optionals, weights: Optionals) -> torch.Tensor | None:
-    terms = [(g, w.mT) for g, w in zip(grads, weights, strict=True) if g is not None and w is not None]
-    if len(terms) < 2:
-        return _product(*terms[0]) if terms else None
-    (g, w), (g2, w2) = terms
-    # The two may cancel, and eager rounds only their sum if the weights are the halves of one.
-    if w.dim() == 2 and _kernels_may_read(g, w, g2, w2):
-        total = chunks.wide_product(_matrix(g2), w2, chunks.wide_product(_matrix(g), w))
-        return total.to(g.dtype).view(*g.shape[:-1], w.shape[1])
-    return _product(torch.cat([g, g2], -1), torch.cat([w, w2], -2))
-
-
-def _weight_gradient(grad: torch.Tensor | None, a: torch.Tensor, batched: bool) -> torch.Tensor | None:
-    if grad is None:
-        return None
-    if batched:
-        return _product(a.mT, grad)
-    # Transposed like Linear's weight, so that autograd can keep the result without copying it.
-    return _product(_matrix(grad).t(), _matrix(a)).t()
 
 
 @_torch.untraced
@@ -196,6 +196,10 @@ def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.T
     if _torch.is_transformed(tensors):
         return in_aten(op, *args)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        if (
+            DEPTH_ENDS in call.epilogue.sides
+        ):  # it is a gradient itself, so only a second derivative gets here
+            return in_aten(op, *args)
         if keys.has(_SUBCLASS) and _dtensor.is_among(tensors):
             from fusepass.ops.dtensor.sharding import on_shards  # imports DTensor
 

@@ -10,6 +10,7 @@ from torch.fx import Node
 from fusepass._compat import _torch
 from fusepass.engine.nodes import arguments, val
 from fusepass.epilogue.bind import Bound, bind
+from fusepass.epilogue.products import product_shape
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.text import parse
 from fusepass.runtime.problem import Problem, describe
@@ -42,7 +43,7 @@ class FusedCall(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the product."""
-        return *self.a.shape[:-1], self.weights[0].shape[-1]
+        return product_shape(self.epilogue, self.a, self.weights[0], self.sides)
 
     def bind(self) -> Bound:
         return bind(self.epilogue, self.a, self.weights[0], self.sides, *self.weights[1:])

@@ -15,7 +15,7 @@ from fusepass._compat import _torch
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.derivative import Source, plan_forward
 from fusepass.epilogue.evaluate import evaluate_product
-from fusepass.epilogue.expr import inputs, side
+from fusepass.epilogue.expr import side
 from fusepass.epilogue.primitives import COMPARISONS, LOGIC
 from fusepass.epilogue.program import Epilogue
 from fusepass.ops.gradients import savable
@@ -101,6 +101,6 @@ def _loose(
         for source, value in values.items()
         if (wanted[2 + source.position] if source.kind == "side" else value.op not in (*COMPARISONS, *LOGIC))
     }
-    read, as_they_are = inputs(loose.values()), set(plan.saved) - set(loose)
+    read, as_they_are = epilogue.sides_for(loose.values()) if loose else [], set(plan.saved) - set(loose)
     sides = range(len(epilogue.sides))
-    return list(loose), [side(index) in read and Source("side", index) not in as_they_are for index in sides]
+    return list(loose), [index in read and Source("side", index) not in as_they_are for index in sides]

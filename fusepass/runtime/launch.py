@@ -9,7 +9,7 @@ import torch
 from fusepass.epilogue.bind import Bound, bind, bind_types, check_dense, check_sides
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
-from fusepass.epilogue.kinds import LABELS, ROW_REDUCTIONS
+from fusepass.epilogue.kinds import GATHER, LABELS, ROW_REDUCTIONS
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.runtime import chunks, joins, library, settings, softmax
@@ -150,6 +150,10 @@ def _plan_gemm(
     plan = chosen_plan(problem)
     if LABELS in bound.epilogue.sides:
         plan = functools.partial(_with_checked_labels, bound.epilogue, plan)
+    if GATHER in bound.epilogue.sides:
+        plan = functools.partial(
+            _with_checked_rows, len(problem.operands) + bound.epilogue.sides.index(GATHER), plan
+        )
     return plan, problem if target_of(problem).has_kernels else None
 
 
@@ -171,6 +175,12 @@ def chosen_plan(problem: Problem) -> Plan:
     route, make = _route(problem), functools.partial(plan_for, problem)
     kernels = [] if route.is_library else fallback.kernels_for(problem, route)
     return fallback.first_working(problem, kernels, make, lambda: make(target_of(problem).library))
+
+
+def _with_checked_rows(at: int, plan: Plan, *tensors: torch.Tensor) -> Tensors:
+    """Indexing fails as eager's does, and leaves a kernel contiguous numbers that are not negative."""
+    rows = torch.arange(len(tensors[0]), device=tensors[0].device)[tensors[at]]
+    return plan(*tensors[:at], rows, *tensors[at + 1 :])
 
 
 def plan_for(problem: Problem, route: Route) -> Plan:

@@ -9,13 +9,16 @@ import torch
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.evaluate import evaluate
 from fusepass.epilogue.expr import ACCS, Expr, inputs_of
-from fusepass.epilogue.kinds import ROW, STORE
+from fusepass.epilogue.kinds import LEFT, ROW, STORE, TILE
+from fusepass.epilogue.products import gathered, multiply
 from fusepass.epilogue.program import Output
 from fusepass.runtime.problem import ALIGNMENT, Matrix, Plan, Problem, Tensors
 
 
 def plan(problem: Problem, pointwise: Callable[[Problem], Plan]) -> Plan:
     """`pointwise` plans an epilogue on products that are in memory."""
+    if not problem.bound.epilogue.is_plain:
+        return _each_by_itself(problem, lambda after: _finish(after, pointwise))
     count, (after, addends) = problem.products, _after_products(problem)
     # Each is compiled only if a call needs it: where the weights lie is no part of a signature.
     finish = functools.cache(lambda: _finish(after, pointwise))
@@ -44,17 +47,50 @@ def in_aten(problem: Problem) -> Plan:
 
 
 def products_alone(problem: Problem) -> Plan:
+    if not problem.bound.epilogue.is_plain:
+        return _each_by_itself(problem, lambda _: lambda *tensors: tensors)
     return lambda a, *rest: tuple(_multiply(a, b, None) for b in rest[: problem.products])
 
 
 def unfused(problem: Problem) -> Plan:
     """The ATen ops that a fused node stands for, on matrices or on one batch of them."""
+    if not problem.bound.epilogue.is_plain:
+        return _each_by_itself(problem, in_aten)
     count, (after, addends) = problem.products, _after_products(problem)
 
     def run(a: torch.Tensor, *rest: torch.Tensor) -> Tensors:
         weights, sides = rest[:count], rest[count:]
         biases = [None if at is None else sides[at] for at in addends]
         return in_aten(after)(*map(functools.partial(_multiply, a), weights, biases), *sides)
+
+    return run
+
+
+def _each_by_itself(problem: Problem, finishing: Callable[[Problem], Plan]) -> Plan:
+    """For gathered rows, groups and further products. The pointwise kernel reads those as whole tiles."""
+    epilogue, count = problem.bound.epilogue, problem.products
+    read, lefts = [at for at, kind in enumerate(epilogue.sides) if kind.is_value], epilogue.sides_of(LEFT)
+    kinds = tuple(TILE if at in lefts else epilogue.sides[at] for at in read)
+    dtypes = tuple(problem.bound.side_dtypes[at] for at in read)
+    bound = dataclasses.replace(problem.bound, epilogue=epilogue.reading(read, kinds), side_dtypes=dtypes)
+    dense = functools.partial(Matrix.dense, rows=problem.rows, columns=problem.columns)
+    after = dataclasses.replace(
+        problem,
+        bound=bound,
+        operands=(dense(bound.dtype),) * count,
+        sides=tuple(dense(problem.sides[at].dtype) if at in lefts else problem.sides[at] for at in read),
+        copied=tuple(count + new for new, at in enumerate(read) if 1 + count + at in problem.copied),
+    )
+    finish = finishing(after)
+
+    def run(a: torch.Tensor, *rest: torch.Tensor) -> Tensors:
+        sides = rest[count : count + len(epilogue.sides)]
+        a = gathered(epilogue, a, sides)
+        products = [multiply(epilogue, a, b, sides).contiguous() for b in rest[:count]]
+        return finish(
+            *products,
+            *((sides[at] @ sides[at + 1]).contiguous() if at in lefts else sides[at] for at in read),
+        )
 
     return run
 

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 
 from fusepass.epilogue.bind import Bound
+from fusepass.epilogue.kinds import GATHER, ROW_ENDS
+from fusepass.epilogue.products import product_shape
 from fusepass.runtime import settings
 
 Tensors = tuple[torch.Tensor, ...]
@@ -28,6 +30,7 @@ class Size(NamedTuple):
     depth: int
     batch: int = 1
     k_major: bool = True  # as in `Problem`
+    groups: int = 0  # of rows or of the depth, if it has them and their number is known
 
     def __str__(self) -> str:
         batch = f"batch={self.batch}, " if self.batch > 1 else ""
@@ -110,6 +113,11 @@ class Problem:
         return self.operands[0].batch
 
     @property
+    def groups(self) -> int:
+        """How many weights its rows are shared among."""
+        return self.operands[-1].batch
+
+    @property
     def products(self) -> int:
         return 2 if self.bound.epilogue.is_gated else 1
 
@@ -123,7 +131,14 @@ class Problem:
 
     @property
     def size(self) -> Size:
-        return Size(self.rows, self.columns, self.depth, self.batch, self.k_major)
+        return Size(
+            self.rows,
+            self.columns,
+            self.depth,
+            self.batch,
+            self.k_major,
+            self.groups * self.bound.epilogue.has_ends,
+        )
 
     @property
     def inputs(self) -> tuple[Matrix, ...]:
@@ -143,16 +158,24 @@ class Problem:
     def overflows_int32(self) -> bool:
         widest = self.columns * (2 if self.bound.epilogue.joined else 1)
         output = Matrix.dense(self.bound.dtype, self.rows, widest)
-        return any(matrix.overflows_int32 for matrix in (*self.inputs, output))
+        # A gathered row may lie anywhere.
+        return GATHER in self.bound.epilogue.sides or any(
+            matrix.overflows_int32 for matrix in (*self.inputs, output)
+        )
 
 
 def describe(bound: Bound, operands: Sequence[torch.Tensor], sides: Sequence[torch.Tensor]) -> Problem:
     """`operands` is a and the weights, which `bind` has checked, or one finished product."""
     first, count = operands[0], len(operands)
-    shape = (*first.shape[:-1], operands[-1].shape[-1])
+    shape = product_shape(bound.epilogue, first, operands[-1], sides)
     batch_dims = operands[1].dim() - 2 if count > 1 else 0
-    flattened = [_flattened(each, batch_dims) for each in operands] + [_flattened(each, 0) for each in sides]
+    flattened = [_flattened(first, 0 if ROW_ENDS in bound.epilogue.sides else batch_dims)]
+    flattened += [_flattened(each, batch_dims) for each in operands[1:]] + [
+        _flattened(each, 0) for each in sides
+    ]
     matrices = tuple(matrix for matrix, _ in flattened)
+    if GATHER in bound.epilogue.sides:  # `a` is then described with the rows of the product
+        matrices = matrices[0]._replace(rows=shape[0]), *matrices[1:]
     copied = tuple(index for index, (_, needs_copy) in enumerate(flattened) if needs_copy)
     tf32 = bound.dtype == torch.float32 and settings.allows_tf32()
     return Problem(

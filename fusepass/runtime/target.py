@@ -84,7 +84,7 @@ class Target(abc.ABC):
 
         A compiler may specialise on which powers of two divide a size, and seldom does on the rows.
         """
-        batch = min(problem.batch, 2)
+        batch = problem.batch if problem.bound.epilogue.has_ends else min(problem.batch, 2)
         height = alike(problem.height) if batch > 1 else min(problem.height, 131)
         return Size(batch * height, alike(problem.columns), alike(problem.depth), batch)
 

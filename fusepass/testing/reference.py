@@ -13,6 +13,7 @@ from fusepass.checking.intervals import FAST_GELU_ERROR, FAST_GELU_SLOPE_ERROR
 from fusepass.epilogue.expr import ACCS, walk
 from fusepass.epilogue.kinds import COLUMN, LABELS, STORE
 from fusepass.epilogue.primitives import expand
+from fusepass.epilogue.products import by_depth, by_rows
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse, to_text
 from fusepass.ops.gemm import OVERLOADS, run_fused
@@ -104,7 +105,10 @@ class Tape(_Mode):
 def _without_labels(epilogue: Epilogue, sides: list[torch.Tensor]) -> tuple[Epilogue, list[torch.Tensor]]:
     """Only a row reduction may take labels, and no ReLU reads them. An unread column takes their place."""
     kinds = tuple(COLUMN if kind is LABELS else kind for kind in epilogue.sides)
-    sides = [x.bool().reshape(-1, 1) if x.dtype == torch.int64 else x for x in sides]
+    sides = [
+        x.bool().reshape(-1, 1) if kind is LABELS else x
+        for kind, x in zip(epilogue.sides, sides, strict=True)
+    ]
     return dataclasses.replace(epilogue, sides=kinds), sides
 
 
@@ -137,6 +141,8 @@ class Float64(_Mode):
             _, mask = self._masks.get((memory_of(args[1]), args[1].storage_offset()), (None, None))
             if mask is not None and mask.shape == args[1].shape and args[2] == 0:
                 return args[0].where(mask, 0)
+        if func is aten._grouped_mm.default:
+            return _grouped_in_float64(*args[:3])
         if _is_draw(func):
             result = self._draw(func, args, kwargs)
             return args[0].copy_(result) if aliases else result
@@ -180,6 +186,15 @@ class Float64(_Mode):
         if self._fast_gelu and func is aten.gelu_backward.default:
             return result + FAST_GELU_SLOPE_ERROR * args[0]
         return result
+
+
+def _grouped_in_float64(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor | None = None) -> torch.Tensor:
+    """PyTorch's own op does not take that dtype."""
+    if ends is None:
+        return a @ b
+    if a.dim() == b.dim():
+        return by_depth(a.expand(len(ends), -1, -1), b.expand(len(ends), -1, -1), ends)
+    return by_rows(a, b, ends) if b.dim() == 3 else by_rows(b.mT, a.mT, ends).mT
 
 
 def _widened(value: Any) -> Any:

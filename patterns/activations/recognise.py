@@ -110,7 +110,7 @@ class Activations:
             if form is None:
                 continue
             # The search goes on past a match: SiLU is also a part of Mish's gradient.
-            passes_on = seen[node].op in ("input", *CASTS)
+            passes_on = seen[node].op in ("input", *CASTS) or self._scales_found(node)
             if not passes_on and (step := self._collapse(form, source)):
                 interior = self._interior(node, {*forms, *casts} - {source})
                 if step.op in KINKED and not self._has_backward:
@@ -121,6 +121,11 @@ class Activations:
             for reader in readers.keys() - seen.keys():
                 heapq.heappush(pending, reader)
             seen |= readers
+
+    def _scales_found(self, node: Node) -> bool:
+        """Whether it is a number times a gradient that others read too. Both can then share their steps."""
+        first, *others = self._sources(node)
+        return op_name(node) == "aten.mul" and not others and first in self.found and len(first.users) > 1
 
     def _collapse(self, form: _Form, x: Node) -> Expr | None:
         if form.grad is None:

@@ -1,16 +1,16 @@
-"""Reads every spelling of a matrix product into one description."""
+"""Finds the matrix products of a graph, and says which of them a kernel can run."""
 
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fusepass._compat._torch import size_key
+from fusepass.engine.effects import has_one_reader
 from fusepass.engine.nodes import (
     arguments,
     is_contiguous,
+    is_dense,
     is_tensor,
     op_name,
     overload_name,
@@ -22,51 +22,9 @@ from fusepass.engine.nodes import (
 )
 from fusepass.engine.pattern import Context, Refusal
 from fusepass.epilogue.dtypes import FLOATS
-from fusepass.patterns.aten.views import same_matrices
-
-
-@dataclass(frozen=True)
-class Product:
-    """`alpha * (a @ weight) + beta * bias`, with the weight's last two dimensions swapped if `transposed`."""
-
-    a: Node
-    weight: Node
-    transposed: bool = False
-    bias: Node | None = None
-    alpha: Any = 1
-    beta: Any = 1
-    # Whether each matrix of `a` has its own weight. If not, all the weight's matrices are one and the same.
-    batched: bool = False
-
-
-def _addmm(bias: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Product:
-    return Product(a, b, bias=bias, alpha=alpha, beta=beta)
-
-
-def _einsum(equation: str, tensors: list[Node], path: Any) -> Product | None:
-    factors, _, result = equation.replace(" ", "").replace("...", "*").partition("->")
-    if len(tensors) != 2 or not result:
-        return None
-    pair = list(zip(factors.split(","), tensors, strict=True))
-    for (left, a), (right, weight) in (pair, pair[::-1]):
-        rows, k, n, batch = left[:-1], left[-1:], result[-1:], right[:-2]
-        letters = left + n
-        if result != rows + n or right[-2:] not in (k + n, n + k) or len(set(letters)) != len(letters):
-            continue
-        if "*" not in k + n and (not batch or (batch == rows[:-1] and rows[-1] != "*")):
-            return Product(a, weight, transposed=right[-1] == k)
-    return None
-
-
-_READERS: dict[str, Callable[..., Product | None]] = {
-    "aten.mm.default": Product,
-    "aten.bmm.default": Product,
-    "aten.matmul.default": Product,
-    "aten.addmm.default": _addmm,
-    "aten.baddbmm.default": _addmm,
-    "aten.linear.default": lambda a, weight, bias: Product(a, weight, transposed=True, bias=bias),
-    "aten.einsum.default": _einsum,
-}
+from fusepass.epilogue.kinds import ROW_ENDS
+from fusepass.patterns.aten.product_forms import ALWAYS_PRODUCTS, Product, as_written
+from fusepass.patterns.aten.views import ChannelsLast, same_matrices, same_rows
 
 _OPAQUE = (
     "it is inside one PyTorch kernel for the whole layer; call torch.backends.mha.set_fastpath_enabled(False)"
@@ -74,7 +32,10 @@ _OPAQUE = (
 USE_FLOATS = "fused kernels take float16, bfloat16 or float32"
 _VECTOR = "it is a product with a vector, whose result is too small to gain from fusing"
 _DECOMPOSE = "call run_decompositions() on the exported program"
+_OTHER_GROUPS = "fused kernels take a grouped product only with a 2-D left operand, int32 offsets and no bias"
+_NOT_PLAIN = "a softmax or a loss fuses only with a plain product, not with experts or a convolution"
 _UNREAD = {
+    "transformers.grouped_mm_fallback": _OTHER_GROUPS,
     **dict.fromkeys(("mv", "addmv", "dot"), _VECTOR),
     **dict.fromkeys(
         ("_sparse_mm", "_sparse_addmm", "hspmm", "sspaddmm"),
@@ -84,15 +45,15 @@ _UNREAD = {
     **dict.fromkeys(("_transformer_encoder_layer_fwd", "_native_multi_head_attention"), _OPAQUE),
     **dict.fromkeys(("einsum", "tensordot", "addbmm"), f"it is not yet a plain matrix product; {_DECOMPOSE}"),
     **dict.fromkeys(("addmm_", "baddbmm_"), f"it writes its result in place; {_DECOMPOSE}"),
-    "_grouped_mm": "it is a grouped product, for which fusepass has no kernel",
+    "_grouped_mm": _OTHER_GROUPS,
     "_addmm_activation": "PyTorch already runs it in one call with its activation",
 }
 _NOTHING_TO_GAIN = {_VECTOR, _UNREAD["_addmm_activation"]}
-_PRODUCTS = {name.rpartition(".")[0] for name in _READERS} | {f"aten.{name}" for name in _UNREAD}
+_PRODUCTS = ALWAYS_PRODUCTS | {f"aten.{name}" for name in _UNREAD}
 
 
 def is_product(node: Node) -> bool:
-    return op_name(node) in _PRODUCTS
+    return op_name(node) in _PRODUCTS or as_written(node) is not None
 
 
 def products_of(context: Context) -> list[Node]:
@@ -104,13 +65,9 @@ def _products(context: Context) -> list[Node]:
     return list(filter(is_product, context.graph.nodes))
 
 
-def _as_written(node: Node) -> Product | None:
-    reader = _READERS.get(overload_name(node))
-    return reader(*arguments(node)) if reader else None
-
-
-def read_product(node: Node, context: Context) -> Product | Refusal:
-    product = _as_written(node)
+def read_product(node: Node, context: Context, any_form: bool = False) -> Product | Refusal:
+    """Grouped products and convolutions are refused without `any_form`."""
+    product = as_written(node)
     if product is None:
         unknown = (
             f"fusepass does not read {overload_name(node)}; call the product without `out` or `out_dtype`"
@@ -118,7 +75,11 @@ def read_product(node: Node, context: Context) -> Product | Refusal:
         return _refusal(_UNREAD.get(op_name(node).removeprefix("aten."), unknown))
     if product.bias and product.beta == 0 and (context.compiled or _is_blank(product.bias)):
         product = dataclasses.replace(product, bias=None)  # nothing reads it, and no gradient is owed to it
-    if reason := _why_no_kernel(node, product) or _why_invalid(product):
+    if reason := _why_no_kernel(node, product):
+        return _refusal(reason)
+    if not product.is_plain:
+        return _with_gather(product, node, context) if any_form else Refusal(_NOT_PLAIN)
+    if reason := _why_invalid(product):
         return _refusal(reason)
     product = _with_one_matrix(product, node, context) or dataclasses.replace(product, batched=True)
     rows = shape(product.a)[:-1]
@@ -132,6 +93,24 @@ def read_product(node: Node, context: Context) -> Product | Refusal:
     if without_leading_ones(shape(node)[:-1]) != without_leading_ones(rows):
         return Refusal("the left operand is broadcast to more rows than it has; expand it first")
     return product
+
+
+def _with_gather(product: Product, node: Node, context: Context) -> Product:
+    """Experts get their tokens as `x[index]`. A kernel reads them from x if nothing else needs the copy."""
+    chain = [product.a]
+    while (source := same_rows(chain[0])) and shape(source) == shape(product.a):
+        chain.insert(0, source)
+    rows = chain[0]
+    if not product.ends or product.ends[0] is not ROW_ENDS or overload_name(rows) != "aten.index.Tensor":
+        return product
+    x, (index, *others) = arguments(rows)
+    fits = not others and is_dense(x) and is_dense(index) and val(index).dtype == torch.int64
+    if not fits or (val(x).dim(), val(index).dim()) != (2, 1) or val(index).device != val(x).device:
+        return product
+    is_private = (
+        all(map(has_one_reader, chain)) and not context.barrier_between(rows, node) and not product.backward
+    )
+    return dataclasses.replace(product, a=x, gather=tuple(chain)) if is_private else product
 
 
 def _refusal(reason: str) -> Refusal:
@@ -159,6 +138,11 @@ def _why_no_kernel(node: Node, product: Product) -> str | None:
         return "its alpha is 0, so the product is not computed"
     if shape(node)[-1] == 0:
         return "its result has no columns, so there is nothing to compute"
+    if product.channels_last:
+        is_rows = is_contiguous(ChannelsLast(node))  # type: ignore[arg-type]
+        return (
+            None if is_rows else "the convolution is not channels-last; use memory_format=torch.channels_last"
+        )
     if not is_contiguous(node):
         return "its result is not contiguous, and a fused kernel writes only contiguous ones"
     return None
@@ -200,6 +184,6 @@ def _repeats_in_memory(weight: Node) -> bool:
 
 def operands(node: Node) -> list[Node]:
     """The two factors of any product, for reports."""
-    if product := _as_written(node):
+    if product := as_written(node):
         return [product.a, product.weight]
     return [each for each in node.all_input_nodes if is_tensor(each)][:2]

@@ -1,6 +1,7 @@
 """Nodes that pass a matrix on unchanged."""
 
 import operator
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -27,6 +28,17 @@ _DROPOUTS = {"aten.dropout", "aten.dropout_"}
 _MAY_KEEP_ORDER = _RESHAPES | _EXPANDS | _DROPOUTS | {"aten.permute", "aten.to", "aten.type_as"}
 _REORDERS = {"aten.t", "aten.transpose", "aten.permute", "aten.numpy_T", "aten.mT", "aten.detach"}
 _PARTS = {"aten.slice", "aten.select", "aten.split", "aten.split_with_sizes", "aten.chunk", "aten.unbind"}
+
+
+class ChannelsLast(NamedTuple):
+    """Stands for a tensor that broadcasts against images, seen with the channels as its last dimension."""
+
+    node: Node
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        x = val(self.node)
+        return {"val": x[(None,) * (4 - x.dim())].permute(0, 2, 3, 1)}
 
 
 def same_order(node: Node) -> Node | None:

@@ -13,7 +13,7 @@ from fusepass.runtime.target import target_for
 
 
 def match_bare(node: Node, context: Context) -> Match | Refusal | None:
-    product = read_product(node, context)
+    product = read_product(node, context, any_form=True)
     if isinstance(product, Refusal):
         return product
     if not target_for(val(node).device).takes_bare_products:

@@ -1,7 +1,8 @@
 """Gated MLPs (SwiGLU, GeGLU, ReGLU), as one node that reads the weights where they lie:
 
 act(x @ gate_weight) * (x @ up_weight)
-act(left) * right, where left, right = (x @ weight).chunk(2, -1)
+act(left) * right, where left, right = (x @ weight).chunk(2, -1), or its even and odd columns
+F.glu(x @ weight)
 """
 
 from collections.abc import Iterator
@@ -9,26 +10,29 @@ from collections.abc import Iterator
 from torch.fx import Node
 
 from fusepass.engine.nodes import shape, val
-from fusepass.engine.pattern import Blocked, Context, Match, Pattern, Refusal, Turn
+from fusepass.engine.pattern import Blocked, Context, Match, Pattern, Turn, reached
 from fusepass.epilogue.expr import ACC, downstream, inputs, leaf, walk
 from fusepass.epilogue.primitives import CASTS
-from fusepass.patterns.aten.halves import half_taken, splits_in_two
+from fusepass.patterns.aten.halves import half_taken, is_glu, splits_in_two
 from fusepass.patterns.aten.pointwise import nodes_read, read_step
-from fusepass.patterns.aten.products import Product, is_product, products_of, read_product
+from fusepass.patterns.aten.product_forms import Product
+from fusepass.patterns.aten.products import is_product, products_of, read_product
 from fusepass.patterns.aten.views import same_order
 from fusepass.patterns.region.growth import Region
 from fusepass.patterns.region.replacement import Replacement
 from fusepass.patterns.region.selection import selections
 from fusepass.patterns.region.steps import steps_of
+from fusepass.patterns.region.sums import SUMS
 
-# How many views, casts and biases may stand between a product and its split or its gate.
-_REACH = 6
+# How many views, casts, biases and adapters may stand between a product and its split or its gate.
+_REACH = 10
 
 
 def match_gated(node: Node, context: Context) -> Match | None:
     """Never refuses: what is not gated is for the other patterns to fuse, or to explain."""
-    product = read_product(node, context) if node in context.analysis(steps_of).before_activations else None
-    if not isinstance(product, Product):
+    is_candidate = node in context.analysis(steps_of).before_activations
+    product = read_product(node, context, any_form=True) if is_candidate else None
+    if not isinstance(product, Product) or product.channels_last:
         return None
     try:
         matches = (_fit(region) for region in _regions(node, product, context))
@@ -41,20 +45,16 @@ GATED = Pattern("gated", match_gated, turn=Turn.GATED, roots=products_of)
 
 
 def _regions(node: Node, product: Product, context: Context) -> Iterator[Region]:
-    after = _followers(node, context)
-    if any(splits_in_two(each) or half_taken(each) is not None for each in after):
-        yield Region({node: product}, context, packed=True)
+    after, sums = _followers(node, context), SUMS in context.patterns and product.is_plain
+    if any(splits_in_two(each) or half_taken(each) or is_glu(each) for each in after):
+        yield Region({node: product}, context, packed=True, sums=sums)
     if not any(map(context.analysis(steps_of).is_activation, after)):
         return
-    for side in _factors(Region({node: product}, context)):
-        partner = _product_behind(side, context)
-        other = read_product(partner, context) if partner and partner is not node else None
-        if (
-            partner
-            and not isinstance(other, Refusal | None)
-            and _are_alike(node, product, partner, other, context)
-        ):
-            yield Region({node: product, partner: other}, context)
+    for side in _factors(Region({node: product}, context, sums=sums)):
+        for partner in _products_behind(side, context):
+            other = read_product(partner, context, any_form=True) if partner is not node else None
+            if isinstance(other, Product) and _are_alike(node, product, partner, other, context):
+                yield Region({node: product, partner: other}, context, sums=sums)
 
 
 def _factors(region: Region) -> list[Node]:
@@ -79,25 +79,21 @@ def _followers(node: Node, context: Context) -> set[Node]:
     return found
 
 
-def _product_behind(node: Node, context: Context) -> Node | None:
-    for _ in range(_REACH):
-        if is_product(node):
-            return node
+def _products_behind(node: Node, context: Context) -> list[Node]:
+    def sources(node: Node) -> list[Node]:
         step = context.analysis(steps_of).step(node)
-        sources = [each for each in nodes_read(step.expr) if shape(each) == shape(node)] if step else []
-        source = same_order(node) or (sources[0] if len(sources) == 1 else None)
-        if source is None:
-            break
-        node = source
-    return None
+        tiles = [each for each in nodes_read(step.expr) if shape(each) == shape(node)] if step else []
+        return [source] if (source := same_order(node)) else tiles
+
+    return [*filter(is_product, reached([node], sources, 3 * _REACH))]
 
 
 def _are_alike(node: Node, product: Product, partner: Node, other: Product, context: Context) -> bool:
     same_input = _source(product.a, node, context) == _source(other.a, node, context)
     return (
         same_input
-        and (shape(node), val(node).dtype, product.batched)
-        == (shape(partner), val(partner).dtype, other.batched)
+        and (shape(node), val(node).dtype, product.batched, product.ends, product.gather, product.backward)
+        == (shape(partner), val(partner).dtype, other.batched, other.ends, other.gather, other.backward)
         and shape(product.a) == shape(other.a)
         and val(product.weight).dtype == val(other.weight).dtype
         and context.why_not_wait(node, partner) is None
@@ -121,7 +117,8 @@ def _source(node: Node, product: Node, context: Context) -> tuple[Node, list[str
 
 def _fit(region: Region) -> Match | None:
     for chosen in selections(region):
-        if not {"activation", "gate"} <= {region.members[node].role for node in chosen}:
+        roles = {region.members[node].role for node in chosen}
+        if not ({"activation", "gate"} <= roles or "glu" in roles):
             break
         replacement = Replacement(region, chosen)
         if replacement.why_unfit() is None and replacement.epilogue.is_gated:

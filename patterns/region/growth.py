@@ -21,13 +21,22 @@ from fusepass.engine.nodes import (
 from fusepass.engine.pattern import Blocked, Context
 from fusepass.engine.rewrite import in_the_way
 from fusepass.epilogue.dtypes import FLOATS
-from fusepass.epilogue.expr import ACC, ACC2, ACCS, Expr, call, inputs, inputs_of, leaf, substitute
-from fusepass.epilogue.kinds import TILE
-from fusepass.epilogue.primitives import CAST_TO, is_gradient
-from fusepass.patterns.aten.halves import half_taken, joined_halves, splits_in_two
+from fusepass.epilogue.expr import ACC, ACC2, ACCS, Expr, call, inputs, inputs_of, leaf, substitute, walk
+from fusepass.epilogue.kinds import ROW, TILE
+from fusepass.epilogue.primitives import CAST_TO, activation_of, is_gradient
+from fusepass.patterns.aten.halves import (
+    Joined,
+    half_placed,
+    half_taken,
+    is_glu,
+    joined_halves,
+    splits_in_two,
+)
 from fusepass.patterns.aten.pointwise import is_widening, nodes_read
-from fusepass.patterns.aten.products import USE_FLOATS, Product
+from fusepass.patterns.aten.product_forms import Product
+from fusepass.patterns.aten.products import USE_FLOATS, is_product
 from fusepass.patterns.aten.views import is_view, same_order
+from fusepass.patterns.region.further_products import FurtherProducts
 from fusepass.patterns.region.sides import Sides, side_kind
 from fusepass.patterns.region.steps import Step, steps_of
 
@@ -39,7 +48,9 @@ TOO_MANY_READ = (
 )
 
 # Whether a member is worth keeping follows from its role; see `selection`.
-Role = Literal["product", "view", "widening", "narrowing", "step", "activation", "gate", "colsum"]
+Role = Literal[
+    "product", "view", "widening", "narrowing", "step", "sum", "activation", "gate", "glu", "colsum"
+]
 
 
 class Member(NamedTuple):
@@ -54,12 +65,17 @@ class Member(NamedTuple):
 class Region:
     """Starts from one product, from two with the same left operand, or from the halves of a packed one."""
 
-    def __init__(self, products: dict[Node, Product], context: Context, packed: bool = False) -> None:
+    def __init__(
+        self, products: dict[Node, Product], context: Context, packed: bool = False, sums: bool = False
+    ) -> None:
+        """With `sums`, it takes in further products that meet its own before any activation."""
         self.products, self.context, self.packed = products, context, packed
-        self.root = next(iter(products))
-        self.columns: Any = shape(self.root)[-1] // 2 if packed else shape(self.root)[-1]
+        self.root, self._product = next(iter(products.items()))
         self.steps = context.analysis(steps_of)
-        self.sides = Sides(list(products), context)
+        self.sides = Sides(products, context)
+        self.columns: Any = shape(self.sides.as_rows(self.root))[-1] // (1 + packed)
+        self.interleaved: bool | None = None  # how halves lie, once one has been taken or joined
+        self._further = FurtherProducts(products, self.sides, context) if sums else None
         self.members = {
             node: Member("product", self._product_values(node, ACCS if packed else (acc,)))
             for node, acc in zip(products, ACCS, strict=False)
@@ -73,7 +89,7 @@ class Region:
         values = tuple(acc if product.alpha == 1 else acc * product.alpha for acc in accs)
         if product.bias is None:
             return values
-        kind = side_kind(product.bias, node)
+        kind = ROW if product.channels_last else side_kind(product.bias, node)
         if kind is None:
             raise Blocked("the bias repeats along only some dimensions; expand it to the result's shape")
         bias = self.sides.add(product.bias, kind)
@@ -84,7 +100,7 @@ class Region:
 
     def _grow(self) -> None:
         # In graph order, so that each node's inputs have been settled before it is.
-        seen = {reader for node in self.members for reader in self.steps.readers(node)}
+        seen = {reader for node in self.members for reader in self._readers(node)}
         pending = sorted(seen)
         while pending and len(self.members) < MAX_MEMBERS:
             node = heapq.heappop(pending)
@@ -97,15 +113,23 @@ class Region:
                 continue
             self.members[node] = member
             if member.role != "colsum":
-                for reader in set(self.steps.readers(node)) - seen:
+                for reader in set(self._readers(node)) - seen:
                     seen.add(reader)
                     heapq.heappush(pending, reader)
+
+    def _readers(self, node: Node) -> list[Node]:
+        readers = self.steps.readers(node)
+        sums = {
+            each: user for each in readers if half_placed(each) for user in each.users if joined_halves(user)
+        }
+        return [sums.get(each, each) for each in readers]
 
     def _member(self, node: Node) -> Member | None:
         if reads_metadata_only(node):
             return None
         step = self.steps.step(node)
-        member = self._view(node) or (self._pointwise(node, step) if step else self._gathering(node))
+        member = None if self._product.channels_last else self._view(node) or self._gathering(node)
+        member = member or (self._pointwise(node, step) if step else None)
         if member is None:
             if step is None:
                 self._note_foreign(node)
@@ -114,7 +138,7 @@ class Region:
             raise Blocked(in_the_way(barrier))
         if member.role == "view":
             return member
-        if not is_contiguous(node):
+        if not is_contiguous(self.sides.as_rows(node)):
             raise Blocked(
                 f"the result of {describe(node)} is not contiguous; make its other inputs contiguous"
             )
@@ -148,7 +172,9 @@ class Region:
 
     def _has_rows(self, node: Node) -> bool:
         """A view may pass through any shape, but work is done only on the product's own rows."""
-        return splits_in_two(node) or shape(node)[-1:] == (self.columns * len(self.members[node].values),)
+        return splits_in_two(node) or shape(self.sides.as_rows(node))[-1:] == (
+            self.columns * len(self.members[node].values),
+        )
 
     def _view(self, node: Node) -> Member | None:
         source = node.all_input_nodes[0]
@@ -160,20 +186,33 @@ class Region:
         if len(values) == 1 or not self._has_rows(source):
             return None
         if splits_in_two(node):
-            return Member("view", values, (source,))
-        half = half_taken(node)
-        return None if half is None else Member("view", (values[half],), (source,))
+            return Member("view", values, (source,)) if self._halves_lie(interleaved=False) else None
+        if is_glu(node) and self._halves_lie(interleaved=False) and "sigmoid" in self.steps.enabled:
+            return Member("glu", (self._typed(values[0] * call("sigmoid", values[1]), node),), (source,))
+        part = half_taken(node)
+        return (
+            Member("view", (values[part.half],), (source,))
+            if part and self._halves_lie(part.interleaved)
+            else None
+        )
+
+    def _halves_lie(self, interleaved: bool) -> bool:
+        """The first halves that it meets decide for all others."""
+        self.interleaved = interleaved if self.interleaved is None else self.interleaved
+        return self.interleaved == interleaved
 
     def _gathering(self, node: Node) -> Member | None:
-        """A sum over the rows, or two tiles put side by side."""
-        if _sums_columns(node):
+        """A sum over the rows, or two tiles put together."""
+        if _sums_columns(node) and self._product.ends is None:
             (source,) = node.all_input_nodes
             return Member(
                 "colsum", tuple(self._typed(each, node) for each in self.members[source].values), (source,)
             )
-        halves = joined_halves(node)
-        if halves and all(self._has(half) and len(self.members[half].values) == 1 for half in halves):
-            return Member("step", tuple(self.members[half].values[0] for half in halves), tuple(halves))
+        halves, interleaved, interior = joined_halves(node) or Joined([])
+        are_members = all(self._has(half) and len(self.members[half].values) == 1 for half in halves)
+        if halves and are_members and self._halves_lie(interleaved):
+            values = tuple(self.members[half].values[0] for half in halves)
+            return Member("step", values, tuple(halves), frozenset(interior))
         return None
 
     def _pointwise(self, node: Node, step: Step) -> Member | None:
@@ -192,7 +231,7 @@ class Region:
         read = {
             each: self.members[each.value].values
             if each.value in parents
-            else self.sides.parts(self.sides.read(each.value, node, name, absorbed), count)
+            else self.sides.parts(self._read(each.value, node, step, parents, absorbed), count)
             for each in inputs_of(step.expr)
         }
         if any(len(parts) != count for parts in read.values()):
@@ -204,11 +243,23 @@ class Region:
         if self._tiles_read(values) > MAX_TILES_READ:  # else each branch of a long sum would follow all of it
             raise Blocked(TOO_MANY_READ)
         role = _role(node, step, parents[0], values[0])
+        role = "sum" if role == "step" and any(map(is_product, absorbed)) else role
         overwritten = read.get(leaf(node.all_input_nodes[0]))
         if overwritten and len(read) > 1 and is_private_write(node):
             # Under autocast the operands' dtypes may differ, and then the overwritten one's counts.
             values = tuple(call("type_as", *pair) for pair in zip(values, overwritten, strict=True))
         return Member(role, values, parents, frozenset(absorbed))
+
+    def _read(
+        self, node: Node, reader: Node, step: Step, parents: tuple[Node, ...], absorbed: set[Node]
+    ) -> Expr:
+        """The value of an input that is no member."""
+        if self._further and not step.activation:
+            before = walk(value for parent in parents for value in self.members[parent].values)
+            if not any(map(activation_of, before)) and (found := self._further.read(node, reader)):
+                absorbed |= found.nodes
+                return found.value
+        return self.sides.read(node, reader, step.activation or describe(reader), absorbed)
 
     def _tiles_read(self, values: tuple[Expr, ...]) -> int:
         if len(self.sides.kinds) <= MAX_TILES_READ:

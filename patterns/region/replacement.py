@@ -1,6 +1,5 @@
 """Turns the chosen members of a region into one fused node."""
 
-import functools
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -13,17 +12,18 @@ from fusepass._compat._torch import size_key
 from fusepass.engine.nodes import op_name, shape, val
 from fusepass.engine.pattern import Emit, Match
 from fusepass.engine.rewrite import PARTNER, erasable, origin
-from fusepass.epilogue.expr import ACCS, Expr, inputs, side, substitute
-from fusepass.epilogue.kinds import COLSUM, LABELS, STORE, TILE
+from fusepass.epilogue.expr import ACCS, Expr, inputs, leaf, side, substitute
+from fusepass.epilogue.kinds import COLSUM, LABELS, LEFT, RIGHT, STORE, TILE, SideKind
 from fusepass.epilogue.label import label
 from fusepass.epilogue.program import MAX_OUTPUTS, MAX_SIDES, Epilogue, Output
 from fusepass.epilogue.text import to_text
 from fusepass.ops.calls import FusedCall
 from fusepass.ops.gemm import overload_for
-from fusepass.patterns.aten.halves import Half, emit_halves
-from fusepass.patterns.aten.products import Product
+from fusepass.patterns.aten.products import is_product
 from fusepass.patterns.aten.sizes import Sizes
 from fusepass.patterns.region.growth import MAX_TILES_READ, TOO_MANY_READ, Region
+from fusepass.patterns.region.operands import Operands, RightFactor, indices, nodes_behind, permuted
+from fusepass.patterns.region.other_gradients import emit_other_results, other_results
 from fusepass.patterns.region.sides import RowsRead
 from fusepass.runtime import launch
 from fusepass.runtime.choosing.decisions import Decision, decide_ahead
@@ -69,11 +69,20 @@ class Replacement:
         self._nodes = {*chosen, *(node for member in self._members.values() for node in member.absorbed)}
         self._nodes.update(self._ending.nodes)
 
-        read = [each.value for each in self._side_inputs(chosen) if not isinstance(each.value, RowsRead)]
+        self._other_results = other_results(self._product.backward, region.root)
+        self._nodes.update(
+            filter(None, (*self._product.gather, self._product.backward, *self._other_results))
+        )
+
         self._tensors = [self._product.a, *(product.weight for product in region.products.values())]
-        self._tensors += [each.node if isinstance(each, Half | Labels) else each for each in read]
+        self._tensors += [node for each in self._side_inputs(chosen) for node in nodes_behind(each.value)]
         self._sizes = Sizes(self._tensors, self._size_arguments())
-        tiles = (*chosen, *self._ending.nodes)
+        self._further = [node for node in self._nodes if is_product(node) and node not in region.products]
+        tiles = (
+            *chosen,
+            *self._ending.nodes,
+            *(sorted(self._nodes) if self._further else self._product.gather),
+        )
         self._size_readers = [
             *dict.fromkeys(user for node in tiles for user in node.users if self._can_answer(user))
         ]
@@ -87,7 +96,15 @@ class Replacement:
     def _side_inputs(self, nodes: list[Node]) -> list[Expr]:
         values = [value for node in nodes for value in self._members[node].values]
         values += [output.value for output in self._ending.outputs]
-        return [each for each in inputs(values) if each not in ACCS]
+        found = []
+        for each in (each for each in inputs(values) if each not in ACCS):
+            found += [each, leaf(RightFactor(each.value))] if self._kind(each) is LEFT else [each]
+        return found + list(map(leaf, indices(self._product)))
+
+    def _kind(self, side: Expr) -> SideKind:
+        if isinstance(side.value, Labels | RightFactor):
+            return LABELS if isinstance(side.value, Labels) else RIGHT
+        return indices(self._product).get(side.value) or self._region.sides.kinds[side]
 
     def _size_arguments(self) -> list[Node]:
         arguments = (each for node in (*self._members, *self._ending.nodes) for each in node.all_input_nodes)
@@ -104,7 +121,9 @@ class Replacement:
     def _find_stored(self) -> list[Node]:
         """The members that something outside still reads. Views stay in the graph, and so does aliasing."""
         computed = [node for node, member in self._members.items() if member.role != "view"]
-        gone = erasable(self._nodes, [*computed, *self._size_readers, *self._ending.results])
+        gone = erasable(
+            self._nodes, [*computed, *self._size_readers, *self._ending.results, *self._other_results]
+        )
         stored = [node for node in computed if node not in erasable([node], gone - {node})]
         return sorted(stored, key=lambda node: {"product": 1, "colsum": 2}.get(self._members[node].role, 0))
 
@@ -117,9 +136,14 @@ class Replacement:
             outputs += [Output(kind, substitute(value, names)) for value in member.values]
             joined += [len(outputs) - 1] * (len(member.values) - 1)
         outputs += [Output(kind, substitute(value, names)) for kind, value in self._ending.outputs]
-        known = self._region.sides.kinds
-        kinds = tuple(LABELS if isinstance(each.value, Labels) else known[each] for each in self._sides)
-        return Epilogue(kinds, tuple(outputs), not self._region.context.compiled, tuple(joined))
+        kinds, region = tuple(map(self._kind, self._sides)), self._region
+        return Epilogue(
+            kinds,
+            tuple(outputs),
+            not region.context.compiled,
+            tuple(joined),
+            bool(joined and region.interleaved),
+        )
 
     def why_unfit(self) -> str | None:
         epilogue = self.epilogue
@@ -147,32 +171,44 @@ class Replacement:
         return Match(
             label(self.epilogue),
             nodes=self._nodes,
-            costly=[*self._region.products, *self._ending.costly],
-            inputs=[*self._tensors, *self._ending.inputs, *self._sizes.nodes_for(sizes)],
-            outputs=[*self._results, *self._size_readers],
+            costly=[*self._region.products, *self._further, *self._ending.costly],
+            inputs=[
+                *self._tensors,
+                *self._ending.inputs,
+                *self._backward_inputs(),
+                *self._sizes.nodes_for(sizes),
+            ],
+            outputs=[*self._results, *self._size_readers, *self._other_results],
             build=self._build,
             decide=self._decide,
         )
 
+    def _backward_inputs(self) -> list[Node]:
+        return self._product.backward.all_input_nodes if self._product.backward else []
+
     def _emit_inputs(self, emit: Emit) -> tuple[Node, Sequence[Node], list[Node]]:
         """The op's a, weights and sides."""
-        halves = functools.cache(lambda node: emit_halves(node, emit))
-        weights = [_emit_weight(product, emit) for product in self._region.products.values()]
-        weights = halves(weights[0]) if self._region.packed else weights
-        a = self._emit_a(weights[0], emit)
+        operands = Operands(self._region, self._sizes, emit)
 
-        def emit_side(each: Node | Half | Labels | RowsRead) -> Node:
+        def emit_side(each: Any) -> Node:
             if isinstance(each, Labels | RowsRead):
-                return self._ending.emit_column(each, a, self._sizes, emit)
-            return halves(each.node)[each.right] if isinstance(each, Half) else each
+                return self._ending.emit_column(each, operands.a, self._sizes, emit)
+            return operands.side(each)
 
-        return a, weights, [emit_side(each.value) for each in self._sides]
+        return operands.a, operands.weights, [emit_side(each.value) for each in self._sides]
 
     def _build(self, emit: Emit) -> Sequence[Node]:
         results = self._emit_results(*self._emit_inputs(emit), emit)
+        if self._product.channels_last:
+            results = [permuted(each, [0, 3, 1, 2], emit) for each in results]
         results = [self._shaped_like(old, new, emit) for old, new in zip(self._results, results, strict=True)]
         sizes = [self._sizes.emit(size_key(node.meta["val"]), emit) for node in self._size_readers]
-        return [*results, *(size for size in sizes if isinstance(size, Node))]
+        results += [size for size in sizes if isinstance(size, Node)]
+        if self._product.backward and self._other_results:
+            results += emit_other_results(
+                self._product.backward, self._other_results, emit, self._region.context.compiled
+            )
+        return results
 
     def _emit_results(self, a: Node, weights: Sequence[Node], sides: list[Node], emit: Emit) -> list[Node]:
         text, vals = to_text(self.epilogue), self._vals(val(a))
@@ -186,22 +222,14 @@ class Replacement:
 
     def _vals(self, a: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """The metadata of the op's results."""
+        leading = val(self._region.root).shape[:-1] if self._product.gather else a.shape[:-1]
         vals = [
-            _viewed(node, () if self._members[node].role == "colsum" else a.shape[:-1])
+            _viewed(self._region.sides.as_rows(node), () if self._members[node].role == "colsum" else leading)
             for node in self._stored
         ]
         if self.epilogue.has_softmax:
             return *vals, *(_viewed(node, a.shape[:-1]) for node in self._ending.results)
         return *vals, *(a.new_empty((*a.shape[:-1], 1), dtype=torch.float32) for _ in self._ending.outputs)
-
-    def _emit_a(self, weight: Node, emit: Emit) -> Node:
-        a = self._product.a
-        if val(a).dim() >= val(weight).dim() or not self._product.batched:
-            return a
-        sizes = [self._sizes.emit(size, emit) for size in shape(weight)[:-2]]
-        return emit(
-            aten.expand.default, a, [*sizes, -1, -1], val=val(a).expand(*val(weight).shape[:-2], -1, -1)
-        )
 
     def _shaped_like(self, old: Node, new: Node, emit: Emit) -> Node:
         if shape(old) == shape(new):
@@ -233,13 +261,3 @@ def _viewed(node: Node, leading: Sequence[int]) -> torch.Tensor:
     """A view of the old value, so that the metadata still shows which nodes share memory."""
     old = val(node)
     return old if shape(node)[:-1] == tuple(map(size_key, leading)) else old.view(*leading, old.shape[-1])
-
-
-def _emit_weight(product: Product, emit: Emit) -> Node:
-    b = product.weight
-    while val(b).dim() > 2 and not product.batched:
-        b = emit(aten.select.int, b, 0, 0, val=val(b)[0])
-    if not product.transposed:
-        return b
-    rank = val(b).dim()
-    return emit(aten.permute.default, b, [*range(rank - 2), rank - 1, rank - 2], val=val(b).mT)

@@ -14,7 +14,7 @@ def selections(region: Region) -> Iterator[list[Node]]:
     goals = [
         node
         for node, member in members.items()
-        if member.role in ("activation", "gate")
+        if member.role in ("sum", "activation", "gate", "glu")
         or (member.role not in ("view", "colsum") and reaches_memory(node))
     ]
     for count in range(len(goals), 0, -1):

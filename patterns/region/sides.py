@@ -1,22 +1,31 @@
 """The tensors that an epilogue reads besides the product."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from fusepass.engine.effects import is_private_write
-from fusepass.engine.nodes import op_name, shape, short_dtype, val, why_not_dense, without_leading_ones
+from fusepass.engine.nodes import (
+    is_dense,
+    op_name,
+    shape,
+    short_dtype,
+    val,
+    why_not_dense,
+    without_leading_ones,
+)
 from fusepass.engine.pattern import SEARCH_LIMIT, Blocked, Context
 from fusepass.epilogue.dtypes import FLOATS, NUMBER, Type, step_type, type_of
 from fusepass.epilogue.expr import ACCS, Expr, call, inputs_of, leaf, substitute, walk
-from fusepass.epilogue.kinds import COLUMN, GROUPS, ROW, SCALAR, TILE, SideKind
+from fusepass.epilogue.kinds import COLUMN, GROUPS, LEFT, ROW, SCALAR, TILE, SideKind
 from fusepass.epilogue.primitives import CAST_TO, CASTS
 from fusepass.patterns.aten.halves import Half
 from fusepass.patterns.aten.pointwise import is_widening, nodes_read
+from fusepass.patterns.aten.product_forms import Product
 from fusepass.patterns.aten.products import is_product
-from fusepass.patterns.aten.views import same_order, same_rows
+from fusepass.patterns.aten.views import ChannelsLast, same_order, same_rows
 from fusepass.patterns.region.steps import reaches_memory, steps_of
 
 # How many upstream nodes one side input may pull into the epilogue.
@@ -47,12 +56,21 @@ def side_kind(node: Node, reader: Node) -> SideKind | None:
 
 
 class Sides:
-    def __init__(self, products: list[Node], context: Context) -> None:
-        self._products, self._root, self._context = products, products[0], context
+    def __init__(self, products: dict[Node, Product], context: Context) -> None:
+        self._products, self._root, self._context = products, next(iter(products)), context
+        self._channels_last = products[self._root].channels_last
         self._steps = context.analysis(steps_of)
         self._not_worth_pulling = context.analysis(_not_worth_pulling)
         self.kinds: dict[Expr, SideKind] = {}
         self._types = dict.fromkeys(ACCS, Type(val(self._root).dtype))
+
+    def as_rows(self, node: Node) -> Any:
+        """The node, or a stand-in for it, with the product's columns as its last dimension."""
+        return ChannelsLast(node) if self._channels_last and is_dense(node) and val(node).dim() <= 4 else node
+
+    def kind(self, node: Node, reader: Node) -> SideKind | None:
+        is_like_bias = self._channels_last and len(shape(node)) == 1 and shape(node) != (1,)
+        return None if is_like_bias else side_kind(self.as_rows(node), self.as_rows(reader))
 
     def tiles(self) -> list[Node]:
         return [each.value for each, kind in self.kinds.items() if kind is TILE]
@@ -61,7 +79,7 @@ class Sides:
         """A value of side inputs whole, or as the left and right halves of a packed product see it."""
         if count == 1:
             return (value,)
-        wide = [each for each in inputs_of(value) if self.kinds[each].has_columns]
+        wide = [each for each in inputs_of(value) if self.kinds[each].has_columns or self.kinds[each] is LEFT]
         return tuple(
             substitute(value, {each: self.add(Half(each.value, right), self.kinds[each]) for each in wide})
             for right in (False, True)
@@ -90,14 +108,14 @@ class Sides:
     def why_late(self, node: Node) -> str | None:
         return next(filter(None, (self._context.why_not_wait(each, node) for each in self._products)), None)
 
-    def add(self, node: Node | Half | RowsRead, kind: SideKind) -> Expr:
+    def add(self, node: Any, kind: SideKind) -> Expr:
         value = leaf(node)
         self.kinds[value] = kind
         return value
 
     def read(self, node: Node, reader: Node, name: str, absorbed: set[Node]) -> Expr:
         """The value of `node` inside the epilogue. Upstream nodes that it takes over go into `absorbed`."""
-        kind = side_kind(node, reader)
+        kind = self.kind(node, reader)
         if kind is None:
             raise Blocked(
                 f"{name} repeats a {list(shape(node))} tensor along only some dimensions of "
@@ -124,7 +142,7 @@ class Sides:
         as_it_is = self.add(node, kind), set[Node]()
         if budget <= 0 or node in self._not_worth_pulling or self._context.barrier_between(node, self._root):
             return as_it_is
-        if (source := same_rows(node)) is not None:
+        if (source := same_rows(node)) is not None and not self._channels_last:
             value, pulled = self._pull(source, kind, budget - 1)
             return (value, pulled | {node}) if value.args else as_it_is
         step = self._steps.step(node)
@@ -134,7 +152,7 @@ class Sides:
         if any(map(is_private_write, pulled)):
             return as_it_is  # its input no longer holds the value that it read
         for each in nodes_read(step.expr):
-            each_kind = side_kind(each, node) if kind is TILE else kind
+            each_kind = self.kind(each, node) if kind is TILE else kind
             if each_kind is None:
                 return as_it_is
             values[leaf(each)], more = self._pull(each, each_kind, budget - len(pulled))

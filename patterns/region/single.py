@@ -46,7 +46,7 @@ ARITHMETIC = Pattern("arithmetic", match_arithmetic, turn=Turn.ARITHMETIC, roots
 
 
 def _match(node: Node, context: Context, *, with_activation: bool) -> Match | Refusal | None:
-    product = read_product(node, context)
+    product = read_product(node, context, any_form=True)
     if isinstance(product, Refusal):
         return product
     try:
@@ -74,7 +74,7 @@ def _largest_fit(region: Region) -> Match | Refusal:
         reason = replacement.why_unfit()
         if reason is None:
             match = replacement.match()
-            if match.label in ("matmul", "matmul+bias"):
+            if match.label in ("matmul", "matmul+bias", "matmul+grouped"):
                 return Refusal("only a bias and casts follow it, so fusing would save nothing", is_miss=False)
             return match
     return Refusal(reason) if reason else _why_nothing(region)

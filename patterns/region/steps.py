@@ -4,6 +4,7 @@ import functools
 import itertools
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Node
 
 from fusepass.engine.nodes import CAST_OPS, is_contiguous, is_dense, op_name
@@ -17,6 +18,7 @@ from fusepass.patterns.aten.pointwise import constants, nodes_read, read_step
 from fusepass.patterns.aten.products import is_product
 from fusepass.patterns.aten.views import is_view
 
+_GLU = torch.ops.aten.glu.default
 _FP32_UNDER_AUTOCAST = {
     f"aten.{name}"
     for name in ("exp", "expm1", "log", "log1p", "pow", "square", "reciprocal", "rsqrt", "softplus")
@@ -51,7 +53,7 @@ class Steps:
     @functools.cached_property
     def before_activations(self) -> set[Node]:
         """The nodes that lead to an activation with no product between. Other products need no search."""
-        found = set(self._activations.found)
+        found = {*self._activations.found, *self._context.graph.find_nodes(op="call_function", target=_GLU)}
         pending = list(found)
         while pending:
             new = [each for each in pending.pop().all_input_nodes if each not in found]

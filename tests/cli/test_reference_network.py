@@ -30,7 +30,7 @@ def loss_and_gradients(model, run, inputs):
 def backward_counts(act):
     return {
         f"matmul+{act}_grad+bias_grad": 2,
-        "matmul+residual+bias_grad": 1,
+        "matmul+product+bias_grad": 1,
         f"{act}_grad": 1,
         "aten.sum": 0,
     }

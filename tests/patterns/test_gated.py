@@ -180,3 +180,26 @@ def test_a_product_that_is_also_read_elsewhere_is_stored(device):
         return up.softmax(-1), F.silu(x @ w) * up
 
     check("export", model, randn((4, 8), (8, 8), (8, 8), device=device), {GATED: 1, "aten.matmul": 0})
+
+
+@pytest.mark.parametrize("route", ["export", "decomposed", "compile"])
+def test_interleaved_columns(route, each_target):
+    model = Packed(lambda h: (h[..., ::2], h[..., 1::2]), bias=True).to(each_target)
+    result = check(route, model, sample(each_target), {"matmul+bias+silu+gate": 1}, {"silu_grad": 0})
+    if route == "compile":
+        assert_node_counts(result.backward, {"aten.slice_scatter": 0})
+        assert all("interleaved" in epilogues(graph)[0] for graph in result.forward + result.backward)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_glu(route, device):
+    model = torch.nn.Sequential(torch.nn.Linear(16, 48), torch.nn.GLU(), torch.nn.Linear(24, 16)).to(device)
+    check(route, model, sample(device), {"matmul+bias+sigmoid+gate": 1, "aten.glu": 0}, {"aten.cat": 0})
+
+
+def test_halves_that_lie_in_two_ways_are_not_mixed_up(in_cpp):
+    def function(x, w):
+        h = x @ w
+        return F.silu(h[..., :8]) * h[..., 8:] + h[..., 1::2]
+
+    check("export", function, randn((5, 4), (4, 16)), {GATED: 1})

@@ -119,7 +119,7 @@ def chain(steps):
         ("v2; t0 = gt(acc, 0); softmax t0", "softmax needs floating-point values"),
         pytest.param("v1; " + "store acc; " * 6 + "store acc", "the limit is 6 outputs", id="outputs"),
         pytest.param(
-            "v1; " + "; ".join(f"s{i}: row" for i in range(9)), "the limit is 8 side inputs", id="sides"
+            "v1; " + "; ".join(f"s{i}: row" for i in range(17)), "the limit is 16 side inputs", id="sides"
         ),
         pytest.param(chain(129), "the limit is 128 steps", id="steps"),
         pytest.param("v1; t0 = " + "relu(" * 10**6, f"the limit is {MAX_LENGTH}", id="length"),

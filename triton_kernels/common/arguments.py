@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusepass.epilogue.kinds import GROUPS, SIDE_KINDS
+from fusepass.epilogue.kinds import GROUPS, ROW_ENDS, SIDE_KINDS
 from fusepass.epilogue.program import Epilogue
 from fusepass.runtime.problem import Matrix, Problem
 from fusepass.triton_kernels.codegen.printer import epilogue_function
@@ -63,6 +63,7 @@ class Wiring:
     outputs: tuple[str, ...]  # see `output_kinds`
     parts: tuple[int, ...]  # for each output, how many outputs lie side by side in its tensor
     places: tuple[int, ...]  # and which of those it is
+    interleaved: bool  # whether two such take every other column instead
     slots: tuple[int, ...]  # for each output, the tensor map that stores it, or -1 if pointers do
     ragged: bool  # whether column sums have to leave out rows past the last
     ragged_columns: bool  # and row reductions columns
@@ -115,6 +116,7 @@ def epilogue_arguments(
         kinds,
         tuple(place.parts for place in placed),
         tuple(place.part for place in placed),
+        bound.epilogue.interleaved,
         tuple(staged.index(index) if index in staged else -1 for index in range(len(kinds))),
         ragged and "colsum" in kinds,
         bound.epilogue.reduces_rows and problem.columns % piece[1] != 0,
@@ -134,8 +136,10 @@ def _side(problem: Problem, index: int, tile_rows: int) -> tuple[str, Strided | 
     kind, matrix = problem.bound.epilogue.sides[index], problem.sides[index]
     argument = strided(len(problem.operands) + index, matrix)
     if kind is not GROUPS:
-        return kind.name, argument
+        return kind.name if kind.is_value else "unread", argument
     group_rows = problem.rows // matrix.rows
     # Tiles start afresh with each matrix of a batch.
     whole = group_rows % problem.height == 0 or group_rows % tile_rows == problem.height % tile_rows == 0
-    return "one group" if whole else kind.name, Grouped(*argument, group_rows)
+    return "one group" if whole and ROW_ENDS not in problem.bound.epilogue.sides else kind.name, Grouped(
+        *argument, group_rows
+    )

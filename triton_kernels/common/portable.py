@@ -6,9 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
+from fusepass.epilogue.kinds import DEPTH_ENDS, LEFT
 from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels.codegen import steps
-from fusepass.triton_kernels.common import launcher, tiles
+from fusepass.triton_kernels.common import launcher, products, tiles
 from fusepass.triton_kernels.common.arguments import Launch, Strided, epilogue_arguments, strided
 from fusepass.triton_kernels.common.cards import AMD, MI200, Card
 from fusepass.triton_kernels.common.routes import Kernel, Tile
@@ -31,6 +32,7 @@ def fusepass_portable(
     K: tl.tensor,
     EPILOGUE: tl.constexpr,
     WIRING: tl.constexpr,
+    PRODUCTS: tl.constexpr,
     PRECISION: tl.constexpr,
     EVEN_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -39,38 +41,54 @@ def fusepass_portable(
 ) -> None:
     """`c` is None unless the op is gated. In a batch, each operand has a stride and M is one matrix's."""
     tile, matrix = tiles.offset(tl.program_id(0), WIRING), 0
-    if len(batch_strides) > 0:
-        per_matrix = ((M - 1) // BLOCK_M + 1) * ((N - 1) // BLOCK_N + 1)
-        matrix, tile = tile // per_matrix, tile % per_matrix
-    i, j = tiles.position(tile, M, N, BLOCK_M, BLOCK_N)
-    top = i * BLOCK_M
+    if PRODUCTS.row_ends >= 0:
+        i, j = tile // ((N - 1) // BLOCK_N + 1), tile % ((N - 1) // BLOCK_N + 1)
+        group, top, end = products.rows_of_tile(sides[PRODUCTS.row_ends], i, M, BLOCK_M, PRODUCTS)
+        if end == 0:  # there are enough programs for any sizes of the groups
+            return
+        matrix, M = tiles.offset(group % PRODUCTS.groups, WIRING), end
+    else:
+        if len(batch_strides) > 0:
+            per_matrix = ((M - 1) // BLOCK_M + 1) * ((N - 1) // BLOCK_N + 1)
+            matrix, tile = tile // per_matrix, tile % per_matrix
+        i, j = tiles.position(tile, M, N, BLOCK_M, BLOCK_N)
+        top = i * BLOCK_M
     m = top + tl.arange(0, BLOCK_M)
     n = j * BLOCK_N + tl.arange(0, BLOCK_N)
     k = tiles.offset(tl.arange(0, BLOCK_K), WIRING)
+    if PRODUCTS.depth_ends >= 0:
+        start, depth = products.depth_of_matrix(sides[PRODUCTS.depth_ends], matrix, K, PRODUCTS)
     # Rows and columns past the edge wrap round to real ones, so the loop needs no mask for them.
-    a_tile = _addresses(a, m % M, k, matrix, batch_strides, 0)
-    b_tile = _addresses(b, k, n % N, matrix, batch_strides, 1)
+    rows = tl.load(sides[PRODUCTS.gather].pointer + m % M) if PRODUCTS.gather >= 0 else m % M
+    at = start + k if PRODUCTS.depth_ends >= 0 else k
+    a_tile = _addresses(a, rows, at, matrix, batch_strides, 0)
+    b_tile = _addresses(b, at, n % N, matrix, batch_strides, 1)
     a_step = tiles.offset(a.column_stride, WIRING) * BLOCK_K
     b_step = tiles.offset(b.row_stride, WIRING) * BLOCK_K
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     if WIRING.products == 2:
-        c_tile = _addresses(c, k, n % N, matrix, batch_strides, 2)
+        c_tile = _addresses(c, at, n % N, matrix, batch_strides, 2)
         c_step = tiles.offset(c.row_stride, WIRING) * BLOCK_K
         acc2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for done in range(0, K, BLOCK_K):
-        x = _load(a_tile, k[None, :] < K - done, EVEN_K)
-        acc = steps.dot(x, _load(b_tile, k[:, None] < K - done, EVEN_K), acc, PRECISION)
+    for done in range(0, depth if PRODUCTS.depth_ends >= 0 else K, BLOCK_K):
+        left = (depth if PRODUCTS.depth_ends >= 0 else K) - done
+        x = _load(a_tile, k[None, :] < left, EVEN_K)
+        acc = steps.dot(x, _load(b_tile, k[:, None] < left, EVEN_K), acc, PRECISION)
         a_tile += a_step
         b_tile += b_step
         if WIRING.products == 2:
-            acc2 = steps.dot(x, _load(c_tile, k[:, None] < K - done, EVEN_K), acc2, PRECISION)
+            acc2 = steps.dot(x, _load(c_tile, k[:, None] < left, EVEN_K), acc2, PRECISION)
             c_tile += c_step
     accs = (acc, acc2) if WIRING.products == 2 else (acc,)
-    if len(batch_strides) > 0:
+    if PRODUCTS.row_ends >= 0:  # the rows after the last group have no weight
+        accs = [tl.where(group < PRODUCTS.groups, each, 0.0) for each in accs]
+    elif len(batch_strides) > 0:
         # Sides and outputs number their rows through the whole batch.
         i += matrix * ((M - 1) // BLOCK_M + 1)
         top, m, M = top + matrix * M, m + matrix * M, M + matrix * M
-    tiles.finish(accs, sides, outputs, i, j, top, m, n, M, N, EPILOGUE, WIRING)
+    further_k = tiles.offset(tl.arange(0, products.FURTHER_DEPTH), WIRING)
+    values = products.multiplied_out(sides, tl.minimum(m, M - 1), n % N, further_k, PRODUCTS)
+    tiles.finish(accs, values, outputs, i, j, top, m, n, M, N, EPILOGUE, WIRING)
 
 
 @triton.jit
@@ -92,27 +110,34 @@ def _load(addresses: tl.tensor, inside: tl.tensor, EVEN_K: tl.constexpr) -> tl.t
 
 
 def accepts(problem: Problem, card: Card) -> bool:
+    lefts = (problem.sides[at].dtype for at in problem.bound.epilogue.sides_of(LEFT))
     # An MI200's matrix cores flush subnormals to zero, which in fp16 would lose every small gradient.
-    return not (card.arch == MI200 and problem.bound.dtype == torch.float16)
+    return not (card.arch == MI200 and torch.float16 in (problem.bound.dtype, *lefts))
 
 
 def tiles_for(problem: Problem, card: Card) -> Sequence[Tile]:
-    sizes = FP32_TILES if problem.bound.dtype == torch.float32 else TILES
+    sizes: Sequence[Tile] = FP32_TILES if problem.bound.dtype == torch.float32 else TILES
+    if LEFT in problem.bound.epilogue.sides:  # each further product takes as many registers again
+        sizes = tuple(tile for tile in sizes if tile.rows <= 64)
     # AMD's cards load the next stage into registers, and have shared memory for no more than one.
     return [tile._replace(stages=2) for tile in sizes] if card.vendor == AMD else sizes
 
 
 def launch(problem: Problem, tile: Tile, card: Card) -> Launch:
+    epilogue = problem.bound.epilogue
     arguments = {
         "a": strided(0, problem.operands[0]),
         "b": strided(1, problem.operands[1]),
         "c": strided(2, problem.operands[2]) if problem.products == 2 else None,
-        "batch_strides": tuple(each.batch_stride for each in problem.operands if problem.batch > 1),
+        "batch_strides": tuple(
+            each.batch_stride for each in problem.operands if problem.groups > 1 or epilogue.has_ends
+        ),
         **epilogue_arguments(problem, (tile.rows, tile.columns)),
         "M": problem.height,
         "K": launcher.loop_bound(problem.depth),
+        "PRODUCTS": products.products_of(problem, _fp32_precision(problem, card)),
         "PRECISION": _fp32_precision(problem, card) if problem.bound.dtype == torch.float32 else None,
-        "EVEN_K": problem.depth % tile.depth == 0,
+        "EVEN_K": problem.depth % tile.depth == 0 and DEPTH_ENDS not in epilogue.sides,
         "BLOCK_M": tile.rows,
         "BLOCK_N": tile.columns // problem.products,
         "BLOCK_K": tile.depth,

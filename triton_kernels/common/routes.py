@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from fusepass.epilogue.kinds import ROW_ENDS
 from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels.common.cards import Card
 
@@ -19,7 +20,8 @@ class Tile(NamedTuple):
 
     def count_in(self, problem: Problem) -> int:
         down, across = -(-problem.height // self.rows), -(-problem.products * problem.columns // self.columns)
-        return problem.batch * down * across
+        # Each group of rows may end in a short tile.
+        return (problem.batch * down + problem.groups * (ROW_ENDS in problem.bound.epilogue.sides)) * across
 
     def smaller(self) -> "Tile":
         """The same rows and columns in less shared memory."""

@@ -41,7 +41,11 @@ def read(
     KIND: tl.constexpr,
 ) -> tl.tensor:
     """A side input's part of the tile, as stored, in a shape that broadcasts. Past the edge it is junk."""
-    if KIND == "scalar":
+    if KIND == "left":  # the kernel has multiplied it out
+        x = side
+    elif KIND == "unread":
+        x = n
+    elif KIND == "scalar":
         x = tl.load(side.pointer)
     elif KIND == "row":
         x = tl.load(side.pointer + n * side.column_stride, n < N)[None, :]
@@ -77,10 +81,11 @@ def write_all(
     """Writes the outputs that go by pointer. A reduction writes one row of its partial results."""
     for o in tl.static_range(len(outputs)):
         # The right half's alignment follows from what the compiler knows of N.
-        first = outputs[o] + N if WIRING.places[o] else outputs[o]
+        first = outputs[o] + (1 if WIRING.interleaved else N) if WIRING.places[o] else outputs[o]
+        at_column = 2 * n if WIRING.interleaved and WIRING.parts[o] == 2 else n
         if WIRING.outputs[o] == "colsum":
             x = tl.where(m[:, None] < M, results[o], 0.0) if WIRING.ragged else results[o]
-            tl.store(first + i * WIRING.parts[o] * N + n, tl.sum(x, 0), n < N)
+            tl.store(first + i * WIRING.parts[o] * N + at_column, tl.sum(x, 0), n < N)
         elif WIRING.outputs[o] == "pick":
             picked = tl.sum(results[o], 1)
             tl.store(first + m, picked, (m < M) & (picked != 0))
@@ -96,7 +101,7 @@ def write_all(
             _write_partial(first, tl.sum(_inside(results[o] * shifted, n, N, 0.0, WIRING), 1), j, m, n, M, N)
         elif WIRING.outputs[o] == "store" and WIRING.slots[o] < 0:
             x = steps.narrow(results[o], outputs[o].dtype.element_ty)
-            at = m[:, None] * WIRING.parts[o] * N + n[None, :]
+            at = m[:, None] * WIRING.parts[o] * N + at_column[None, :]
             tl.store(first + at, x, (m[:, None] < M) & (n[None, :] < N))
 
 

@@ -401,6 +401,8 @@ def accepts(problem: Problem, card: Card) -> bool:
     crosses = problem.height % TILE.rows or (not problem.k_major and problem.depth % TILE.depth)
     return (
         card.arch == HOPPER
+        and problem.bound.epilogue.is_plain
+        and not problem.bound.epilogue.interleaved
         and problem.bound.dtype.itemsize == 2
         and all(matrix.suits_tma for matrix in problem.stored_operands)
         and not (problem.batch > 1 and crosses)

@@ -17,6 +17,7 @@ from fusepass.frontends.compile.heads import fuse_heads
 from fusepass.frontends.compile.overwritten_inputs import keep_readers_of_overwritten_inputs
 from fusepass.frontends.compile.precompile import precompile
 from fusepass.frontends.compile.saved_tensors import trim_saved_tensors
+from fusepass.frontends.compile.scaled_results import scale_after_products
 from fusepass.frontends.passes import checked_patterns, sketch_graph
 from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.patterns.region.bare import BARE_PRODUCTS
@@ -105,6 +106,7 @@ class Partitioner(_inductor.CustomPartitionerFn):
         with trim_saved_tensors(forward.graph, backward.graph, kwargs["num_fwd_outputs"]):
             self.fusion.run(forward.graph)
             self.fusion.run(backward.graph)
+        scale_after_products(backward.graph)
         precompile(forward.graph, backward.graph)
         for module in forward, backward:
             module.recompile()

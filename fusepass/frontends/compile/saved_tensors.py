@@ -4,21 +4,20 @@ Each change swaps a tensor for one of the same size or drops it, so checkpointin
 """
 
 import contextlib
-import dataclasses
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
 from fusepass.engine.rewrite import erase_unused
 from fusepass.epilogue.expr import ACC, Expr, call, const, inputs, side, substitute
-from fusepass.epilogue.kinds import STORE, TILE
+from fusepass.epilogue.kinds import LEFT, STORE, TILE
 from fusepass.epilogue.primitives import CAST_TO, is_slope
 from fusepass.epilogue.program import Epilogue, Output
-from fusepass.epilogue.text import to_text
+from fusepass.frontends.compile.fused_nodes import drop_output, rewrite
 from fusepass.ops.calls import call_of
-from fusepass.ops.gemm import is_fused, overload_for
+from fusepass.ops.gemm import is_fused
 from fusepass.patterns.aten.views import same_rows
 
 
@@ -56,8 +55,15 @@ def _store_slope(source: _Written, reader: Node, index: int, saved: dict[Node, N
     if slope is None or side(index) in inputs(substitute(value, {slope: ACC}) for value in epilogue.values):
         return False
     # The partitioner may save the bare product and add the bias again: the forward kernel has that too.
-    theirs = {node: side(at) for at, node in enumerate(call_of(source.node).sides)}
-    names = {side(at): theirs.get(saved.get(node, node)) for at, node in enumerate(call_of(reader).sides)}
+    written = call_of(source.node)
+    theirs = {
+        node: side(at) for at, node in enumerate(written.sides) if written.epilogue.sides[at] is not LEFT
+    }
+    names = {
+        side(at): theirs.get(saved.get(node, node))
+        for at, node in enumerate(call_of(reader).sides)
+        if epilogue.sides[at] is not LEFT
+    }
     known = {name: value for name, value in names.items() if value} | {side(index): source.value}
     cast = CAST_TO.get(source.node.meta["val"][source.position].dtype)
     if (
@@ -68,22 +74,16 @@ def _store_slope(source: _Written, reader: Node, index: int, saved: dict[Node, N
         return False
     outputs = list(_epilogue(source.node).outputs)
     outputs[source.position] = Output(STORE, call(cast, substitute(slope, known)))
-    _rewrite(source.node, outputs=tuple(outputs))
+    rewrite(source.node, outputs=tuple(outputs))
     _read_directly(reader, slope, index)
     return True
 
 
 def _drop_unread_sides(node: Node) -> None:
     epilogue, tensors = _epilogue(node), call_of(node).sides
-    kept = [index for index in range(len(tensors)) if side(index) in inputs(epilogue.values)]
-    names = {side(old): side(new) for new, old in enumerate(kept)}
-    outputs = tuple(Output(kind, substitute(value, names)) for kind, value in epilogue.outputs)
-    _rewrite(
-        node,
-        [tensors[at] for at in kept],
-        sides=tuple(epilogue.sides[index] for index in kept),
-        outputs=outputs,
-    )
+    kept = epilogue.sides_for(epilogue.values)
+    left = epilogue.reading(kept)
+    rewrite(node, [tensors[at] for at in kept], sides=left.sides, outputs=left.outputs)
 
 
 def _drop_mask(source: _Written, reader: Node, index: int, saved: dict[Node, Node]) -> bool:
@@ -98,11 +98,11 @@ def _drop_mask(source: _Written, reader: Node, index: int, saved: dict[Node, Nod
     if use is None or use.op != "relu_grad" or not results or sides[index] not in saved:
         return False
     link, sides[index] = sides[index], results[0]
-    _rewrite(reader, sides)
+    rewrite(reader, sides)
     _read_directly(reader, gate, index)
     reader.graph.erase_node(link)
     _unsave(saved.pop(link))
-    _drop_output(source)
+    drop_output(*source)
     return True
 
 
@@ -141,7 +141,7 @@ def _only_use(epilogue: Epilogue, value: Expr) -> Expr | None:
 
 def _read_directly(reader: Node, step: Expr, index: int) -> None:
     outputs = _epilogue(reader).outputs
-    _rewrite(reader, outputs=tuple(Output(kind, substitute(v, {step: side(index)})) for kind, v in outputs))
+    rewrite(reader, outputs=tuple(Output(kind, substitute(v, {step: side(index)})) for kind, v in outputs))
 
 
 def _unsave(node: Node) -> None:
@@ -153,21 +153,6 @@ def _unsave(node: Node) -> None:
     erase_unused([node])
 
 
-def _drop_output(dropped: _Written) -> None:
-    fused, position = dropped
-    outputs, vals = list(_epilogue(fused).outputs), list(fused.meta["val"])
-    del outputs[position], vals[position]
-    _rewrite(fused, outputs=tuple(outputs))
-    fused.meta["val"] = tuple(vals) if len(vals) > 1 else vals[0]
-    for user in list(fused.users):
-        at: Any = user.args[1]
-        if len(vals) > 1:
-            user.update_arg(1, at - (at > position))
-        else:
-            user.replace_all_uses_with(fused)
-            fused.graph.erase_node(user)
-
-
 def _outputs(graph: Graph) -> list[Any]:
     outputs: Any = graph.output_node().args[0]
     return list(outputs)
@@ -175,11 +160,3 @@ def _outputs(graph: Graph) -> list[Any]:
 
 def _epilogue(node: Node) -> Epilogue:
     return call_of(node).epilogue
-
-
-def _rewrite(node: Node, tensors: Sequence[Node] | None = None, **changes: Any) -> None:
-    """Changes the node's epilogue, and with `tensors` its side inputs."""
-    call = call_of(node)
-    text = to_text(dataclasses.replace(call.epilogue, **changes))
-    node.target = overload_for(text)
-    node.args = call._replace(sides=call.sides if tensors is None else tensors, text=text).args

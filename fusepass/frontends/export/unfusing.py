@@ -11,6 +11,7 @@ from fusepass.engine.nodes import arguments, describe, is_tensor, val
 from fusepass.engine.retrace import trace_on
 from fusepass.engine.rewrite import erase_unused, origin, replace
 from fusepass.epilogue.eager import as_eager
+from fusepass.epilogue.kinds import LEFT
 from fusepass.ops.calls import call_of
 from fusepass.ops.gemm import is_fused
 from fusepass.ops.loss.forward_gradients import WITH_GRADS, with_grads_in_aten
@@ -51,11 +52,15 @@ def _region(subgraph: Node) -> dict[str, torch.dtype | None]:
 
 def _unfuse(node: Node, autocast: Mapping[str, torch.dtype | None]) -> None:
     call = call_of(node)
-    epilogue, vals = call.epilogue, [val(each) for each in call.operands]
-    # In an autocast region the operands get their dtype only when the product runs.
-    narrow = min((each.dtype for each in vals), key=lambda dtype: dtype.itemsize)
-    dtype = (autocast.get(vals[0].device.type) if epilogue.autocast else None) or narrow
-    vals = [*(each.to(dtype) for each in vals), *map(val, call.sides)]
+    epilogue, vals = call.epilogue, [val(each) for each in call.tensors]
+    region = autocast.get(vals[0].device.type) if epilogue.autocast else None
+    first = len(call.operands)
+    # In an autocast region the operands of a product get their dtype only when it runs.
+    for operands in slice(first), *(slice(first + at, first + at + 2) for at in epilogue.sides_of(LEFT)):
+        narrow = min((each.dtype for each in vals[operands]), key=lambda dtype: dtype.itemsize)
+        vals[operands] = [
+            each.to(narrow if epilogue.has_ends else region or narrow) for each in vals[operands]
+        ]
     traced = trace_on(lambda *tensors: as_eager(epilogue, *tensors), vals)
     for alias in traced.find_nodes(op="call_function", target=torch.ops.aten.alias.default):
         alias.target = torch.ops.aten.detach.default  # which is what the tracer saw

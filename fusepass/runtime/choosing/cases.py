@@ -6,7 +6,7 @@ fuse with the backward's steps, and must still take the same route to give the s
 
 import torch
 
-from fusepass.epilogue.kinds import STORE
+from fusepass.epilogue.kinds import GATHER, LEFT, STORE
 from fusepass.epilogue.primitives import CASTS
 from fusepass.epilogue.program import Epilogue
 from fusepass.runtime import settings
@@ -24,12 +24,16 @@ def case_of(problem: Problem) -> str:
         f"N<={_near(problem.columns)}",
         f"K<={_near(problem.depth)}",
     ]
+    further = sum(problem.sides[at].columns for at in epilogue.sides_of(LEFT))
     flags = {
         f"batch<={_power_of_two(problem.batch)}": problem.batch > 1,
         "a.T": a.column_stride > 1,
         "b.T": b.column_stride > 1,
         "unaligned": not all(map(_is_aligned, problem.operands)),
         "as bf16": dtype == torch.float32 and problem.device.type == "cpu" and settings.allows_bf16(),
+        f"groups<={_power_of_two(problem.groups)}": epilogue.has_ends,
+        "gathered": GATHER in epilogue.sides,
+        f"further K<={_near(further)}": further > 0,
         "gated": epilogue.is_gated,
         "bare": is_bare(epilogue),
         "softmax": epilogue.has_softmax,

@@ -65,6 +65,8 @@ class Contest:
         from fusepass._compat import _inductor
 
         timed, name, call = self._timed, inductors_name(), self._target.call_seconds
+        if timed.bound.epilogue.has_ends:  # it calls PyTorch's grouped product
+            return self.against(name, self._planner(timed, self._target.library), call)
         # It writes its own kernel for a product with a vector, and otherwise calls PyTorch's.
         if not _inductor.tunes_products() and min(timed.height, timed.columns, timed.depth) > 1:
             if cases.is_bare(timed.bound.epilogue):

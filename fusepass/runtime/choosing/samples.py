@@ -5,12 +5,22 @@ import math
 
 import torch
 
-from fusepass.epilogue.kinds import GROUPS, LABELS
+from fusepass.epilogue.kinds import (
+    DEPTH_ENDS,
+    GATHER,
+    GROUPS,
+    INDICES,
+    LABELS,
+    LEFT,
+    RIGHT,
+    ROW_ENDS,
+    SideKind,
+)
 from fusepass.runtime.problem import Matrix, Problem, Size
 
 _MOST_TIMED_BYTES = 2**29
 # Below these, a smaller product would no longer behave as the large one does.
-_FEWEST_MATRICES, _SHORTEST_SIDE, _SHALLOWEST = 16, 512, 1024
+_FEWEST_GROUPS, _FEWEST_MATRICES, _SHORTEST_SIDE, _SHALLOWEST = 4, 16, 512, 1024
 _DRAWN = 2**16 + 1  # drawing is slow, so a large tensor repeats this many values
 
 
@@ -18,12 +28,14 @@ def resized(problem: Problem, size: Size) -> Problem:
     """Each tensor keeps the order of its strides, their alignment, and those that are 0 or 1."""
     batch, columns, depth = size.batch, size.columns, size.depth
     height, groups = _in_groups(problem, size)
+    weights = (size.groups or problem.groups) if ROW_ENDS in problem.bound.epilogue.sides else batch
     if problem.is_pointwise:
         shapes = [(1, batch * height, columns)] * len(problem.operands)
     else:
-        shapes = [(batch, height, depth), *[(batch, depth, columns)] * problem.products]
+        shapes = [(batch, height, depth), *[(weights, depth, columns)] * problem.products]
     for kind, old in zip(problem.bound.epilogue.sides, problem.sides, strict=True):
         own = groups if kind is GROUPS and old.rows > 1 else old.rows
+        own = old.columns if kind is LEFT else weights if kind in INDICES else own
         shapes.append((1, *kind.shape(batch * height, columns, own)))
     matrices, count = tuple(map(_laid_out, problem.inputs, shapes)), len(problem.operands)
     shape = (batch, height, columns) if batch > 1 else (height, columns)
@@ -68,11 +80,16 @@ def for_timing(problem: Problem, most_work: int) -> Problem:
 
 
 def _work(size: Size) -> int:
-    return size.rows * size.columns * size.depth
+    return size.rows * size.columns * size.depth // (size.batch if size.groups else 1)
 
 
 def _halved(size: Size) -> Size:
     height = size.rows // size.batch
+    if size.groups >= 2 * _FEWEST_GROUPS:  # each keeps its size
+        groups = size.groups // 2
+        if size.batch > 1:
+            return size._replace(rows=groups * height, batch=groups, depth=size.depth // 2, groups=groups)
+        return size._replace(rows=height // 2, groups=groups)
     if size.batch >= 2 * _FEWEST_MATRICES:
         return size._replace(rows=size.batch // 2 * height, batch=size.batch // 2)
     if height >= max(size.columns, 2 * _SHORTEST_SIDE):
@@ -100,6 +117,9 @@ def inputs(problem: Problem, positive: bool = False) -> list[torch.Tensor]:
     tensors = []
     for index, (kind, matrix) in enumerate(zip(kinds, problem.inputs, strict=True)):
         count = min(_reach(matrix), _DRAWN)
+        if kind in INDICES:
+            tensors.append(_indices(problem, kind, matrix, generator))
+            continue
         if kind is LABELS:
             values = torch.randint(problem.columns, (count,), generator=generator, device="cpu")
         else:
@@ -107,17 +127,37 @@ def inputs(problem: Problem, positive: bool = False) -> list[torch.Tensor]:
             values = values > 0 if matrix.dtype == torch.bool else values.abs() if positive else values
         if 0 < index < len(problem.operands) and not problem.is_pointwise:
             values /= problem.depth if positive else math.sqrt(problem.depth)
-        if problem.tf32 and index < len(problem.operands):
+        if kind is RIGHT:
+            values /= matrix.rows if positive else math.sqrt(matrix.rows)
+        if problem.tf32 and (index < len(problem.operands) or kind in (LEFT, RIGHT)):
             values = values.half()  # TF32 then loses nothing
-        tensors.append(_spread(values.to(device, matrix.dtype), matrix))
+        x = _spread(values.to(device, matrix.dtype), matrix)
+        # A single group is still a batch of weights.
+        is_batch = kind is None and (DEPTH_ENDS in kinds or (index > 0 and ROW_ENDS in kinds))
+        tensors.append(x if is_batch else x.squeeze(0))
     return tensors
+
+
+def _indices(problem: Problem, kind: SideKind, matrix: Matrix, generator: torch.Generator) -> torch.Tensor:
+    if kind is GATHER:  # a kernel gets these contiguous
+        return torch.randint(problem.rows, (problem.rows,), generator=generator, device="cpu").to(
+            problem.device
+        )
+    # The groups are uneven, the first of several is empty, and the last place is in none.
+    shares = torch.rand(matrix.columns, generator=generator, dtype=torch.float32, device="cpu") + 0.5
+    shares[0] *= matrix.columns < 3
+    ends = shares.cumsum(0) / shares.sum() * ((problem.rows if kind is ROW_ENDS else problem.depth) - 1)
+    laid_out = _spread(torch.zeros(1, dtype=torch.int32, device=problem.device), matrix)[0, 0]
+    # With a stride of 0, all are one.
+    laid_out[: None if matrix.column_stride else 1].copy_(ends if matrix.column_stride else ends[-1])
+    return laid_out
 
 
 def _spread(values: torch.Tensor, matrix: Matrix) -> torch.Tensor:
     memory = values.repeat(-(-_reach(matrix) // len(values)))
     shape = matrix.batch, matrix.rows, matrix.columns
     strides = matrix.batch_stride, matrix.row_stride, matrix.column_stride
-    return memory.as_strided(shape, strides, int(not matrix.aligned)).squeeze(0)
+    return memory.as_strided(shape, strides, int(not matrix.aligned))
 
 
 def _reach(matrix: Matrix) -> int:

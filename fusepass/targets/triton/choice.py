@@ -51,6 +51,8 @@ def prior(problem: Problem, card: Card) -> Prior:
         return Prior([], reason)
     if is_tiny(problem):
         return Prior(_as_tall_as(problem, able)[-1:])
+    if problem.bound.epilogue.has_ends:
+        return _for_groups(problem, able, card)
     if reason := _why_hopeless(problem):
         return Prior([], reason)
     if not (fast := [route for route in able if _is_aligned(problem, route.kernel.multiple)]):
@@ -68,6 +70,17 @@ def fingerprint() -> str:
     """Changes with all else that can change the prior: TF32, the interpreter, and users' forms."""
     forms = sorted(f"{form.step.value}={form.step!r}" for form in user_forms.paired())
     return " ".join([f"tf32={settings.allows_tf32()} interpreter={settings.interpreting()}", *forms])
+
+
+def _for_groups(problem: Problem, able: list[Route], card: Card) -> Prior:
+    """Except in bf16 on its newest cards, PyTorch reads the groups' sizes on the host and loops over them."""
+    routes = _plausible(problem, able, card)
+    is_deep = problem.depth // problem.batch > routes[0].kernel.deepest
+    has_rival = problem.bound.dtype == torch.bfloat16 and is_deep
+    return Prior(
+        routes,
+        f"at {problem.size} PyTorch's grouped product may gain more than fusing saves" if has_rival else None,
+    )
 
 
 def _why_not_a_softmax(problem: Problem) -> str | None:
@@ -109,7 +122,7 @@ def _is_aligned(problem: Problem, multiple: int) -> bool:
 
 def _as_tall_as(problem: Problem, routes: list[Route]) -> list[Route]:
     """Those whose tiles a matrix fills by more than half, or else the shortest."""
-    tall = [route for route in routes if FULL_HEIGHT <= route.tile.rows < 2 * problem.height]
+    tall = [route for route in routes if FULL_HEIGHT <= route.tile.rows < 2 * problem.rows / problem.groups]
     return tall or [min(routes, key=lambda route: route.tile.rows)]
 
 

@@ -1,0 +1,81 @@
+"""The products that an epilogue finishes, in ATen: with gathered rows, in groups, and further ones."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fusepass._compat._torch import GROUPED_MM_DTYPES, are_plain, grouped_mm
+from fusepass.epilogue.expr import Expr, side
+from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, LEFT, ROW_ENDS
+from fusepass.epilogue.program import Epilogue
+
+
+def product_shape(epilogue: Epilogue, a: Tensor, b: Tensor, sides: Sequence[Tensor]) -> tuple[int, ...]:
+    index = epilogue.find(GATHER, sides)
+    return *(a.shape[:-1] if index is None else index.shape), b.shape[-1]
+
+
+def gathered(epilogue: Epilogue, a: Tensor, sides: Sequence[Tensor]) -> Tensor:
+    index = epilogue.find(GATHER, sides)
+    return a if index is None else a[index]
+
+
+def multiply(epilogue: Epilogue, a: Tensor, b: Tensor, sides: Sequence[Tensor]) -> Tensor:
+    """`a` has been gathered."""
+    if (ends := epilogue.find(ROW_ENDS, sides)) is not None:
+        return by_rows(a, b, ends)
+    if (ends := epilogue.find(DEPTH_ENDS, sides)) is not None:
+        return by_depth(a, b, ends)
+    return a @ b
+
+
+def side_values(
+    epilogue: Epilogue, sides: Sequence[Tensor], rows: int, columns: int, dtype: torch.dtype | None = None
+) -> dict[Expr, Tensor]:
+    """What the steps see. With a `dtype`, numbers are widened to that first."""
+    wide = [x.to(dtype) if dtype and x.is_floating_point() else x for x in sides]
+    return {
+        side(at): (x @ wide[at + 1]).reshape(rows, columns)
+        if kind is LEFT
+        else kind.as_matrix(x, rows, columns)
+        for at, (kind, x) in enumerate(zip(epilogue.sides, wide, strict=True))
+        if kind.is_value
+    }
+
+
+def edges(ends: Tensor, size: int) -> Tensor:
+    """Where each group starts, and where the last one ends. No `ends` lead outside the operands."""
+    return torch.nn.functional.pad(ends.clamp(0, size), (1, 0)).cummax(0).values
+
+
+def group_masks(ends: Tensor, size: int) -> Tensor:
+    """For each group, whether each of `size` places is in it."""
+    at, places = edges(ends, size)[:, None], torch.arange(size, device=ends.device)
+    return (at[:-1] <= places) & (places < at[1:])
+
+
+def by_rows(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    rows = a.shape[0]
+    suits_op = a.dtype in GROUPED_MM_DTYPES and all(statically_known_true(n % 8 == 0) for n in b.shape[1:])
+    if are_plain([ends]) and (a.is_cpu or not suits_op):
+        *groups, rest = a.tensor_split(edges(ends, rows)[1:].tolist())
+        return torch.cat([*map(torch.mm, groups, b), rest.new_zeros(len(rest), b.shape[-1])])
+    if suits_op:  # which needs no sizes on the host, and leaves the other rows unwritten
+        ends = edges(ends, rows)[1:]
+        inside = torch.arange(rows, device=a.device)[:, None] < ends[-1]
+        b = b if b.mT.is_contiguous() else b.contiguous()
+        return grouped_mm(a.where(inside, 0).contiguous(), b, ends).where(inside, 0)
+    total = a.new_zeros(rows, b.shape[-1])
+    for mask, weight in zip(group_masks(ends, rows)[..., None].unbind(), b.unbind(), strict=True):
+        total = (a.where(mask, 0) @ weight).where(mask, total)
+    return total
+
+
+def by_depth(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    if are_plain([ends]) and len(ends):
+        at = edges(ends, a.shape[-1]).tolist()
+        return torch.stack([a[g, :, at[g] : at[g + 1]] @ b[g, at[g] : at[g + 1]] for g in range(len(ends))])
+    masks = group_masks(ends, a.shape[-1])
+    return a.where(masks[:, None], 0) @ b.where(masks[..., None], 0)

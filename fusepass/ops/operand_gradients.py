@@ -1,0 +1,58 @@
+"""From the gradient of a product to those of its operands."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fusepass._compat._torch import are_plain
+from fusepass.ops.gemm import run_fused
+from fusepass.ops.gradients import is_differentiated
+from fusepass.runtime import chunks
+from fusepass.runtime.problem import Optionals
+from fusepass.runtime.target import target_for
+
+_BY_ROWS = "v4; s0: row_ends; store acc"
+_UNROUNDED_BY_ROWS = "v4; s0: row_ends; t0 = to_f32(acc); store t0"
+_ADDED_BY_ROWS = "v4; s0: row_ends; s1: tile; t0 = add(acc, s1); store t0"
+BY_DEPTH = "v4; s0: depth_ends; store acc"
+
+
+def kernels_may_read(*tensors: Tensor) -> bool:
+    return are_plain(tensors) and not is_differentiated(tensors)
+
+
+def input_gradient(grads: Optionals, weights: Optionals, ends: Tensor | None = None) -> Tensor | None:
+    terms = [(g, w.mT) for g, w in zip(grads, weights, strict=True) if g is not None and w is not None]
+    if not terms:
+        return None
+    (g, w), (g2, w2) = terms[0], terms[-1]
+    if len(terms) == 1:
+        return _product(g, w) if ends is None else run_fused((g, w), [ends], _BY_ROWS)[0]
+    # The two may cancel, and eager rounds only their sum if the weights are the halves of one.
+    if ends is not None:
+        (first,) = run_fused((g, w), [ends], _UNROUNDED_BY_ROWS if g.dtype.itemsize == 2 else _BY_ROWS)
+        return run_fused((g2, w2), [ends, first], _ADDED_BY_ROWS)[0].to(g.dtype)
+    if w.dim() == 2 and kernels_may_read(g, w, g2, w2):
+        total = chunks.wide_product(_matrix(g2), w2, chunks.wide_product(_matrix(g), w))
+        return total.to(g.dtype).view(*g.shape[:-1], w.shape[1])
+    return _product(torch.cat([g, g2], -1), torch.cat([w, w2], -2))
+
+
+def weight_gradient(grad: Tensor, a: Tensor, batched: bool = False, ends: Tensor | None = None) -> Tensor:
+    """Unless batched, it is transposed like Linear's weight, so that autograd need not copy it."""
+    if ends is not None:
+        operands = [x.expand(ends.shape[0], *x.shape) for x in (grad.t(), a)]
+        return run_fused(operands, [ends], BY_DEPTH)[0].mT
+    return _product(a.mT, grad) if batched else _product(_matrix(grad).t(), _matrix(a)).t()
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    if not kernels_may_read(a, b):
+        return a @ b
+    multiply = target_for(a.device).multiply
+    return multiply(a, b) if b.dim() > 2 else multiply(_matrix(a), b).view(*a.shape[:-1], b.shape[1])
+
+
+def _matrix(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

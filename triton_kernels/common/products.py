@@ -1,0 +1,116 @@
+"""What the portable kernel needs for more than a plain product: groups of rows, and further products."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from fusepass.epilogue.kinds import INDICES, LEFT
+from fusepass.runtime.problem import Problem
+from fusepass.triton_kernels.codegen import steps
+
+FURTHER_DEPTH = tl.constexpr(32)
+
+
+@dataclass(frozen=True)
+class Products:
+    """The kernel takes this as a constant."""
+
+    # The number of that side input, or -1.
+    gather: int
+    row_ends: int
+    depth_ends: int
+    groups: int
+    padded_groups: int  # a power of two, with room for the rows after the last group
+    depths: tuple[int, ...]  # for each side input, that of its further product, or 0
+    fp32_precision: str
+
+
+def products_of(problem: Problem, fp32_precision: str) -> Products:
+    kinds = problem.bound.epilogue.sides
+    indices = (kinds.index(kind) if kind in kinds else -1 for kind in INDICES)
+    groups = problem.groups if problem.bound.epilogue.has_ends else 0
+    depths = tuple(x.columns * (kind is LEFT) for kind, x in zip(kinds, problem.sides, strict=True))
+    return Products(*indices, groups, max(1 << groups.bit_length(), 2), depths, fp32_precision)  # type: ignore[call-arg]
+
+
+@triton.jit
+def _larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y)
+
+
+@triton.jit
+def _edges(ends: tl.tuple, g: tl.tensor, size: tl.tensor, PRODUCTS: tl.constexpr) -> tl.tensor:
+    """Where the groups `g` end. Whatever the tensor holds, that is in order and at most `size`."""
+    x = tl.load(ends.pointer + g * ends.column_stride, (g >= 0) & (g < PRODUCTS.groups), 0)
+    x = tl.where(g < PRODUCTS.groups, tl.minimum(tl.maximum(x, 0), size), size)
+    return tl.associative_scan(x, 0, _larger)
+
+
+@triton.jit
+def rows_of_tile(
+    ends: tl.tuple, i: tl.tensor, M: tl.tensor, BLOCK_M: tl.constexpr, PRODUCTS: tl.constexpr
+) -> tl.tuple:
+    """The group and first row of the i-th row of tiles, and the group's end. Past the last, all are 0."""
+    g = tl.arange(0, PRODUCTS.padded_groups)
+    starts, stops = _edges(ends, g - 1, M, PRODUCTS), _edges(ends, g, M, PRODUCTS)
+    counts = (stops - starts + BLOCK_M - 1) // BLOCK_M
+    own = i - (tl.cumsum(counts, 0) - counts)
+    is_mine = (own >= 0) & (own < counts)
+    return _pick(g, is_mine), _pick(starts + own * BLOCK_M, is_mine), _pick(stops, is_mine)
+
+
+@triton.jit
+def depth_of_matrix(ends: tl.tuple, matrix: tl.tensor, K: tl.tensor, PRODUCTS: tl.constexpr) -> tl.tuple:
+    """Where its part of the depth starts, and how long it is."""
+    g = tl.arange(0, PRODUCTS.padded_groups)
+    stops = _edges(ends, g, K, PRODUCTS)
+    start = _pick(stops, g == matrix - 1)
+    return start, _pick(stops, g == matrix) - start
+
+
+@triton.jit
+def _pick(x: tl.tensor, is_mine: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(is_mine, x, 0), 0)
+
+
+@triton.jit
+def multiplied_out(
+    sides: tl.tuple, m: tl.tensor, n: tl.tensor, k: tl.tensor, PRODUCTS: tl.constexpr
+) -> tl.tuple:
+    """The side inputs, with each left factor replaced by its product's tile. `k` counts the first depths."""
+    found: tl.tuple = ()
+    for s in tl.static_range(len(sides)):
+        if PRODUCTS.depths[s] > 0:
+            found += (_further(sides[s], sides[s + 1], m, n, k, tl.constexpr(PRODUCTS.depths[s]), PRODUCTS),)
+        else:
+            found += (sides[s],)
+    return found
+
+
+@triton.jit
+def _further(
+    left: tl.tuple,
+    right: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    K: tl.constexpr,
+    PRODUCTS: tl.constexpr,
+) -> tl.tensor:
+    PRECISION: tl.constexpr = PRODUCTS.fp32_precision if left.pointer.dtype.element_ty == tl.float32 else None
+    acc = tl.zeros((m.shape[0], n.shape[0]), tl.float32)
+    for done in range(0, K, FURTHER_DEPTH):
+        at, inside = done + k, k < K - done
+        x = tl.load(
+            left.pointer + (m[:, None] * left.row_stride + at[None, :] * left.column_stride),
+            inside[None, :],
+            0.0,
+        )
+        w = tl.load(
+            right.pointer + (at[:, None] * right.row_stride + n[None, :] * right.column_stride),
+            inside[:, None],
+            0.0,
+        )
+        acc = steps.dot(x, w, acc, PRECISION)
+    return acc
