@@ -95,3 +95,21 @@ def test_the_recompile_limit_is_named():
         compiled(W, "a"), compiled(W, "bb")
     (found,) = fusepass.backend_report().graph_breaks
     assert "recompile limit" in found["reason"] and found["skipped"][0].startswith("model (")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_checkpointing_in_transformers_is_named_and_prepare_avoids_it():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).train()
+    model.gradient_checkpointing_enable()
+    tokens = torch.zeros(2, 8).long()
+    report = fusepass.explain(model, tokens, labels=tokens, backward=True)
+    assert "fusepass.prepare(model)" in report.graph_breaks[0]["reason"]
+    assert "forward (modeling_llama.py:" in str(report) and not str(report).endswith("products fused")
+
+    recorder = Recorder()
+    fusepass.prepare(model, backend=recorder)(tokens, labels=tokens)
+    assert "matmul+silu+gate" in [row["fused"] for row in recorder.report]
+    assert "checkpointed" not in str(fusepass.backend_report())
