@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from fusepass.report.graph_breaks import GraphBreak
 from fusepass.report.repeats import alike, common_name
-from fusepass.report.rows import Row, is_fusion
+from fusepass.report.rows import Row, is_fusion, is_in_graph
 from fusepass.report.table import printable, shapes_text, summary, times_text
 
 WIDTH = 120
@@ -108,9 +108,7 @@ def _wrapped(text: str, indent: str = "  ") -> list[str]:
 
 
 def failures(rows: Sequence[Row]) -> list[str]:
-    lines = [
-        line for failure, _ in _grouped(rows, lambda row: row.get("failure")) for line in _wrapped(failure)
-    ]
+    lines = [line for failure, _ in _grouped(rows, lambda row: row["failure"]) for line in _wrapped(failure)]
     return lines and ["Kernels that failed on this machine, and are not used:", *lines]
 
 
@@ -127,7 +125,7 @@ def graph_breaks(breaks: Sequence[GraphBreak], most: int) -> list[str]:
 
 def _totals(rows: Sequence[Row], breaks: Sequence[GraphBreak]) -> list[str]:
     lines = []
-    if idle := sum(row["reason"] is not None and row["bytes"] == 0 for row in rows):
+    if idle := sum(row["reason"] is not None and row["bytes"] == 0 for row in filter(is_in_graph, rows)):
         counted = "1 product has" if idle == 1 else f"{idle} products have"
         lines.append(
             f"{counted} nothing to gain, as when only a bias or a norm follows, or for a weight's gradient."

@@ -41,11 +41,16 @@ class Row(TypedDict):
     failure: str | None  # a kernel that failed, and the cause
 
 
+_AT_RUN_TIME = "at run time"
 _EMPTY: Any = dict.fromkeys(Row.__annotations__) | {"bytes": 0}
 
 
 def is_fusion(row: Row) -> bool:
     return row["fused"] is not None and row["reason"] is None
+
+
+def is_in_graph(row: Row) -> bool:
+    return row["graph"] != _AT_RUN_TIME
 
 
 def traffic(node: Node) -> int | None:
@@ -79,7 +84,7 @@ def failure_row(text: str, problem: Problem) -> Row:
     """For a kernel that failed when it was called, where no graph is known."""
     shapes = [[matrix.rows, matrix.columns] for matrix in problem.operands[:2]]
     known = {"shapes": shapes, "dtype": short_dtype(problem.bound.dtype), "reason": text, "failure": text}
-    return _EMPTY | {"graph": "at run time"} | known
+    return _EMPTY | {"graph": _AT_RUN_TIME} | known
 
 
 def with_origin(row: Row, meta: dict[str, Any]) -> Row:

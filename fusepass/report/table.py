@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from fusepass.report.rows import Row, is_fusion
+from fusepass.report.rows import Row, is_fusion, is_in_graph
 
 
 def every_row(rows: Sequence[Row], style: str = "simple") -> str:
@@ -14,6 +14,7 @@ def every_row(rows: Sequence[Row], style: str = "simple") -> str:
 
 
 def summary(rows: Sequence[Row], graph_breaks: int = 0) -> str:
+    rows = list(filter(is_in_graph, rows))
     fused = sum(map(is_fusion, rows))
     text = f"{fused} of {len(rows)} matrix products fused" if rows else "no matrix products"
     if graph_breaks:
@@ -47,10 +48,11 @@ def shapes_text(row: Row) -> str:
 
 
 def times_text(row: Row) -> str | None:
-    ours, theirs = row.get("microseconds"), row.get("rival_microseconds")
+    ours, theirs = row["microseconds"], row["rival_microseconds"]
     if ours is None or theirs is None:
         return None
-    return f"it took {ours:,.0f} us here, and {row['rival']} took {theirs:,.0f} us"
+    times = f"takes {ours / 1000:.3g} ms and {row['rival']} {theirs / 1000:.3g} ms"
+    return f"timed at {row['timed_at']}, the fused kernel {times}"
 
 
 def printable(text: str) -> str:

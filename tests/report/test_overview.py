@@ -69,8 +69,11 @@ def test_any_report_fits_the_width_and_says_what_it_leaves_out():
 
 
 def test_times_and_failed_kernels_are_shown():
-    timed = {"microseconds": 80.2, "rival": "Inductor", "rival_microseconds": 1200.0}
+    timed = {"microseconds": 80.2, "rival": "Inductor", "rival_microseconds": 1200.0, "timed_at": "M=4"}
     report = fusepass.Report([row(fused="matmul+relu", failure="hopper: wrong result", **timed)] * 2)
+    report.append(row(graph="at run time", reason="wide: no memory", failure="wide: no memory"))
     for text in str(report), report.full():
-        assert "it took 80 us here, and Inductor took 1,200 us" in text
+        assert text.endswith("2 of 2 matrix products fused") and "nothing to gain" not in text
+        assert "\n  wide: no memory" in text
+        assert "timed at M=4, the fused kernel takes 0.0802 ms and Inductor 1.2 ms" in text
         assert text.count("hopper: wrong result") == 1
