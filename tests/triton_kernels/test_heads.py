@@ -82,6 +82,8 @@ def assert_right(results, a, b, sides, text):
 )
 def test_route(route, size, name, device, monkeypatch):
     small_chunks(monkeypatch)
+    if route == routes.DECODE:  # its tiles are small, and the interpreter pays for each
+        size = size[0] // 4, size[1] // 4, size[2]
     call = call_of(name, F32 if route == routes.MEDIUM_FP32 else BF16, *size, device)
     problem, card = problem_of(*call), cards.card_of(torch.device(device))
     if route not in routes.candidates(problem, card):
