@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from statistics import median
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from tabulate import tabulate
 
+from fusepass.cli import speed
 from fusepass.cli.console import kernels_on
 from fusepass.cli.reference_network import ReferenceNetwork, reference_inputs
-from fusepass.runtime.timing import hardware, interleaved
+from fusepass.runtime.timing import hardware
 from fusepass.testing import Recorder, count_nodes, verify
 from fusepass.testing.verification import Verification
 
@@ -94,12 +94,10 @@ def _counts(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...], after: Ver
 def timings(size: Size, steps: list[Step], device: torch.device, seconds: float) -> str:
     rows = []
     for step in steps:
-        samples = interleaved(_contenders(size, step, device), device, seconds)
-        eager, inductor, fused = (1000 * median(each) for each in samples.values())
+        times = speed.milliseconds(_contenders(size, step, device), device, seconds)
         name = f"{str(step.dtype).removeprefix('torch.')} {'training' if step.train else 'inference'}"
-        rows.append([name, eager, inductor, fused, f"{eager / fused:.2f}x", f"{inductor / fused:.2f}x"])
-    headers = ["", "eager", "Inductor", "fusepass", "speed-up over eager", "over Inductor"]
-    return tabulate(rows, headers, floatfmt=".2f")
+        rows.append([name, *speed.cells(times)])
+    return tabulate(rows, ["", *speed.HEADERS], floatfmt=".2f")
 
 
 def _contenders(size: Size, step: Step, device: torch.device) -> dict[str, Callable[[], object]]:
@@ -111,10 +109,4 @@ def _contenders(size: Size, step: Step, device: torch.device) -> dict[str, Calla
             output = forward(*inputs)
             return torch.autograd.grad(output.mean(), parameters) if step.train else output
 
-    torch.compiler.reset()  # the steps share their code, and with it Dynamo's recompile limit
-    forwards: dict[str, Callable[..., torch.Tensor]] = {
-        "eager": model,
-        "Inductor": torch.compile(model, dynamic=False),
-        "fusepass": torch.compile(model, backend="fusepass", dynamic=False),
-    }
-    return {name: functools.partial(run, forward) for name, forward in forwards.items()}
+    return {name: functools.partial(run, forward) for name, forward in speed.contenders(model).items()}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from fusepass.cli import bench, commands, verify
+from fusepass.cli import bench, check, commands, verify
 from fusepass.cli.console import Problem, Result
 
 _EPILOG = (
@@ -30,13 +30,17 @@ def build_parser() -> ArgumentParser:
     )
 
     def command(
-        name: str, run: Callable[[Namespace], Result], does: str, *options: Callable[..., None]
+        name: str,
+        run: Callable[[Namespace], Result],
+        does: str,
+        *options: Callable[..., None],
+        takes_file: bool = True,
     ) -> None:
         each = subparsers.add_parser(
             name, help=does, description=f"{does[0].upper()}{does[1:]}.", epilog=_EPILOG
         )
         each.set_defaults(run=run)
-        for add in (*options, _common):
+        for add in (*options, *[_file] * takes_file, _json):
             add(each)
 
     command("explain", commands.explain, "say what fuses, and why the rest does not", _explain, _min_fused)
@@ -44,10 +48,17 @@ def build_parser() -> ArgumentParser:
     command("unfuse", commands.unfuse, "write a copy that loads without fusepass", _output)
     command("verify", verify.run, "check fused results against unfused ones and float64", _verify)
     command("bench", bench.run, "time fused beside unfused on this machine", _bench)
+    command(
+        "check",
+        check.run,
+        "check every kernel on this machine, and time the headline cases",
+        _timeout,
+        takes_file=False,
+    )
     return parser
 
 
-def _common(parser: ArgumentParser) -> None:
+def _file(parser: ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="a .pt2 file from torch.export.save")
     parser.add_argument(
         "--import",
@@ -58,6 +69,9 @@ def _common(parser: ArgumentParser) -> None:
         metavar="MODULE",
         help="first import this module, for the program's custom ops or output classes; may be repeated",
     )
+
+
+def _json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
@@ -112,6 +126,16 @@ def _verify(parser: ArgumentParser) -> None:
 def _bench(parser: ArgumentParser) -> None:
     _inputs(parser.add_argument)
     parser.add_argument("--seconds", type=number, default=2.0, help="how long to measure (default: 2)")
+
+
+def _timeout(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout",
+        type=number,
+        default=150.0,
+        metavar="S",
+        help="the seconds that each part may take (default: 150)",
+    )
 
 
 def number(text: str) -> float:

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 
-from fusepass.cli import demo
+from fusepass.cli import demo, speed
 from tests.helpers import ROOT, python
 
 
@@ -28,9 +28,9 @@ def test_demo_in_the_interpreter():
 def test_the_demo_divides_the_times_that_it_measured(monkeypatch):
     def made_up(calls, device, seconds):
         assert len(calls["eager"]()) == 6  # a gradient for each parameter
-        return {"eager": [0.006, 0.006, 1], "Inductor": [0.003], "fusepass": [0.002]}
+        return {"eager": [0.006, 0.006, 1], "inductor": [0.003], "fusepass": [0.002]}
 
-    monkeypatch.setattr(demo, "interleaved", made_up)
+    monkeypatch.setattr(speed, "interleaved", made_up)
     table = demo.timings(demo.Size(1, 2, 8), [demo.Step(torch.float32, True)], torch.device("cpu"), 0)
     assert re.search(r"float32 training +6.00 +3.00 +2.00 +3.00x +1.50x", table)
 

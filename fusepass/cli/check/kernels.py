@@ -1,0 +1,130 @@
+"""The self-check of every kernel and tile, on ragged and large shapes, and repeated to expose races."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from fusepass.checking.accuracy import dtype_name
+from fusepass.cli.check.parts import Case, Part, Row
+from fusepass.epilogue.bind import bind
+from fusepass.epilogue.kinds import LABELS
+from fusepass.epilogue.text import parse
+from fusepass.runtime.choosing import fallback, samples, self_check
+from fusepass.runtime.problem import Matrix, Problem, Size, describe
+from fusepass.runtime.target import Route, Target, target_of
+
+
+class Work(NamedTuple):
+    name: str
+    steps: str
+    half: torch.dtype  # its dtype in 16 bits
+    k_major: bool = True
+
+
+# Between them they take each way in which a kernel reads and writes.
+WORKS = [
+    Work("gated", "t0 = silu(acc); t1 = mul(t0, acc2); store t1", torch.bfloat16),
+    Work(
+        "forward",
+        "s0: row; t0 = bias(acc, s0); t1 = gelu(t0); t2 = gelu_slope(t0); store t1; store t2",
+        torch.float16,
+    ),
+    Work("backward", "s0: tile; t0 = gelu_grad(acc, s0); store t0; colsum t0", torch.bfloat16, k_major=False),
+    Work("loss", "s0: labels; t0 = where(s0, acc, 0); rowmax acc; rowsumexp acc; rowsum t0", torch.float16),
+]
+
+
+class Sizes(NamedTuple):
+    ragged: Size  # every tile is cut short, but rows of 16 bits stay aligned, as TMA needs
+    large: Size
+    repeats: int
+
+
+SIZES = {
+    "gpu": Sizes(Size(333, 520, 200), Size(4099, 3072, 768), 50),
+    "cpu": Sizes(Size(333, 520, 200), Size(1030, 1040, 784), 10),
+    "interpreter": Sizes(Size(18, 24, 40), Size(66, 80, 80), 1),
+}
+
+
+def parts(target: Target, device: torch.device) -> list[Part]:
+    """One for each kernel that is not turned off."""
+    if not target.has_kernels:
+        return []
+    sizes, jobs = SIZES[target.kind], dict[str, list[tuple[Problem, Route | None, str]]]()
+    for problem, route, work in sorted(_jobs(sizes, device), key=lambda job: fallback.name_of(job[1])):
+        jobs.setdefault(_kernel_of(route), []).append((problem, route, work))
+    return [
+        Part(
+            f"the {kernel} kernel",
+            [
+                Case(fallback.name_of(route), name, functools.partial(check, problem, route, sizes.repeats))
+                for problem, route, name in own
+            ],
+            functools.partial(_compile, [(problem, route) for problem, route, _ in own if route is not None]),
+        )
+        for kernel, own in jobs.items()
+    ]
+
+
+def _jobs(sizes: Sizes, device: torch.device) -> Iterator[tuple[Problem, Route | None, str]]:
+    """A tile takes seconds to compile for each epilogue, so the tiles take the epilogues in turn."""
+    for is_half in True, False:
+        ragged = sizes.ragged if is_half else Size(*(each - 3 for each in sizes.ragged[:3]))
+        # The row count is not compiled in, so a few rows of the ragged shape cost nothing.
+        for shift, size in (0, ragged), (0, ragged._replace(rows=3)), (1, sizes.large):
+            for turn, work in enumerate(WORKS, shift):
+                problem = _problem(work, work.half if is_half else torch.float32, size, device)
+                name = f"{work.name} {dtype_name(problem.bound.dtype)} {size}"
+                yield from ((problem, route, name) for route in _in_turn(problem, turn))
+                if not fallback.is_off(None):
+                    products = (
+                        Matrix.dense(problem.bound.dtype, size.rows, size.columns),
+                    ) * problem.products
+                    yield dataclasses.replace(problem, operands=products, is_pointwise=True), None, name
+
+
+def _in_turn(problem: Problem, turn: int) -> Iterator[Route]:
+    """Of each kernel, the tiles whose turn it is. All have had one after as many turns as there are works."""
+    routes = sorted(fallback.kernels_for(problem), key=str)
+    for kernel in dict.fromkeys(map(_kernel_of, routes)):
+        tiles = [route for route in routes if _kernel_of(route) == kernel]
+        yield from tiles[turn % min(len(tiles), len(WORKS)) :: len(WORKS)]
+
+
+def _kernel_of(route: Route | None) -> str:
+    return fallback.name_of(route).split()[0]
+
+
+def _problem(work: Work, dtype: torch.dtype, size: Size, device: torch.device) -> Problem:
+    epilogue, empty = parse(f"v2; {work.steps}"), functools.partial(torch.empty, dtype=dtype, device="meta")
+    a = empty(size.rows, size.depth)
+    b = empty(size.columns, size.depth).T if work.k_major else empty(size.depth, size.columns)
+    c = [b] * epilogue.is_gated
+    sides = [
+        empty(kind.shape(size.rows, size.columns), dtype=torch.int64 if kind is LABELS else dtype)
+        for kind in epilogue.sides
+    ]
+    return dataclasses.replace(describe(bind(epilogue, a, b, sides, *c), (a, b, *c), sides), device=device)
+
+
+def _compile(jobs: list[tuple[Problem, Route]]) -> None:
+    if jobs:
+        target_of(jobs[0][0]).compile_together(jobs, os.cpu_count() or 1)
+
+
+def check(problem: Problem, route: Route | None, repeats: int) -> Row:
+    return {"problem": self_check.fault(problem, route) or _why_unsteady(problem, route, repeats)}
+
+
+def _why_unsteady(problem: Problem, route: Route | None, repeats: int) -> str | None:
+    """The kernels are deterministic, so a race shows as other bits, however small its effect."""
+    target, inputs = target_of(problem), samples.inputs(problem)
+    plan = target.pointwise_plan(problem) if route is None else target.product_plan(problem, route)
+    first = plan(*inputs)
+    differing = sum(not all(map(torch.equal, plan(*inputs), first)) for _ in range(repeats))
+    return f"{differing} of {repeats} repeats gave other results than the first run" if differing else None

@@ -1,0 +1,170 @@
+"""`fusepass check`. The parts that hang, crash or are wrong are fakes. A slow test runs the real ones."""
+
+import functools
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from fusepass.cli import main, speed
+from fusepass.cli.check import headlines, kernels, parts
+from fusepass.cli.check.parts import Case, Part
+from fusepass.runtime.choosing import fallback
+from fusepass.runtime.target import target_for
+from fusepass.targets.triton.target import Triton
+from fusepass.triton_kernels.common import cards
+from tests.helpers import python
+from tests.triton_kernels.cases import CARDS
+
+CPU = torch.device("cpu")
+RIGHT = Case("fake", "right", functools.partial(dict, problem=None))
+
+
+def hang(folder):
+    compiler = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    (folder / "draft").write_text(f"{os.getpid()} {compiler.pid}")
+    (folder / "draft").rename(folder / "started")
+    time.sleep(600)
+
+
+def crash():
+    print("a driver's last words", flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def is_running(pid):
+    status = Path(f"/proc/{pid}/status")
+    return status.exists() and "zombie" not in status.read_text()
+
+
+@pytest.fixture
+def time_is_up_once_it_hangs(tmp_path, monkeypatch):
+    """A real limit would race with the start of the process."""
+    wait = subprocess.Popen.wait
+
+    def impatient(process, timeout):
+        while process.poll() is None and timeout == 150:
+            if (tmp_path / "started").exists():
+                (tmp_path / "started").rename(tmp_path / "pids")
+                return wait(process, 0)
+            time.sleep(0.05)
+        return wait(process, timeout)
+
+    monkeypatch.setattr(subprocess.Popen, "wait", impatient)
+
+
+def test_a_hang_and_a_crash_lose_only_the_rest_of_their_parts(
+    tmp_path, time_is_up_once_it_hangs, monkeypatch, capfd
+):
+    hangs = Part("hanging", [RIGHT, Case("fake", "hangs", functools.partial(hang, tmp_path)), RIGHT])
+    raises = Case("other", "raises", functools.partial(int, "x"))
+    crashes = Part("crashing", [raises, RIGHT._replace(subject="other"), Case("other", "crashes", crash)])
+    times = {"eager": 6.0, "inductor": 3.0, "fusepass": 2.0}
+    timed = Case("model", "small", functools.partial(dict, problem=None, fused=2, milliseconds=times))
+    monkeypatch.setattr(kernels, "parts", lambda *_: [hangs, crashes])
+    monkeypatch.setattr(headlines, "parts", lambda *_: [Part("timed", [timed])])
+    assert main(["check"]) == 1
+    out, err = capfd.readouterr()
+    assert re.search(r"\| fake +\| 1 of 3 +\| timed out +\|\n\| other +\| 1 of 3 +\| failed +\|", out)
+    assert re.search(r"\| model, small +\| ok +\| +2 \| +6 \| +3 \| +2 \| 3.00x +\| 1.50x +\|", out)
+    assert out.splitlines()[-3:] == [
+        "- fake, hangs: its part did not finish in 150 s; --timeout sets that",
+        "- other, raises: invalid literal for int() with base 10: 'x'",
+        "- other, crashes: its process was ended by a signal (Killed): a driver's last words",
+    ]
+    assert re.search(r"\[1 of 3\] hanging: timed out, \d+ s\n", err)
+    assert err.endswith("fusepass: 3 of 7 checks failed\n")
+    assert not any(map(is_running, (tmp_path / "pids").read_text().split()))
+
+
+def test_json_has_a_row_for_a_part_that_never_starts(monkeypatch, capfd):
+    monkeypatch.setattr(kernels, "parts", lambda *_: [])
+    monkeypatch.setattr(headlines, "parts", lambda *_: [Part("timed", [RIGHT, RIGHT])])
+    assert main(["check", "--json", "--timeout", "0"]) == 1
+    found = json.loads(capfd.readouterr().out)
+    assert list(found) == ["ok", "machine", "kernels", "checks", "cases"] and found["ok"] is False
+    assert [row["status"] for row in found["cases"]] == [parts.TIMED_OUT, parts.NOT_RUN]
+    assert main(["check", "--timeout", "0"]) == 1
+    assert re.search(r"\| fake, right +\| timed out +\|", capfd.readouterr().out)
+
+
+def test_a_device_without_kernels_has_nothing_to_fail(in_aten, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["check"]) == 0
+    assert "there are no kernels for this CPU" in capsys.readouterr().out
+
+
+def test_an_unknown_kernel_to_turn_off_is_named(monkeypatch, capsys):
+    monkeypatch.setenv("FUSEPASS_DISABLE", "hoper")
+    assert main(["check"]) == 2
+    assert "'hoper'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.arch)
+def test_every_tile_of_a_card_is_checked_at_a_ragged_or_a_large_size(card, monkeypatch):
+    monkeypatch.setattr(cards, "card_of", lambda device: card)
+    found = kernels.parts(Triton(card), CPU)
+    cases = [case for part in found for case in part.cases]
+    problems = [case.run.args[0] for case in cases if case.subject != "pointwise"]
+    tiles = {str(route) for problem in problems for route in fallback.kernels_for(problem)}
+    assert {case.subject for case in cases} == {*tiles, "pointwise"} and len(tiles) >= 6
+    assert len(found) == 2 + (card.arch == cards.HOPPER)
+
+
+def test_a_kernel_that_is_turned_off_is_left_out(in_cpp, monkeypatch):
+    monkeypatch.setenv("FUSEPASS_DISABLE", "tiles")
+    names = [part.name for part in kernels.parts(target_for(CPU), CPU)]
+    assert names == ["the few-rows kernel", "the pointwise kernel"]
+
+
+@pytest.mark.parametrize(
+    ("spoiled", "message"), [((), None), ((1,), "values"), ((4,), "1 of 3 repeats")], ids=str
+)
+def test_a_wrong_value_and_a_rare_race_both_show(spoiled, message, in_cpp, monkeypatch):
+    target, calls = target_for(CPU), []
+    right = type(target).product_plan
+
+    def product_plan(*args):
+        def plan(*inputs):
+            calls.append(results := right(*args)(*inputs))
+            results[0][-1, -1] += len(calls) in spoiled
+            return results
+
+        return plan
+
+    monkeypatch.setattr(type(target), "product_plan", product_plan)
+    problem, route, _ = kernels.parts(target, CPU)[0].cases[0].run.args
+    found = kernels.check(problem, route, 3)["problem"]
+    assert message in found if message else found is None
+
+
+def test_the_first_case_of_each_part_passes(device):
+    found = kernels.parts(target_for(torch.device(device)), torch.device(device))
+    assert len(found) >= 2 and [part.cases[0].run() for part in found] == [{"problem": None}] * len(found)
+
+
+@pytest.mark.parametrize(("factor", "problem"), [(1, None), (1.001, "the output is wrong")])
+@pytest.mark.parametrize("headline", headlines.HEADLINES["gpu"], ids=lambda headline: headline.name)
+def test_a_headline_case_is_held_to_float64(headline, factor, problem, monkeypatch):
+    def contenders(model):
+        return {"eager": model, "inductor": model, "fusepass": lambda x: model(x) * factor}
+
+    monkeypatch.setattr(speed, "contenders", contenders)
+    monkeypatch.setattr(headlines, "_SECONDS", 0)
+    row = headlines.measure(headline._replace(dtype=torch.float32, size=(16, 8, 32)), CPU)
+    assert problem in row["problem"] if problem else row["problem"] is None
+    assert list(row["milliseconds"]) == ["eager", "inductor", "fusepass"]
+
+
+@pytest.mark.slow
+def test_this_machine_passes():
+    found = json.loads(python("-m", "fusepass", "check", "--json", TRITON_INTERPRET="0").stdout)
+    assert found["ok"] and len(found["checks"]) > 40 and len(found["cases"]) == 4
+    assert all(row["status"] == parts.OK for row in found["checks"] + found["cases"])
