@@ -145,9 +145,15 @@ def test_a_wrong_value_and_a_rare_race_both_show(spoiled, message, in_cpp, monke
     assert message in found if message else found is None
 
 
-def test_the_first_case_of_each_part_passes(device):
+def test_each_epilogue_passes_on_each_kernel(device):
     found = kernels.parts(target_for(torch.device(device)), torch.device(device))
-    assert len(found) >= 2 and [part.cases[0].run() for part in found] == [{"problem": None}] * len(found)
+    cases = {
+        (part.name, case.name.split()[0]): case
+        for part in found
+        for case in part.cases
+        if "M=3," in case.name
+    }
+    assert len(cases) >= 10 and [case.run() for case in cases.values()] == [{"problem": None}] * len(cases)
 
 
 @pytest.mark.parametrize(("factor", "problem"), [(1, None), (1.001, "the output is wrong")])

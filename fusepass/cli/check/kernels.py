@@ -11,7 +11,7 @@ import torch
 from fusepass.checking.accuracy import dtype_name
 from fusepass.cli.check.parts import Case, Part, Row
 from fusepass.epilogue.bind import bind
-from fusepass.epilogue.kinds import LABELS
+from fusepass.epilogue.kinds import GATHER, INDICES, LABELS, ROW_ENDS, SideKind
 from fusepass.epilogue.text import parse
 from fusepass.runtime.choosing import fallback, samples, self_check
 from fusepass.runtime.problem import Matrix, Problem, Size, describe
@@ -35,7 +35,10 @@ WORKS = [
     ),
     Work("backward", "s0: tile; t0 = gelu_grad(acc, s0); store t0; colsum t0", torch.bfloat16, k_major=False),
     Work("loss", "s0: labels; t0 = where(s0, acc, 0); rowmax acc; rowsumexp acc; rowsum t0", torch.float16),
+    Work("adapter", "s0: left; s1: right; t0 = add(acc, s0); t1 = relu(t0); store t1", torch.bfloat16),
+    Work("experts", "s0: gather; s1: row_ends; t0 = silu(acc); store t0", torch.float16),
 ]
+_RANK = _EXPERTS = 8
 
 
 class Sizes(NamedTuple):
@@ -81,7 +84,7 @@ def _jobs(sizes: Sizes, device: torch.device) -> Iterator[tuple[Problem, Route |
                 problem = _problem(work, work.half if is_half else torch.float32, size, device)
                 name = f"{work.name} {dtype_name(problem.bound.dtype)} {size}"
                 yield from ((problem, route, name) for route in _in_turn(problem, turn))
-                if not fallback.is_off(None):
+                if problem.bound.epilogue.is_plain and not fallback.is_off(None):
                     products = (
                         Matrix.dense(problem.bound.dtype, size.rows, size.columns),
                     ) * problem.products
@@ -101,14 +104,21 @@ def _kernel_of(route: Route | None) -> str:
 
 
 def _problem(work: Work, dtype: torch.dtype, size: Size, device: torch.device) -> Problem:
-    epilogue, empty = parse(f"v2; {work.steps}"), functools.partial(torch.empty, dtype=dtype, device="meta")
-    a = empty(size.rows, size.depth)
-    b = empty(size.columns, size.depth).T if work.k_major else empty(size.depth, size.columns)
+    epilogue, empty = parse(f"v4; {work.steps}"), functools.partial(torch.empty, dtype=dtype, device="meta")
+
+    def side(kind: SideKind) -> torch.Tensor:
+        if kind in INDICES:
+            return (
+                empty(size.rows, dtype=torch.int64) if kind is GATHER else empty(_EXPERTS, dtype=torch.int32)
+            )
+        return empty(
+            kind.shape(size.rows, size.columns, _RANK), dtype=torch.int64 if kind is LABELS else dtype
+        )
+
+    a, sides = empty(size.rows, size.depth), list(map(side, epilogue.sides))
+    groups = [_EXPERTS] * (ROW_ENDS in epilogue.sides)
+    b = empty(*groups, size.columns, size.depth).mT if work.k_major else empty(size.depth, size.columns)
     c = [b] * epilogue.is_gated
-    sides = [
-        empty(kind.shape(size.rows, size.columns), dtype=torch.int64 if kind is LABELS else dtype)
-        for kind in epilogue.sides
-    ]
     return dataclasses.replace(describe(bind(epilogue, a, b, sides, *c), (a, b, *c), sides), device=device)
 
 
