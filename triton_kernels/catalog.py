@@ -13,9 +13,15 @@ from fusepass.triton_kernels.common.routes import Kernel, Route
 
 def routes(problem: Problem, card: Card) -> list[Route]:
     """Every kernel that gives the right result here, with each of its tiles. A vendor's own come first."""
-    kernels = (kernel for folder in (card.vendor, "common") for kernel in _kernels_in(folder))
+    kernels = [*_kernels_in(card.vendor), *_kernels_in("common")]
     able = (kernel for kernel in kernels if kernel.accepts(problem, card))
     return [Route(kernel, tile) for kernel in able for tile in kernel.tiles(problem, card)]
+
+
+def names() -> list[str]:
+    """Of the kernels for any card."""
+    folders = (found.name for found in pkgutil.iter_modules(triton_kernels.__path__) if found.ispkg)
+    return [kernel.name for folder in folders for kernel in _kernels_in(folder)]
 
 
 @functools.cache

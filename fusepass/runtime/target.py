@@ -116,16 +116,21 @@ def why_no_kernel(problem: Problem) -> str | None:
 Finder = Callable[[torch.device], Target | None]
 
 _finders: list[Finder] = []
-kernel_names = {POINTWISE}
+_listers: list[Callable[[], Iterable[str]]] = []
 
 
-def register(find: Finder, kernels: Iterable[str] = ()) -> None:
+def register(find: Finder, kernels: Callable[[], Iterable[str]] = tuple) -> None:
     """Earlier ones are asked first. The last must serve every device and every problem.
 
-    `kernels` has the first words of the names of its routes.
+    `kernels` gives the first words of the names of its routes.
     """
     _finders.append(find)
-    kernel_names.update(kernels)
+    _listers.append(kernels)
+
+
+def kernel_names() -> set[str]:
+    """This may import Triton."""
+    return {POINTWISE, *(name for lister in _listers for name in lister())}
 
 
 def _targets(device: torch.device) -> Iterator[Target]:

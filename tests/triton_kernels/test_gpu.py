@@ -36,7 +36,7 @@ def plan_for(route, call, card=None):
     problem, card = problem_of(*call), card or cards.card_of(call[0].device)
     if not route.is_library and not route.kernel.accepts(problem, card):
         pytest.skip(f"{card.name} does not run this on {route}")
-    plan = plans.product_plan(problem, route, card)
+    plan = launch.plan_for(problem, route) if route.is_library else plans.product_plan(problem, route, card)
     return lambda: plan(*inputs_of(*call))
 
 

@@ -10,7 +10,6 @@ from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse
 from fusepass.runtime import launch
 from fusepass.runtime.problem import Matrix, Problem
-from fusepass.triton_kernels.common import cards, plans
 from fusepass.triton_kernels.common.arguments import epilogue_arguments
 from tests.triton_kernels import routes
 from tests.triton_kernels.cases import (
@@ -29,8 +28,7 @@ from tests.triton_kernels.cases import (
 
 
 def run(route, *call):
-    plan = plans.product_plan(problem_of(*call), route, cards.card_of(call[0].device))
-    return plan(*inputs_of(*call))
+    return launch.plan_for(problem_of(*call), route)(*inputs_of(*call))
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32])

@@ -8,13 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from fusepass._compat import _torch, _triton
-from fusepass.runtime import library
 from fusepass.runtime.problem import Empty, Plan, Problem
 from fusepass.triton_kernels.common import launcher, pointwise
 from fusepass.triton_kernels.common.arguments import Launch
 from fusepass.triton_kernels.common.cards import INTERPRETER, Card
 from fusepass.triton_kernels.common.results import Results
-from fusepass.triton_kernels.common.routes import Library, Route
+from fusepass.triton_kernels.common.routes import Route
 
 Runner = Callable[[Sequence[torch.Tensor]], None]
 
@@ -28,9 +27,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def product_plan(problem: Problem, route: Route | Library, card: Card, empty: Empty | None = None) -> Plan:
-    if isinstance(route, Library):
-        return library.plan(problem, lambda rest: pointwise_plan(rest, card))
+def product_plan(problem: Problem, route: Route, card: Card, empty: Empty | None = None) -> Plan:
     with _preparing(problem.device, card):
         return _kernel_plan(problem, card, fitted(problem, route, card), route.piece, empty)
 

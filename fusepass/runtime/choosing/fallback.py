@@ -35,10 +35,9 @@ def name_of(route: Route | None) -> str:
 
 
 def is_off(route: Route | None) -> bool:
-    if unknown := sorted(set(settings.disabled()) - kernel_names):
-        raise ValueError(
-            f"FUSEPASS_DISABLE names no kernel in {unknown[0]!r}; there are {', '.join(sorted(kernel_names))}"
-        )
+    if unknown := [name for name in settings.disabled() if name not in kernel_names()]:
+        known = ", ".join(sorted(kernel_names()))
+        raise ValueError(f"FUSEPASS_DISABLE names no kernel in {unknown[0]!r}; there are {known}")
     return name_of(route).split()[0] in settings.disabled()
 
 

@@ -14,8 +14,6 @@ from fusepass.triton_kernels import catalog
 from fusepass.triton_kernels.codegen import user_forms
 from fusepass.triton_kernels.common import cards, routes
 
-KERNELS = "portable", "hopper"
-
 
 class Triton(Target):
     library = routes.LIBRARY
@@ -68,10 +66,6 @@ class Triton(Target):
             torch.addmm(out, a, b, out.dtype, out=out)
         else:
             torch.mm(a, b, out.dtype, out=out)
-
-
-def fingerprint() -> str:
-    return choice.fingerprint()
 
 
 def _plans() -> Any:
