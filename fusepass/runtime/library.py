@@ -80,6 +80,7 @@ def _each_by_itself(problem: Problem, finishing: Callable[[Problem], Plan]) -> P
         operands=(dense(bound.dtype),) * count,
         sides=tuple(dense(problem.sides[at].dtype) if at in lefts else problem.sides[at] for at in read),
         copied=tuple(count + new for new, at in enumerate(read) if 1 + count + at in problem.copied),
+        is_pointwise=True,
     )
     finish = finishing(after)
 

@@ -1,0 +1,72 @@
+"""Further products, groups, gathered rows and interleaved results, in the portable kernel."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from fusepass.triton_kernels import catalog
+from tests import product_forms as forms
+from tests.product_forms import assert_exact, endings
+from tests.triton_kernels import routes
+from tests.triton_kernels.cases import A100, BF16, CARDS, F16, F32, H100, problem_of, slow_but
+from tests.triton_kernels.test_cards import assert_uses_matrix_cores
+
+each_route = pytest.mark.parametrize("route", [routes.DECODE, routes.LIBRARY], ids=str)
+
+
+@each_route
+@pytest.mark.parametrize("factors", [F16, F32], ids=str)
+@pytest.mark.parametrize("rank", [1, 16, 17, 150])
+def test_adapters(rank, factors, route, device):
+    assert_exact(route, *forms.adapted(F16, 19, 70, 9, rank, factors, rank % 2, device))
+    assert_exact(route, *forms.adapted_gate(F16, 17, 21, 9, rank, factors, device))
+
+
+@each_route
+@pytest.mark.parametrize("name", endings(1))
+def test_groups(name, route, device):
+    ends = endings(37)[name]
+    assert_exact(route, *forms.grouped(F16, 37, 70, 9, ends, device=device))
+    assert_exact(route, *forms.gathered_gate(BF16, 37, 21, 9, ends, False, device))
+    assert_exact(route, *forms.by_depth(F16, 9, 21, 37, ends, device))
+
+
+@each_route
+def test_interleaved_results(route, device):
+    assert_exact(route, *forms.interleaved(F16, 19, 70, 9, device))
+
+
+SIZE, ENDS = (2048, 512, 512), list(range(0, 2048, 64))
+FORMS = {
+    "adapter": lambda: forms.adapted(BF16, *SIZE, 16),
+    "fp32 adapters on a gate": lambda: forms.adapted_gate(BF16, *SIZE, 16, F32),
+    "deep further product": lambda: forms.adapted(BF16, *SIZE, 512),
+    "groups": lambda: forms.grouped(BF16, *SIZE, ENDS),
+    "gathered gate": lambda: forms.gathered_gate(BF16, *SIZE, ENDS),
+    "groups along the depth": lambda: forms.by_depth(BF16, 256, 256, 2048, ENDS),
+    "interleaved": lambda: forms.interleaved(BF16, *SIZE),
+}
+
+
+def described(name):
+    return dataclasses.replace(problem_of(*FORMS[name]()[0]), device=torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("name", "card"),
+    slow_but(
+        [("fp32 adapters on a gate", A100), ("gathered gate", A100)],
+        [(name, card) for name in FORMS for card in CARDS],
+    ),
+    ids=lambda each: getattr(each, "arch", each),
+)
+def test_each_form_compiles_for_each_card(name, card, offline):
+    problem = described(name)
+    route = next(each for each in catalog.routes(problem, card) if each.kernel is routes.DECODE.kernel)
+    assert_uses_matrix_cores(card, route, problem, offline)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_the_hopper_kernel_takes_none(name):
+    assert routes.TURNS not in catalog.routes(described(name), H100)
