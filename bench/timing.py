@@ -17,11 +17,11 @@ HOST_CALLS = 100  # few enough that the launch queue never fills and makes the h
 
 
 def race(
-    runs: Mapping[str, Run], calls: int, device: str, budget: float = BUDGET_SECONDS
+    runs: Mapping[str, Run], calls: int, device: str, budget: float = BUDGET_SECONDS, fewest: int = 0
 ) -> dict[str, list[float]]:
     """Microseconds per call in each round, for runs that make `calls` calls each and have run before."""
     clock, rounds = (cuda.seconds, ROUNDS) if device == "cuda" else (host_seconds, CPU_ROUNDS)
-    samples = timing.race(runs, clock, rounds, budget)
+    samples = timing.race(runs, clock, rounds, budget, fewest)
     return {name: [seconds * 1e6 / calls for seconds in each] for name, each in samples.items()}
 
 

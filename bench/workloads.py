@@ -109,11 +109,11 @@ def reference(tiny: bool, batch: int = 64) -> Workload:
 
 
 # Dropout is off in all three models, because the contenders' results could not be compared with it on.
-def bert(tiny: bool) -> Workload:
+def bert(tiny: bool, batch: int = 64) -> Workload:
     from transformers import BertConfig, BertModel
 
     config = BertConfig(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **model_settings(tiny))
-    model, shape = BertModel(config, add_pooling_layer=False), (2, 8) if tiny else (64, 128)
+    model, shape = BertModel(config, add_pooling_layer=False), (2, 8) if tiny else (batch, 128)
     return Workload(HiddenStates(model), lambda: (torch.randint(config.vocab_size, shape),))
 
 

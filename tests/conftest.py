@@ -10,6 +10,8 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     # Set before any kernel is defined, so that CPU tensors run Triton's kernels. With 0 they run C++.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    # In the interpreter a self-check takes as long as a test's own call. `as_machine` turns it on for C++.
+    os.environ.setdefault("FUSEPASS_SELF_CHECK", "0")
 os.environ["FUSEPASS_STRICT"] = "1"  # a kernel that fails must fail its test
 os.environ.setdefault("FUSEPASS_TIMING", "0")  # what a test finds must not depend on the machine's load
 os.environ.setdefault("FUSEPASS_CACHE_DIR", str(Path(__file__).parent.parent / ".pytest_cache" / "fusepass"))
@@ -38,6 +40,7 @@ def as_machine(monkeypatch):
 
     def switch(machine):
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+        monkeypatch.setenv("FUSEPASS_SELF_CHECK", "1")
         monkeypatch.setattr(cpu, "this_machine", lambda: machine)
         launch.forget_plans()
 

@@ -18,6 +18,7 @@ Samples = dict[str, list[float]]  # for each name, the seconds of one call in ea
 # A sample is this long, so that reading the clock is a small part of it.
 SAMPLE_SECONDS = 0.005
 SETTLED_SECONDS = 0.1  # a call this long is not moved by what ran before it
+_WAKING_SECONDS = 0.05
 
 
 def race(calls: Mapping[str, Call], clock: Clock, rounds: int, seconds: float, fewest: int = 0) -> Samples:
@@ -42,6 +43,14 @@ def interleaved(calls: Mapping[str, Call], device: torch.device, seconds: float)
     for call in calls.values():
         call()  # compiles the kernels
     return race(calls, functools.partial(_waited_for, device), 1000, seconds / (2 * len(calls)), fewest=5)
+
+
+def settle(calls: Mapping[str, Call], device: torch.device) -> None:
+    """After a wait for a compiler, threads have to find their cores again, and clocks have to rise."""
+    end = time.perf_counter() + _WAKING_SECONDS
+    while time.perf_counter() < end:
+        for call in calls.values():
+            _waited_for(device, call)
 
 
 def one_round(calls: Mapping[str, Call], device: torch.device) -> dict[str, float]:

@@ -11,6 +11,7 @@ from fusepass.runtime.choosing import store
 def verdicts(tmp_path, monkeypatch):
     """An empty folder for them. Compiled C++ stays where it is."""
     monkeypatch.setattr(store, "folder", lambda: tmp_path / "verdicts")
+    monkeypatch.setenv("FUSEPASS_SELF_CHECK", "1")
     launch.forget_plans()
     yield tmp_path / "verdicts"
     launch.forget_plans()
@@ -35,5 +36,6 @@ def clock(in_cpp, monkeypatch):
     monkeypatch.setenv("FUSEPASS_TIMING", "1")
     monkeypatch.setattr(settings, "_stopped", False)
     monkeypatch.setattr(timing, "one_round", one_round)
+    monkeypatch.setattr(timing, "settle", lambda calls, device: None)
     monkeypatch.setattr(_inductor, "compiled", lambda function, inputs: function)
     return made_up

@@ -37,8 +37,9 @@ def route(name="gelu", size=SIZE):
         ({"tiles": 0.995}, Route.LIBRARY),
         ({"few-rows": 2, "tiles": [0.9, 0.9, 1.1]}, Route.LIBRARY),
         ({"few-rows": 2, "tiles": [0.9, 5] + [0.9] * 10}, Route.TILES),
+        ({"few-rows": 2, "tiles": [0.5, 0.5, 3]}, Route.TILES),
     ],
-    ids=["best guess", "second guess", "slower", "a tie", "noise", "one interruption"],
+    ids=["best guess", "second guess", "slower", "a tie", "noise", "one interruption", "a busy machine"],
 )
 def test_an_op_takes_a_kernel_only_on_a_win_beyond_the_noise(ms, wanted, clock):
     clock.ms, call = ms, arguments("gelu", F32, *FEW_ROWS)

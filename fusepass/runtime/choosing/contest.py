@@ -77,7 +77,7 @@ class Contest:
             self.kernels = {least.kernel: self.kernels[least.kernel]}
             if least.seconds > _CLEAR * least.rival_seconds:
                 most = self.against(EAGER, library.unfused(timed), call)
-                if not most.wins:
+                if most.seconds > most.rival_seconds:
                     return most
         return self.against(name, _inductor.compiled(library.unfused(timed), self._tensors), call)
 
@@ -87,6 +87,7 @@ class Contest:
         """`call` is added to a kernel's time. With no plan, the fastest kernel wins."""
         calls = self.kernels | ({rival: self._warmed_up(plan)} if plan else {})
         rounds: list[dict[str, float]] = []
+        timing.settle(calls, self._timed.device)
         end = time.monotonic() + _SECONDS
         while True:
             seconds = timing.one_round(calls, self._timed.device)
@@ -97,7 +98,10 @@ class Contest:
             is_late = len(rounds) >= _MOST_ROUNDS or time.monotonic() > end
             if len(rounds) >= fewest_rounds and (is_late or _is_plain(gains)):
                 times = self.seconds[kernel], rival, self.seconds.get(rival, 0.0)
-                return Choice(kernel, _wins(gains), *times, str(self._timed.size))
+                best = min(each.get(rival, torch.inf) for each in rounds) / min(
+                    each[kernel] for each in rounds
+                )
+                return Choice(kernel, _wins(gains, best), *times, str(self._timed.size))
 
     def _warmed_up(self, plan: Plan) -> timing.Call:
         call = functools.partial(plan, *self._tensors)
@@ -105,9 +109,13 @@ class Contest:
         return call
 
 
-def _wins(gains: Sequence[float]) -> bool:
-    """Beyond the noise: in over three rounds of four, and by the margin in the middle one."""
-    return gains[(len(gains) - 1) // 4] > 1 and statistics.median(gains) > 1 + _MARGIN
+def _wins(gains: Sequence[float], best: float) -> bool:
+    """Beyond the noise: by the margin in the middle round, and in over three rounds of four.
+
+    Other programs only ever add time. On a busy machine, a clear gain between the `best` times will do too.
+    """
+    is_steady = gains[(len(gains) - 1) // 4] > 1
+    return statistics.median(gains) > 1 + _MARGIN and (is_steady or best > _CLEAR)
 
 
 def _is_plain(gains: Sequence[float]) -> bool:

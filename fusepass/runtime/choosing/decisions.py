@@ -136,6 +136,7 @@ def _measured(
 
 def _why_lost(choice: Choice) -> str:
     own, other = (f"{1000 * each:.3g} ms" for each in (choice.seconds, choice.rival_seconds))
-    return (
-        f"timed at {choice.timed_at}, the fused kernel takes {own} and {choice.rival} {other}: no clear gain"
-    )
+    reason = f"timed at {choice.timed_at}, the fused kernel takes {own} and {choice.rival} {other}"
+    if choice.seconds >= choice.rival_seconds:
+        return reason
+    return f"{reason}, which is within the noise; if the machine was busy, fusepass.tune times it again"
