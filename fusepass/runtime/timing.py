@@ -18,7 +18,7 @@ Samples = dict[str, list[float]]  # for each name, the seconds of one call in ea
 # A sample is this long, so that reading the clock is a small part of it.
 SAMPLE_SECONDS = 0.005
 SETTLED_SECONDS = 0.1  # a call this long is not moved by what ran before it
-_WAKING_SECONDS = 0.05
+_WAKING_SECONDS = 0.025
 
 
 def race(calls: Mapping[str, Call], clock: Clock, rounds: int, seconds: float, fewest: int = 0) -> Samples:

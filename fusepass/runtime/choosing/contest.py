@@ -17,7 +17,7 @@ Planner = Callable[[Problem, Route], Plan]
 
 PRODUCT_ALONE, EAGER = "PyTorch's product alone", "eager"
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 12
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 9
 _MARGIN = 0.01  # a smaller gain is not worth another route
 _CLEAR = 1.2  # noise seldom makes this much of a difference three times in a row
 _SECONDS = 1.0  # after this long, the rounds so far have to do
@@ -110,7 +110,7 @@ class Contest:
 
 
 def _wins(gains: Sequence[float], best: float) -> bool:
-    """Beyond the noise: by the margin in the middle round, and in over three rounds of four.
+    """Beyond the noise: by the margin in the middle round, and in three rounds of four.
 
     Other programs only ever add time. On a busy machine, a clear gain between the `best` times will do too.
     """
@@ -123,4 +123,4 @@ def _is_plain(gains: Sequence[float]) -> bool:
     if gains[0] > _CLEAR or gains[-1] < 1 / _CLEAR:
         return True
     losses = sum(gain <= 1 for gain in gains)
-    return losses > (_MOST_ROUNDS - 1) // 4 + 1 or (len(gains) >= _MOST_ROUNDS // 2 and not losses)
+    return losses > _MOST_ROUNDS // 4 if losses else len(gains) > _MOST_ROUNDS // 2
