@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import random
+import sys
 from functools import partial
+from pathlib import Path
 from statistics import geometric_mean, median, quantiles
 from typing import Any
 
@@ -77,11 +79,15 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cache", type=Path, help="keep compiled code and verdicts here between runs")
     args = parser.parse_args(argv)
     generator = random.Random(args.seed)
     drawn = [draw(generator, args.device) for _ in range(args.count)]
-    with contextlib.closing(Worker(args.device, 900)) as worker:
-        rows = [worker.run(measure, case, args.device) for case in tqdm(drawn, unit="case")]
+    rows = []
+    with contextlib.closing(Worker(args.device, 900, args.cache)) as worker:
+        for case in tqdm(drawn, unit="case"):
+            rows.append(worker.run(measure, case, args.device))
+            tqdm.write(f"{case.name}: {rows[-1]['speed-up']:.2f}x", sys.stderr)
     table = tabulate(sorted(rows, key=lambda row: row["speed-up"]), "keys", "github", ".2f")
     print(describe(machine(args.device, tiny=False)), table, summary(rows), sep="\n\n")
 

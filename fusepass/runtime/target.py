@@ -82,11 +82,10 @@ class Target(abc.ABC):
     def sample_size(self, problem: Problem, route: Route | None) -> Size:
         """That of the self-check, which should run the very code that the problem compiles to.
 
-        A compiler may specialise on which powers of two divide a size, and seldom does on the rows.
+        A compiler may specialise on which powers of two divide a size.
         """
         batch = problem.batch if problem.bound.epilogue.has_ends else min(problem.batch, 2)
-        height = alike(problem.height) if batch > 1 else min(problem.height, 131)
-        return Size(batch * height, alike(problem.columns), alike(problem.depth), batch)
+        return Size(batch * alike(problem.height), alike(problem.columns), alike(problem.depth), batch)
 
     def compile_together(self, jobs: Sequence[tuple[Problem, Route]], threads: int) -> None:  # noqa: B027
         """Compiles side by side what `product_plan` will need. It leaves errors for that to raise."""

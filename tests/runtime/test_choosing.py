@@ -3,6 +3,7 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -13,10 +14,11 @@ import fusepass
 from fusepass import tuner
 from fusepass._compat import _inductor, _torch
 from fusepass.cpu_kernels.choice import Route
-from fusepass.runtime import launch, settings
+from fusepass.runtime import launch, settings, timing
 from fusepass.runtime.choosing import ranks, store, tuning
 from fusepass.runtime.choosing.contest import EAGER, PRODUCT_ALONE
 from tests.helpers import export, mlp
+from tests.ranks import group
 from tests.runtime.test_self_check import no_launch, one_value, spoil
 from tests.triton_kernels.cases import BF16, F32, arguments, assert_right, problem_of, sketch
 
@@ -199,6 +201,27 @@ def test_ranks_on_other_machines_take_the_first_choice_and_none_waits(clock, mon
     assert route(size=FEW_ROWS) is Route.TILES
     as_rank(1, None)
     assert route() is route(size=FEW_ROWS) is Route.TILES and fusepass.inductor_pass().uuid() == key
+
+
+def choose_as_rank(folder):
+    """Each rank has a folder and a clock of its own, and only the first ever sees the second size."""
+    rank = dist.get_rank()
+    variables = {"TRITON_INTERPRET": "0", "FUSEPASS_TIMING": "1"}
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.object(store, "folder", lambda: folder / str(rank) / "verdicts"),
+        mock.patch.object(
+            timing, "one_round", lambda calls, _: dict.fromkeys(calls, 1.0) | {"tiles": rank + 0.5}
+        ),
+    ):
+        return [route(size=size) for size in [SIZE, FEW_ROWS][: 2 - rank]]
+
+
+@pytest.mark.slow
+def test_the_ranks_of_a_real_job_agree(tmp_path):
+    with group(2, tmp_path) as run:
+        first, second = run(choose_as_rank, tmp_path)
+    assert first == [*second, Route.TILES]
 
 
 def test_timing_keeps_inductors_cache_key_and_tuning_changes_it(clock):

@@ -1,11 +1,10 @@
 """Times a problem's kernels against a rival, on made-up tensors."""
 
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-
-import torch
 
 from fusepass.runtime import library, settings, timing
 from fusepass.runtime.choosing import cases, fallback, samples, self_check
@@ -86,22 +85,19 @@ class Contest:
     ) -> Choice:
         """`call` is added to a kernel's time. With no plan, the fastest kernel wins."""
         calls = self.kernels | ({rival: self._warmed_up(plan)} if plan else {})
-        rounds: list[dict[str, float]] = []
+        times: timing.Samples = {name: [] for name in calls}
         timing.settle(calls, self._timed.device)
         end = time.monotonic() + _SECONDS
-        while True:
-            seconds = timing.one_round(calls, self._timed.device)
-            rounds.append({name: each + call * (name != rival) for name, each in seconds.items()})
-            self.seconds = {name: statistics.median(each[name] for each in rounds) for name in calls}
+        for rounds in range(1, max(_MOST_ROUNDS, fewest_rounds) + 1):
+            for name, seconds in timing.one_round(calls, self._timed.device).items():
+                times[name].append(seconds + call * (name != rival))
+            self.seconds = {name: statistics.median(each) for name, each in times.items()}
             kernel = min(self.kernels, key=self.seconds.__getitem__)
-            gains = sorted(each.get(rival, torch.inf) / each[kernel] for each in rounds)
-            is_late = len(rounds) >= _MOST_ROUNDS or time.monotonic() > end
-            if len(rounds) >= fewest_rounds and (is_late or _is_plain(gains)):
-                times = self.seconds[kernel], rival, self.seconds.get(rival, 0.0)
-                best = min(each.get(rival, torch.inf) for each in rounds) / min(
-                    each[kernel] for each in rounds
-                )
-                return Choice(kernel, _wins(gains, best), *times, str(self._timed.size))
+            own, other = times[kernel], times.get(rival, [math.inf] * rounds)
+            if rounds >= fewest_rounds and (_is_plain(own, other) or time.monotonic() > end):
+                break
+        medians = self.seconds[kernel], rival, self.seconds.get(rival, 0.0)
+        return Choice(kernel, _wins(own, other), *medians, str(self._timed.size))
 
     def _warmed_up(self, plan: Plan) -> timing.Call:
         call = functools.partial(plan, *self._tensors)
@@ -109,17 +105,23 @@ class Contest:
         return call
 
 
-def _wins(gains: Sequence[float], best: float) -> bool:
+def _gains(own: Sequence[float], other: Sequence[float]) -> list[float]:
+    return sorted(theirs / ours for ours, theirs in zip(own, other, strict=True))
+
+
+def _wins(own: Sequence[float], other: Sequence[float]) -> bool:
     """Beyond the noise: by the margin in the middle round, and in three rounds of four.
 
-    Other programs only ever add time. On a busy machine, a clear gain between the `best` times will do too.
+    Other programs only ever add time. On a busy machine, a clear gain between the best times will do too.
     """
+    gains = _gains(own, other)
     is_steady = gains[(len(gains) - 1) // 4] > 1
-    return statistics.median(gains) > 1 + _MARGIN and (is_steady or best > _CLEAR)
+    return statistics.median(gains) > 1 + _MARGIN and (is_steady or min(other) > _CLEAR * min(own))
 
 
-def _is_plain(gains: Sequence[float]) -> bool:
+def _is_plain(own: Sequence[float], other: Sequence[float]) -> bool:
     """Whether more rounds are unlikely to change the verdict."""
+    gains = _gains(own, other)
     if gains[0] > _CLEAR or gains[-1] < 1 / _CLEAR:
         return True
     losses = sum(gain <= 1 for gain in gains)

@@ -52,6 +52,11 @@ class _Choices:
         except (ValueError, TypeError, AttributeError):
             return _Choices("", {})
 
+    def replace(self, key: str, choice: Choice) -> None:
+        """How the old choice did against Inductor goes too."""
+        self.by_key = {old: each for old, each in self.by_key.items() if not old.startswith(f"{key};")}
+        self.by_key[key] = choice
+
     def __str__(self) -> str:
         return json.dumps([self.edition, self.by_key], indent=1)
 
@@ -108,27 +113,28 @@ def find(key: str) -> Choice | None:
 def add(key: str, choice: Choice) -> Choice:
     """Returns the choice that holds, which is the first of this process, of the ranks, or in the file."""
     known = _known().by_key
-    choice = known.get(key) or Choice(*json.loads(ranks.agreed(key, json.dumps(choice))))
+    choice = known.get(key) or _agreed(key, choice)
     if choice.seconds and key not in known:
         with _saving(), _editing() as stored:
-            first = stored.by_key.setdefault(key, choice)
-            choice = choice if ranks.is_job() else first
+            stored.by_key[key] = choice = choice if ranks.is_job() else stored.by_key.get(key, choice)
     return known.setdefault(key, choice)
 
 
 def replace(key: str, choice: Choice) -> Choice:
     """For tuning. It raises OSError if the choice cannot be stored."""
-    choice, known = Choice(*json.loads(ranks.agreed(f"tuned {key}", json.dumps(choice)))), _known()
+    choice, known = _agreed(f"tuned {key}", choice), _known()
     with _editing() as stored:
         # Ranks that tune alike end up with the same edition, whether or not they share the file.
         if stored.by_key.get(key) != choice:
             stored.edition = _digest(stored.edition, key, choice)
-        stored.by_key = {old: each for old, each in stored.by_key.items() if not old.startswith(f"{key};")}
-        stored.by_key[key] = choice
+        stored.replace(key, choice)
     known.edition = stored.edition
-    known.by_key = {old: each for old, each in known.by_key.items() if not old.startswith(f"{key};")}
-    known.by_key[key] = choice
+    known.replace(key, choice)
     return choice
+
+
+def _agreed(key: str, choice: Choice) -> Choice:
+    return Choice(*json.loads(ranks.agreed(key, json.dumps(choice))))
 
 
 def forget() -> None:
@@ -150,6 +156,8 @@ def _loaded(folder: Path, is_job: bool) -> _Choices:
     # stored choices, and with its edition they find only those graphs that were compiled from them.
     own.edition = own.edition or uuid.uuid4().hex
     shared = _Choices.parse(ranks.agreed(folder.name, str(own)))
+    for key in own.by_key.keys() - shared.by_key.keys() if own.edition == shared.edition else ():
+        shared.by_key[key] = _agreed(key, own.by_key[key])
     with _saving(), _editing() as stored:
         kept = stored.by_key if stored.edition == shared.edition else {}
         stored.edition, stored.by_key = shared.edition, kept | shared.by_key

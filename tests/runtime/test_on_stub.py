@@ -1,0 +1,94 @@
+"""Checking and timing on a card's code paths. The stub's kernels compute nothing, and take no time."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+
+from fusepass._compat import _inductor
+from fusepass.runtime import launch, timing
+from fusepass.runtime.choosing import fallback, store
+from fusepass.triton_kernels.common import cards, launcher
+from tests.triton_kernels import routes
+from tests.triton_kernels.cases import BF16, arguments, sketch, unfilled
+from tests.triton_kernels.conftest import on_stub  # noqa: F401
+
+pytestmark = pytest.mark.slow
+
+
+@contextlib.contextmanager
+def switched(folder, **variables):
+    with (
+        mock.patch.dict(os.environ, {f"FUSEPASS_{name}": value for name, value in variables.items()}),
+        mock.patch.object(store, "folder", lambda: folder),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        launch.forget_plans()
+        yield caught
+    launch.forget_plans()
+
+
+def on_card(*args):
+    return dataclasses.replace(sketch(*args), device=torch.device("cuda", 0))
+
+
+def captured_without_a_check(folder):
+    call = arguments("no sides", BF16, 16, 32, 32, "cuda", unfilled)
+    call[0] @ call[1]  # cuBLAS cannot make its handles during capture
+    capture = torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream())
+    with switched(folder, SELF_CHECK="1", STRICT="0") as caught, capture:
+        (y,) = launch.gemm(*call)
+    return tuple(y.shape), [str(each.message) for each in caught if "fusepass" in str(each.message)]
+
+
+def test_capture_never_waits_for_a_check(on_stub, tmp_path):  # noqa: F811
+    shape, messages = on_stub(captured_without_a_check, tmp_path)
+    assert shape == (16, 32) and messages and all("during CUDA graph capture" in each for each in messages)
+    assert not list(tmp_path.glob("checks/*"))
+
+
+def timed_against_inductor(folder):
+    real, raced = timing.one_round, []
+
+    def one_round(calls, device):
+        if list(calls) not in raced:
+            raced.append(list(calls))
+            real(calls, device)
+        return {name: 2e-3 if name == "Inductor" else 1e-3 for name in calls}
+
+    with (
+        switched(folder, TIMING="1"),
+        mock.patch.object(timing, "one_round", one_round),
+        mock.patch.object(_inductor, "compiled", wraps=_inductor.compiled) as compiled,
+    ):
+        decision = launch.decide(on_card("gelu", BF16, 16, 4096, 4096), against_inductor=True)
+    return str(decision.route), decision.choice.rival, compiled.call_count
+
+
+def test_a_card_races_its_kernel_against_inductors_own_code(on_stub, tmp_path):  # noqa: F811
+    assert on_stub(timed_against_inductor, tmp_path) == (str(routes.DECODE), "Inductor", 1)
+
+
+def binaries(name, size, route):
+    problem, card = on_card(name, BF16, *size), cards.card_of(torch.device("cuda", 0))
+    route = getattr(routes, route)
+    return {
+        launcher.compiled(route.launch(x, card)).hash for x in (problem, fallback.sample_of(problem, route))
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "route"),
+    [
+        ("times slope", (8192, 3072, 768), "TURNS"),
+        ("gelu", (1000, 50_257, 776), "MEDIUM"),
+        ("groups", (128, 640, 64, (6,)), "MEDIUM"),
+    ],
+)
+def test_the_binary_that_is_checked_is_the_one_that_runs(name, size, route, on_stub):  # noqa: F811
+    assert len(on_stub(binaries, name, size, route)) == 1
