@@ -24,9 +24,12 @@ def fault(problem: Problem, route: Route | None, repeats: int = 1) -> str | None
         return described(error)
 
 
-def described(error: Exception) -> str:
+def described(error: BaseException) -> str:
+    """In one line."""
+    # Triton raises an error for each function on the way to the cause, and each only quotes the source.
+    while str(error).startswith("at ") and (cause := error.__cause__):
+        error = cause
     lines = str(error).strip().splitlines() or [type(error).__name__]
-    # Triton quotes the source first, and a driver's error ends with advice.
     return lines[-1] if lines[0].startswith("at ") else lines[0]
 
 
