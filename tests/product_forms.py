@@ -22,7 +22,10 @@ INTERLEAVED = "v4; interleaved; s0: tile; t0 = mul(acc, s0); store acc, t0; cols
 
 
 def _operands(dtype, rows, columns, depth, device, weights=(), k_major=True):
-    a, b = grid((rows, depth), dtype, 1, 1.0, device), grid((*weights, columns, depth), dtype, 1, 0.25, device)
+    a, b = (
+        grid((rows, depth), dtype, 1, 1.0, device),
+        grid((*weights, columns, depth), dtype, 1, 0.25, device),
+    )
     return a, b.mT if k_major else b.mT.contiguous()
 
 
@@ -80,7 +83,9 @@ def by_depth(dtype, rows, columns, depth, ends, device="cpu"):
     """As for the gradient of the experts' weights."""
     a, b = grid((depth, rows), dtype, 1, 1.0, device).T, grid((depth, columns), dtype, 1, 0.25, device)
     wanted = torch.stack([_wide(a[:, start:end], b[start:end]) for start, end in _spans(ends, depth)])
-    return (a.expand(len(ends), -1, -1), b.expand(len(ends), -1, -1), [_ends(ends, device)], BY_DEPTH), [wanted]
+    return (a.expand(len(ends), -1, -1), b.expand(len(ends), -1, -1), [_ends(ends, device)], BY_DEPTH), [
+        wanted
+    ]
 
 
 def interleaved(dtype, rows, columns, depth, device="cpu"):

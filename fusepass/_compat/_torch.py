@@ -39,6 +39,7 @@ SOFTMAX_BACKWARD: dict[str, Any] = {
 
 # The calls by which Dynamo's graphs open and close an autocast region.
 enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autocast
+set_grad_enabled = torch._C._set_grad_enabled  # and the one by which they change grad mode
 disable_dynamo = torch._disable_dynamo  # `torch.compiler.disable`, but it imports Dynamo only when called
 # These take the shape, strides and dtype, and skip the dispatcher as Inductor's code does.
 empty_on_card = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]

@@ -73,7 +73,8 @@ def along_rows(kind: OutputKind, tile: Interval, logits: Interval) -> Interval:
     if kind is ROWSHIFTED:
         return total(step("mul", tile, shifted), -1)
     if kind is ROWSUMEXP:
-        return _sum_of_exp(shifted)
+        # A row that may be all -inf may sum to NaN.
+        return _sum_of_exp(shifted).map(lambda x: x.where(maximum.low != -torch.inf, torch.nan))
     # Any shift cancels, so an exact one keeps the uncertainty of the maximum out.
     shifted = step("sub", logits, point(maximum.high))
     log_sum = _sum_of_exp(shifted).map(lambda x: x.log().to(logits.low.dtype))

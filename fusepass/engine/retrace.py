@@ -22,19 +22,23 @@ from fusepass.engine.nodes import val
 from fusepass.engine.pattern import Emit
 
 
-def trace_on(function: Callable[..., Any], vals: Sequence[torch.Tensor], **options: Any) -> Graph:
+def trace_on(function: Callable[..., Any], vals: Sequence[Any], **options: Any) -> Graph:
     """`options` go to make_fx."""
-    modes = {getattr(each, "fake_mode", None) for each in vals}
+    modes = {getattr(each, "fake_mode", None) for each in vals if isinstance(each, torch.Tensor)}
     # make_fx, run on real tensors, gives each value a fake mode of its own.
     mode = (modes.pop() if len(modes) == 1 else None) or FakeTensorMode()
     # Working out a view's strides guards against sizes such as 1, for which the traced ops hold as well.
     unguarded = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
     # The C++ forms of some composite ops would fix a dynamic size at the example's.
     with mode, unguarded, torch.no_grad(), enable_python_dispatcher():
-        examples = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in vals]
+        examples = [_like(x) if isinstance(x, torch.Tensor) else x for x in vals]
         graph = make_fx(lambda *tensors: function(*tensors), **options)(*examples).graph
     graph.eliminate_dead_code()
     return graph
+
+
+def _like(x: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
 
 def trace_at(function: Callable[..., Any], vals: Sequence[torch.Tensor], level: str) -> Graph:
@@ -50,15 +54,14 @@ def trace_at(function: Callable[..., Any], vals: Sequence[torch.Tensor], level: 
         return trace_on(function, vals, **options)
 
 
-def emit_graph(traced: Graph, inputs: Sequence[Node], emit: Emit) -> Node:
-    """Adds the nodes of a traced function of one result, and returns that."""
+def emit_graph(traced: Graph, inputs: Sequence[Node], emit: Emit) -> Any:
+    """Adds the nodes of a traced function, and returns those of its results."""
     made = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
     for node in traced.nodes:
         if node.op == "call_function":
             args, kwargs = map_arg((node.args, node.kwargs), made.__getitem__)
             made[node] = emit(node.target, *args, val=node.meta.get("val"), kwargs=kwargs)
-    result: Any = traced.output_node().args[0]
-    return made[result]
+    return map_arg(traced.output_node().args[0], made.__getitem__)
 
 
 def emit_traced(function: Callable[..., Any], inputs: Sequence[Node], emit: Emit, level: str) -> Node:

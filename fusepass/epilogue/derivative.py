@@ -104,11 +104,11 @@ def named_gradient(name: str, formula: Expr, grad: Expr, x: Expr) -> Expr:
     """The gradient through a user's activation, whose formula has one input."""
     (variable,), seed = inputs([formula]), leaf("seed")
     (slope,) = gradients([(formula, seed)], [variable])
-    slope = _folded(substitute(slope or const(0), {seed: const(1), variable: x}))
+    slope = folded(substitute(slope or const(0), {seed: const(1), variable: x}))
     return call("grad", grad, call("slope", slope, x, name=name), name=name)
 
 
-def _folded(root: Expr) -> Expr:
+def folded(root: Expr) -> Expr:
     """Does the arithmetic on numbers alone, for which the text form has no place."""
 
     def visit(expr: Expr, args: list[Expr]) -> Expr:

@@ -88,8 +88,15 @@ def run_step(step: Expr, values: Mapping[Expr, torch.Tensor]) -> torch.Tensor:
     return primitive.aten(*tensors, *numbers)
 
 
+def run_steps(roots: Sequence[Expr], values: dict[Expr, torch.Tensor]) -> list[torch.Tensor]:
+    """In the dtype of the first of the values."""
+    roots = expand(roots, keep=lambda op: PRIMITIVES[op].aten is not None)
+    found = _run(roots, dict(values))
+    return [found[root] for root in roots]
+
+
 def _run(roots: list[Expr], values: dict[Expr, torch.Tensor]) -> dict[Expr, torch.Tensor]:
-    like, order = values[ACC], walk(roots)
+    like, order = next(iter(values.values())), walk(roots)
     last_reader = {arg: expr for expr in order for arg in expr.args if arg not in roots}
     for expr in order:
         if expr.op == "const":

@@ -8,11 +8,13 @@ from fusepass.epilogue.kinds import (
     DEPTH_ENDS,
     GATHER,
     INDICES,
+    LABELS,
     LEFT,
     ROW_ENDS,
     ROWMAX,
     ROWSHIFTED,
     ROWSUM,
+    ROWSUMEXP,
     SOFTMAXES,
     TILE,
     SideKind,
@@ -45,20 +47,21 @@ WORDS = frozenset({"residual", "bias_grad", "gate", *PRIMITIVES} - _UNNAMED - {*
 _INDEX_WORDS = {GATHER: "gathered", ROW_ENDS: "grouped", DEPTH_ENDS: "grouped"}
 # Apart from the rest, because users' patterns may have these names.
 HEAD_WORDS = frozenset(("product", *_INDEX_WORDS.values(), *map(str, SOFTMAXES))).union(
-    *((name, f"{name}_grad") for name in ("cross_entropy", "logsumexp", ROWSUM.name))
+    *((name, f"{name}_grad") for name in ("cross_entropy", "logsumexp", "softmax_sum", "argmax", ROWSUM.name))
 )
 
 
 def label(epilogue: Epilogue) -> str:
     # What only a row sum computes picks or weighs logits, and is a part of the loss.
     values = [value for kind, value in epilogue.outputs if kind not in (ROWSUM, ROWSHIFTED)]
+    values = [value for value in values if not epilogue.results_read([value])]
     on_first, on_second = (downstream(values, [acc]) for acc in ACCS)
     if epilogue.is_gated and not any(map(activation_of, on_first)):
         on_first, on_second = on_second, on_first  # a packed weight may have its gate on the right
     named = on_first - _parts_of_activations(epilogue)
     words = ["matmul", *(_INDEX_WORDS[kind] for kind in INDICES if kind in epilogue.sides)]
     for step in epilogue.steps:
-        if step not in named or step.op in _UNNAMED:
+        if step not in named or step.op in _UNNAMED or epilogue.is_padding(step):
             continue
         others = [arg for arg in step.args if arg not in on_first]
         if step.op == "mul" and not on_second.isdisjoint(others):
@@ -86,7 +89,10 @@ def label_with_grads(epilogue: Epilogue) -> str:
 def _reduction(epilogue: Epilogue) -> str:
     if not any(output.kind is ROWMAX for output in epilogue.outputs):
         return ROWSUM.name
-    return "cross_entropy" if any(map(epilogue.is_pick, epilogue.outputs)) else "logsumexp"
+    if LABELS in epilogue.sides:
+        return "cross_entropy"
+    read = {epilogue.outputs[at].kind for at in epilogue.results_read(epilogue.values)}
+    return "softmax_sum" if ROWSUMEXP in read else "argmax" if read else "logsumexp"
 
 
 def _addition(kinds: set[SideKind]) -> str:

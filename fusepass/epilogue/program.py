@@ -8,16 +8,16 @@ from typing import NamedTuple, TypeVar
 
 from fusepass.epilogue.expr import ACC2, ACCS, Expr, const, inputs, leaf, side, substitute, walk
 from fusepass.epilogue.kinds import (
+    COLUMN,
     DEPTH_ENDS,
-    GROUPS,
     INDICES,
     LABELS,
     LEFT,
+    ROW,
     ROW_ENDS,
     ROW_REDUCTIONS,
     ROWSUM,
     SOFTMAXES,
-    TILE,
     OutputKind,
     SideKind,
 )
@@ -29,6 +29,8 @@ MAX_SIDES = 16
 MAX_OUTPUTS = 6
 # An epilogue with row reductions may be larger: it writes no tile for them, and runs a stage at a time.
 MAX_STEPS_OF_LOSS, MAX_OUTPUTS_OF_LOSS = 512, 32
+# What the steps see in a row or class that a loss does not read. No usual step has a pole there.
+PADDING = 1.0
 
 
 def result(index: int) -> Expr:
@@ -66,12 +68,6 @@ class Epilogue:
     @property
     def reduces_rows(self) -> bool:
         return any(output.kind in ROW_REDUCTIONS for output in self.outputs)
-
-    @property
-    def is_by_rows(self) -> bool:
-        """Whether it only reduces rows, and reads nothing that has both rows and columns."""
-        reduces = all(output.kind in ROW_REDUCTIONS for output in self.outputs)
-        return reduces and {TILE, GROUPS}.isdisjoint(self.sides)
 
     @functools.cached_property
     def has_stages(self) -> bool:
@@ -135,6 +131,11 @@ class Epilogue:
         readers = [expr for expr in walk(self.values) if acc in expr.args]
         is_biased = len(readers) == 1 and readers[0].op == "bias" and readers[0].args[0] is acc
         return readers[0] if is_biased and acc not in self.values else acc
+
+    def is_padding(self, step: Expr) -> bool:
+        """Whether this step only fills in rows or classes that a loss does not read."""
+        is_masked = step.op == "where" and self.side_kinds.get(step.args[0]) in (COLUMN, ROW)
+        return is_masked and step.args[2] is const(PADDING) and self.reduces_rows
 
     def is_pick(self, output: Output) -> bool:
         """Whether this is `rowsum where(labels, x, 0)`, to which one column of each row contributes."""

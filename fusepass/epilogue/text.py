@@ -10,6 +10,7 @@ import re
 
 from fusepass.epilogue.expr import ACC, ACC2, Expr, call, const, inputs, side
 from fusepass.epilogue.kinds import (
+    COLSUM,
     INDICES,
     LABELS,
     LEFT,
@@ -153,8 +154,10 @@ def _check_stages(epilogue: Epilogue) -> None:
             raise EpilogueError("only a row reduction can read a result, and only that of an earlier one")
         if kind in ROW_REDUCTIONS:
             earlier.add(result(index))
-    if epilogue.has_stages and epilogue.positions(ROWSHIFTED):
-        raise EpilogueError("`rowshifted` cannot stand in an epilogue that reads its own results")
+    if epilogue.has_stages and epilogue.positions(ROWSHIFTED, COLSUM):
+        raise EpilogueError(
+            "`rowshifted` and `colsum` cannot stand in an epilogue that reads its own results"
+        )
 
 
 def _check_products(epilogue: Epilogue) -> None:

@@ -101,7 +101,7 @@ def fuse_products(
 def problem_of(node: Node) -> Problem | None:
     """What a fused node will ask of its device. A user's pass may add nodes that have no examples."""
     has_examples = is_fused(node) and all("val" in each.meta for each in node.all_input_nodes)
-    return call_of(node).foreseen() if has_examples else None
+    return call_of(node).foreseen() if has_examples and not call_of(node).epilogue.has_stages else None
 
 
 def fused_label(node: Node) -> str | None:

@@ -123,10 +123,9 @@ def trace_report(
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
         _mark_heads_not_taken(module, patterns)
-        fuse_heads(module, patterns, only_faster=False)
-        return _inductor.trace_only(
-            module, inputs, finish, {"fallback_random": _inductor.setting({}, "fallback_random")}
-        )
+        finished = fuse_heads(module, patterns, only_faster=False)
+        patches = {"fallback_random": _inductor.setting({}, "fallback_random")}
+        return finished(_inductor.trace_only(module, inputs, finish, patches))
 
     args, kwargs = writable(fresh_copy((args, kwargs)), (args, kwargs))
     with (

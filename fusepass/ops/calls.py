@@ -12,6 +12,7 @@ from fusepass.engine.nodes import arguments, val
 from fusepass.epilogue.bind import Bound, bind
 from fusepass.epilogue.products import product_shape
 from fusepass.epilogue.program import Epilogue
+from fusepass.epilogue.stages import stages
 from fusepass.epilogue.text import parse
 from fusepass.runtime.problem import Problem, describe
 
@@ -49,7 +50,10 @@ class FusedCall(NamedTuple):
         return bind(self.epilogue, self.a, self.weights[0], self.sides, *self.weights[1:])
 
     def foreseen(self) -> Problem | None:
-        """For nodes: the problem at the sizes and strides of their examples. None if those depend on data."""
+        """For nodes: the problem at the sizes and strides of their examples. None if those depend on data.
+
+        For an epilogue with stages it is that of the first.
+        """
         layouts = [_layout(val(node)) for node in self.tensors]
         if any(None in (*shape, *strides, offset) for _, shape, strides, offset in layouts):
             return None
@@ -60,7 +64,8 @@ class FusedCall(NamedTuple):
             ]
             count = len(self.operands)
             call = FusedCall(tensors[0], tensors[1:count], tensors[count:], self.text)
-            problem = describe(call.bind(), call.operands, call.sides)
+            bound = call.bind()
+            problem = describe(stages(bound.epilogue)[0].bound(bound), call.operands, call.sides)
         return dataclasses.replace(problem, device=val(self.a).device)
 
 
@@ -70,9 +75,9 @@ def _layout(x: torch.Tensor) -> tuple[Any, ...]:
 
 
 def read_call(args: Sequence[Any]) -> FusedCall:
-    """Also of the ops that give a loss's gradients, which have more arguments before their text."""
+    """Also of the ops that give a loss's gradients, which have more arguments around their text."""
     sides = 2 if isinstance(args[2], list | tuple) else 3
-    return FusedCall(args[0], args[1:sides], args[sides], args[-1])
+    return FusedCall(args[0], args[1:sides], args[sides], next(x for x in args[sides:] if isinstance(x, str)))
 
 
 def call_of(node: Node) -> FusedCall:

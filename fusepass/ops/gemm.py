@@ -21,6 +21,7 @@ from fusepass.epilogue.evaluate import check_labels, evaluate_product
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.ops.calls import FusedCall, read_call
 from fusepass.runtime import launch
+from fusepass.runtime.loss import ways
 from fusepass.runtime.problem import Tensors
 
 LIBRARY = torch.library.Library("fusepass", "DEF")
@@ -77,6 +78,8 @@ def _implementation(run: Callable[[FusedCall], Tensors], op: OpOverload, *args: 
 
 
 def on_target(call: FusedCall) -> Tensors:
+    if call.epilogue.has_stages and len(call.weights) == 1:
+        return ways.forward(call.epilogue, call.a, call.weights[0], call.sides)
     return launch.gemm(call.a, call.weights[0], call.sides, call.text, *call.weights[1:])
 
 

@@ -1,13 +1,15 @@
-"""Runs a product with row reductions a few columns at a time, so that its whole result never exists.
+"""Runs a product with row reductions a few columns at a time, so that its whole result never exists."""
 
-Splitting the columns lets each chunk write its own rows of the weight's gradient.
-"""
-
+import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 
+from fusepass.epilogue.bind import Bound
+from fusepass.epilogue.kinds import LEFT, RIGHT, ROW, TILE
 from fusepass.epilogue.program import Epilogue
 from fusepass.runtime.problem import Tensors
 from fusepass.runtime.target import target_for
@@ -40,49 +42,56 @@ def between(*edges: int) -> list[slice]:
     return [slice(*pair) for pair in itertools.pairwise(sorted(set(edges)))]
 
 
-def _sides(chunk: slice, epilogue: Epilogue, sides: Tensors) -> list[torch.Tensor]:
+def in_columns(epilogue: Epilogue, sides: Sequence[torch.Tensor], chunk: slice) -> list[torch.Tensor]:
     return [kind.in_columns(x, chunk) for kind, x in zip(epilogue.sides, sides, strict=True)]
+
+
+def in_rows(epilogue: Epilogue, sides: Sequence[torch.Tensor], chunk: Any, rows: int) -> list[torch.Tensor]:
+    """`chunk` is a slice of the rows, or their numbers."""
+    return [kind.in_rows(x, chunk, rows) for kind, x in zip(epilogue.sides, sides, strict=True)]
 
 
 def forward(
     run: Run, epilogue: Epilogue, chunks: list[slice], a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
 ) -> list[Tensors]:
     """The results of each chunk."""
-    return [run(a, b[:, chunk], *_sides(chunk, epilogue, sides)) for chunk in chunks]
+    return [run(a, b[:, chunk], *in_columns(epilogue, sides, chunk)) for chunk in chunks]
 
 
-def backward(
-    run: Run,
-    epilogue: Epilogue,
-    chunks: list[slice],
-    wanted: tuple[bool, bool],
-    a: torch.Tensor,
-    b: torch.Tensor,
-    *sides: torch.Tensor,
-    onto: Sequence[torch.Tensor | None] = (None, None),
-) -> list[torch.Tensor | None]:
-    """The gradients of a and b, then the epilogue's other outputs, with a column of row sums for each chunk.
+class Buffer:
+    """Memory that one chunk after another is written to. On a CPU, new pages for each would cost time."""
 
-    If a or b is wanted, the first output is the product's gradient, which is used up chunk by chunk.
-    `onto` holds what other columns gave a's gradient and other rows b's, in fp32. Those are added to in
-    place, and the gradient of a is never rounded to 16 bits.
-    """
-    flat = a if a.dim() == 2 else a.reshape(a.shape[:-1].numel(), a.shape[-1])
-    (grad_a, grad_b), others, target = onto, [], target_for(a.device)
-    adds = grad_b is not None
-    if wanted[1] and grad_b is None:
-        grad_b = b.new_empty(b.shape[::-1]).t()
-    for chunk in chunks:
-        weight = b[:, chunk]
-        results = list(run(flat, weight, *_sides(chunk, epilogue, sides)))
-        if wanted[0]:
-            grad_a = wide_product(results[0], weight.t(), grad_a)
-        if grad_b is not None:
-            target.multiply_into(grad_b[:, chunk].t(), results[0].t(), flat, adds)
-        del results[: any(wanted)]  # so that the next chunk can have its memory
-        others.append(results)
-    joined = others[0] if len(others) == 1 else [torch.cat(each, -1) for each in zip(*others, strict=True)]
-    return [grad_a, grad_b, *joined]
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._memory = torch.empty(0, dtype=dtype, device=device)
+
+    def matrix(self, rows: int, columns: int) -> torch.Tensor:
+        if len(self._memory) < rows * columns:
+            self._memory = self._memory.new_empty(rows * columns)
+        return self._memory[: rows * columns].view(rows, columns)
+
+
+@functools.lru_cache(maxsize=256)
+def reading_tiles(bound: Bound) -> Bound:
+    """For a pointwise kernel, which takes the side inputs as `multiplied_out` gives them."""
+    kinds = tuple({LEFT: TILE, RIGHT: ROW}.get(kind, kind) for kind in bound.epilogue.sides)
+    dtypes = (
+        wide(x) if kind is LEFT else x
+        for x, kind in zip(bound.side_dtypes, bound.epilogue.sides, strict=True)
+    )
+    return replace(bound, epilogue=replace(bound.epilogue, sides=kinds), side_dtypes=tuple(dtypes))
+
+
+def multiplied_out(
+    epilogue: Epilogue, sides: Sequence[torch.Tensor], buffers: dict[int, Buffer]
+) -> list[torch.Tensor]:
+    """With each further product in the place of its left factor, and one unread row in that of its right."""
+    found = list(sides)
+    for at in epilogue.sides_of(LEFT):
+        left, right = sides[at].reshape(sides[at].shape[:-1].numel(), sides[at].shape[-1]), sides[at + 1]
+        tile = buffers.setdefault(at, Buffer(left.device, wide(left.dtype))).matrix(len(left), right.shape[1])
+        target_for(left.device).multiply_into(tile, left, right, False)
+        found[at : at + 2] = tile, right.new_empty(()).expand(right.shape[1])
+    return found
 
 
 def wide_product(a: torch.Tensor, b: torch.Tensor, total: torch.Tensor | None = None) -> torch.Tensor:

@@ -94,14 +94,19 @@ def route_of(bound: Bound, a: torch.Tensor, b: torch.Tensor, sides: Sequence[tor
 
 
 def on_route(
-    bound: Bound, route: Route, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
+    bound: Bound,
+    route: Route,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    *sides: torch.Tensor,
+    out: Sequence[torch.Tensor] = (),
 ) -> tuple[torch.Tensor, ...]:
     """One chunk of a product with row reductions, or of its backward.
 
     Its product is never rounded to 16 bits, on any route. The backward subtracts the forward's maximum from
-    it, and takes the exponential of any difference between the two.
+    it, and takes the exponential of any difference between the two. The first result may be written to `out`.
     """
-    return planned(_plan_on_route, (bound, route), a, b, *sides)(a, b, *sides)
+    return planned(_plan_on_route, (bound, route), a, b, *sides)(a, b, *sides, *out)
 
 
 def forget_plans() -> None:
@@ -219,10 +224,13 @@ def _plan_on_route(work: tuple[Bound, Route], a: torch.Tensor, b: torch.Tensor, 
     )
 
 
-def _after_wide_product(bound: Bound, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Tensors:
-    flat = a.reshape(a.shape[:-1].numel(), a.shape[-1])
+def _after_wide_product(bound: Bound, a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> Tensors:
+    flat, count = a.reshape(a.shape[:-1].numel(), a.shape[-1]), len(bound.side_dtypes)
     product = chunks.wide_product(flat, b).view(*a.shape[:-1], b.shape[1])
-    return planned(plan_pointwise, bound, product, *sides)(product, *sides)
+    sides = chunks.multiplied_out(bound.epilogue, rest[:count], {})
+    return planned(plan_pointwise, chunks.reading_tiles(bound), product, *sides)(
+        product, *sides, *rest[count:]
+    )
 
 
 def _plan_unbound(epilogue: Epilogue, x: torch.Tensor, *sides: torch.Tensor) -> Plan:

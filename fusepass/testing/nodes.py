@@ -6,10 +6,13 @@ import torch
 
 from fusepass.checking import NOTHING_TO_COMPARE, Expected
 from fusepass.epilogue.bind import bind
+from fusepass.epilogue.kinds import STORE
 from fusepass.epilogue.label import label
+from fusepass.epilogue.stages import stages
 from fusepass.epilogue.text import parse
 from fusepass.ops.gemm import OVERLOADS
 from fusepass.ops.loss.forward_gradients import WITH_GRADS
+from fusepass.runtime import chunks
 
 
 class NodeCheck(TypedDict):
@@ -18,7 +21,7 @@ class NodeCheck(TypedDict):
     problem: str | None
 
 
-def check_node(func: Any, args: Any, returned: Any) -> NodeCheck | None:
+def check_node(func: Any, args: Any, kwargs: Any, returned: Any) -> NodeCheck | None:
     """None if this is no fused node, or one with nothing to judge. The program's results then decide."""
     if func in OVERLOADS:
         a, b, *c, sides, text = args
@@ -31,7 +34,17 @@ def check_node(func: Any, args: Any, returned: Any) -> NodeCheck | None:
     epilogue = parse(text)
     # The gradients that `with_grads` returns after these are judged as the program's.
     results = [returned] if isinstance(returned, torch.Tensor) else returned[: len(epilogue.results)]
-    problem = Expected(bind(epilogue, a, b, sides, *c), a, b, sides, *c).problem(results)
-    if problem == NOTHING_TO_COMPARE:
+    shape, problems = [*a.shape[:-1], b.shape[-1]], []
+    if kwargs.get("only_counted") and not epilogue.positions(STORE):
+        factors = torch.cat([x.reshape(-1, 1) for x in args[3] if x is not None], 1)
+        rows = factors.ne(0).any(1).nonzero()[:, 0]
+        a, *results = (x.reshape(len(factors), x.shape[-1])[rows] for x in (a, *results))
+        sides = chunks.in_rows(epilogue, sides, rows, len(factors))
+    # A later stage is judged on the results that it really read.
+    for own, writes, reads in stages(epilogue):
+        given = [*sides, *(results[at] for at in reads)]
+        written = [results[at] for at in writes] if epilogue.has_stages else results
+        problems.append(Expected(bind(own, a, b, given, *c), a, b, given, *c).problem(written))
+    if not (judged := [each for each in problems if each != NOTHING_TO_COMPARE]):
         return None
-    return NodeCheck(label=label(epilogue), shape=[*a.shape[:-1], b.shape[-1]], problem=problem)
+    return NodeCheck(label=label(epilogue), shape=shape, problem=next(filter(None, judged), None))

@@ -27,9 +27,9 @@ class Recorder:
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None) -> Any:
         """`mode` has no effect: it only steers code generation."""
-        self._fusion.run_early(module)
+        finished = self._fusion.run_early(module)
         patches = {"custom_partitioner_fn": Partitioner(self._fusion)}
-        return _inductor.trace_only(module, inputs, self._record, patches)
+        return finished(_inductor.trace_only(module, inputs, self._record, patches))
 
     def _record(self, module: GraphModule, is_backward: bool) -> Callable[..., Any]:
         name = "backward" if is_backward else "forward"

@@ -82,7 +82,7 @@ class Tape(_Mode):
             self.relus.append(result.clone())
         elif func in OVERLOADS:
             self._note_fused(*args)
-        if node := check_node(func, args, result):
+        if node := check_node(func, args, kwargs or {}, result):
             self.nodes.append(node)
             self.has_fast_gelu |= "gelu" in node["label"] and args[0].dtype.itemsize <= 2
         return self.jitter(func, args, kwargs or {}, result) if self.jitter else result

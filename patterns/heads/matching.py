@@ -1,50 +1,51 @@
 """Classifier heads, where what follows the product needs whole rows of it:
 
 product + bias + softmax or log_softmax
-product + bias + cross_entropy, or any losses that read one number for each row, with no logits written
+product + bias + whatever makes one number of each row, such as a cross-entropy, with no logits written
 """
 
-import dataclasses
+import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusepass.engine.nodes import is_contiguous, is_dense, op_name, val
+from fusepass.engine.nodes import is_contiguous, is_dense, op_name, shape, val
 from fusepass.engine.pattern import Blocked, Context, Match, Pattern, Refusal, Turn, reached
+from fusepass.engine.rewrite import erasable
 from fusepass.epilogue.dtypes import FLOATS
+from fusepass.epilogue.kinds import ROWMAX, ROWSUMEXP
 from fusepass.epilogue.primitives import CASTS
-from fusepass.patterns.aten.losses import Loss, read_loss
 from fusepass.patterns.aten.pointwise import read_step
+from fusepass.patterns.aten.product_forms import Product
 from fusepass.patterns.aten.products import is_product, products_of, read_product
 from fusepass.patterns.aten.softmaxes import find_all, read_logsumexp, read_softmax, with_casts
 from fusepass.patterns.aten.views import is_view
-from fusepass.patterns.heads.forward_gradients import ReplacementAhead
-from fusepass.patterns.heads.logits import OTHER_DIMENSION, Logits, read_logits
-from fusepass.patterns.heads.reductions import LossEnding, softmax_ending, unwidened
+from fusepass.patterns.heads.losses import is_loss, read_loss
+from fusepass.patterns.heads.reading import OTHER_DIMENSION, Reader
+from fusepass.patterns.heads.results import LossHead, SoftmaxHead
+from fusepass.patterns.heads.rows import read_move
+from fusepass.patterns.heads.steps import read_head_step
+from fusepass.patterns.heads.values import Place, is_reduced, reads
 from fusepass.patterns.region.growth import Region
-from fusepass.patterns.region.replacement import Ending, Replacement
+from fusepass.patterns.region.replacement import Head, Replacement
 from fusepass.patterns.region.selection import with_ancestors
+from fusepass.patterns.region.sums import SUMS
 
 # In a node's `meta["custom"]`, which tracing hands on: why its head was not fused before the split.
 LEFT_WHOLE = "fusepass_left_whole"
 
-_ATTENTION = "attention's softmax is left to PyTorch's attention kernels"
-# How many nodes a search from a softmax to its product, or from there to its losses, may visit.
-_REACH = 48
-
-Fit = tuple[Node, Ending]  # the last member of the region, and what follows it
+_ATTENTION = "it is part of an attention, which F.scaled_dot_product_attention runs in one kernel; call that"
+# How many nodes a search from a softmax to its product may visit, and one from there to its losses.
+_REACH, _LARGEST_HEAD = 48, 4096
+_SMALLEST_VOCABULARY = 1024
+_WITH_ITEMS = ("aten.max", "aten.nll_loss_forward")
 
 
 def match_loss(node: Node, context: Context) -> Match | Refusal | None:
     return _match(node, context, _loss)
-
-
-def match_loss_ahead(node: Node, context: Context) -> Match | None:
-    """Leaves refusing to `match_loss`, which has its turn next."""
-    answer = _match(node, context, _loss, ReplacementAhead)
-    return answer if isinstance(answer, Match) else None
 
 
 def match_softmax(node: Node, context: Context) -> Match | Refusal | None:
@@ -53,15 +54,10 @@ def match_softmax(node: Node, context: Context) -> Match | Refusal | None:
 
 CROSS_ENTROPY = Pattern("cross_entropy", match_loss, turn=Turn.LOSSES, roots=products_of)
 HEADS = (CROSS_ENTROPY, Pattern("softmax", match_softmax, turn=Turn.SOFTMAXES, roots=products_of))
-# In no set of patterns: it wastes work unless a backward follows, which only a compiler's graph can tell.
-CROSS_ENTROPY_AHEAD = dataclasses.replace(CROSS_ENTROPY, match=match_loss_ahead)
 
 
 def _match(
-    node: Node,
-    context: Context,
-    fit: Callable[[Region, list[Node]], Fit | None],
-    replace: type[Replacement] = Replacement,
+    node: Node, context: Context, fit: Callable[[Region, list[Node]], Head | None]
 ) -> Match | Refusal | None:
     # This comes first, because Inductor may since have rewritten the softmax into a form that is not found.
     # A product of the backward inherits the mark.
@@ -74,17 +70,21 @@ def _match(
     if isinstance(product, Refusal):
         return product
     if product.batched:
-        is_attention = any(_kind(each) == "softmax" for each in normalisers)
-        return Refusal(_ATTENTION if is_attention else "a fused head takes one weight, not a batch of them")
+        is_attention = any((found := read_softmax(each)) and found.kind == "softmax" for each in normalisers)
+        return Refusal(
+            _ATTENTION if is_attention else "the head has a batch of weights, and a fused head takes only one"
+        )
     try:
-        region = Region({node: product}, context)
-        found = fit(region, [each for each in normalisers if each.users])
+        region = Region({node: product}, context, sums=SUMS in context.patterns)
+        head = fit(region, [each for each in normalisers if each.users])
     except Blocked as stop:
         return Refusal(str(stop))
-    if found is None:
+    if head is None:
         return None
-    last, ending = found
-    replacement = replace(region, sorted(with_ancestors([last], region)), ending)
+    members = (
+        each for each in head.nodes if each in region.members and region.members[each].role != "colsum"
+    )
+    replacement = Replacement(region, sorted(with_ancestors([node, *members], region)), head)
     reason = replacement.why_unfit()
     return Refusal(reason) if reason else replacement.match()
 
@@ -92,8 +92,12 @@ def _match(
 def _normalisers(context: Context) -> dict[Node, list[Node]]:
     """For each product, the softmaxes and losses after it. Those are few, so the search starts there."""
     sources = {node: each.source for node, each in find_all(context.graph).items()}
-    losses = context.graph.find_nodes(op="call_function", target=torch.ops.aten.cross_entropy_loss.default)
-    sources |= {node: node.all_input_nodes[0] for node in losses}
+    others = (
+        node
+        for node in context.graph.nodes
+        if op_name(node) == "aten.cross_entropy_loss" or _picks_token(node)
+    )
+    sources |= {node: node.all_input_nodes[0] for node in others}
     found = defaultdict(list)
     for node in sorted(sources):
         for product in filter(is_product, reached([sources[node]], _sources, _REACH)):
@@ -101,64 +105,131 @@ def _normalisers(context: Context) -> dict[Node, list[Node]]:
     return found
 
 
+def _picks_token(node: Node) -> bool:
+    """An argmax by itself is worth fusing only over a vocabulary."""
+    if op_name(node) != "aten.argmax" or not is_dense(node.args[0]):
+        return False
+    return statically_known_true((val(node.all_input_nodes[0]).shape or (1,))[-1] >= _SMALLEST_VOCABULARY)
+
+
 def _sources(node: Node) -> list[Node]:
-    return node.all_input_nodes if is_view(node) or read_step(node) else []
+    return node.all_input_nodes if is_view(node) or read_step(node) or read_move(node) else []
 
 
-def _kind(node: Node) -> str | None:
-    softmax = read_softmax(node)
-    return softmax.kind if softmax else None
+def _keeps_classes(node: Node) -> bool:
+    return bool(_sources(node) or read_softmax(node) or read_head_step(node)) or op_name(node) == "aten.stack"
 
 
-def _loss(region: Region, normalisers: list[Node]) -> Fit | None:
-    """Every loss that reads the same logits as the first that normalises them."""
-    readers, stops = _readers(region, normalisers)
-    keys = [(unwidened(logits.value), logits.moves) for _, logits in readers]
-    normalised = [
-        key for key, (loss, logits) in zip(keys, readers, strict=True) if loss.normalises or logits.softmax
-    ]
-    alike = [reader for key, reader in zip(keys, readers, strict=True) if key in normalised[:1]]
-    # A mean of log-probabilities alone is no loss: that softmax is for the other pattern.
-    if any(loss.labels or loss.normalises for loss, _ in alike):
-        return max(logits.member for _, logits in alike), LossEnding(region, alike)
-    if stops:
-        raise stops[0]
-    return None
+def _following(roots: Iterable[Node], passes: Callable[[Node], bool]) -> dict[Node, None]:
+    """The roots, and their users for as long as those pass. The first that do not are included."""
+    found = dict.fromkeys(roots)
+    for node in (pending := list(found)):
+        new = [user for user in node.users if user not in found and len(found) < _LARGEST_HEAD]
+        found |= dict.fromkeys(new)
+        pending += filter(passes, new)
+    return found
 
 
-def _readers(region: Region, normalisers: list[Node]) -> tuple[list[tuple[Loss, Logits]], list[Blocked]]:
-    """The losses that an ending can compute, and why it cannot compute the others."""
-    spellings = filter(None, (read_softmax(node) or read_logsumexp(node) for node in normalisers))
+def _loss(region: Region, normalisers: list[Node]) -> Head | None:
+    """All that makes one number of each row of the logits, if some of that normalises them."""
+    if others := _other_heads(region):
+        if _is_frozen(region.root, region.products[region.root]) and not all(
+            itertools.starmap(_is_frozen, others.items())
+        ):
+            return None  # the head that trains is the kernel's own product
+        with contextlib.suppress(Blocked):  # the others' logits may still be read from memory
+            head = _losses(region, normalisers, others)
+            if head and erasable(head.nodes, head.results).issuperset(others.keys() & head.nodes):
+                return head
+    return _losses(region, normalisers, {})
+
+
+def _tiles(products: Iterable[Node]) -> dict[Node, None]:
+    """The nodes that have every class, and the first that read those."""
+    return _following(products, lambda node: _keeps_classes(node) or op_name(node) in _WITH_ITEMS)
+
+
+def _other_heads(region: Region) -> dict[Node, Product]:
+    """Products of the same shape whose logits meet these, as a teacher's do."""
+    tiles = _tiles([region.root])
+    met = (
+        each
+        for node in tiles
+        if node not in region.members
+        for each in node.all_input_nodes
+        if each not in tiles
+    )
+    sources = (
+        node
+        for each in met
+        for node in reached([each], lambda x: x.all_input_nodes if _keeps_classes(x) else [], _REACH)
+    )
+    alike = {
+        node
+        for node in sources
+        if is_product(node) and node not in tiles and shape(node) == shape(region.root)
+    }
+    found = {node: read_product(node, region.context) for node in sorted(alike)}
+    return {
+        node: each
+        for node, each in found.items()
+        if isinstance(each, Product)
+        and not each.batched
+        and each.alpha == each.beta == 1
+        and val(node).device == val(region.root).device
+    }
+
+
+def _is_frozen(node: Node, product: Product) -> bool:
+    return any(all(op_name(each) == "aten.detach" for each in nodes) for nodes in (node.users, [product.a]))
+
+
+def _losses(region: Region, normalisers: list[Node], others: dict[Node, Product]) -> Head | None:
+    tiles = _tiles([region.root, *others])
+    reader = Reader(
+        region, _following(tiles, lambda node: _keeps_classes(node) or is_loss(node)), read_loss, others
+    )
+    spellings = filter(None, (read_softmax(node) or read_logsumexp(node) for node in reader.follows))
     spelt = {node for each in spellings for node in each.interior}
-    readers, stops = [], []
-    for node in sorted(set(reached([region.root, *normalisers], _tile_users, _REACH)) - spelt):
+    losses, stops = [], []
+    for node in sorted({*tiles, *filter(read_logsumexp, reader.follows)} - spelt):
         try:
-            if node.users and (loss := read_loss(node)):
-                readers.append((loss, _checked(loss, read_logits(loss.source, loss.dim, region), region)))
+            if node.users and is_loss(node) and _checked(reader, node):
+                losses.append(node)
         except Blocked as stop:
             if op_name(node) not in ("aten.sum", "aten.mean"):  # those may have nothing to do with a loss
                 stops.append(stop)
-    return readers, stops
+    is_argmax = all(map(_picks_token, normalisers))
+    if not any(reads(reader.value(node).expr, ROWMAX if is_argmax else ROWSUMEXP) for node in losses):
+        if stops and not is_argmax:
+            raise stops[0]
+        return None
+    head = LossHead(reader, [*losses, *_differences(reader, losses)])
+    return None if is_argmax and region.root not in erasable(head.nodes, head.results) else head
 
 
-def _tile_users(node: Node) -> Iterable[Node]:
-    return node.users if is_product(node) or read_softmax(node) or _sources(node) else ()
+def _checked(reader: Reader, node: Node) -> bool:
+    reader.value(node)
+    if not is_contiguous(node):
+        raise Blocked("the loss's result is not contiguous; make the logits contiguous first")
+    return True
 
 
-def _checked(loss: Loss, logits: Logits, region: Region) -> Logits:
-    if (loss.normalises and logits.softmax) or (logits.weight and loss.ignored is not None):
-        raise Blocked("the logits are normalised or weighted twice")
-    for tensor in filter(None, (loss.result, loss.labels, loss.weight, logits.weight)):
-        if not is_dense(tensor) or val(tensor).device != val(region.root).device:
-            raise Blocked("the loss's labels and weights must be dense, and on the product's device")
-    if any(val(each).dtype not in FLOATS for each in (loss.result, loss.weight, logits.weight) if each):
-        raise Blocked("the loss or its weights are not float16, bfloat16 or float32")
-    if not is_contiguous(loss.result):
-        raise Blocked("the loss's result is not contiguous")
-    return logits
+def _differences(reader: Reader, losses: list[Node]) -> list[Node]:
+    """Such as a logit less its logsumexp. Taken before any rows are dropped, one gradient serves both."""
+    found = []
+    for node in sorted(_following(losses, is_view)):
+        with contextlib.suppress(Blocked):  # it then stays in the graph
+            if (
+                op_name(node) in ("aten.sub", "aten.add")
+                and not reader.value(node).is_tile
+                and _checked(reader, node)
+            ):
+                found.append(node)
+    return [node for node in found if node not in losses]
 
 
-def _softmax(region: Region, normalisers: list[Node]) -> Fit | None:
+def _softmax(region: Region, normalisers: list[Node]) -> Head | None:
     node, softmax = next(
         ((each, found) for each in normalisers if (found := read_softmax(each))), (None, None)
     )
@@ -167,17 +238,23 @@ def _softmax(region: Region, normalisers: list[Node]) -> Fit | None:
     if region.context.compiled:  # elsewhere a backward may follow, and would read the rounded result
         node, softmax = with_casts(node, softmax)
     if softmax.interior and any(op_name(user).endswith("_") for user in node.users):
-        raise Blocked("the softmax's result is overwritten, and a fused backward would need it")
+        raise Blocked(
+            "the softmax's result is overwritten, and a fused backward needs it; write out of place"
+        )
     if softmax.dim != -1:
         raise Blocked(OTHER_DIMENSION)
     if softmax.kind == "softmax" and any(map(is_product, reached(node.users, _mixing_users, _REACH))):
-        raise Blocked(f"its softmax goes into another product, and {_ATTENTION}")
-    logits = read_logits(softmax.source, -1, region)
-    if logits.moves:
-        raise Blocked("the softmax reads only some of the product's rows, or in another order")
+        raise Blocked(_ATTENTION)
+    reader = Reader(region, _following([region.root], _keeps_classes), read_loss, {})
+    logits = reader.tile(softmax.source, -1)
+    if logits.place != Place() or logits.detached or is_reduced(logits.expr):
+        raise Blocked(
+            "the softmax reads the logits after they are sliced, reordered, detached or normalised; "
+            "do that to the hidden states, or after the softmax"
+        )
     if val(node).dtype not in FLOATS or not is_contiguous(node):
-        raise Blocked("the softmax's result is float64, or not contiguous")
-    return logits.member, softmax_ending(node, softmax, logits)
+        raise Blocked("the softmax's result is float64 or not contiguous, which a fused kernel cannot write")
+    return SoftmaxHead(reader, node, softmax, logits.expr)
 
 
 def _mixing_users(node: Node) -> Iterable[Node]:

@@ -14,6 +14,7 @@ from fusepass.patterns.aten.product_forms import Product
 from fusepass.patterns.aten.sizes import Sizes
 from fusepass.patterns.region.further_products import Multiplied
 from fusepass.patterns.region.growth import Region
+from fusepass.patterns.region.sides import Derived
 
 aten = torch.ops.aten
 
@@ -33,6 +34,8 @@ def nodes_behind(value: Any) -> list[Node]:
     """Of a side input, or of a stand-in for one."""
     if isinstance(value, Multiplied):
         return [value.product.a, value.product.weight]
+    if isinstance(value, Derived):
+        return value.nodes
     return [value] if isinstance(value, Node) else nodes_behind(value.node) if hasattr(value, "node") else []
 
 

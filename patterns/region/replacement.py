@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -12,10 +12,10 @@ from fusepass._compat._torch import size_key
 from fusepass.engine.nodes import op_name, shape, val
 from fusepass.engine.pattern import Emit, Match
 from fusepass.engine.rewrite import PARTNER, erasable, origin
-from fusepass.epilogue.expr import ACCS, Expr, inputs, leaf, side, substitute
-from fusepass.epilogue.kinds import COLSUM, LABELS, LEFT, RIGHT, STORE, TILE, SideKind
+from fusepass.epilogue.expr import Expr, inputs, leaf, side, substitute
+from fusepass.epilogue.kinds import COLSUM, LEFT, RIGHT, STORE, TILE, SideKind
 from fusepass.epilogue.label import label
-from fusepass.epilogue.program import MAX_OUTPUTS, MAX_SIDES, Epilogue, Output
+from fusepass.epilogue.program import MAX_SIDES, Epilogue, Output, result
 from fusepass.epilogue.text import to_text
 from fusepass.ops.calls import FusedCall
 from fusepass.ops.gemm import overload_for
@@ -24,26 +24,19 @@ from fusepass.patterns.aten.sizes import Sizes
 from fusepass.patterns.region.growth import MAX_TILES_READ, TOO_MANY_READ, Region
 from fusepass.patterns.region.operands import Operands, RightFactor, indices, nodes_behind, permuted
 from fusepass.patterns.region.other_gradients import emit_other_results, other_results
-from fusepass.patterns.region.sides import RowsRead
+from fusepass.patterns.region.sides import Derived
 from fusepass.runtime import launch
-from fusepass.runtime.choosing.decisions import Decision, decide_ahead
+from fusepass.runtime.choosing.decisions import Decision, decide_in_chunks
 
 aten = torch.ops.aten
 
 # Below the format's limits, to leave room for what training adds, and to keep a kernel in its registers.
-_MAX_OUTPUTS = 4
+_MAX_OUTPUTS, _MAX_OUTPUTS_OF_LOSS = 4, 16
 _MAX_STEPS = 64
 
 
-class Labels(NamedTuple):
-    """Stands for a loss's labels as the op reads them: one for each row of the product, and none ignored."""
-
-    node: Node
-    ignored: int | None
-
-
 @dataclass
-class Ending:
+class Head:
     """What a head puts after the members of a region. A plain region has none of it."""
 
     nodes: Collection[Node] = ()
@@ -53,7 +46,7 @@ class Ending:
     inputs: Sequence[Node] = ()  # what else it reads for that
     shapes: Sequence[Sequence[Any]] = ()  # those through which it views them
 
-    def emit_column(self, column: Labels | RowsRead, a: Node, sizes: Sizes, emit: Emit) -> Node:
+    def emit_side(self, side: Any, a: Node, weight: Node, sizes: Sizes, emit: Emit) -> Node:
         raise NotImplementedError
 
     def emit_results(self, outputs: Sequence[Node], sizes: Sizes, emit: Emit) -> Sequence[Node]:
@@ -61,13 +54,11 @@ class Ending:
 
 
 class Replacement:
-    _AHEAD = False
-
-    def __init__(self, region: Region, chosen: list[Node], ending: Ending | None = None) -> None:
+    def __init__(self, region: Region, chosen: list[Node], head: Head | None = None) -> None:
         self._region, self._product = region, region.products[region.root]
-        self._members, self._ending = {node: region.members[node] for node in chosen}, ending or Ending()
+        self._members, self._head = {node: region.members[node] for node in chosen}, head or Head()
         self._nodes = {*chosen, *(node for member in self._members.values() for node in member.absorbed)}
-        self._nodes.update(self._ending.nodes)
+        self._nodes.update(self._head.nodes)
 
         self._other_results = other_results(self._product.backward, region.root)
         self._nodes.update(
@@ -80,7 +71,7 @@ class Replacement:
         self._further = [node for node in self._nodes if is_product(node) and node not in region.products]
         tiles = (
             *chosen,
-            *self._ending.nodes,
+            *self._head.nodes,
             *(sorted(self._nodes) if self._further else self._product.gather),
         )
         self._size_readers = [
@@ -89,25 +80,25 @@ class Replacement:
         self._nodes.update(self._size_readers)
 
         self._stored = self._find_stored()
-        self._results = [*self._stored, *self._ending.results]
+        self._results = [*self._stored, *self._head.results]
         self._sides = self._side_inputs(self._stored)
         self.epilogue = self._write_epilogue()
 
     def _side_inputs(self, nodes: list[Node]) -> list[Expr]:
         values = [value for node in nodes for value in self._members[node].values]
-        values += [output.value for output in self._ending.outputs]
+        values += [output.value for output in self._head.outputs]
         found = []
-        for each in (each for each in inputs(values) if each not in ACCS):
+        for each in (each for each in inputs(values) if each in self._region.sides.kinds):
             found += [each, leaf(RightFactor(each.value))] if self._kind(each) is LEFT else [each]
         return found + list(map(leaf, indices(self._product)))
 
     def _kind(self, side: Expr) -> SideKind:
-        if isinstance(side.value, Labels | RightFactor):
-            return LABELS if isinstance(side.value, Labels) else RIGHT
+        if isinstance(side.value, RightFactor):
+            return RIGHT
         return indices(self._product).get(side.value) or self._region.sides.kinds[side]
 
     def _size_arguments(self) -> list[Node]:
-        arguments = (each for node in (*self._members, *self._ending.nodes) for each in node.all_input_nodes)
+        arguments = (each for node in (*self._members, *self._head.nodes) for each in node.all_input_nodes)
         numbers = (each for each in arguments if isinstance(each.meta.get("val"), torch.SymInt))
         return [number for number in numbers if self._region.sides.why_late(number) is None]
 
@@ -122,7 +113,7 @@ class Replacement:
         """The members that something outside still reads. Views stay in the graph, and so does aliasing."""
         computed = [node for node, member in self._members.items() if member.role != "view"]
         gone = erasable(
-            self._nodes, [*computed, *self._size_readers, *self._ending.results, *self._other_results]
+            self._nodes, [*computed, *self._size_readers, *self._head.results, *self._other_results]
         )
         stored = [node for node in computed if node not in erasable([node], gone - {node})]
         return sorted(stored, key=lambda node: {"product": 1, "colsum": 2}.get(self._members[node].role, 0))
@@ -135,7 +126,8 @@ class Replacement:
             kind = COLSUM if member.role == "colsum" else STORE
             outputs += [Output(kind, substitute(value, names)) for value in member.values]
             joined += [len(outputs) - 1] * (len(member.values) - 1)
-        outputs += [Output(kind, substitute(value, names)) for kind, value in self._ending.outputs]
+        names |= {result(at): result(len(outputs) + at) for at in range(len(self._head.outputs))}
+        outputs += [Output(kind, substitute(value, names)) for kind, value in self._head.outputs]
         kinds, region = tuple(map(self._kind, self._sides)), self._region
         return Epilogue(
             kinds,
@@ -149,10 +141,10 @@ class Replacement:
         epilogue = self.epilogue
         if not epilogue.outputs:
             return "nothing reads its result"
-        limit = MAX_OUTPUTS if epilogue.reduces_rows else _MAX_OUTPUTS
+        limit = _MAX_OUTPUTS_OF_LOSS if epilogue.reduces_rows else _MAX_OUTPUTS
         if len(epilogue.outputs) > limit:
             return f"the ops after it have more than {limit} results, which is too many for one kernel"
-        if epilogue.joined and self._ending.outputs:
+        if epilogue.joined and self._head.outputs:
             return "its result is both split in two and given to a softmax or a loss, which no kernel does"
         if len(epilogue.steps) > _MAX_STEPS:
             return f"more than {_MAX_STEPS} ops follow it, which is too many for one kernel"
@@ -163,7 +155,7 @@ class Replacement:
         return None
 
     def _shapes(self) -> list[Sequence[Any]]:
-        return [*map(shape, self._results), *self._ending.shapes]
+        return [*map(shape, self._results), *self._head.shapes]
 
     def match(self) -> Match:
         sizes = [size for each in self._shapes() for size in each]
@@ -171,10 +163,10 @@ class Replacement:
         return Match(
             label(self.epilogue),
             nodes=self._nodes,
-            costly=[*self._region.products, *self._further, *self._ending.costly],
+            costly=[*self._region.products, *self._further, *self._head.costly],
             inputs=[
                 *self._tensors,
-                *self._ending.inputs,
+                *self._head.inputs,
                 *self._backward_inputs(),
                 *self._sizes.nodes_for(sizes),
             ],
@@ -191,8 +183,8 @@ class Replacement:
         operands = Operands(self._region, self._sizes, emit)
 
         def emit_side(each: Any) -> Node:
-            if isinstance(each, Labels | RowsRead):
-                return self._ending.emit_column(each, operands.a, self._sizes, emit)
+            if isinstance(each, Derived):
+                return self._head.emit_side(each, operands.a, operands.weights[0], self._sizes, emit)
             return operands.side(each)
 
         return operands.a, operands.weights, [emit_side(each.value) for each in self._sides]
@@ -218,7 +210,7 @@ class Replacement:
         if len(vals) > 1:
             results = emit_items(results[0], emit)
         count = len(self._stored)
-        return [*results[:count], *self._ending.emit_results(results[count:], self._sizes, emit)]
+        return [*results[:count], *self._head.emit_results(results[count:], self._sizes, emit)]
 
     def _vals(self, a: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """The metadata of the op's results."""
@@ -228,8 +220,8 @@ class Replacement:
             for node in self._stored
         ]
         if self.epilogue.has_softmax:
-            return *vals, *(_viewed(node, a.shape[:-1]) for node in self._ending.results)
-        return *vals, *(a.new_empty((*a.shape[:-1], 1), dtype=torch.float32) for _ in self._ending.outputs)
+            return *vals, *(_viewed(node, a.shape[:-1]) for node in self._head.results)
+        return *vals, *(a.new_empty((*a.shape[:-1], 1), dtype=torch.float32) for _ in self._head.outputs)
 
     def _shaped_like(self, old: Node, new: Node, emit: Emit) -> Node:
         if shape(old) == shape(new):
@@ -243,7 +235,11 @@ class Replacement:
         problem = FusedCall(a, weights, sides, to_text(self.epilogue)).foreseen()
         if problem is None:
             return Decision("its size depends on data, so no kernel can be expected to win")
-        return decide_ahead(problem) if self._AHEAD else launch.decide(problem, against_inductor=True)
+        return (
+            decide_in_chunks(problem)
+            if self.epilogue.has_stages
+            else launch.decide(problem, against_inductor=True)
+        )
 
 
 def _emit_elsewhere(target: Any, *args: Any, val: Any, kwargs: Any = None) -> Node:

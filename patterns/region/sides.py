@@ -1,7 +1,8 @@
 """The tensors that an epilogue reads besides the product."""
 
+import abc
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -32,10 +33,17 @@ from fusepass.patterns.region.steps import reaches_memory, steps_of
 _MAX_PULLED = 24
 
 
-class RowsRead(NamedTuple):
-    """Stands for the mask of the product's rows that are left after these moves."""
+class Derived(abc.ABC):
+    """A side input that a head computes for its fused op."""
 
-    moves: tuple[Node, ...]
+    @property
+    @abc.abstractmethod
+    def nodes(self) -> list[Node]:
+        """What it is computed from."""
+
+    @property
+    @abc.abstractmethod
+    def type(self) -> Type: ...
 
 
 def side_kind(node: Node, reader: Node) -> SideKind | None:
@@ -99,8 +107,8 @@ class Sides:
         if value not in self._types:
             if value.args:
                 self._types[value] = _step_type(value.op, *map(self.type_of, value.args))
-            elif isinstance(value.value, RowsRead):
-                self._types[value] = Type(torch.bool)
+            elif isinstance(value.value, Derived):
+                self._types[value] = value.value.type
             else:
                 self._types[value] = type_of(val(value.value)) if value.op == "input" else NUMBER
         return self._types[value]

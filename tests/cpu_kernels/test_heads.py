@@ -10,7 +10,6 @@ from fusepass.epilogue.bind import bind
 from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.epilogue.text import parse
 from fusepass.runtime import launch
-from fusepass.runtime.loss import row_chunks
 from tests.triton_kernels.cases import BF16, F32, problem_of
 from tests.triton_kernels.test_heads import TEXTS, assert_gradients_ahead, assert_right, call_of, small_chunks
 
@@ -51,5 +50,4 @@ def test_logits_that_are_not_finite(where, value, name):
 @pytest.mark.parametrize("name", ["loss", "smoothed"])
 def test_gradients_ahead(name):
     a, b, sides, text = call_of(name, BF16, 600, 1001, 16)
-    assert len(row_chunks.heights(a)) > 2
     assert_gradients_ahead(a, b, sides, text)

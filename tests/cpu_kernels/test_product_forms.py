@@ -16,7 +16,9 @@ each_route = pytest.mark.parametrize("route", Route, ids=str)
 @each_route
 @pytest.mark.parametrize(("dtype", "factors"), [(F32, F32), (BF16, F32), (F16, F16)], ids=str)
 def test_an_adapter_of_every_rank_and_size(dtype, factors, route, machine):
-    sizes = [(19, 35, 9, rank) for rank in (1, 2, 15, 16, 17, 64)] + [(rows, 35, 9, 4) for rows in range(1, 20)]
+    sizes = [(19, 35, 9, rank) for rank in (1, 2, 15, 16, 17, 64)] + [
+        (rows, 35, 9, 4) for rows in range(1, 20)
+    ]
     sizes += [(7, columns, 9, 4) for columns in range(1, 2 * machine.vectors.tile_columns + 2)]
     for size in sizes:
         for k_major in True, False:

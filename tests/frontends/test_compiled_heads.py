@@ -214,10 +214,11 @@ def weight_overwritten(x, w, y):
     return F.cross_entropy(logits, y)
 
 
-def without_gradients_in_between(x, w, y):
+def written_without_gradients(x, w, y):
     logits = F.linear(x, w)
     with torch.no_grad():
-        return F.cross_entropy(logits, y) + 0 * x.requires_grad, logits
+        logits /= 2
+    return F.cross_entropy(logits, y)
 
 
 def renormalised(x, w, y):
@@ -242,10 +243,9 @@ LEFT_WHOLE = {
     "reshaped afterwards": (reshaped_afterwards, "unsqueeze_ may later change"),
     "mask overwritten afterwards": (mask_overwritten_afterwards, "zero_ may later change"),
     "own backward": (lambda x, w, y: F.cross_entropy(Reversed.apply(F.linear(x, w)), y), None),
-    "detached": (lambda x, w, y: F.cross_entropy(F.linear(x, w).detach(), y) + x.sum(), "aten.detach"),
     "dropout": (lambda x, w, y: F.cross_entropy(F.dropout(F.linear(x, w)), y), "aten.dropout is random"),
     "weight overwritten": (weight_overwritten, "zero_ may change a tensor or a mode"),
-    "no_grad": (without_gradients_in_between, "may change a tensor or a mode"),
+    "written without gradients": (written_without_gradients, "may have a side effect"),
 }
 
 
@@ -267,11 +267,11 @@ def test_what_cannot_be_brought_together(name, device):
         ("soft-capped", (8192, 2048, 128_256), "gemm_epilogue.loss"),
         ("upcast", (8192, 4096, 128_256), "gemm_epilogue.loss"),
         ("upcast", (16_384, 8192, 32_000), "gemm_epilogue.loss"),
-        ("upcast", (1024, 768, 50_257), "gemm_epilogue.three"),
+        ("upcast", (1024, 768, 50_257), "gemm_epilogue.loss"),
         ("with z-loss", (8192, 768, 50_257), "gemm_epilogue.three"),
-        ("upcast", (1024, 2048, 128_256), "that takes 4096 rows, and there are 1024"),
-        ("with z-loss", (8192, 2048, 128_256), "that takes one mean or summed loss"),
-        ("logits returned", (8192, 768, 50_304), "also read elsewhere"),
+        ("upcast", (1024, 2048, 128_256), "gemm_epilogue.loss"),
+        ("with z-loss", (8192, 2048, 128_256), "it has 2,004 MiB of logits"),
+        ("logits returned", (8192, 768, 50_304), "gemm_epilogue.loss"),
         ("upcast", (256, 768, 1000), "stay in the cache"),
     ],
     ids=str,

@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import fusepass
 from fusepass._compat import _inductor
 from fusepass.engine.nodes import describe
+from fusepass.frontends.compile.heads import choice
 from fusepass.frontends.export.programs import module_of
 from fusepass.runtime import chunks, launch, target
 from fusepass.runtime.loss import row_chunks
@@ -22,7 +23,7 @@ from tests.metadata import wrong_metadata
 
 # Each target's kind, and its module in fusepass.targets.
 TARGETS = {"aten": "aten", "cpu": "cpu", "interpreter": "triton.target", "gpu": "triton.target"}
-# With these, a loss of a few rows and classes runs in chunks, and takes its gradients ahead.
+# With these, a loss of a few rows and classes runs in chunks, and takes its gradients in the forward.
 LOWERED = {
     chunks: {
         "SMALLEST": 1,
@@ -31,7 +32,8 @@ LOWERED = {
         "ALIGNED_COLUMNS": 4,
         "PARTS_UNFUSED": 4,
     },
-    row_chunks: {"TILE_ROWS": 2, "SHORTEST_CHUNK": 1, "ROW_PARTS": 3},
+    row_chunks: {"TILE_ROWS": 2, "ROW_PARTS": 3},
+    choice: {"FEWEST_ROWS": 2},
 }
 EAGER_DRAWS = {"fallback_random": True}
 

@@ -85,7 +85,7 @@ def case_of(expression, route, *more):
 
 def test_lowered_thresholds_give_a_small_loss_the_routes_of_a_large_one():
     case = case_of("F.cross_entropy(x @ w, y)", "recorder", Input((9,), torch.int64, "last", 21))
-    with mock.patch.object(row_chunks, "KeptLogits", wraps=row_chunks.KeptLogits) as kept:
+    with mock.patch.object(row_chunks, "with_gradients", wraps=row_chunks.with_gradients) as kept:
         assert cases.check(case, "aten") == cases.FUSED
     assert {len(call.args[0]) for call in kept.call_args_list} == {
         4,

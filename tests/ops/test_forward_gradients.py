@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusepass
 from fusepass.epilogue.text import EpilogueError
+from fusepass.frontends.compile.heads import choice
 from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.runtime import chunks
 from fusepass.runtime.loss import row_chunks
@@ -18,13 +19,13 @@ from tests.helpers import ALWAYS, FUSED, check, export
 from tests.triton_kernels.test_heads import TEXTS
 
 ROWS = (4, 10)
-AHEAD = {"fusepass.gemm_epilogue.with_grads": 1, FUSED: 1, "log_softmax": 0}
+IN_FORWARD = {"fusepass.gemm_epilogue.with_grads": 1, FUSED: 1, "log_softmax": 0}
 NO_PRODUCT = {"aten.mm": 0, "fusepass.gemm_epilogue_backward": 0}
 
 
 @pytest.fixture(autouse=True)
 def three_small_chunks(monkeypatch):
-    monkeypatch.setattr(row_chunks, "SHORTEST_CHUNK", 16)
+    monkeypatch.setattr(choice, "FEWEST_ROWS", 32)
     monkeypatch.setattr(row_chunks, "TILE_ROWS", 16)
 
 
@@ -51,10 +52,11 @@ def with_options(**options):
         "nll_loss",
         "last token",
         "sequence first",
+        "logits returned",
     ],
 )
 def test_spellings(name, dtype, device):
-    check("compile", LOSSES[name], inputs(device, dtype), AHEAD, NO_PRODUCT)
+    check("compile", LOSSES[name], inputs(device, dtype), IN_FORWARD, NO_PRODUCT)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,13 @@ def test_options(reduction, smoothing, weighted, device):
     x, w, b, y = inputs(device)
     y[:, ::3] = 5
     model = with_options(reduction=reduction, label_smoothing=smoothing, ignore_index=5)
-    check("compile", model, (x, w, b, y, *[torch.rand(CLASSES, device=device)] * weighted), AHEAD, NO_PRODUCT)
+    check(
+        "compile",
+        model,
+        (x, w, b, y, *[torch.rand(CLASSES, device=device)] * weighted),
+        IN_FORWARD,
+        NO_PRODUCT,
+    )
 
 
 def test_every_label_ignored(device):
@@ -74,7 +82,7 @@ def test_every_label_ignored(device):
     assert_same_step(
         torch.compile(plain_loss, backend=recorder), plain_loss, (x, w, b, y * 0 - 100), equal_nan=True
     )
-    assert_node_counts(recorder, AHEAD)
+    assert_node_counts(recorder, IN_FORWARD)
 
 
 def masked_classes(x, w, b, y):
@@ -97,9 +105,9 @@ UPSTREAM = {
 }
 
 
-@pytest.mark.parametrize("ahead", [True, False], ids=["ahead", "repeated"])
+@pytest.mark.parametrize("in_forward", [True, False], ids=["in_forward", "repeated"])
 @pytest.mark.parametrize("name", UPSTREAM)
-def test_an_upstream_gradient_of_zero_inf_or_nan(name, ahead, device, monkeypatch):
+def test_an_upstream_gradient_of_zero_inf_or_nan(name, in_forward, device, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # no kernel takes part in the scaling
     (model, shapes), (*floats, y) = UPSTREAM[name], inputs(device)
     extra = [
@@ -113,7 +121,7 @@ def test_an_upstream_gradient_of_zero_inf_or_nan(name, ahead, device, monkeypatc
     recorder = Recorder()
     fused = (
         torch.compile(model, backend=recorder)
-        if ahead
+        if in_forward
         else fusepass.fuse(export(model, *floats, y, *extra)).module()
     )
     for ignored in (y >= 0, y % 3 == 1):
@@ -121,7 +129,7 @@ def test_an_upstream_gradient_of_zero_inf_or_nan(name, ahead, device, monkeypatc
         for upstream in torch.tensor([0, torch.inf, -torch.inf, torch.nan], device=device):
             got, wanted = (torch.autograd.grad(loss, leaves, upstream, retain_graph=True) for loss in losses)
             torch.testing.assert_close(got, wanted, atol=0, rtol=0, equal_nan=True)
-    assert_node_counts(*((recorder, AHEAD) if ahead else (fused, {FUSED: 1})))
+    assert_node_counts(*((recorder, IN_FORWARD) if in_forward else (fused, {FUSED: 1})))
 
 
 def test_a_summed_loss_over_a_count_of_zero_through_inductor(device):
@@ -143,14 +151,14 @@ def test_nan_in_a_row_whose_label_is_ignored_spreads_as_in_eager(name, device):
     assert_same_step(
         torch.compile(LOSSES[name], backend=recorder), LOSSES[name], (x, w, b, y), equal_nan=True
     )
-    assert_node_counts(recorder, AHEAD)
+    assert_node_counts(recorder, IN_FORWARD)
 
 
 @pytest.mark.parametrize("trained", ["x", "w", "b", "xb", "wb"])
 def test_only_the_wanted_gradients_are_taken(trained, device):
     *floats, y = inputs(device)
     floats = [x.requires_grad_(name in trained) for name, x in zip("xwb", floats, strict=True)]
-    result = check("compile", plain_loss, (*floats, y), AHEAD, NO_PRODUCT)
+    result = check("compile", plain_loss, (*floats, y), IN_FORWARD, NO_PRODUCT)
     (node,) = result.forward[0].graph.find_nodes(op="call_function", target=WITH_GRADS)
     assert node.args[4] == [*(name in trained for name in "xwb"), False]
 
@@ -174,7 +182,7 @@ def test_classes_past_the_last_aligned_one(trained, smoothing, masked, dtype, de
     allowed = floats[2].isfinite().nonzero()[:, 0]
     floats = [x.requires_grad_(name in trained) for name, x in zip("xwb", floats, strict=True)]
     labels = allowed[y % len(allowed)].index_fill(1, y.new_zeros(1), -100)
-    check("compile", with_options(label_smoothing=smoothing), (*floats, labels), AHEAD, NO_PRODUCT)
+    check("compile", with_options(label_smoothing=smoothing), (*floats, labels), IN_FORWARD, NO_PRODUCT)
 
 
 @pytest.mark.parametrize("aligned", [64, 256], ids=["with each chunk", "once"])
@@ -182,7 +190,7 @@ def test_a_last_class_that_cancels_the_others_is_added_before_rounding(aligned, 
     x, w, b, y = inputs(device, torch.bfloat16, classes=aligned + 1)
     with torch.no_grad():  # all classes lean one way, which moves no logit
         x[..., 0], w[:, 0] = 0, 64
-    check("compile", LOSSES["upcast"], (x, w, b, torch.full_like(y, aligned)), AHEAD, NO_PRODUCT)
+    check("compile", LOSSES["upcast"], (x, w, b, torch.full_like(y, aligned)), IN_FORWARD, NO_PRODUCT)
 
 
 def test_gradients_of_a_temperature_and_of_a_scale_for_each_row(device, monkeypatch):
@@ -192,7 +200,7 @@ def test_gradients_of_a_temperature_and_of_a_scale_for_each_row(device, monkeypa
         return F.cross_entropy((F.linear(x, w, b) * scale / temperature).flatten(0, 1), y.flatten())
 
     extra = (torch.rand(shape, device=device).add(0.5).requires_grad_() for shape in [(), (*ROWS, 1)])
-    check("compile", model, (*inputs(device, classes=600), *extra), AHEAD, NO_PRODUCT)
+    check("compile", model, (*inputs(device, classes=600), *extra), IN_FORWARD, NO_PRODUCT)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -200,14 +208,14 @@ def test_gradients_of_a_temperature_and_of_a_scale_for_each_row(device, monkeypa
 def test_large_logits_and_masked_classes(shift, dtype, device):
     x, w, b, y = inputs(device, dtype)
     b = (b.detach() + shift).index_fill(0, torch.tensor([0, 9], device=device), -torch.inf).requires_grad_()
-    check("compile", LOSSES["upcast"], (x, w, b, y.clamp(min=10)), AHEAD, NO_PRODUCT)
+    check("compile", LOSSES["upcast"], (x, w, b, y.clamp(min=10)), IN_FORWARD, NO_PRODUCT)
 
 
 def test_a_bias_that_cancels_the_product_is_added_before_rounding(device):
     x, w, b, y = inputs(device, torch.bfloat16)
     with torch.no_grad():
         x[..., 0], w[:, 0], b[:] = 16, 16, -256
-    check("compile", LOSSES["upcast"], (x, w, b, y), AHEAD, NO_PRODUCT)
+    check("compile", LOSSES["upcast"], (x, w, b, y), IN_FORWARD, NO_PRODUCT)
 
 
 @pytest.mark.parametrize("name", ["shifted logits", "capped after the shift"])
@@ -216,7 +224,7 @@ def test_rows_that_the_loss_does_not_read_may_hold_anything(name, device):
     x.detach()[:, -1] = torch.nan
     recorder = Recorder()
     assert_same_step(torch.compile(model, backend=recorder), model, (x, w.detach(), b, y))
-    assert_node_counts(recorder, AHEAD)
+    assert_node_counts(recorder, IN_FORWARD)
 
 
 def test_tied_weights_in_a_scaled_step_through_inductor(device):
@@ -244,7 +252,7 @@ def test_dynamic_sizes_compile_once(name, device):
 
 def test_autocast(device):
     result = verify(torch.autocast(device, torch.bfloat16)(plain_loss), inputs(device), backward=True)
-    assert_node_counts(result.forward, AHEAD)
+    assert_node_counts(result.forward, IN_FORWARD)
 
 
 def test_backward_twice_and_after_the_inputs_have_changed(device):
@@ -256,7 +264,7 @@ def test_backward_twice_and_after_the_inputs_have_changed(device):
     for scale in (2, -3):
         got = torch.autograd.grad(loss * scale, floats, retain_graph=True)
         torch.testing.assert_close(got, [each * scale for each in wanted])
-    assert_node_counts(recorder, AHEAD)
+    assert_node_counts(recorder, IN_FORWARD)
 
 
 def test_only_the_gradients_are_saved_and_the_products_are_three(in_aten, monkeypatch):
@@ -266,7 +274,9 @@ def test_only_the_gradients_are_saved_and_the_products_are_three(in_aten, monkey
     assert_same_step(compiled, plain_loss, (*floats, y))
     with saved_tensors() as saved, torch.profiler.profile(with_flops=True, record_shapes=True) as profile:
         compiled(*floats, y).backward()
-    assert sorted(x.numel() for x in saved if x.dtype != torch.bool) == sorted(x.numel() for x in floats)
+    assert sorted(x.numel() for x in saved if x.dtype != torch.bool and x.dim()) == sorted(
+        x.numel() for x in floats
+    )
     assert sum(x.numel() for x in saved if x.dtype == torch.bool) <= 256 + 16 + 600 + 2  # flags
     products = [each for each in profile.events() if each.name in ("aten::mm", "aten::addmm_")]
     shapes = [[shape for shape in each.input_shapes if shape][-2:] for each in products]
@@ -328,10 +338,13 @@ def test_a_label_out_of_range():
         torch.compile(plain_loss, backend=Recorder())(*floats, y.fill_(CLASSES))
 
 
-def masked(x, w, b, y):
-    return F.cross_entropy(
-        (F.linear(x, w, b) + x[..., :1].detach() @ b.detach()[None]).flatten(0, 1), y.flatten()
-    )
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_side_input_as_large_as_the_logits(trained, device):
+    def model(x, w, b, y, offset):
+        return F.cross_entropy((F.linear(x, w, b) + offset).flatten(0, 1), y.flatten())
+
+    offset = torch.randn(*ROWS, CLASSES, device=device, requires_grad=trained)
+    check("compile", model, (*inputs(device), offset), IN_FORWARD, NO_PRODUCT)
 
 
 WAITS = {
@@ -339,8 +352,6 @@ WAITS = {
     "few rows": (plain_loss, {"rows": (3, 10)}),
     "a loss for each row": (with_options(reduction="none"), {}),
     "two losses": (LOSSES["with z-loss"], {}),
-    "logits returned": (LOSSES["logits returned"], {}),
-    "a tile input": (masked, {}),
     "checkpointed": (lambda *args: checkpoint(plain_loss, *args, use_reentrant=False), {}),
 }
 
@@ -364,7 +375,7 @@ def test_unfuse(device):
     torch.compile(with_options(label_smoothing=0.1), backend=recorder)(*args)
     (fused,) = recorder.forward
     plain = fusepass.unfuse(fused)
-    assert_node_counts(fused, AHEAD)
+    assert_node_counts(fused, IN_FORWARD)
     assert_node_counts(plain, {FUSED: 0})
     by_shape = {x.shape: x.detach() for x in args}
     args = [by_shape[node.meta["val"].shape] for node in fused.graph.find_nodes(op="placeholder")]
@@ -382,7 +393,7 @@ def test_the_op_passes_opcheck_and_names_what_it_cannot_do(device):
         [True, True, True, False],
     )
     assert set(torch.library.opcheck(WITH_GRADS, (*args, text)).values()) == {"SUCCESS"}
-    with pytest.raises(EpilogueError, match="row reductions alone"):
+    with pytest.raises(EpilogueError, match="a factor or None for each"):
         WITH_GRADS(*args, f"{text}; store t0")
 
 
@@ -398,7 +409,7 @@ def test_chunks_that_cancel_are_summed_before_they_are_rounded(classes, device):
         return F.cross_entropy(F.linear(x, w).float(), labels, reduction="sum")
 
     found = torch.autograd.grad(torch.compile(loss, backend=recorder)(w), w)
-    assert_node_counts(recorder.forward, AHEAD)
+    assert_node_counts(recorder.forward, IN_FORWARD)
     wanted = torch.full_like(w, 1 / classes)
     wanted[-1] -= 1
     torch.testing.assert_close(found, (wanted * 2**-5,), atol=0, rtol=2**-7)

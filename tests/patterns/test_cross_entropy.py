@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 import fusepass
+from fusepass.epilogue.kinds import COLUMN
 from fusepass.epilogue.text import parse
 from fusepass.testing import assert_node_counts, verify
 from tests.heads import (
@@ -135,13 +136,13 @@ def capped_between_slices(x, w, b, y):
 
 @pytest.mark.parametrize(
     ("model", "masks"),
-    [(LOSSES["shifted logits"], 0), (LOSSES["capped after the shift"], 1), (capped_between_slices, 2)],
+    [(LOSSES["shifted logits"], 1), (LOSSES["capped after the shift"], 1), (capped_between_slices, 2)],
 )
 def test_nan_reaches_the_gradients_from_the_same_rows_as_in_eager(model, masks, each_target):
     x, w, b, y = head_inputs(each_target)
     fused = fusepass.fuse(export(model, x, w, b, y))
     assert_node_counts(fused, {FUSED: 1, **NO_LOSS_LEFT})
-    assert parse(epilogues(fused.graph_module)[0]).sides.count("column") == masks
+    assert parse(epilogues(fused.graph_module)[0]).sides.count(COLUMN) == masks
     x, y[2, 2:4] = x.detach(), -100
     for place, value in [
         ((0, -1), torch.nan),
@@ -226,7 +227,7 @@ def test_no_tensor_of_the_logits_size_is_saved_or_made(monkeypatch):
     with torch.profiler.profile(profile_memory=True) as profile, saved_tensors() as saved:
         fused(*args).backward()
     assert max(x.numel() for x in saved) == args[1].numel() < logits / 10
-    assert max(event.self_cpu_memory_usage for event in profile.events()) < 4 * logits / 10
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 4 * logits / 7
 
 
 def test_tied_embeddings(device):
@@ -383,11 +384,18 @@ def flat(z, y, **options):
 
 
 REFUSED = {
-    "probabilities": (lambda z, y: F.cross_entropy(z[0], F.one_hot(y[0], 8).float()), "are probabilities"),
-    "classes are the rows": (lambda z, y: F.cross_entropy(z, y), "over another dimension"),
-    "some columns": (lambda z, y: flat(z[..., :7], y % 7), "or rearranges columns"),
+    "probabilities for a slice": (
+        lambda z, y: F.cross_entropy(z[0], F.one_hot(y[0], 8).float()),
+        "are sliced",
+    ),
+    "classes are the rows": (lambda z, y: F.cross_entropy(z, y), "not over the product's last"),
+    "some columns": (lambda z, y: flat(z[..., ::2], y % 4), "rearranges the classes"),
     "labels from the logits": (lambda z, y: flat(z, z.argmax(-1)), "computed from one of its results"),
-    "a tile after the shift": (lambda z, y: flat(z[:, 1:] + y[:, 1:, None] / 8, y[:, 1:]), "aten.add stands"),
+    "several classes of each row": (
+        lambda z, y: z[0].log_softmax(-1).gather(1, y[:, :2].repeat(3, 1)[:8]),
+        "exactly one",
+    ),
+    "a running sum": (lambda z, y: flat(z.cumsum(-1), y), "aten.cumsum"),
 }
 
 

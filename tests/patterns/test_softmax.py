@@ -125,7 +125,7 @@ def test_soft_targets_after_a_cast_back_keep_fp32_gradients(route, device):
         return (targets * logits.float().log_softmax(-1).type_as(logits)).float().sum(-1)
 
     args = layer(device, torch.bfloat16, classes=300)
-    check(route, model, (*args, F.linear(*args).detach().softmax(-1)), {"matmul+bias+log_softmax": 1})
+    check(route, model, (*args, F.linear(*args).detach().softmax(-1)), {"matmul+bias+softmax_sum": 1})
 
 
 def test_a_dtype_argument_holds_under_autocast_and_so_does_a_cast_once_unfused(device):
@@ -146,11 +146,11 @@ def test_a_dtype_argument_holds_under_autocast_and_so_does_a_cast_once_unfused(d
 
 
 REFUSED = {
-    "another dimension": (lambda z: z.log_softmax(1), "over another dimension"),
-    "square, transposed": (lambda z: z[0].t().softmax(-1), "or rearranges columns"),
-    "regrouped": (lambda z: z.view(3, 8, 2, 4).softmax(-1), "over another dimension"),
-    "some rows": (lambda z: z[:, -1].softmax(-1), "only some of the product's rows"),
-    "some columns": (lambda z: z[..., :5].softmax(-1), "or rearranges columns"),
+    "another dimension": (lambda z: z.log_softmax(1), "not over the product's last"),
+    "square, transposed": (lambda z: z[0].t().softmax(-1), "rearranges the classes"),
+    "regrouped": (lambda z: z.view(3, 8, 2, 4).softmax(-1), "rearranges the classes"),
+    "some rows": (lambda z: z[:, -1].softmax(-1), "after they are sliced"),
+    "some columns": (lambda z: z[..., :5].softmax(-1), "after they are sliced"),
     "float64": (lambda z: z.softmax(-1, dtype=torch.float64), "float64"),
     "overwritten": (lambda z: (z - z.logsumexp(-1, True)).mul_(2), "is overwritten"),
     "bool": (lambda z: (z > 0).logsumexp(-1) + z.sum(), "gives bool"),
@@ -178,7 +178,7 @@ def test_attention_is_left_to_pytorch(route, shape, device):
 
     args = randn(shape, shape, shape, device=device)
     if route == "export":
-        assert "attention kernels" in reasons(attention, *args)[0]
+        assert "scaled_dot_product_attention" in reasons(attention, *args)[0]
     result = verify(traced(route, attention, args), args, backward=True)
     assert not any("softmax" in (row["fused"] or "") for row in result.report)
 

@@ -10,15 +10,16 @@ import torch
 from fusepass import tuner
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.evaluate import evaluate_product
+from fusepass.epilogue.expr import ACC
 from fusepass.epilogue.kinds import ROWMAX, ROWSHIFTED, ROWSUMEXP, STORE
 from fusepass.epilogue.text import parse
-from fusepass.ops.loss.differential import Differential
 from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.ops.loss.repeated_product import BACKWARD
 from fusepass.runtime import chunks, launch
 from fusepass.runtime.choosing.cases import case_of
 from fusepass.runtime.choosing.decisions import Decision
 from fusepass.runtime.loss import row_chunks
+from fusepass.runtime.loss.gradients import Totals
 from fusepass.runtime.softmax import with_reductions
 from fusepass.triton_kernels.common import cards, launcher
 from fusepass.triton_kernels.common.results import Results
@@ -96,7 +97,11 @@ def test_route(route, size, name, device, monkeypatch):
 def test_hopper_kernel_in_the_simulator(size, name):
     a, b, sides, text = call_of("loss" if name == "kept" else name, F16, *size)
     problem = problem_of(a, b, sides, text)
-    problem = row_chunks.keeping(problem.bound, a, b, *sides) if name == "kept" else problem
+    problem = (
+        row_chunks.holding(problem.bound, problem.bound.epilogue.linear(ACC), F16, a, b, *sides)
+        if name == "kept"
+        else problem
+    )
     problem = with_reductions(problem, [0]) if name == "softmax" else problem
     results = Results(problem, routes.TURNS.piece)
     tensors = [a, b, *sides, *(torch.full(shape, torch.nan, dtype=dtype) for shape, dtype in results.fresh)]
@@ -147,7 +152,6 @@ def test_backward_takes_the_forwards_route_in_chunks(route, device, monkeypatch)
 @pytest.mark.parametrize("name", ["loss", "bare", "smoothed"])
 @pytest.mark.parametrize("route", [routes.LIBRARY, routes.MEDIUM, routes.TURNS], ids=str)
 def test_gradients_ahead_on_every_route(route, name, device, monkeypatch):
-    monkeypatch.setattr(row_chunks, "SHORTEST_CHUNK", 1)
     a, b, sides, text = call_of(name, BF16, 300, 145, 16, device)
     if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
         pytest.skip(f"this card does not run {route}")
@@ -171,20 +175,11 @@ def assert_gradients_ahead(a, b, sides, text):
         assert (got - want).norm() <= torch.finfo(BF16).eps * want.norm()
 
 
-def test_a_gradient_overwrites_the_kept_logits(device):
-    a, b, sides, text = call_of("loss", BF16, 20, 64, 16, device)
-    logits, factors = (
-        row_chunks.KeptLogits(a, b, [slice(0, 64)]),
-        [None, *torch.randn(2, 20, 1, device=device)],
-    )
-    (results,) = logits.reduce(bind(parse(text), a, b, sides), sides)
-    (piece,) = logits._logits
-    assert torch.equal(piece, torch.addmm(sides[0], a, b))
-    gradient, read = Differential(text, BF16, factors, [True, False, False, False], True).reading(
-        sides, results, factors
-    )
-    grad_a, _ = logits.differentiate(gradient, (True, False), read, (None, None))
-    torch.testing.assert_close(grad_a, piece.float() @ b.T.float())
+def test_all_chunks_of_logits_and_their_gradients_share_one_buffer(device, monkeypatch):
+    with mock.patch.object(Totals, "add", autospec=True, side_effect=Totals.add) as add:
+        assert_gradients_ahead(*call_of("loss", BF16, 300, 64, 16, device))
+    assert add.call_count == 3
+    assert len({each.args[3][0].data_ptr() for each in add.call_args_list}) == 1
 
 
 def sketch(name, dtype, *size):

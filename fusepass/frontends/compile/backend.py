@@ -55,9 +55,11 @@ class Fusion:
         name = "backward" if _inductor.is_backward(graph) else "forward"
         return sketch_graph(graph, patterns, name, compiled=True, only_faster=not self.always)
 
-    def run_early(self, module: GraphModule) -> None:
-        """Fuses the heads of Dynamo's graph, in place."""
-        fuse_heads(module, self.patterns, only_faster=not self.always, for_memory=self.prefer == "memory")
+    def run_early(self, module: GraphModule) -> Callable[[Any], Any]:
+        """Fuses the heads of Dynamo's graph, in place. Pass what that is compiled to through the result."""
+        return fuse_heads(
+            module, self.patterns, only_faster=not self.always, for_memory=self.prefer == "memory"
+        )
 
     def uuid(self, others: Sequence[Any]) -> str | None:
         """The cache key of this pass together with the user's own; None turns the cache off."""
@@ -140,10 +142,10 @@ class Backend:
             stop_timing()
         if on_card := [x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda]:
             _inductor.choose_triton_cache(on_card[0])  # also when a cached graph skips the pass
-        if not _inductor.setting(settings.config, "post_grad_custom_pre_pass"):  # see `_with_fusion`
-            fusion.run_early(module)
+        has_own_pass = _inductor.setting(settings.config, "post_grad_custom_pre_pass")  # see `_with_fusion`
+        finished = (Fusion((), fusion.always) if has_own_pass else fusion).run_early(module)
         compiled = _inductor.compile_fx(module, inputs, config_patches=_with_fusion(settings.config, fusion))
-        return _inductor.resolving_gradients(compiled, inputs)
+        return finished(_inductor.resolving_gradients(compiled, inputs))
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`, to free CUDA graphs and start the report afresh."""

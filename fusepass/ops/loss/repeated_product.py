@@ -3,8 +3,8 @@
     gemm_epilogue_backward(a, b, side, maxima, grads, wanted, epilogue)
 
 It is an op of its own so that a compiler keeps its chunks in turn. The first three arguments and the last are
-the forward's. `maxima` are its `rowmax` results, `grads` has one entry for each of its results, and `wanted`
-one for a, b and each side input. It returns the wanted gradients.
+the forward's. `maxima` are the results that `with_slopes` says to save, `grads` has one entry for each of the
+forward's results, and `wanted` one for a, b and each side input. It returns the wanted gradients.
 """
 
 import functools
@@ -15,15 +15,14 @@ from typing import Any
 import torch
 
 from fusepass._compat._torch import in_memory, untraced
-from fusepass.epilogue.bind import bind
-from fusepass.epilogue.kinds import ROWMAX, TILE
+from fusepass.epilogue.kinds import RIGHT, TILE
 from fusepass.epilogue.program import Epilogue
-from fusepass.epilogue.row_derivative import plan_recompute
-from fusepass.epilogue.text import parse
+from fusepass.epilogue.row_derivative import plan_recompute, with_slopes
+from fusepass.epilogue.text import parse, to_text
 from fusepass.ops.gemm import LIBRARY, run_fused
 from fusepass.ops.gradients import is_differentiated, savable
-from fusepass.ops.loss.differential import Differential, empty_gradients
-from fusepass.runtime import chunks, launch
+from fusepass.runtime.loss import ways
+from fusepass.runtime.loss.gradients import Differential, empty_gradients
 from fusepass.runtime.problem import Optionals, Tensors
 
 LIBRARY.define(
@@ -35,18 +34,19 @@ BACKWARD = torch.ops.fusepass.gemm_epilogue_backward.default
 
 
 def recomputed(text: str, a: torch.Tensor, b: torch.Tensor, sides: Tensors) -> Tensors:
-    # Eager would not keep these, so the program is free to overwrite them. A tile is too large to copy.
+    # Eager would not keep these, so the program is free to overwrite them. Tiles and weights are too large.
     # Autograd sees the copies being made, or a second derivative would end at them.
     kinds = itertools.chain(parse(text).sides, itertools.repeat(None))  # the op says if they are too many
-    kept = [x if kind is TILE else x.clone() for x, kind in zip(sides, kinds, strict=False)]
+    kept = [x if kind in (TILE, RIGHT) else x.clone() for x, kind in zip(sides, kinds, strict=False)]
     return RecomputedProduct.apply(text, a if b.requires_grad else a.clone(), b, *kept)
 
 
 class RecomputedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, text: str, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Tensors:
-        epilogue, results = parse(text), run_fused((a, b), sides, text)
-        maxima = [results[index] for index in epilogue.positions(ROWMAX)]
+        epilogue, extended = parse(text), with_slopes(parse(text))
+        results = run_fused((a, b), sides, to_text(extended.epilogue) if extended.slopes else text)
+        maxima, results = [results[index] for index in extended.saved], results[: len(epilogue.outputs)]
         ctx.save_for_backward(*map(savable, (a, b, *sides)), *maxima)
         ctx.text = text
         ctx.set_materialize_grads(False)
@@ -84,31 +84,24 @@ def _in_chunks(
     wanted: Sequence[bool],
     text: str,
 ) -> list[torch.Tensor]:
-    differential = Differential(text, a.dtype, grads, wanted)
-    bound, read = differential.reading(sides, _by_position(maxima, text), [*map(in_memory, grads)])
-    # On the forward's route, and in its chunks if it had any, the product comes out bit for bit the same.
-    route = launch.route_of(bind(differential.forward, a, b, sides), a, b, sides)
-    run = functools.partial(launch.on_route, bound, route)
-    columns = chunks.column_chunks(a, b.shape[1], chunks.PARTS_UNFUSED if route.is_library else chunks.PARTS)
-    with torch.autocast(a.device.type, enabled=False):
-        found = chunks.backward(run, bound.epilogue, columns, differential.operands, a, b, *read)
-    return differential.gradients(found, (a, b, *sides))
+    differential = Differential(parse(text), a.dtype, grads, wanted)
+    return ways.backward(differential, (a, b, *sides), _by_position(maxima, text), [*map(in_memory, grads)])
 
 
 def backward_in_aten(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
     """Takes the op's arguments."""
     sides, maxima, grads, wanted, text = rest
-    differential = Differential(text, a.dtype, grads, wanted, differentiable=True)
+    differential = Differential(parse(text), a.dtype, grads, wanted, differentiable=True)
     return differential.at_once(a, b, sides, _by_position(maxima, text), grads)
 
 
 def _by_position(maxima: Tensors, text: str) -> dict[int, torch.Tensor]:
-    return dict(zip(parse(text).positions(ROWMAX), maxima, strict=True))
+    return dict(zip(with_slopes(parse(text)).saved, maxima, strict=True))
 
 
 def _allocate(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
-    sides, _, _, wanted, _ = rest
-    return empty_gradients((a, b, *sides), wanted)
+    sides, _, _, wanted, text = rest
+    return empty_gradients(parse(text), (a, b, *sides), wanted)
 
 
 LIBRARY.impl(BACKWARD, _in_chunks, "CompositeExplicitAutograd")

@@ -38,8 +38,8 @@ def why_few_logits(problem: Problem) -> str | None:
     return f"at {problem.size} the logits stay in the cache, so fusing the head would only add calls"
 
 
-def decide_ahead(problem: Problem) -> Decision:
-    """For a loss that takes its gradients in the forward. Each of its chunks chooses its own route.
+def decide_in_chunks(problem: Problem) -> Decision:
+    """For a loss that runs a few rows at a time. Each of its chunks chooses its own route.
 
     Even through PyTorch's product it does no more than unfused code, and it never holds all the logits.
     """

@@ -1,204 +1,195 @@
-"""Runs a loss a few rows at a time, and keeps their logits just long enough to turn them into a gradient.
+"""Runs a loss a few rows at a time. Their logits stay in one buffer while each stage of it reads them."""
 
-The logits are rounded to the product's dtype before anything reads them, as eager's are. So the row
-reductions and the gradient see the same numbers.
-"""
-
-import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fusepass.epilogue.bind import Bound
-from fusepass.epilogue.expr import ACC, call
-from fusepass.epilogue.kinds import COLSUM, COLUMN, ROWSUM, STORE, OutputKind, SideKind
+from fusepass.epilogue.expr import ACC, Expr, call
+from fusepass.epilogue.kinds import LEFT, ROW_REDUCTIONS, STORE
 from fusepass.epilogue.primitives import CAST_TO
-from fusepass.epilogue.program import Epilogue, Output
+from fusepass.epilogue.program import Output
+from fusepass.epilogue.stages import Stage, in_stages
 from fusepass.runtime import chunks, launch
+from fusepass.runtime.loss.gradients import Differential, Totals
 from fusepass.runtime.problem import Optionals, Plan, Problem, Tensors, describe
-from fusepass.runtime.target import Target, target_for, target_of
+from fusepass.runtime.target import target_for, target_of
 
-# Takes the sides, the forward's results and the factors. Gives the gradient's epilogue and what that reads.
-Gradient = Callable[[Any, Any, Any], tuple[Bound, list[torch.Tensor]]]
-
-ROW_PARTS = 8
+ROW_PARTS = 8  # the buffer takes this share of the logits' own bytes
 TILE_ROWS = 128
-# With fewer rows, a device would wait for memory while it adds a chunk's share to the weight's gradient.
-# This is a card's, and it holds wherever the graph alone decides. A target may name its own.
-SHORTEST_CHUNK = 1024
 
 
-def why_not_ahead(
-    epilogue: Epilogue, dtype: torch.dtype, rows: int, depth: int, shortest_chunk: int | None = None
-) -> str | None:
-    """Why a mean or summed loss should not take its gradients in the forward."""
-    if not epilogue.is_by_rows:
-        return "a mask or bias that differs between rows comes before the loss"
-    if dtype == torch.float16:
-        return "in float16 they would underflow before a loss scale reached them"
-    # The weight's gradient is then held until the backward, and has to be smaller than the logits.
-    fewest = 2 * max(depth, shortest_chunk or SHORTEST_CHUNK)
-    return f"that takes {fewest} rows, and there are {rows}" if rows < fewest else None
+def row_chunks(rows: int, parts: int, shortest: int = 1) -> list[slice]:
+    height = max(-(-rows // parts), shortest)
+    height += -height % TILE_ROWS
+    return chunks.between(*range(0, rows, height), rows) or [slice(0, 0)]
 
 
-def why_not_repeat(
-    target: Target, epilogue: Epilogue, dtype: torch.dtype, rows: int, depth: int
-) -> str | None:
-    """Why training should keep a loss's logits, where the fused backward would compute them again."""
-    if target.deepest_repeated == torch.inf:
-        return None
-    if epilogue.positions(STORE):
-        return "the logits are also read elsewhere, so repeating the product in the backward saves no memory"
-    if depth <= target.deepest_repeated:
-        return None
-    cause = why_not_ahead(epilogue, dtype, rows, depth, target.shortest_chunk)
-    return (
-        f"the backward would repeat the product, which at K={depth} is slower than keeping the logits, "
-        "and the forward cannot take the gradients: "
-        + (cause or "that takes one mean or summed loss, outside a checkpoint")
+def parts_for(bound: Bound, parts: int, *dtypes: torch.dtype) -> int:
+    """How many chunks hold as small a share of unfused code's products as one of `parts` is.
+
+    Each holds a tile of each of the dtypes, and one for each further product.
+    """
+    further = [bound.side_dtypes[at] for at in bound.epilogue.sides_of(LEFT)]
+    held = sum(dtype.itemsize for dtype in (*dtypes, *map(chunks.wide, further)))
+    return parts * held // (bound.dtype.itemsize * (1 + len(further)))
+
+
+def forward(bound: Bound, a: torch.Tensor, b: torch.Tensor, sides: Tensors) -> Tensors:
+    """The logits are not rounded to 16 bits, because a backward that repeats the product will not."""
+    logits = HeldLogits(bound, a, b, sides, chunks.wide(a.dtype))
+    for rows in row_chunks(len(a), parts_for(bound, ROW_PARTS, logits.dtype)):
+        logits.reduce(rows)
+    return logits.results()
+
+
+def with_gradients(
+    bound: Bound, differential: Differential, blocks: list[slice], inputs: Tensors, factors: Optionals
+) -> tuple[Tensors, Optionals]:
+    """The results, and the terms of the gradients.
+
+    The logits are rounded as eager's are, before anything reads them, and then turn into their gradient.
+    """
+    (a, b, *sides), totals = inputs, Totals(differential, inputs)
+    logits = HeldLogits(bound, a, b, sides, a.dtype)
+    for rows in blocks:
+        own_sides, results = logits.reduce(rows)
+        own_factors = [None if x is None else x[rows] for x in factors]
+        gradient = chunks.reading_tiles(differential.bound(differential.read(sides, results, own_factors)))
+        logits.differentiate(gradient, differential.read(own_sides, results, own_factors), rows, totals)
+    return logits.results(), totals.terms
+
+
+class HeldLogits:
+    """Those of the rows that were last given to `reduce`. `a` is a matrix."""
+
+    def __init__(
+        self,
+        bound: Bound,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        sides: Sequence[torch.Tensor],
+        dtype: torch.dtype,
+    ) -> None:
+        self._epilogue, self._a, self._b, self._sides, self.dtype = bound.epilogue, a, b, sides, dtype
+        self._bound, self._further = chunks.reading_tiles(bound), dict[int, chunks.Buffer]()
+        # A bias may cancel the product, so it is added before any rounding.
+        self._value = bound.epilogue.linear(ACC) if dtype == a.dtype else ACC
+        self._columns = _pieces(a, b.shape[1])
+        self._buffers = [chunks.Buffer(a.device, dtype) for _ in self._columns]
+        self._held: list[torch.Tensor] = []
+        self._reduced: list[Sequence[Any]] = []
+        types = bound.result_types((len(a), b.shape[1]))
+        self._stored = {
+            at: a.new_empty(types[at][0], dtype=types[at][1]) for at in bound.epilogue.positions(STORE)
+        }
+
+    def reduce(self, rows: slice) -> tuple[list[torch.Tensor], Sequence[Any]]:
+        """The side inputs for these rows, and their results, with None for those that are stored."""
+        sides = chunks.in_rows(self._epilogue, self._sides, rows, len(self._a))
+        sides = chunks.multiplied_out(self._epilogue, sides, self._further)
+        self._held.clear()
+
+        def run(stage: Stage, read: list[Any]) -> list[Any]:
+            bound = _only(stage.bound(self._bound), *ROW_REDUCTIONS)
+            own = [chunks.in_columns(stage.epilogue, (*sides, *read), each) for each in self._columns]
+            if stage.reads:
+                parts = [self._on_held(bound, held, each) for held, each in zip(self._held, own, strict=True)]
+            else:
+                parts = [self._multiply(bound, rows, at, each) for at, each in enumerate(own)]
+                self._store(stage, rows, own)
+            found = iter(launch.joined(bound.epilogue, parts))
+            return [None if kind is STORE else next(found) for kind, _ in stage.epilogue.outputs]
+
+        self._reduced.append(in_stages(self._bound.epilogue, run))
+        return sides, self._reduced[-1]
+
+    def differentiate(
+        self, gradient: Bound, read: Sequence[torch.Tensor], rows: slice, totals: Totals
+    ) -> None:
+        """The logits' gradient overwrites them."""
+        if not gradient.epilogue.outputs:
+            return
+        value = ACC if self._value is ACC else gradient.epilogue.linear(ACC)
+        for held, columns in zip(self._held, self._columns, strict=True):
+            sides = chunks.in_columns(gradient.epilogue, read, columns)
+            plan = launch.planned(_held_plan, (gradient, value), held, *sides)
+            totals.add(rows, columns, plan(held, *sides, *[held] * totals.has_product))
+
+    def results(self) -> Tensors:
+        outputs = enumerate(zip(*self._reduced, strict=True))
+        return tuple(self._stored[at] if at in self._stored else torch.cat(parts) for at, parts in outputs)
+
+    def _multiply(self, bound: Bound, rows: slice, piece: int, sides: Sequence[torch.Tensor]) -> Tensors:
+        inputs, work = (
+            (self._a[rows], self._b[:, self._columns[piece]], *sides),
+            (bound, self._value, self.dtype),
+        )
+        if launch.observers and target_of(problem := holding(*work, *inputs)).has_kernels:
+            launch.announce(problem)
+        buffer = self._buffers[piece].matrix(len(inputs[0]), inputs[1].shape[1])
+        held, *reductions = launch.planned(_holding_plan, work, *inputs)(*inputs, buffer)
+        self._held.append(held)
+        return tuple(reductions)
+
+    def _on_held(self, bound: Bound, held: torch.Tensor, sides: Sequence[torch.Tensor]) -> Tensors:
+        return launch.planned(_held_plan, (bound, self._value), held, *sides)(held, *sides)
+
+    def _store(self, stage: Stage, rows: slice, sides: list[list[torch.Tensor]]) -> None:
+        bound = _only(stage.bound(self._bound), STORE)
+        for held, columns, own in zip(self._held, self._columns, sides, strict=True):
+            are_held = all(value is self._value for value in bound.epilogue.values)
+            parts = [held] * len(self._stored) if are_held else self._on_held(bound, held, own)
+            for whole, part in zip(self._stored.values(), parts, strict=True):
+                whole[rows, columns] = part
+
+
+def _pieces(a: torch.Tensor, columns: int) -> list[slice]:
+    target = target_for(a.device)
+    if not target.has_kernels:  # ATen holds each step of an epilogue in fp32
+        return chunks.column_chunks(a, columns, chunks.PARTS)
+    return chunks.between(0, columns if target.kind == "cpu" else chunks.aligned(columns), columns)
+
+
+@functools.lru_cache(maxsize=256)
+def _only(bound: Bound, *kinds: Any) -> Bound:
+    places = bound.epilogue.positions(*kinds)
+    return bound.writing(
+        [bound.epilogue.outputs[at] for at in places], [bound.output_dtypes[at] for at in places]
     )
 
 
-def loss_with_gradients(
-    bound: Bound,
-    gradient: Gradient,
-    wanted: tuple[bool, bool],
-    other_kinds: Sequence[OutputKind],
-    a: torch.Tensor,
-    b: torch.Tensor,
-    sides: Sequence[torch.Tensor],
-    factors: Optionals,
-) -> tuple[list[torch.Tensor], Optionals]:
-    """The epilogue's results, and the gradients as `chunks.backward` has them.
-
-    `wanted` is for a and b, and `other_kinds` are those of the gradient's outputs after the product's.
-    """
-
-    def differentiate(logits: KeptLogits, sides: Any, factors: Any, results: Any, *onto: Any) -> list[Any]:
-        epilogue, read = gradient(sides, results, factors)
-        return logits.differentiate(epilogue, wanted, read, onto)
-
-    sizes, odd = heights(a), odd_columns(*b.shape)
-    sides = tuple(map(_flat, bound.epilogue.sides, sides))
-    factors = [_flat(COLUMN, x) for x in factors]
-    last = KeptLogits(a, b, [odd] if odd else [])
-    of_last = [_in_rows(sizes, each) for each in last.reduce(bound, sides)]
-    inputs = a.split(sizes), _in_rows(sizes, sides, bound.epilogue.sides), _in_rows(sizes, factors)
-    # Chunks may cancel each other, as when rows are sorted by class, so their sum is never rounded.
-    grad_b = b.new_zeros(b.shape[::-1], dtype=chunks.wide(b.dtype)).t() if wanted[1] else None
-    parts, found = [], []
-    for rows, own_sides, own_factors, *own_last in zip(*inputs, *of_last, strict=True):
-        logits = KeptLogits(rows, b, pieces(rows, odd.start if odd else b.shape[1]))
-        parts.append(launch.joined(bound.epilogue, logits.reduce(bound, own_sides) + own_last))
-        grad_a, _, *others = differentiate(logits, own_sides, own_factors, parts[-1], None, grad_b)
-        if grad_a is not None and not odd:  # else rounding waits for the odd columns, which may cancel it
-            grad_a = grad_a.to(a.dtype)
-        found.append((grad_a, *others))
-    results = [torch.cat(each) for each in zip(*parts, strict=True)]
-    grad_a, *others = map(_joined, [STORE, *other_kinds], *found)
-    if odd:
-        grad_a, _, *more = differentiate(last, sides, factors, results, grad_a, grad_b)
-        others = [torch.cat(pair, -1) for pair in zip(others, more, strict=True)]
-    return results, [grad_a, grad_b, *others]
-
-
-def _flat(kind: SideKind, x: Any) -> Any:
-    return x.reshape(-1, 1) if x is not None and kind.has_rows else x
-
-
-def _in_rows(heights: list[int], tensors: Optionals, kinds: Sequence[SideKind] = ()) -> list[Any]:
-    """For each chunk, its rows of each tensor. One split costs the host far less than a slice for each."""
-    split = [
-        [x] * len(heights) if x is None or not kind.has_rows else x.split(heights)
-        for x, kind in zip(tensors, kinds or [COLUMN] * len(tensors), strict=True)
-    ]
-    return [tuple(each[index] for each in split) for index in range(len(heights))]
-
-
-def _joined(kind: OutputKind, *parts: Any) -> Any:
-    if parts[0] is None:
-        return None
-    if kind is COLSUM:
-        return functools.reduce(torch.add, parts)
-    # Row sums have a column for each chunk of columns, and a short last chunk of rows may have had fewer.
-    return torch.cat([part.sum(-1, keepdim=True) for part in parts] if kind is ROWSUM else parts)
-
-
-def heights(a: torch.Tensor) -> list[int]:
-    """The rows of each chunk."""
-    rows = a.shape[0]
-    height = max(-(-rows // ROW_PARTS), target_for(a.device).shortest_chunk)
-    height += -height % TILE_ROWS
-    return [min(height, rows - top) for top in range(0, rows, height)] or [0]
-
-
-def odd_columns(depth: int, columns: int) -> slice | None:
-    """Those past the last aligned one, if all rows take them at once, which spares each chunk ten launches.
-
-    The input's gradient then waits in fp32. A deep product has no room for that, and outlasts the launches.
-    """
-    has_room = 2 * depth <= columns // ROW_PARTS  # it takes at most half a chunk of logits more
-    start = chunks.aligned(columns)
-    return slice(start, columns) if has_room and 0 < start < columns else None
-
-
-def pieces(a: torch.Tensor, columns: int) -> list[slice]:
-    if target_for(a.device).has_kernels:
-        return chunks.between(0, chunks.aligned(columns), columns)
-    return chunks.column_chunks(a, columns, chunks.PARTS)  # ATen holds each step of an epilogue in fp32
-
-
-class KeptLogits:
-    """Those of some rows and columns: call `reduce`, and then `differentiate`."""
-
-    def __init__(self, a: torch.Tensor, b: torch.Tensor, columns: list[slice]) -> None:
-        self._operands, self._columns = (a, b), columns
-        self._logits = collections.deque[torch.Tensor]()
-
-    def reduce(self, bound: Bound, sides: Sequence[torch.Tensor]) -> list[Tensors]:
-        """The row reductions of each piece of the columns."""
-
-        def run(*inputs: torch.Tensor) -> Tensors:
-            if launch.observers and target_of(problem := keeping(bound, *inputs)).has_kernels:
-                launch.announce(problem)
-            logits, *reductions = launch.planned(_keeping_plan, bound, *inputs)(*inputs)
-            self._logits.append(logits)
-            return tuple(reductions)
-
-        return chunks.forward(run, bound.epilogue, self._columns, *self._operands, *sides)
-
-    def differentiate(
-        self,
-        bound: Bound,
-        wanted: tuple[bool, bool],
-        sides: Sequence[torch.Tensor],
-        onto: Sequence[torch.Tensor | None],
-    ) -> list[torch.Tensor | None]:
-        """As `chunks.backward`. The logits' gradient overwrites them."""
-
-        def run(a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Tensors:
-            logits = self._logits.popleft()
-            return launch.planned(_kept_plan, bound, logits, *sides)(logits, *sides, *[logits] * any(wanted))
-
-        return chunks.backward(run, bound.epilogue, self._columns, wanted, *self._operands, *sides, onto=onto)
-
-
-def keeping(bound: Bound, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Problem:
-    """The product that stores its logits as a first result."""
-    logits = bound.epilogue.linear(ACC)
-    if bound.dtype.itemsize == 2:
-        bound = bound.substituted(logits, call(CAST_TO[bound.dtype], logits))
-    outputs = Output(STORE, logits), *bound.epilogue.outputs
-    bound = bound.writing(outputs, (bound.dtype, *bound.output_dtypes))
+def holding(
+    bound: Bound, logits: Expr, dtype: torch.dtype, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
+) -> Problem:
+    """The product that stores its logits as a first result, and reduces them as they are stored."""
+    if dtype.itemsize == 2:
+        bound = bound.substituted(logits, call(CAST_TO[dtype], logits))
+    bound = bound.writing((Output(STORE, logits), *bound.epilogue.outputs), (dtype, *bound.output_dtypes))
     return dataclasses.replace(describe(bound, (a, b), sides), kept=True)
 
 
-def _keeping_plan(bound: Bound, *inputs: torch.Tensor) -> Plan:
-    return launch.chosen_plan(keeping(bound, *inputs))
+def _holding_plan(work: tuple[Bound, Expr, torch.dtype], *inputs: torch.Tensor) -> Plan:
+    """It takes a buffer after the side inputs."""
+    (bound, logits, _), problem = work, holding(*work, *inputs)
+    route = launch.decide(problem).route
+    if route and not route.is_library:
+        return launch.chosen_plan(problem)
+    if logits is ACC:
+        return functools.partial(_through_library, bound)
+    plan = launch.chosen_plan(problem)
+    return lambda *tensors: plan(*tensors[:-1])
 
 
-def _kept_plan(bound: Bound, logits: torch.Tensor, *sides: torch.Tensor) -> Plan:
-    return launch.plan_pointwise(bound.substituted(bound.epilogue.linear(ACC), ACC), logits, *sides)
+def _through_library(bound: Bound, a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> Tensors:
+    *sides, held = rest
+    target_for(a.device).multiply_into(held, a, b, False)
+    return held, *launch.planned(_held_plan, (bound, ACC), held, *sides)(held, *sides)
+
+
+def _held_plan(work: tuple[Bound, Expr], held: torch.Tensor, *sides: torch.Tensor) -> Plan:
+    bound, logits = work
+    return launch.plan_pointwise(bound.substituted(logits, ACC), held, *sides)

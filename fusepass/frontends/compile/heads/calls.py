@@ -1,23 +1,32 @@
 """Finds, among the calls of Dynamo's graph, those that make up a head."""
 
+import contextlib
+import heapq
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
-from fusepass._compat._torch import size_key
-from fusepass.engine.pattern import SEARCH_LIMIT, reached
+from fusepass._compat._torch import pytree, size_hint, size_key
+from fusepass.engine.pattern import reached
 from fusepass.frontends.compile.heads.nodes import name, tensors, value
 from fusepass.frontends.compile.heads.obstacles import why_not_move, why_not_pass, why_not_replace
 
 _PRODUCTS = {"linear", "matmul", "mm", "addmm", "einsum", "bmm", "baddbmm"}
-_NORMALISERS = {"softmax", "log_softmax", "logsumexp", "cross_entropy", "cross_entropy_loss"}
-_LOSSES = {"nll_loss", "nll_loss_nd", "gather"}
+_NORMALISERS = {"softmax", "log_softmax", "logsumexp", "cross_entropy", "cross_entropy_loss", "argmax"}
+_LOSSES = {"nll_loss", "nll_loss_nd", "gather", "kl_div"}
 # A softmax that is written out starts with one of the first. It, or a loss, may end in one of the second.
 _MAXIMA = {"max", "amax"}
-_LAST_STEPS = {"sub", "div", "truediv", "sum", "mean"}
-# How many calls the search from a softmax back to its product may visit.
-_REACH = 32
+_LAST_STEPS = {"sub", "div", "truediv", "sum", "mean", "add", "max", "amax"}
+# What may lie between each row's loss and the sum of those.
+_AFTER_LOSSES = {
+    *_LAST_STEPS,
+    *("neg", "mul", "imul", "where", "masked_fill", "masked_fill_", "float", "to", "clone", "contiguous"),
+    *("getitem", "squeeze", "unsqueeze", "view", "view_as", "reshape", "flatten", "stack", "cat", "log"),
+}
+# How many calls the search from a softmax back to its product may visit, and that from there to its losses.
+_REACH, _LARGEST_HEAD = 32, 4096
 
 
 class LeftWhole(Exception):
@@ -25,14 +34,18 @@ class LeftWhole(Exception):
 
 
 class Head(NamedTuple):
-    calls: list[Node]  # the product first
+    calls: list[Node]  # a product first
     inputs: list[Node]
     outputs: list[Node]  # the calls that something else reads
 
 
+def is_product(node: Node) -> bool:
+    return name(node) in _PRODUCTS
+
+
 def computes_in_one_dtype(node: Node) -> bool:
     """Whether autocast, if it is on, casts all of this call's inputs to the dtype of its result."""
-    return name(node) in _PRODUCTS | _NORMALISERS | _LOSSES
+    return name(node) in _PRODUCTS | (_NORMALISERS | _LOSSES) - {"argmax"}
 
 
 def head_products(graph: Graph) -> list[Node]:
@@ -56,7 +69,9 @@ def _logits_read(node: Node) -> list[Node]:
 
 def _is_like(node: Node, other: Node) -> bool:
     """Whether both could hold the same logits, perhaps with their last two dimensions swapped."""
-    x, y = value(node), value(other)
+    x, y = (
+        next(iter(pytree.tree_leaves(value(each))), None) for each in (node, other)
+    )  # of pieces, the first
     if not (isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor) and x.is_floating_point()):
         return False
     return not x.is_nested and not y.is_nested and not _last_sizes(x).isdisjoint(_last_sizes(y))
@@ -67,48 +82,95 @@ def _last_sizes(tensor: torch.Tensor) -> set[Any]:
 
 
 def head_of(product: Node) -> Head | None:
-    """The product and all that follows from it, up to the last softmax or loss that it can wait for."""
-    logits, ends = _logits_and_ends(product)
+    """The product and all that follows from it, up to the last softmax or sum that it can wait for."""
+    logits, ends = _logits_and_ends([product])
     if not ends:
         return None
-    calls = _movable_calls(product, ends)
+    if others := _other_products(product, logits.union(ends)):
+        with contextlib.suppress(LeftWhole):  # their results may still be read from memory
+            return _head([product, *others], *_logits_and_ends([product, *others]))
+    return _head([product], logits, ends)
+
+
+def _other_products(product: Node, followers: set[Node]) -> list[Node]:
+    """Those of the same shape that meet these logits: a teacher's head, or an adapter."""
+    met = [each for node in followers for each in _logits_read(node) if each not in followers]
+    met += [
+        each for node in followers if name(node) in _NORMALISERS | _LOSSES for each in node.all_input_nodes
+    ]
+    found = set(
+        filter(_has_one_weight, (node for each in met for node in reached([each], _logits_read, _REACH)))
+    ) - {product}
+    return [node for node in sorted(found) if _sizes(node) == _sizes(product)]
+
+
+def _sizes(node: Node) -> list[Any]:
+    return [*map(size_key, value(node).shape)]
+
+
+def _head(products: list[Node], logits: set[Node], ends: list[Node]) -> Head | None:
+    if not ends:
+        return None
+    calls = _movable_calls(products, ends)
     inputs = [*dict.fromkeys(each for node in calls for each in node.all_input_nodes if each not in calls)]
-    if reason := why_not_replace(calls, inputs, logits.intersection(calls) - set(ends)):
+    if reason := why_not_replace(list(calls), inputs, logits.intersection(calls) - set(ends)):
         raise LeftWhole(reason)
-    return Head(calls, inputs, [node for node in calls if any(user not in calls for user in node.users)])
+    return Head(
+        list(calls), inputs, [node for node in calls if any(user not in calls for user in node.users)]
+    )
 
 
-def _logits_and_ends(product: Node) -> tuple[set[Node], list[Node]]:
+def _logits_and_ends(products: list[Node]) -> tuple[set[Node], list[Node]]:
     """The nodes that still have every class, and the calls on those in which a head could end."""
-    logits, ends, seen, node = {product}, [], set[str](), product
-    for _ in range(SEARCH_LIMIT):
-        node = node.next
-        if node.op == "output":
-            break
-        if logits.isdisjoint(node.all_input_nodes):
-            continue
-        word = name(node)
-        if word in _PRODUCTS and seen & {"softmax", *_MAXIMA}:
+    classes = {size_key(value(products[0]).shape[-1])}
+    logits, ends, seen = set(products), list[Node](), set[str]()
+    pending = sorted({user for each in products for user in each.users})
+    visited = set(pending)
+    while pending and len(visited) < _LARGEST_HEAD:
+        node = heapq.heappop(pending)
+        word, reads_logits = name(node), not logits.isdisjoint(node.all_input_nodes)
+        if word in _PRODUCTS and reads_logits and seen & {"softmax", *_MAXIMA}:
             return logits, []  # attention, which the pass will say
         if word in _NORMALISERS or (word in _LAST_STEPS | _LOSSES and seen & (_NORMALISERS | _MAXIMA)):
-            ends.append(node)
-        if word not in _PRODUCTS and _is_like(node, product):
-            logits.add(node)
+            ends += [node] * (reads_logits or word in _LAST_STEPS)
         seen.add(word)
+        values = [x for x in pytree.tree_leaves(value(node)) if torch.is_tensor(x) and not x.is_nested]
+        if word in _PRODUCTS or not values:
+            continue
+        if reads_logits and word in ("getitem", "narrow") and _has_all_rows(node):  # a sliced vocabulary
+            classes.add(size_key(values[0].shape[-1]))
+        if reads_logits and not classes.isdisjoint(_last_sizes(values[0])):
+            logits.add(node)
+        elif not reads_logits and (word not in _AFTER_LOSSES or _is_larger(values[0], value(products[0]))):
+            continue
+        for user in node.users.keys() - visited:
+            visited.add(user)
+            heapq.heappush(pending, user)
     return logits, ends
 
 
-def _movable_calls(product: Node, ends: list[Node]) -> list[Node]:
-    calls, read, node = [product], tensors(product), product
+def _has_all_rows(node: Node) -> bool:
+    whole = value(node.all_input_nodes[0])
+    return torch.is_tensor(whole) and whole.dim() == value(node).dim()
+
+
+def _is_larger(x: torch.Tensor, logits: torch.Tensor) -> bool:
+    """Whether it has more than a number for each row."""
+    return (size_hint(x.numel()) or 0) > (size_hint(math.prod(logits.shape[:-1])) or math.inf)
+
+
+def _movable_calls(products: list[Node], ends: list[Node]) -> dict[Node, None]:
+    node = min(products)
+    calls, read = {node: None}, tensors(node)
     while node is not ends[-1]:
         node = node.next
-        follows = any(each in calls for each in node.all_input_nodes)
+        follows = node in products or any(each in calls for each in node.all_input_nodes)
         if obstacle := why_not_move(node) if follows else why_not_pass(node, read):
-            if node <= ends[0]:
+            if not any(max(products) < end < node for end in ends):
                 raise LeftWhole(obstacle)
             last = max(end for end in ends if end < node)
-            return [call for call in calls if call <= last]
+            return {call: None for call in calls if call <= last}
         if follows:
-            calls.append(node)
+            calls[node] = None
             read += tensors(node)
     return calls

@@ -11,8 +11,8 @@ from torch.fx.node import map_arg
 from fusepass._compat._torch import FakeTensor, enable_python_dispatcher, outside_tracing, pytree, size_key
 from fusepass.engine.effects import is_movable, reads_metadata_only
 from fusepass.engine.nodes import describe, op_name, shape
-from fusepass.frontends.compile.heads.calls import Head, LeftWhole, computes_in_one_dtype
-from fusepass.frontends.compile.heads.nodes import name, tensors, value
+from fusepass.frontends.compile.heads.calls import Head, LeftWhole, computes_in_one_dtype, is_product
+from fusepass.frontends.compile.heads.nodes import is_without_grad, name, tensors, value
 
 _ARITHMETIC = {"mul", "truediv", "div", "add", "sub", "imul", "itruediv"}
 
@@ -40,9 +40,16 @@ def lower(head: Head) -> Graph:
     def run(*given: Any) -> list[Any]:
         known = dict(zip(head.inputs, given, strict=True))
         for node in head.calls:
-            known[node] = _call(node, *map_arg((node.args, node.kwargs), known.__getitem__))
+            arguments = map_arg((node.args, node.kwargs), known.__getitem__)
+            if node in detaching:
+                arguments = pytree.tree_map_only(torch.Tensor, _detached, arguments)
+            known[node] = _call(node, *arguments)
         return [known[node] for node in head.outputs]
 
+    detaching = set(filter(is_without_grad, head.calls))
+    detaching = set() if len(detaching) == len(head.calls) else detaching
+    if len(products := list(filter(is_product, head.calls))) > 1:  # this tells the patterns which one trains
+        detaching.update(node for node in products if not value(node).requires_grad)
     for node in head.calls:
         _equate_rows(node)
     with outside_tracing(), value(head.calls[0]).fake_mode, torch.no_grad(), enable_python_dispatcher():
@@ -50,13 +57,21 @@ def lower(head: Head) -> Graph:
             graph = make_fx(run, pre_dispatch=True)(*(_example(node, head) for node in head.inputs)).graph
         except (RuntimeError, IndexError, ValueError) as error:  # what PyTorch raises for unfit tensors
             first_line = str(error).partition("\n")[0]
-            raise LeftWhole(f"the calls up to the loss cannot be traced alone: {first_line}") from None
+            raise LeftWhole(
+                f"the calls up to the loss cannot be traced by themselves: {first_line}"
+            ) from None
     _size_from_inputs(graph)
     graph.eliminate_dead_code()
     for node in graph.nodes:
         if node.op in ("call_function", "get_attr") and not (is_movable(node) or reads_metadata_only(node)):
-            raise LeftWhole(f"{describe(node)} is random, or has an effect, between the product and the loss")
+            raise LeftWhole(
+                f"{describe(node)} is random or has a side effect; apply it before the head or after its loss"
+            )
     return graph
+
+
+def _detached(x: torch.Tensor) -> torch.Tensor:
+    return x.detach() if x.is_floating_point() else x
 
 
 def _equate_rows(node: Node) -> None:

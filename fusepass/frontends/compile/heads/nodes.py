@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fusepass._compat._torch import OpOverload, OpOverloadPacket
+from fusepass._compat._torch import OpOverload, OpOverloadPacket, set_grad_enabled
 
 _MODULES = {
     *("torch", "torch.functional", "torch.nn.functional", "_operator", "builtins"),
@@ -22,6 +22,14 @@ def tensors(node: Node, among: Collection[Node] | None = None) -> list[torch.Ten
     """The values of the call's tensor arguments."""
     values = (value(each) for each in node.all_input_nodes if among is None or each in among)
     return [x for x in values if isinstance(x, torch.Tensor)]
+
+
+def is_without_grad(node: Node) -> bool:
+    """Whether it lies in a `no_grad` region, in a graph that has both modes."""
+    changes = node.graph.find_nodes(op="call_function", target=set_grad_enabled)
+    if before := [each for each in changes if each < node]:
+        return not max(before).args[0]
+    return bool(changes and min(changes).args[0])  # Dynamo notes only what changes the mode
 
 
 def called(node: Node) -> str:

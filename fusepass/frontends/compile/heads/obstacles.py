@@ -6,14 +6,16 @@ import torch
 from torch.fx import Graph, Node
 
 from fusepass._compat._torch import (
+    HigherOrderOperator,
     OpOverload,
     OpOverloadPacket,
     enter_autocast,
     exit_autocast,
     is_alias_of,
+    set_grad_enabled,
     was_written,
 )
-from fusepass.frontends.compile.heads.nodes import called, name, tensors
+from fusepass.frontends.compile.heads.nodes import called, is_without_grad, name, tensors
 
 # Functions, tensor methods and Python operators that only compute a value, though no ATen op has their name.
 _PURE = {
@@ -36,18 +38,22 @@ def has_special_autograd(graph: Graph) -> bool:
 def why_not_move(call: Node) -> str | None:
     """Why this call, which follows from the product, cannot be traced and put off."""
     by_mask = name(call) in _SELECTIONS and any(x.dtype == torch.bool for x in tensors(call))
-    if _is_known(call) and not by_mask and not call.meta.get("unbacked_bindings"):
+    if by_mask or call.meta.get("unbacked_bindings"):
+        return f"{called(call)} picks rows or classes by their data; pick from each row's loss instead"
+    if _is_known(call) and not (_is_in_place(call) and is_without_grad(call)):
         return None
-    return f"{called(call)} reads the logits before the loss does, and cannot be moved"
+    return f"{called(call)} reads the logits and may have a side effect; call it after the loss"
 
 
 def why_not_pass(node: Node, read: Collection[torch.Tensor]) -> str | None:
     """Why calls that read these tensors cannot be put off until after this one."""
-    if not node.op.startswith("call") or node.target in (enter_autocast, exit_autocast):
+    if not node.op.startswith("call") or node.target in (enter_autocast, exit_autocast, set_grad_enabled):
         return None
-    if _is_known(node) and not _may_write(node, read):
+    if (_is_known(node) or isinstance(node.target, HigherOrderOperator)) and not _may_write(node, read):
         return None
-    return f"{called(node)} may change a tensor or a mode between the product and the loss"
+    return (
+        f"{called(node)} may change a tensor or a mode between the product and the loss; move it out of there"
+    )
 
 
 def why_not_replace(calls: list[Node], inputs: list[Node], logits: Collection[Node]) -> str | None:
@@ -55,13 +61,13 @@ def why_not_replace(calls: list[Node], inputs: list[Node], logits: Collection[No
     for user in (user for node in logits for user in node.users):
         # Stored logits are no longer on the loss's way back, so a hook on them would miss its gradient.
         if user.op != "output" and not _is_known(user):
-            return f"{called(user)} may need the gradient of the logits"
+            return f"{called(user)} may need the gradient of the logits; detach them for it"
     # The backward reads them again, and Dynamo's example values show them only as they end up.
     written = [x for call in calls for x in tensors(call, inputs) if was_written(x)]
     node = calls[-1].next
     while written and node.op != "output":
         if _may_write(node, written):
-            return f"{called(node)} may later change an input of the head"
+            return f"{called(node)} may later change an input of the head; write it out of place"
         node = node.next
     return None
 
@@ -80,11 +86,14 @@ def _is_functional(node: Node) -> bool:
     return getattr(node.target, "__module__", None) == "torch.nn.functional"
 
 
+def _is_in_place(node: Node) -> bool:
+    word = name(node)
+    return word in _IN_PLACE_OPERATORS or (word.endswith("_") and word not in _PURE)
+
+
 def _may_write(node: Node, read: Collection[torch.Tensor]) -> bool:
     """A tensor's version tells whether any call wrote it, and a call's name whether this one could have."""
-    word = name(node)
-    in_place = word in _IN_PLACE_OPERATORS or (word.endswith("_") and word not in _PURE)
     # Such as relu(inplace=True) and embedding(max_norm=...), which their names do not give away.
-    if not (in_place or _is_functional(node) or not _is_known(node)):
+    if not (_is_in_place(node) or _is_functional(node) or not _is_known(node)):
         return False
     return any(was_written(x) and is_alias_of(x, y) for x in tensors(node) for y in read)

@@ -2,121 +2,155 @@
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusepass._compat._torch import enter_autocast, exit_autocast, pytree, size_hint
+from fusepass._compat._torch import enter_autocast, exit_autocast, pytree, set_grad_enabled
 from fusepass.engine.effects import reads_metadata_only
-from fusepass.engine.nodes import graph_modules, val
+from fusepass.engine.nodes import graph_modules
 from fusepass.engine.pattern import Pattern
 from fusepass.engine.rewrite import origin
 from fusepass.engine.run import run_patterns
-from fusepass.epilogue.program import Epilogue
+from fusepass.epilogue.kinds import STORE
 from fusepass.epilogue.text import to_text
-from fusepass.frontends.compile.heads.calls import Head, LeftWhole, head_of, head_products
+from fusepass.frontends.compile.heads.calls import Head, LeftWhole, head_of, head_products, is_product
+from fusepass.frontends.compile.heads.choice import Preference
+from fusepass.frontends.compile.heads.forward_gradients import ForwardGradients
+from fusepass.frontends.compile.heads.gradient_flow import following, passes_gradients
 from fusepass.frontends.compile.heads.lowering import becomes_tensor, is_plain, lower
-from fusepass.frontends.compile.heads.nodes import name, value
+from fusepass.frontends.compile.heads.nodes import is_without_grad, name, value
 from fusepass.frontends.compile.heads.obstacles import has_special_autograd
+from fusepass.frontends.compile.heads.returned_logits import ReturnedLogits
 from fusepass.ops.calls import call_of, read_call
 from fusepass.ops.gemm import is_fused
 from fusepass.ops.loss.forward_gradients import LOSS
-from fusepass.patterns.aten.products import is_product
-from fusepass.patterns.heads.forward_gradients import rows_and_depth
-from fusepass.patterns.heads.matching import CROSS_ENTROPY, CROSS_ENTROPY_AHEAD, HEADS, LEFT_WHOLE
-from fusepass.runtime.loss.row_chunks import why_not_repeat
-from fusepass.runtime.target import target_for
+from fusepass.patterns.aten.views import is_view
+from fusepass.patterns.heads.matching import HEADS, LEFT_WHOLE
 
-_FEW_LOGITS = 2**20
+# On a node that took a call's place: its example does not say whether it needs a gradient.
+_SPLICED = "fusepass_spliced"
 
 
 def fuse_heads(
     module: GraphModule, patterns: Sequence[Pattern], only_faster: bool, for_memory: bool = False
-) -> None:
-    """A head that is left here with no reason is one that the pass can still fuse or explain."""
-    modules = [each for _, each in graph_modules(module)]
+) -> Callable[[Any], Any]:
+    """Rewrites the module in place. What it is compiled to must go through the returned function.
+
+    A head that is left here with no reason is one that the pass can still fuse or explain.
+    """
+    modules, returned = [each for _, each in graph_modules(module)], ReturnedLogits(module)
     if not any(each in HEADS for each in patterns) or any(has_special_autograd(m.graph) for m in modules):
-        return
+        return returned.around
     for each in modules:
-        # A subgraph may be checkpointed, and would then take its gradients twice.
-        ahead = [CROSS_ENTROPY_AHEAD] if each is module and CROSS_ENTROPY in patterns else []
         products = head_products(each.graph)
         for product in products:
             try:
                 # One with no users was a part of an earlier head.
                 head = head_of(product) if product.users else None
                 if head and head.outputs and is_plain(head):
-                    by_speed = only_faster and not (for_memory and _is_large(product))
-                    _fuse(head, [*ahead, *patterns] if _trains(head) else patterns, by_speed)
+                    _fuse(
+                        head,
+                        patterns,
+                        Preference(only_faster, for_memory),
+                        returned if each is module else None,
+                    )
             except LeftWhole as reason:
                 product.meta["custom"] = {**product.meta.get("custom", {}), LEFT_WHOLE: str(reason)}
         if products:
             each.recompile()
+    return returned.around
 
 
-def _is_large(product: Node) -> bool:
-    """A dynamic size may grow, so the example's says nothing."""
-    return not statically_known_true(value(product).numel() < _FEW_LOGITS)
-
-
-def _trains(head: Head) -> bool:
-    """Whether a gradient can come back to the head. A loss that is only logged gets none."""
-    outputs = [node for node in head.outputs if _needs_gradient(value(node))]
-    return any(not _ends_gradient(user) for node in outputs for user in node.users if user not in head.calls)
-
-
-def _needs_gradient(x: Any) -> bool:
-    return any(torch.is_tensor(each) and each.requires_grad for each in pytree.tree_leaves(x))
-
-
-def _ends_gradient(user: Node) -> bool:
-    return name(user) in ("item", "tolist") or (
-        torch.is_tensor(value(user)) and not value(user).requires_grad
-    )
-
-
-def _fuse(head: Head, patterns: Sequence[Pattern], only_faster: bool) -> None:
+def _fuse(
+    head: Head, patterns: Sequence[Pattern], preference: Preference, returned: ReturnedLogits | None
+) -> None:
+    """A subgraph has no `returned`."""
     graph = lower(head)
-    root = next(filter(is_product, graph.nodes))
-    outcome = run_patterns(graph, patterns, only_faster=only_faster).get(root)
-    if outcome and outcome.reason and outcome.is_miss:
-        raise LeftWhole(outcome.reason)
+    outcomes = run_patterns(graph, patterns).values()
+    nodes = list(filter(is_fused, graph.nodes))
     # Any other fusion is better made later, with the whole graph in view.
-    nodes = [node for node in graph.nodes if is_fused(node) or node.target is LOSS]
-    if len(nodes) != 1 or not _epilogue(nodes[0]).needs_whole_rows:
+    if len(nodes) != 1 or not call_of(nodes[0]).epilogue.needs_whole_rows:
+        if reason := next((each.reason for each in outcomes if each.reason and each.is_miss), None):
+            raise LeftWhole(reason)
         return
-    if only_faster and _trains(head) and is_fused(nodes[0]) and _epilogue(nodes[0]).reduces_rows:
-        a = call_of(nodes[0]).a
-        target, dtype = target_for(val(a).device), val(a).dtype
-        if reason := why_not_repeat(target, _epilogue(nodes[0]), dtype, *rows_and_depth(a)):
-            raise LeftWhole(_with_bytes_at_stake(reason, head.calls[0]))
+    (node,), results = nodes, dict(zip(head.outputs, graph.output_node().args[0], strict=True))  # type: ignore[arg-type]
+    trained = [old for old in head.outputs if _gets_gradient(old, head)]
+    logits = _only_returned(node, {old: results[old] for old in trained}, head, returned)
+    gradients, why_repeated = None, "it is inside a checkpoint or another nested graph"  # which may run twice
+    if trained and returned and call_of(node).epilogue.reduces_rows:
+        placeholders = zip(graph.find_nodes(op="placeholder"), head.inputs, strict=True)
+        sources = [new for new, old in placeholders if _needs_gradient(old)]
+        gradients = ForwardGradients(node, [results[old] for old in trained if old is not logits], sources)
+        why_repeated = gradients.why_not()  # type: ignore[assignment]
+    if reason := preference.why_not(node, bool(trained), why_repeated):
+        raise LeftWhole(reason)
+    if returned and logits:
+        returned.detach(logits, head)
+        _detach(results[logits])
+    if gradients and not why_repeated and preference.allows_forward_gradients(node):
+        gradients.apply(preference.for_memory)
     _splice(graph, head)
 
 
-def _with_bytes_at_stake(reason: str, product: Node) -> str:
-    size = (size_hint(value(product).numel()) or 0) * value(product).dtype.itemsize
-    return f'{reason}; the option "fusepass.prefer": "memory" saves its {size / 2**20:,.0f} MiB of logits'
+def _gets_gradient(output: Node, head: Head) -> bool:
+    """A loss that is only logged gets none."""
+    users = (user for user in output.users if user not in head.calls)
+    return _needs_gradient(output) and not is_without_grad(output) and not all(map(_ends_gradient, users))
 
 
-def _epilogue(node: Node) -> Epilogue:
-    return call_of(node).epilogue
+def _needs_gradient(node: Node) -> bool:
+    floats = (x for x in pytree.tree_leaves(value(node)) if torch.is_tensor(x) and x.is_floating_point())
+    return any(x.requires_grad or node.meta.get(_SPLICED) for x in floats)
+
+
+def _ends_gradient(user: Node) -> bool:
+    return name(user) in ("item", "tolist") or (torch.is_tensor(value(user)) and not _needs_gradient(user))
+
+
+def _only_returned(
+    node: Node, trained: dict[Node, Any], head: Head, returned: ReturnedLogits | None
+) -> Node | None:
+    """The logits, if only the graph's caller could give them a gradient, and a loss beside them gets one."""
+    epilogue = call_of(node).epilogue
+    if not returned or not epilogue.reduces_rows or len(trained) < 2:
+        return None
+    stores = [item for item in node.users if item.args[1] in epilogue.positions(STORE)]
+    views, read = following(stores, is_view), following(stores, passes_gradients)
+    found = [old for old, new in trained.items() if not read.isdisjoint(pytree.tree_leaves(new))]
+    fits = len(found) == 1 and isinstance(trained[found[0]], Node) and trained[found[0]] in views
+    return found[0] if fits and returned.can_detach(found[0], head) else None
+
+
+def _detach(result: Node) -> None:
+    output = result.graph.output_node()
+    with result.graph.inserting_before(output):
+        detached = result.graph.call_function(torch.ops.aten.detach.default, (result,))
+    output.replace_input_with(result, detached)
+
+
+def _own_product(head: Head) -> Node:
+    """The one that the report names: that of a student, and not its teacher's."""
+    return next(filter(_needs_gradient, filter(is_product, head.calls)), head.calls[0])
 
 
 def _splice(traced: Graph, head: Head) -> None:
-    graph, product = head.calls[0].graph, head.calls[0]
+    graph, product = head.calls[0].graph, _own_product(head)
     device, made = value(product).device, dict[Node, Node]()
 
     def add(target: Any, args: Any, kwargs: Any, like: Node) -> Node:
         node = graph.call_function(target, args, kwargs)
-        node.meta = origin(product) | {"example_value": like.meta.get("val")}
+        node.meta = origin(product) | {"example_value": like.meta.get("val"), _SPLICED: True}
         return node
 
+    ends_without_grad = is_without_grad(head.calls[-1]) and not all(map(is_without_grad, head.calls))
     with graph.inserting_before(head.calls[-1].next):
+        if ends_without_grad:  # the traced graph detaches what ran so
+            graph.call_function(set_grad_enabled, (True,))
         # The traced graph already has the casts that autocast made.
         region = graph.call_function(enter_autocast, (device.type, None, False, None))
         for placeholder, node in zip(traced.find_nodes(op="placeholder"), head.inputs, strict=True):
@@ -128,16 +162,19 @@ def _splice(traced: Graph, head: Head) -> None:
             if node.op == "call_function" and (node.users or not reads_metadata_only(node)):
                 args, kwargs = map_arg((node.args, node.kwargs), made.__getitem__)
                 if is_fused(node):
-                    text = to_text(dataclasses.replace(_epilogue(node), autocast=False))
+                    text = to_text(dataclasses.replace(call_of(node).epilogue, autocast=False))
                     args = read_call(args)._replace(text=text).args
                 made[node] = add(node.target, args, kwargs, node)
                 if node.target is LOSS:  # under a memory budget, its three products would be repeated
                     made[node].meta["recompute"] = CheckpointPolicy.MUST_SAVE
         graph.call_function(exit_autocast, (region,))
+        if ends_without_grad:
+            graph.call_function(set_grad_enabled, (False,))
     results: Any = map_arg(traced.output_node().args[0], made.__getitem__)
     for old, new in zip(head.outputs, results, strict=True):
         if isinstance(new, Node):  # and not the sizes of the logits
-            new.meta["example_value"] = value(old)  # a nested region reads from it whether a gradient flows
+            # A nested region reads from it whether a gradient flows.
+            new.meta |= {"example_value": value(old), _SPLICED: old.meta.get(_SPLICED)}
         old.replace_all_uses_with(new)
     for node in reversed(head.calls):
         graph.erase_node(node)

@@ -1,0 +1,144 @@
+"""Runs a loss and its gradients on real tensors, in the way that is cheapest for their sizes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fusepass.epilogue.bind import Bound, bind
+from fusepass.epilogue.evaluate import check_labels
+from fusepass.epilogue.kinds import ROWSUMEXP, STORE
+from fusepass.epilogue.program import Epilogue
+from fusepass.epilogue.stages import stages
+from fusepass.epilogue.text import to_text
+from fusepass.runtime import chunks, launch
+from fusepass.runtime.loss import row_chunks
+from fusepass.runtime.loss.gradients import Differential, Totals
+from fusepass.runtime.loss.unread_rows import Rows, rows_with_gradient
+from fusepass.runtime.problem import Optionals, Tensors
+from fusepass.runtime.target import target_for
+
+# Of the logits' bytes: the most that a loss may take where memory is preferred.
+_LARGEST_SHARE = 0.16
+
+_text = functools.lru_cache(maxsize=256)(to_text)
+
+
+def forward(epilogue: Epilogue, a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor]) -> Tensors:
+    if not epilogue.has_stages:
+        return launch.gemm(a, b, sides, _text(epilogue))
+    bound = bind(epilogue, a, b, sides)
+    check_labels(epilogue, sides, b.shape[1], at_once=a.is_cpu)
+    with torch.autocast(a.device.type, enabled=False):
+        return _like_rows(row_chunks.forward(bound, _matrix(a), b, tuple(sides)), a)
+
+
+def backward(
+    differential: Differential, inputs: Tensors, outputs: dict[int, Any], grads: Optionals
+) -> list[torch.Tensor]:
+    """Computes the product again. `outputs` has the results that the forward saved, by their position."""
+    (a, b, *sides), epilogue = inputs, differential.forward
+    # On the forward's route, and in its chunks if it had any, the product comes out bit for bit the same.
+    route = launch.route_of(bind(stages(epilogue)[0].epilogue, a, b, sides), a, b, sides)
+    flat = _matrix(a), b, *sides
+    if rows := rows_with_gradient(epilogue, flat, grads, list(outputs.values())):
+        flat, grads = rows.inputs(flat), rows.columns(grads)
+        outputs = dict(zip(outputs, rows.columns(list(outputs.values())), strict=True))
+    with torch.autocast(a.device.type, enabled=False):
+        terms = _repeated(differential, route, flat, outputs, grads)
+    return differential.shaped(rows.spread(terms) if rows else terms, inputs)
+
+
+def _repeated(
+    differential: Differential, route: Any, inputs: Tensors, outputs: Any, grads: Optionals
+) -> Optionals:
+    """A chunk of columns at a time, so that each writes its own rows of the weight's gradient."""
+    (a, b, *sides), totals = inputs, Totals(differential, inputs)
+    gradient = differential.bound(read := differential.read(sides, outputs, grads))
+    if not gradient.epilogue.outputs:
+        return totals.terms
+    buffer, tiles = chunks.Buffer(a.device, a.dtype), max(len(gradient.epilogue.positions(STORE)), 1)
+    for columns in chunks.column_chunks(
+        a, b.shape[1], chunks.PARTS_UNFUSED if route.is_library else tiles * chunks.PARTS
+    ):
+        own, weight = chunks.in_columns(gradient.epilogue, read, columns), b[:, columns]
+        out = [buffer.matrix(len(a), weight.shape[1])] if totals.has_product else []
+        totals.add(slice(0, len(a)), columns, launch.on_route(gradient, route, a, weight, *own, out=out))
+    return totals.terms
+
+
+def with_gradients(
+    differential: Differential, inputs: Tensors, factors: Optionals, for_memory: bool, only_counted: bool
+) -> list[torch.Tensor]:
+    """As `gemm_epilogue.with_grads`."""
+    (a, b, *sides), epilogue = inputs, differential.forward
+    bound, flat = bind(epilogue, a, b, sides), (_matrix(a), b, *sides)
+    check_labels(epilogue, sides, b.shape[1], at_once=a.is_cpu)
+    factors = [None if x is None else x.reshape(-1, 1) for x in factors]
+    rows = None if epilogue.positions(STORE) else rows_with_gradient(epilogue, flat, factors)
+    with torch.autocast(a.device.type, enabled=False):
+        if rows is None:
+            results, terms = _with_gradients(bound, differential, flat, factors, for_memory)
+        else:
+            results, terms = _with_gradients(
+                bound, differential, rows.inputs(flat), rows.columns(factors), for_memory
+            )
+            results, terms = _for_all_rows(epilogue, results, rows, flat, only_counted), rows.spread(terms)
+    return [*_like_rows(results[: len(factors)], a), *differential.shaped(terms, inputs)]
+
+
+def _with_gradients(
+    bound: Bound, differential: Differential, inputs: Tensors, factors: Optionals, for_memory: bool
+) -> tuple[Tensors, Optionals]:
+    a, b, *sides = inputs
+    if blocks := _chunks_of_rows(bound, differential, inputs, for_memory):
+        return row_chunks.with_gradients(bound, differential, blocks, inputs, factors)
+    results = forward(differential.forward, a, b, sides)
+    route = launch.route_of(stages(bound.epilogue)[0].bound(bound), a, b, sides)
+    return results, _repeated(differential, route, inputs, results, factors)
+
+
+def _chunks_of_rows(
+    bound: Bound, differential: Differential, inputs: Tensors, for_memory: bool
+) -> list[slice] | None:
+    """None where it takes less memory to repeat the product, and that is preferred."""
+    (a, *_), wanted, products = inputs, differential.wanted, differential.products
+    weights = [inputs[at + 1] for at in products if wanted[at + 1]]
+    with_gradient = [inputs[at].dtype for at in products[1:] if wanted[at] or wanted[at + 1]]
+    parts = row_chunks.parts_for(bound, row_chunks.ROW_PARTS, a.dtype, *with_gradient)
+    is_short = for_memory or 2 * sum(map(len, weights)) < a.shape[1]  # there is no large gradient to add to
+    blocks = row_chunks.row_chunks(len(a), parts, 1 if is_short else target_for(a.device).shortest_chunk)
+    # In rows of logits. A 16-bit weight's gradient is summed over the chunks in fp32, and then rounded.
+    held = blocks[0].stop + sum(2 * len(weight) for weight in weights if weight.dtype.itemsize == 2)
+    if for_memory and weights and held > _LARGEST_SHARE * len(a):
+        return None
+    return blocks if held < len(a) else [slice(0, len(a))]
+
+
+def _for_all_rows(
+    epilogue: Epilogue, results: Tensors, rows: Rows, inputs: Tensors, only_counted: bool
+) -> Tensors:
+    """From the results of the rows that have a gradient."""
+    count = len(inputs[0])
+    whole = [
+        x.new_full((count, 1), kind is ROWSUMEXP)
+        for x, (kind, _) in zip(results, epilogue.outputs, strict=True)
+    ]
+    parts = [(rows, results)]
+    if not only_counted:
+        a, b, *sides = rows.others.inputs(inputs)
+        parts.append((rows.others, forward(epilogue, a, b, sides)))
+    for own, found in parts:
+        for column, part in zip(whole, found, strict=True):
+            column[own.numbers] = part
+    return tuple(whole)
+
+
+def _matrix(a: torch.Tensor) -> torch.Tensor:
+    return a.reshape(a.shape[:-1].numel(), a.shape[-1])
+
+
+def _like_rows(results: Sequence[torch.Tensor], a: torch.Tensor) -> Tensors:
+    # Resized, because autograd would forbid the caller to overwrite a view.
+    return tuple(x.resize_(*a.shape[:-1], x.shape[-1]) for x in results)
