@@ -46,11 +46,13 @@ class Route(NamedTuple):
     kernel: Kernel
     tile: Tile
 
-    is_library = False  # type: ignore[misc]
-
     def __repr__(self) -> str:
         tile = self.tile
         return f"{self.name} {tile.rows}x{tile.columns}x{tile.depth}, {tile.stages} stages"
+
+    @property
+    def is_library(self) -> bool:
+        return False
 
     @property
     def name(self) -> str:

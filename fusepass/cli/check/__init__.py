@@ -37,7 +37,7 @@ def run(options: Namespace) -> Result:
     machine = _machine(device)
     sections = [
         _heading(machine, target),
-        checks and _kernel_table(checks),
+        _kernel_table(checks) if checks else "",
         _speed_table(cases) if cases else "There is no speed to measure.",
         "\n".join(f"- {row['subject']}, {row['case']}: {row['problem']}" for row in failed),
     ]

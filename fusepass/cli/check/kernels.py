@@ -76,8 +76,9 @@ def parts(target: Target, device: torch.device) -> list[Part]:
 
 def _jobs(sizes: Sizes, device: torch.device) -> Iterator[tuple[Problem, Route | None, str]]:
     """A tile takes seconds to compile for each epilogue, so the tiles take the epilogues in turn."""
+    rows, columns, depth = sizes.ragged[:3]
     for is_half in True, False:
-        ragged = sizes.ragged if is_half else Size(*(each - 3 for each in sizes.ragged[:3]))
+        ragged = sizes.ragged if is_half else Size(rows - 3, columns - 3, depth - 3)
         # The row count is not compiled in, so a few rows of the ragged shape cost nothing.
         for shift, size in (0, ragged), (0, ragged._replace(rows=3)), (1, sizes.large):
             for turn, work in enumerate(WORKS, shift):
