@@ -33,6 +33,16 @@ def head(kind: str, dtype: str, rows: int, hidden: int, classes: int, train: boo
     return Case(name, partial(workloads.head, kind, rows, hidden, classes), DTYPES[dtype], train)
 
 
+def adapted_mlp(dtype: str, rows: int, hidden: int, inner: int) -> Case:
+    build = partial(workloads.adapted_mlp, rows, hidden, inner)
+    return Case(f"lora-{dtype}-{rows}x{hidden}x{inner}-train", build, DTYPES[dtype], train=True)
+
+
+def experts(dtype: str, rows: int, hidden: int, inner: int) -> Case:
+    build = partial(workloads.experts, rows, hidden, inner)
+    return Case(f"experts-{dtype}-{rows}x{hidden}x{inner}-train", build, DTYPES[dtype], train=True)
+
+
 def _head(kind: str, hidden: int, classes: int, train: bool) -> Case:
     return head(kind, "bf16", 8192, hidden, classes, train)
 
@@ -52,6 +62,7 @@ def _sweep() -> Iterator[Case]:
     yield layer("linear", "relu", "fp16", 8192, 768, 3072, train=False)
     yield from (_head("log_softmax", 768, classes, train=False) for classes in (32_000, 50_257))
     yield _head("row_losses", 768, 50_257, train=True)  # this one repeats its product
+    yield from (adapted_mlp("bf16", 4096, 576, 1536), experts("bf16", 2048, 512, 256))
     for train in (False, True):
         yield from (_model(workloads.reference, dtype, train) for dtype in ("fp16", "fp32"))
         yield from (_model(build, "bf16", train) for build in (workloads.bert, workloads.vit, workloads.gpt2))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from bench import pretrained, workloads
-from bench.cases import Case, head, layer
+from bench.cases import Case, adapted_mlp, experts, head, layer
 from bench.contenders import (
     BACKEND,
     EXPORTED,
@@ -80,6 +80,11 @@ MODELS = [
     _model("convnext", pretrained.convnext, "fp32", train=True),
 ]
 SMOLLM2 = [_smollm2(256, train) for train in (False, True)]
+ADAPTED_MLP = _with(adapted_mlp("fp32", 4096, 576, 1536), *COMPILED)
+ADAPTED_SMOLLM2 = _with(
+    _model("smollm2-lora", partial(pretrained.adapted_smollm2, 256), "bf16", True, "-256"), *COMPILED
+)
+EXPERTS, EXPERTS_IN_16_BITS = (_with(experts(dtype, 2048, 512, 256), *COMPILED) for dtype in ("fp32", "bf16"))
 
 # The slowest come last, so that a run that is cut short keeps all the rest.
 QUICK = [
@@ -87,10 +92,14 @@ QUICK = [
     SHALLOW_MLP,
     TRAINED_SHALLOW_MLP,
     TRAINED_LOSS,
+    ADAPTED_MLP,
+    EXPERTS,
     *_sweep(),
+    EXPERTS_IN_16_BITS,
     *MLPS_IN_16_BITS,
     *MODELS,
     _smollm2(1, train=False),
     *SMOLLM2,
+    ADAPTED_SMOLLM2,
 ]
 CASES = {case.name: case for case in (*QUICK, *_others())}

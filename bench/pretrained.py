@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bench.workloads import HiddenStates, Workload, model_settings
+from bench.workloads import HiddenStates, Workload, model_settings, with_adapters
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -31,6 +31,12 @@ def smollm2(tokens: int, loss: bool, tiny: bool) -> Workload:
     shape = (1, min(tokens, 8) if tiny else tokens)
     wrapped = NextTokenLoss(model) if loss else Logits(model)
     return Workload(wrapped, lambda: (torch.randint(model.config.vocab_size, shape),))
+
+
+def adapted_smollm2(tokens: int, tiny: bool) -> Workload:
+    workload = smollm2(tokens, True, tiny)
+    with_adapters(workload.module.get_submodule("model"))
+    return workload
 
 
 def minilm(tiny: bool) -> Workload:

@@ -124,6 +124,11 @@ CPU_TARGETS = [
     _on_cpu(cpu_cases.TRAINED_LOSS, PEAK, at_most=0.5),
     *(_on_cpu(case, CPU_SPEEDUP, at_least=3.5) for case in cpu_cases.SMOLLM2),
     *(_on_cpu(case, CPU_SPEEDUP, at_least=1.05) for case in cpu_cases.MODELS),
+    _on_cpu(cpu_cases.ADAPTED_MLP, CPU_SPEEDUP, at_least=1.15),
+    _on_cpu(cpu_cases.ADAPTED_MLP, PEAK, at_most=0.7),
+    _on_cpu(cpu_cases.ADAPTED_SMOLLM2, CPU_SPEEDUP, at_least=3.5),
+    _on_cpu(cpu_cases.EXPERTS, CPU_SPEEDUP, at_least=1.2),
+    _on_cpu(cpu_cases.EXPERTS_IN_16_BITS, CPU_SPEEDUP, at_least=4),
     _on_cpu(None, CPU_SPEEDUP, at_least=0.97),
     _on_cpu(
         None,

@@ -8,14 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bench.cases import Case
 from bench.contenders import CONTENDERS, Forward
 from bench.timing import synchronize
 from bench.workloads import Tensors
-from fusepass._compat._torch import TorchDispatchMode
+from fusepass._compat._torch import TorchDispatchMode, grouped_mm
 from fusepass.testing.jitter import PRODUCTS, Jitter
+from fusepass.testing.reference import grouped_in_float64
 
 Step = Callable[[Tensors], Tensors]
 
@@ -37,13 +38,27 @@ class _Jittered(TorchDispatchMode):
         return self._jitter(func, args, kwargs, result)
 
 
+class _WithGroups(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return grouped_in_float64(*args[:3]) if func is grouped_mm else func(*args, **(kwargs or {}))
+
+
+def _in_dtype(module: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Adapters stay in fp32, as PEFT keeps them."""
+    module.to(dtype)
+    for name, parameter in module.named_parameters():
+        if ".lora_" in name:
+            parameter.data = parameter.data.float()
+    return module
+
+
 class Trial:
     def __init__(self, case: Case, device: str) -> None:
         self.case, self.device = case, device
         torch.manual_seed(0)
         with torch.device(device):
-            module, draw = case.build(case.tiny)
-            self.module = module.to(case.dtype).train(case.train)
+            module, draw, self._is_layer = case.build(case.tiny)
+            self.module = _in_dtype(module, case.dtype).train(case.train)
             self.inputs = self._cast(draw(), case.dtype)
             self.others = [self._cast(draw(), case.dtype) for _ in range(self._sets() - 1)]
         with torch.no_grad():
@@ -63,7 +78,8 @@ class Trial:
 
     def exact(self) -> Tensors:
         module, inputs = copy.deepcopy(self.module).double(), self._cast(self.inputs, torch.float64)
-        return self._run(module, list(module.parameters()), self.upstream.double(), inputs)
+        with _WithGroups():
+            return self._run(module, list(module.parameters()), self.upstream.double(), inputs)
 
     def jittered(self) -> Iterator[Tensors]:
         """Eager steps that each round differently."""
@@ -82,12 +98,11 @@ class Trial:
         output = forward(*inputs)
         if not self.case.train:
             return (output,)
-        trained = parameters or [x for x in inputs if x.requires_grad]
+        trained = [x for x in (*parameters, *inputs) if x.requires_grad]
         return output.detach(), *torch.autograd.grad(output, trained, upstream)
 
     def _cast(self, inputs: Tensors, dtype: torch.dtype) -> Tensors:
-        # A model trains its parameters. A layer has none, and trains all its arguments.
-        train = self.case.train and not list(self.module.parameters())
+        train = self.case.train and self._is_layer
         return tuple(
             x.detach().to(dtype).requires_grad_(train) if x.is_floating_point() else x for x in inputs
         )

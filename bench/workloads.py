@@ -18,6 +18,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 class Workload(NamedTuple):
     module: nn.Module
     draw: Callable[[], Tensors]  # new random arguments for it
+    is_layer: bool = False  # if so, a training step also takes the gradients of the arguments
 
 
 class Layer(nn.Module):
@@ -83,7 +84,7 @@ def layer(kind: str, activation: str, rows: int, hidden: int, inner: int, tiny: 
     def draw() -> Tensors:
         return torch.randn(rows, hidden), *(torch.randn(shape) / shape[-1] ** 0.5 for shape in shapes)
 
-    return Workload(module(activation), draw)
+    return Workload(module(activation), draw, is_layer=True)
 
 
 def head(kind: str, rows: int, hidden: int, classes: int, tiny: bool) -> Workload:
@@ -94,9 +95,47 @@ def head(kind: str, rows: int, hidden: int, classes: int, tiny: bool) -> Workloa
         weight = torch.randn(classes, hidden) / hidden**0.5
         return torch.randn(rows, hidden), weight, torch.randint(classes, (rows,))
 
-    return Workload(
-        {"loss": Head("mean"), "row_losses": Head("none"), "log_softmax": LogSoftmax()}[kind], draw
-    )
+    module = {"loss": Head("mean"), "row_losses": Head("none"), "log_softmax": LogSoftmax()}[kind]
+    return Workload(module, draw, is_layer=True)
+
+
+def with_adapters(model: nn.Module) -> nn.Module:
+    """PEFT's LoRA of rank 16 on every layer but a head. Both factors are random, so that all gradients show."""
+    import peft
+
+    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.inject_adapter_in_model(config, model)
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter, std=0.01)
+    return adapted
+
+
+def adapted_mlp(rows: int, hidden: int, inner: int, tiny: bool) -> Workload:
+    from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
+
+    if tiny:
+        rows, hidden, inner = 16, 32, 64
+    mlp = LlamaMLP(LlamaConfig(hidden_size=hidden, intermediate_size=inner))
+    return Workload(with_adapters(mlp), lambda: (torch.randn(rows, hidden),), is_layer=True)
+
+
+def experts(rows: int, hidden: int, inner: int, tiny: bool) -> Workload:
+    """32 of them, and 4 for each token."""
+    from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
+
+    if tiny:
+        rows, hidden, inner = 16, 32, 64
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_local_experts": 32}
+    module = MixtralExperts(MixtralConfig(**sizes, experts_implementation="grouped_mm"))
+    for weight in module.parameters():
+        nn.init.normal_(weight, std=weight.shape[-1] ** -0.5)
+
+    def draw() -> Tensors:
+        scores, chosen = torch.randn(rows, 32).topk(4)
+        return torch.randn(rows, hidden), chosen, scores.softmax(-1)
+
+    return Workload(module, draw, is_layer=True)
 
 
 def reference(tiny: bool, batch: int = 64) -> Workload:

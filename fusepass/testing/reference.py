@@ -142,7 +142,7 @@ class Float64(_Mode):
             if mask is not None and mask.shape == args[1].shape and args[2] == 0:
                 return args[0].where(mask, 0)
         if func is aten._grouped_mm.default:
-            return _grouped_in_float64(*args[:3])
+            return grouped_in_float64(*args[:3])
         if _is_draw(func):
             result = self._draw(func, args, kwargs)
             return args[0].copy_(result) if aliases else result
@@ -188,7 +188,7 @@ class Float64(_Mode):
         return result
 
 
-def _grouped_in_float64(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor | None = None) -> torch.Tensor:
+def grouped_in_float64(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor | None = None) -> torch.Tensor:
     """PyTorch's own op does not take that dtype."""
     if ends is None:
         return a @ b
