@@ -30,6 +30,7 @@ class Route(enum.Enum):
 _FEW_BY_COLUMNS, _FEW_BY_ROWS = 32, 8
 # A fused call costs about 20 microseconds in Python, which PyTorch spends on this many multiplications.
 _LEAST_WORK, _LEAST_WORK_IN_16_BITS = 2**22, 2**18
+_PAST_THE_CACHE = 2**21  # elements of a result, of which unfused code holds several
 _SHORT_SIDE = 512  # an untuned library is slowest where the rows or the columns are at most this many
 
 
@@ -67,6 +68,9 @@ def prior(problem: Problem, machine: Machine) -> Prior:
     if size.columns < (8 if dtype == torch.float32 else 2):
         return Prior(f"at {size} the result is too narrow for the fused kernel's vectors", is_sure=True)
     if dtype != torch.float32:  # PyTorch's product then takes up to a hundred times as long
+        return Prior(is_sure=True)
+    is_summed = LEFT in problem.bound.epilogue.sides and size.rows * size.columns >= _PAST_THE_CACHE
+    if is_summed and machine.has_slow_library:  # timed at a smaller size, it would save no trip to memory
         return Prior(is_sure=True)
     is_long = is_bare(problem.bound.epilogue) and min(problem.height, size.columns) > _SHORT_SIDE
     if machine.has_slow_library and (size.groups or (size.batch == 1 and not is_long)):
