@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bench.workloads import with_adapters
+
 LAYERS, HIDDEN, INNER, HEADS, WORDS = 2, 32, 64, 2, 100
 ENCODER = {
     "num_hidden_layers": LAYERS,
@@ -41,6 +43,25 @@ def _transformers(name: str, config: dict[str, Any], **inputs: Callable[[], Tens
         return model, {key: make() for key, make in (inputs or {"input_ids": _tokens}).items()}
 
     return build
+
+
+def _adapted_llama() -> tuple[nn.Module, dict[str, Tensor]]:
+    model, inputs = _transformers("llama", DECODER)()
+    return with_adapters(model), inputs
+
+
+def _experts(name: str, **config: Any) -> Any:
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "grouped_mm"}
+    return _transformers(name, DECODER | sizes | config)
+
+
+def _poolformer() -> tuple[nn.Module, dict[str, Tensor]]:
+    from timm.models import MetaFormer
+
+    model = MetaFormer(num_classes=10, depths=(1, 1), dims=(8, 16), mlp_act=nn.GELU)
+    return model.to(memory_format=torch.channels_last), {
+        "x": _images(32).to(memory_format=torch.channels_last)
+    }
 
 
 def _convnext() -> tuple[nn.Module, dict[str, Tensor]]:
@@ -119,6 +140,10 @@ MODELS = {
     "Llama": Model(_transformers("llama", DECODER), "silu", LAYERS),
     "Qwen3": Model(_transformers("qwen3", DECODER | {"head_dim": 16}), "silu", LAYERS),
     "Phi-3": Model(_transformers("phi3", DECODER | SPECIAL_TOKENS), "silu", LAYERS),
+    "Llama with LoRA": Model(_adapted_llama, "silu", LAYERS),
+    "Mixtral": Model(_experts("mixtral"), "silu", LAYERS),
+    "Qwen3-MoE": Model(_experts("qwen3_moe", moe_intermediate_size=INNER), "silu", LAYERS),
+    "gpt-oss": Model(_experts("gpt_oss", head_dim=16), "quick_gelu", LAYERS),
     "CLIP": Model(
         _transformers(
             "clip",
@@ -138,6 +163,7 @@ MODELS = {
     ),
     "ViT": Model(_transformers("vit", VISION, pixel_values=_images), "gelu", LAYERS),
     "ConvNeXt": Model(_convnext, "gelu", 4),
+    "PoolFormer": Model(_poolformer, "gelu", 2),
     "MLP-Mixer": Model(_mixer, "gelu", 2 * LAYERS),
     "TransformerEncoderLayer": Model(_encoder_layer, "relu", 1),
     "Recommender MLP": Model(_recommender, "relu", 3),

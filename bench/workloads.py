@@ -100,7 +100,7 @@ def head(kind: str, rows: int, hidden: int, classes: int, tiny: bool) -> Workloa
 
 
 def with_adapters(model: nn.Module) -> nn.Module:
-    """PEFT's LoRA of rank 16 on every layer but a head. Both factors are random, so that all gradients show."""
+    """PEFT's LoRA of rank 16 on every layer but a head. Both factors are random, so all gradients show."""
     import peft
 
     config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", init_lora_weights=False)

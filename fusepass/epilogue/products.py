@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusepass._compat._torch import GROUPED_MM_DTYPES, are_plain, grouped_mm
 from fusepass.epilogue.expr import Expr, side
-from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, LEFT, ROW_ENDS
+from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, LEFT, ROW_ENDS, TILE
 from fusepass.epilogue.program import Epilogue
 
 
@@ -43,6 +43,14 @@ def side_values(
         for at, (kind, x) in enumerate(zip(epilogue.sides, wide, strict=True))
         if kind.is_value
     }
+
+
+def with_tiles(epilogue: Epilogue) -> tuple[Epilogue, list[int]]:
+    """What follows the products once each further one is written out, and the side inputs that it reads."""
+    read = [at for at, kind in enumerate(epilogue.sides) if kind.is_value]
+    return epilogue.reading(
+        read, [TILE if epilogue.sides[at] is LEFT else epilogue.sides[at] for at in read]
+    ), read
 
 
 def edges(ends: Tensor, size: int) -> Tensor:

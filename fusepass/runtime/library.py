@@ -10,8 +10,8 @@ import torch
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.evaluate import evaluate
 from fusepass.epilogue.expr import ACCS, Expr, inputs_of
-from fusepass.epilogue.kinds import DEPTH_ENDS, LEFT, ROW, ROW_ENDS, STORE, TILE
-from fusepass.epilogue.products import edges, gathered, multiply
+from fusepass.epilogue.kinds import DEPTH_ENDS, LEFT, ROW, ROW_ENDS, STORE
+from fusepass.epilogue.products import edges, gathered, multiply, with_tiles
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.runtime.problem import ALIGNMENT, Matrix, Plan, Problem, Tensors
 
@@ -70,10 +70,9 @@ def unfused(problem: Problem) -> Plan:
 def _each_by_itself(problem: Problem, finishing: Callable[[Problem], Plan]) -> Plan:
     """For gathered rows, groups and further products. The pointwise kernel reads those as whole tiles."""
     epilogue, count = problem.bound.epilogue, problem.products
-    read, lefts = [at for at, kind in enumerate(epilogue.sides) if kind.is_value], epilogue.sides_of(LEFT)
-    kinds = tuple(TILE if at in lefts else epilogue.sides[at] for at in read)
+    (rest, read), lefts = with_tiles(epilogue), epilogue.sides_of(LEFT)
     dtypes = tuple(problem.bound.side_dtypes[at] for at in read)
-    bound = dataclasses.replace(problem.bound, epilogue=epilogue.reading(read, kinds), side_dtypes=dtypes)
+    bound = dataclasses.replace(problem.bound, epilogue=rest, side_dtypes=dtypes)
     dense = functools.partial(Matrix.dense, rows=problem.rows, columns=problem.columns)
     after = dataclasses.replace(
         problem,

@@ -19,9 +19,11 @@ def emit_other_results(backward: Node, results: list[Node], emit: Emit, compiled
         rest = emit(backward.target, *args, [False, *last[1:]], val=(None, *backward.meta["val"][1:]))  # type: ignore[arg-type]
         return [emit(each.target, rest, each.args[1], val=each.meta.get("val")) for each in results]  # type: ignore[arg-type]
 
+    is_transposed = val(results[0]).mT.is_contiguous()
+
     def of_experts(grad: Tensor, a: Tensor, ends: Tensor) -> Tensor:
         """In the layout that the op gives it, which is the weight's."""
-        if val(results[0]).mT.is_contiguous():
+        if is_transposed:
             return weight_gradient(grad, a, ends=ends)
         return weight_gradient(a, grad, ends=ends).mT
 

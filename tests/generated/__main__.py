@@ -12,6 +12,9 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--first", type=int, default=0, help="the number of the first program")
 parser.add_argument("--target", choices=["aten", "cpu", "interpreter", "gpu"], default="aten")
 parser.add_argument("--route", help="one route for all programs; by default the cheap ones get most")
+parser.add_argument(
+    "--forms", action="store_true", help="start from adapters, experts, gates and convolutions"
+)
 args = parser.parse_args()
 os.environ["TRITON_INTERPRET"] = str(int(args.target == "interpreter"))  # before Triton is imported
 
@@ -31,7 +34,7 @@ if args.route not in (None, *SHARES):
 torch.set_num_threads(1)
 counts, seconds = Counter(), Counter()
 for number in trange(args.first, args.first + args.count, unit="program", disable=None):
-    case, start = draw(args.seed, number, args.target, args.route), cpu_seconds()
+    case, start = draw(args.seed, number, args.target, args.route, args.forms), cpu_seconds()
     try:
         counts[case.route, check(case, args.target)] += 1
     except Exception:

@@ -46,14 +46,14 @@ class Case:
         return f"{self.program}\n# {self.route}, {thresholds} thresholds, upstream gradient: {self.upstream}"
 
 
-def draw(seed, number, target, route=None):
+def draw(seed, number, target, route=None, forms=False):
     random = Random(f"{seed} {number}")
     (drawn,) = random.choices(list(SHARES), list(SHARES.values()))
     route = route or drawn
     # Only a compiled loss takes its gradients ahead.
     with_loss = random.random() < (0.3 if route in routes.TRACERS else 0.55)
     # The interpreter takes long for each tile, and has none larger than this.
-    program = write(random, with_loss, largest=128 if target == "interpreter" else 2048)
+    program = write(random, with_loss, 128 if target == "interpreter" else 2048, forms)
     return Case(program, route, random.choice(["normal"] * 8 + list(UPSTREAM)), random.random() < 0.7)
 
 

@@ -27,6 +27,31 @@ PRODUCTS = (
     "F.silu(({a} @ {w}).clamp(max=1)) * (({a} @ {w}).clamp(-3, 3) + 1)",
     "F.relu(F.linear({a}, {wt}, {row})) * F.linear({a}, {wt})",
 )
+# What today's layers have in a product's place.
+_ENDS = "({labels}.reshape(M, 1) % 3 <= torch.arange(3, device={a}.device)).sum(0).int()"
+_ROWS = "{a}.reshape(M, K).contiguous()"
+_IMAGE = "{a}.reshape(1, M, 1, K).contiguous().permute(0, 3, 1, 2)"
+FORMS = (
+    "F.linear({a}, {wt}, {row}) + ({a} @ {down}) @ {up} * {c}",
+    "({a} @ {down}) @ {up} - {a} @ {w}",
+    "({a} @ {w} + ({a}.float() @ {down}.float()) @ {up}.float() * {c}).to({a}.dtype)",
+    "{a} @ {w} + (F.dropout({a}, 0.25) @ {down}) @ {up} + ({a} @ {down}) @ {up}",
+    "({a} @ {w} + ({a} @ {down}) @ {up}) * {row}",
+    "F.silu({a} @ {w} + ({a} @ {down}) @ {up}) * (F.linear({a}, {wt}) + ({a} @ {down}) @ {up} * {c})",
+    "{a} @ {w} + {a}.flip(-1) @ {w} + F.linear({a}, {wt}, {row})",
+    "(lambda h: F.silu(h[..., ::2]) * (h[..., 1::2] + 1))(F.linear({a}, {packed}, {packed_row}))",
+    "(lambda h: h[..., ::2].clamp(max=1) * h[..., 1::2] + h.sum())({a} @ {packed}.t())",
+    "F.glu(F.linear({a}, {packed}, {packed_row}))",
+    "F.conv2d(" + _IMAGE + ", {wt}[..., None, None], {row}).permute(0, 2, 3, 1).reshape(*ROWS, N)",
+    "F.gelu(F.conv2d(" + _IMAGE + ", {wt}[..., None, None])).permute(0, 2, 3, 1).reshape(*ROWS, N)",
+)
+GROUPED = (
+    "F.grouped_mm(" + _ROWS + ", {experts}.contiguous(), offs=" + _ENDS + ").view(*ROWS, N)",
+    "F.grouped_mm(" + _ROWS + "[{labels}.reshape(M) % M], {experts}.mT.contiguous().mT, offs=" + _ENDS + ")"
+    ".view(*ROWS, N)",
+    "F.glu(F.grouped_mm(" + _ROWS + ", torch.cat([{experts}, {experts}], -1), offs=" + _ENDS + "))"
+    ".view(*ROWS, N)",
+)
 ACTIVATIONS = (
     "F.relu({h})",
     "F.gelu({h})",
@@ -178,10 +203,14 @@ def sizes(random, largest):
 class Writer(dict):
     """Fills each {field} of a template, adding an input where the field is a tensor."""
 
-    def __init__(self, random, largest):
+    def __init__(self, random, largest, products=PRODUCTS):
         self.random, self.inputs, self.lines = random, [], []
         self.rows, self.depth, self.columns = sizes(random, largest)
         self.dtype, self.trains = random.choice(FLOATS), random.random() < 0.75
+        self.products, self.rank = products, 1 + self.depth % 5
+        if products is GROUPED:  # PyTorch compiles no other grouped product
+            self.depth, self.columns = (size // 8 * 8 + 8 for size in (self.depth, self.columns))
+            self.dtype = torch.bfloat16
         # Kinks are met only if all inputs are exact.
         self.kinds = random.choice([[kind] for kind in VALUES] + [EXACT, list(VALUES)])
         self["a"] = self.tensor((*self.rows, self.depth))
@@ -207,7 +236,8 @@ class Writer(dict):
     def __missing__(self, field):
         choice, k, n = self.random.choice, self.depth, self.columns
         weights = {"w": (k, n), "wt": (n, k), "stacked": (*self.rows[:-1], k, n), "packed": (2 * n, k)}
-        shapes = {"row": (n,), "tile": (*self.rows, n), "packed_row": (2 * n,)}
+        weights |= {"down": (k, self.rank), "experts": (3, k, n)}
+        shapes = {"up": (self.rank, n), "row": (n,), "tile": (*self.rows, n), "packed_row": (2 * n,)}
         numbers = {"c": [1, 2, -0.5, 0], "dtype": FLOATS, "reduction": ["'mean'", "'sum'"] * 2 + ["'none'"]}
         if field in numbers:
             return choice(numbers[field])
@@ -250,7 +280,7 @@ class Writer(dict):
 
     def chain(self):
         """Writes the statements of a plain program, and gives its outputs."""
-        self.statement(PRODUCTS)
+        self.statement(self.products)
         for _ in range(self.random.randint(1, 6)):
             self.statement(self.random.choice([ACTIVATIONS, ARITHMETIC, OTHERS]))
         return [self["h"], *self.outputs(self.random.randint(0, 2))]
@@ -258,7 +288,7 @@ class Writer(dict):
     def head(self):
         """The same for one that ends in a loss."""
         self.columns = max(self.columns, 1)
-        self.statement(self.random.choice([PRODUCTS[:4]] * 4 + [PRODUCTS]))
+        self.statement(self.random.choice([self.products[:4]] * 4 + [self.products]))
         for _ in range(self.random.randint(0, 2)):
             self.statement(self.random.choice([BEFORE_A_LOSS] * 6 + [ACTIVATIONS, ARITHMETIC, OTHERS]))
         return [self.expression(LOSSES), *self.outputs(self.random.random() < 0.15)]
@@ -269,8 +299,8 @@ class Writer(dict):
             yield self.expression(OUTPUTS)
 
 
-def write(random, with_loss, largest):
-    writer = Writer(random, largest)
+def write(random, with_loss, largest, forms=False):
+    writer = Writer(random, largest, random.choice([FORMS] * 3 + [GROUPED]) if forms else PRODUCTS)
     outputs = writer.head() if with_loss else writer.chain()
     constants = f"ROWS, M, K, N = {writer.rows}, {math.prod(writer.rows)}, {writer.depth}, {writer.columns}"
     header = f"def program({', '.join(f'x{index}' for index in range(len(writer.inputs)))}):"

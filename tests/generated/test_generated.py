@@ -29,17 +29,19 @@ RUNS = [
     ("recorder", "cpu", 4),
     ("backend", "cpu", 3),
 ]
+WITH_FORMS = [("traced", "aten", 40), ("exported", "aten", 6), ("recorder", "aten", 8), ("traced", "cpu", 6)]
 
 
-@pytest.mark.parametrize(("route", "target", "count"), RUNS)
+@pytest.mark.parametrize(("route", "target", "count"), RUNS + WITH_FORMS)
 def test_generated_programs(route, target, count):
-    seed, outcomes = RUNS.index((route, target, count)), collections.Counter()
+    seed, outcomes = (RUNS + WITH_FORMS).index((route, target, count)), collections.Counter()
+    forms = seed >= len(RUNS)
     for number in range(count):
-        case = cases.draw(seed, number, target, route)
+        case = cases.draw(seed, number, target, route, forms)
         try:
             outcomes[cases.check(case, target)] += 1
         except Exception as error:
-            again = f"--seed {seed} --first {number} --route {route} --target {target}"
+            again = f"--seed {seed} --first {number} --route {route} --target {target}" + " --forms" * forms
             raise AssertionError(f"python -m tests.generated 1 {again}\n{case}") from error
     assert outcomes[cases.FUSED] >= count / 3, outcomes
     assert outcomes[cases.INVALID] + outcomes[cases.AS_INDUCTOR] <= 1 + count / 6, outcomes

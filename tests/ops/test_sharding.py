@@ -62,6 +62,10 @@ CASES = {
         "v2; s0: row; t0 = bias(acc, s0); rowmax t0; rowsumexp t0; rowsum t0", [*SEQUENCES, (8,)]
     ),
     "joined": Case("v1; t0 = tanh(acc); store t0, acc; colsum t0, acc", MATRICES),
+    "interleaved": Case("v4; interleaved; t0 = tanh(acc); store t0, acc; colsum t0, acc", MATRICES),
+    "adapter": Case(
+        "v4; s0: left; s1: right; t0 = add(acc, s0); t1 = gelu(t0); store t1", [*MATRICES, (8, 2), (2, 8)]
+    ),
 }
 
 # A word is one tensor, with a letter for each mesh dimension. Then the collectives of the forward.
@@ -112,6 +116,8 @@ TABLE = [
     ("gated", "0R R1 R1", "01", 0),
     ("gated", "1 0 0", "R", 2),
     ("joined", "0 R", "0 P", 0),
+    ("adapter", "0 R 0 R", "0", 0),
+    ("adapter", "R 1 R 1", "1", 0),
     ("softmax", "0 R R", "0", 0),
     ("softmax", "R 1 0", "R", 2),
     ("row sums", "1 R R", "1 1 1", 0),
@@ -243,6 +249,22 @@ def test_any_placement_gives_the_unsharded_values(ranks, name):
 
 def test_joined_halves_with_sharded_columns(ranks):
     ranks(compare, CASES["joined"], "0R R1")
+    ranks(compare, CASES["interleaved"], "0R R1")
+    ranks(compare, CASES["interleaved"]._replace(shapes=[(8, 4), (4, 5)]), "R 1")
+
+
+def sharded_experts(words):
+    wholes = *randn((8, 4), (2, 4, 8)), torch.tensor([7, 0, 3, 3]), torch.tensor([1, 4], dtype=torch.int32)
+    found = []
+    for tensors in list(map(placed, wholes, words.split())), wholes:
+        (y,) = fused("v4; s0: gather; s1: row_ends; t0 = gelu(acc); store t0", *tensors)
+        found.append([y, *torch.autograd.grad((y * y).sum(), tensors[:2])])
+    assert_close([x.full_tensor() for x in found[0]], found[1])
+
+
+@pytest.mark.parametrize("words", ["0 0 R R", "1 2 0 0"])
+def test_experts_in_groups(ranks, words):
+    ranks(sharded_experts, words)
 
 
 def test_shards_run_the_kernels(ranks):

@@ -18,7 +18,8 @@ from fusepass._compat import _dtensor
 from fusepass._compat._torch import OpOverload
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.evaluate import evaluate, join
-from fusepass.epilogue.kinds import GROUPS, STORE
+from fusepass.epilogue.kinds import GROUPS, INDICES, LEFT, STORE
+from fusepass.epilogue.products import with_tiles
 from fusepass.epilogue.text import to_text
 from fusepass.ops.calls import read_call
 from fusepass.ops.dtensor.placements import Argument, Call, Placements, Split, choose_split
@@ -34,12 +35,26 @@ def on_shards(op: OpOverload, *args: Any) -> torch.Tensor | Tensors:
     mesh = next(x.device_mesh for x in call.tensors if isinstance(x, DTensor))
     operands, sides = ([_on_mesh(op, x, mesh) for x in each] for each in (call.operands, call.sides))
     epilogue, text, bound = call.epilogue, call.text, call.bind()
+    if epilogue.sides_of(*INDICES):
+        return as_returned(op, text, _on_every_rank(operands, sides, text))
+    if lefts := epilogue.sides_of(LEFT):  # DTensor shards these products as it would in unfused code
+        rest, read = with_tiles(epilogue)
+        tiles = [sides[at] @ sides[at + 1] if at in lefts else sides[at] for at in read]
+        return as_returned(op, text, run_fused(operands, tiles, _cached_text(rest)))
     split = choose_split(Call(epilogue, _described(operands), _described(sides), tuple(mesh.shape)))
     if "columns" in split.axes and epilogue.joined:
         # A rank's two halves side by side are not a shard of the result, so DTensor joins them.
         apart = _cached_text(dataclasses.replace(epilogue, joined=()))
         return as_returned(op, text, join(epilogue, run_fused(operands, sides, apart)))
     return as_returned(op, text, _run(split, bound, operands, sides, text))
+
+
+def _on_every_rank(operands: list[DTensor], sides: list[DTensor], text: str) -> Tensors:
+    """Indices number the rows of the whole tensors, so those are gathered."""
+    mesh, shards = operands[0].device_mesh, Shards()
+    everywhere = (Replicate(),) * mesh.ndim
+    wholes = ([shards.to_local(x, everywhere, everywhere) for x in each] for each in (operands, sides))
+    return tuple(shards.from_local(y, mesh, everywhere, y.shape) for y in run_fused(*wholes, text))
 
 
 def _run(split: Split, bound: Bound, operands: list[DTensor], sides: list[DTensor], text: str) -> Tensors:
