@@ -22,7 +22,7 @@ def words(output):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "deployment"))
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "export"))
         for page in PAGES
     ],
 )
