@@ -21,10 +21,7 @@ def words(output):
 
 @pytest.mark.parametrize(
     "page",
-    [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "export"))
-        for page in PAGES
-    ],
+    [pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "export")) for page in PAGES],
 )
 def test_examples(page, tmp_path, monkeypatch, capsys):
     text = page.read_text()

@@ -33,7 +33,7 @@ def fusepass_pointwise(
     accs: tl.tuple = ()
     for p in tl.static_range(len(products)):
         accs += (steps.widen(tiles.read(products[p], i * BLOCK_M, m, n, M, N, "tile")),)
-    tiles.finish(accs, sides, outputs, i, j, i * BLOCK_M, m, n, M, N, EPILOGUE, WIRING)
+    tiles.finish(accs, sides, (), outputs, i, j, i * BLOCK_M, m, n, M, N, EPILOGUE, WIRING)
 
 
 def launch(problem: Problem, card: Card) -> tuple[Launch, tuple[int, int]]:

@@ -87,8 +87,8 @@ def fusepass_portable(
         i += matrix * ((M - 1) // BLOCK_M + 1)
         top, m, M = top + matrix * M, m + matrix * M, M + matrix * M
     further_k = tiles.offset(tl.arange(0, products.FURTHER_DEPTH), WIRING)
-    values = products.multiplied_out(sides, tl.minimum(m, M - 1), n % N, further_k, PRODUCTS)
-    tiles.finish(accs, values, outputs, i, j, top, m, n, M, N, EPILOGUE, WIRING)
+    further = products.multiplied_out(sides, tl.minimum(m, M - 1), n % N, further_k, PRODUCTS)
+    tiles.finish(accs, sides, further, outputs, i, j, top, m, n, M, N, EPILOGUE, WIRING)
 
 
 @triton.jit

@@ -78,13 +78,13 @@ def _pick(x: tl.tensor, is_mine: tl.tensor) -> tl.tensor:
 def multiplied_out(
     sides: tl.tuple, m: tl.tensor, n: tl.tensor, k: tl.tensor, PRODUCTS: tl.constexpr
 ) -> tl.tuple:
-    """The side inputs, with each left factor replaced by its product's tile. `k` counts the first depths."""
+    """For each side input that is a left factor, its product's tile. `k` counts the first depths."""
     found: tl.tuple = ()
     for s in tl.static_range(len(sides)):
         if PRODUCTS.depths[s] > 0:
             found += (_further(sides[s], sides[s + 1], m, n, k, tl.constexpr(PRODUCTS.depths[s]), PRODUCTS),)
         else:
-            found += (sides[s],)
+            found += (n,)  # never read
     return found
 
 

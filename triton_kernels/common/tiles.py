@@ -41,9 +41,7 @@ def read(
     KIND: tl.constexpr,
 ) -> tl.tensor:
     """A side input's part of the tile, as stored, in a shape that broadcasts. Past the edge it is junk."""
-    if KIND == "left":  # the kernel has multiplied it out
-        x = side
-    elif KIND == "unread":
+    if KIND == "unread":
         x = n
     elif KIND == "scalar":
         x = tl.load(side.pointer)
@@ -128,6 +126,7 @@ def _write_partial(
 def finish(
     accs: tl.tuple,
     sides: tl.tuple,
+    further: tl.tuple,
     outputs: tl.tuple,
     i: tl.tensor,
     j: tl.tensor,
@@ -139,8 +138,11 @@ def finish(
     EPILOGUE: tl.constexpr,
     WIRING: tl.constexpr,
 ) -> None:
-    """Reads the sides, runs the epilogue and writes its outputs."""
+    """Reads the sides, runs the epilogue and writes its outputs. `further` has each left factor's product."""
     values: tl.tuple = ()
     for s in tl.static_range(len(sides)):
-        values += (steps.widen(read(sides[s], top, m, n, M, N, tl.constexpr(WIRING.sides[s]))),)
+        if WIRING.sides[s] == "left":
+            values += (further[s],)
+        else:
+            values += (steps.widen(read(sides[s], top, m, n, M, N, tl.constexpr(WIRING.sides[s]))),)
     write_all(outputs, EPILOGUE(accs, values), i, j, m, n, M, N, WIRING)
