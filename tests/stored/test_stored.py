@@ -28,7 +28,9 @@ V1_ACTIVATIONS = "gelu gelu_tanh quick_gelu silu mish hardswish squared_relu lea
 
 
 @pytest.mark.parametrize("unfused", [False, True])
-@pytest.mark.parametrize(("version", "plain", "gated"), [("v1", 3, 1), ("v2", 3, 0), ("v3", 3, 0)])
+@pytest.mark.parametrize(
+    ("version", "plain", "gated"), [("v1", 3, 1), ("v2", 3, 0), ("v3", 3, 0), ("v4", 4, 1)]
+)
 def test_a_stored_program_gives_the_stored_outputs_and_gradient(version, plain, gated, unfused):
     program = torch.export.load(STORED / f"{version}.pt2")
     assert_node_counts(program, {FUSED: plain, "fusepass.gated_epilogue": gated})

@@ -1,6 +1,6 @@
 """Writes a fused program and what eager computes for it. Run it once for each new version of the format:
 
-    python -m tests.stored.write v3
+    python -m tests.stored.write v4
 
 Use the oldest supported torch, and never write a released version's files again.
 """
@@ -64,9 +64,33 @@ class Clamps(torch.nn.Module):
         return self.first(x).clamp(min=-0.25), self.first(x).clamp(-0.5, 0.25), self.first(x).clamp(max=0.5)
 
 
+class Today(torch.nn.Module):
+    """What v4 adds: an adapter, a head in stages with many results, and experts in groups."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = torch.nn.Linear(8, 11)
+        self.down, self.up = (torch.nn.Parameter(torch.randn(shape) / 2) for shape in [(8, 2), (2, 11)])
+        self.register_buffer("experts", torch.randint(-1, 2, (2, 8, 16)).bfloat16())
+        self.register_buffer("routed", torch.tensor([1, 0, 3, 3, 2, 1, 0, 2]))
+        self.register_buffer("ends", torch.tensor([3, 8], dtype=torch.int32))
+
+    def forward(self, x):
+        log_p = self.first(x).log_softmax(-1)
+        entropy = -(log_p.exp() * log_p).sum(-1)
+        loss = log_p.gather(-1, x.argmax(-1, keepdim=True)).mean() + entropy.mean()
+        rows = x.flatten(0, 1).sign().bfloat16()  # whole numbers, which bf16 holds exactly
+        both = F.grouped_mm(rows[self.routed], self.experts, offs=self.ends)
+        picked = rows[self.routed.flip(0)]
+        by_depth = F.grouped_mm(picked.T, picked, offs=self.ends // 8 * 8).relu()
+        adapted = F.gelu(self.first(x) + 2 * (x @ self.down) @ self.up)
+        gated = both[:, ::2].relu() * both[:, 1::2]
+        return adapted, loss, log_p.argmax(-1), log_p.detach().mean(-1), gated.float(), by_depth.float()
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    model = {"v1": Everything, "v2": Heads, "v3": Clamps}[sys.argv[1]]()
+    model = {"v1": Everything, "v2": Heads, "v3": Clamps, "v4": Today}[sys.argv[1]]()
     x, stem = torch.randn(2, 3, 8), Path(__file__).with_name(sys.argv[1])
     program = torch.export.export(model, (x,), dynamic_shapes=({1: torch.export.Dim.DYNAMIC},))
     fused = fusepass.fuse(program, [fusepass.activation(snake), *fusepass.DEFAULT_PATTERNS])
