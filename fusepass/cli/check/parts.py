@@ -54,19 +54,19 @@ def run_alone(part: Part, seconds: float) -> list[Row]:
 
 def _exit_code(folder: Path, seconds: float) -> int | None:
     """None if the process ran out of time."""
-    script = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"
+    # In a session of its own, and not only a group, Linux would schedule it apart from this command.
+    script = f"import os, sys; os.setpgrp(); sys.path[:] = sys.argv[2:]; import {__name__} as p; p.serve()"
     command = [sys.executable, "-c", script, str(folder), *sys.path]
     # A kernel that fails has to show, where it would otherwise be replaced.
     environment = os.environ | {"FUSEPASS_STRICT": "1"}
     with (folder / "log").open("wb") as log:
-        process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-        )
+        process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
     try:
         return process.wait(seconds)
     except subprocess.TimeoutExpired:
         return None
     finally:
+        process.kill()  # it may not have made its group yet
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)  # with any compilers that it started
         with contextlib.suppress(subprocess.TimeoutExpired):  # a driver may hold on to it
