@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 
 import pytest
 import torch
@@ -11,16 +12,19 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
     SequenceParallel,
+    loss_parallel,
     parallelize_module,
 )
 from torch.testing import assert_close
 
 import fusepass
 from fusepass.testing import Recorder, assert_node_counts, count_nodes
+from tests.heads import head_inputs, plain_loss
 from tests.helpers import ALWAYS, FUSED, export, mlp
 from tests.ranks import group, mesh_of
 
@@ -168,6 +172,46 @@ def train_classifier(prepare, length, label):
 )
 def test_a_head_trains(ranks, prepare, heads, split, length, label):
     assert ranks(train_classifier, prepare, length, label) == [(heads, split)] * 2
+
+
+def train_sharded_vocabulary(name, route):
+    """Returns the count of fused heads, and the most values that one collective moved."""
+    model, mesh = SHARDED[name], mesh_of(2)
+    x, w, b, y = head_inputs("cpu", classes=301)
+    placed = zip((x, w, b), (Replicate(), Shard(0), Shard(0)), strict=True)
+    floats = [distribute_tensor(each.detach(), mesh, [at]).requires_grad_() for each, at in placed]
+    recorder = Recorder()
+    if route == "export":
+        program = fusepass.fuse(export(model, x, w, b, y))
+        run, context = program.module(), implicit_replication()
+    else:
+        run, context = torch.compile(model, backend=recorder), loss_parallel()
+    with context, torch.profiler.profile(record_shapes=True) as profile:
+        loss = run(*floats, y)
+        grads = torch.autograd.grad(loss, floats)
+    wanted = model(x, w, b, y)
+    torch.testing.assert_close(
+        [each.full_tensor() for each in (loss, *grads)], [wanted, *torch.autograd.grad(wanted, (x, w, b))]
+    )
+    moved = [math.prod(event.input_shapes[0]) for event in profile.events() if event.name.startswith("gloo:")]
+    return count_nodes(program if route == "export" else recorder.forward)[FUSED], max(moved)
+
+
+def with_entropy(x, w, b, y):
+    log_p = F.linear(x, w, b).flatten(0, 1).log_softmax(-1)
+    return F.nll_loss(log_p, y.flatten()) + (log_p.exp() * log_p).sum() / 15
+
+
+SHARDED = {"plain": plain_loss, "with entropy": with_entropy}
+
+
+@pytest.mark.parametrize(
+    ("name", "route"), [("plain", "export"), ("plain", "compile"), ("with entropy", "export")]
+)
+def test_a_sharded_vocabulary_moves_only_a_few_numbers_for_each_row(ranks, name, route):
+    for heads, moved in ranks(train_sharded_vocabulary, name, route):
+        assert heads == 1
+        assert moved <= 15 * 16  # the input's gradient
 
 
 def train_on_ones():

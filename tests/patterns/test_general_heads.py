@@ -1,13 +1,30 @@
 """Heads beyond cross-entropy: whatever makes one number of each row of the logits."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils import _pytree as pytree
 
+import fusepass
 from fusepass.frontends.compile.heads import choice
 from fusepass.runtime.loss import row_chunks
-from tests.heads import CLASSES, DIVERGENCES, HEADS, NO_LOSS_LEFT, head_inputs, jensen_shannon, on_logits
-from tests.helpers import FUSED, check, epilogues, randn
+from fusepass.runtime.loss.gradients import Totals
+from fusepass.testing import Recorder, assert_node_counts
+from tests.heads import (
+    CLASSES,
+    DIVERGENCES,
+    HEADS,
+    LOSSES,
+    NO_LOSS_LEFT,
+    assert_same_step,
+    head_inputs,
+    jensen_shannon,
+    on_logits,
+    plain_loss,
+)
+from tests.helpers import FUSED, check, epilogues, export, randn
 
 NOTHING_LEFT = {FUSED: 1, **NO_LOSS_LEFT, "softmax": 0, "aten.argmax": 0}
 NO_PRODUCT = {"aten.linear": 0, "aten.addmm": 0, "aten.mm": 0}
@@ -85,3 +102,137 @@ def test_an_fp32_adapter_on_a_frozen_head(name, route, each_target):
         if "cross_entropy" in (row["fused"] or "") and row["graph"] == "forward" and "bf" in row["dtype"]
     )
     assert fused.startswith("matmul+product")
+
+
+@pytest.mark.parametrize("count", [0, 1, 23])
+def test_rows_that_a_mask_picks(count, in_aten):
+    def model(x, w, b, y):
+        mask = y[:, 1:] >= 0
+        return F.cross_entropy(F.linear(x, w, b)[:, :-1][mask].float(), y[:, 1:][mask], reduction="sum")
+
+    *floats, y = head_inputs("cpu", rows=(4, 10))
+    y[:, 1:][torch.randperm(36).view(4, 9) >= count] = -1
+    recorder = Recorder()
+    assert_same_step(torch.compile(model, backend=recorder, fullgraph=True), model, (*floats, y))
+    assert_node_counts(recorder, {"matmul+bias+cross_entropy+cross_entropy_grad": 1, **NO_PRODUCT})
+
+
+def test_argmax_takes_the_first_of_ties_and_of_nans(each_target):
+    def model(x, w, offset):
+        z = F.linear(x, w) + offset
+        return z.argmax(-1), z.logsumexp(-1)
+
+    x, w, offset = (torch.zeros(shape, device=each_target) for shape in [(6, 8), (300, 8), (6, 300)])
+    offset[1, [299, 70]], offset[2, [5, 200]], offset[3] = 2, torch.inf, -torch.inf
+    offset[4, [150, 290]], offset[4, 3], offset[5, 100:] = torch.nan, torch.inf, 1e-30
+    fused = fusepass.fuse(export(model, x, w, offset))
+    assert_node_counts(fused, NOTHING_LEFT)
+    torch.testing.assert_close(fused.module()(x, w, offset), model(x, w, offset), equal_nan=True)
+
+
+def multiplied_rows(run):
+    """For the gradient of a head's input, summed over its chunks of columns."""
+    with mock.patch.object(Totals, "add", autospec=True, side_effect=Totals.add) as add:
+        run()
+    return sum(
+        rows.stop - rows.start
+        for _, rows, columns, _ in (each.args for each in add.call_args_list)
+        if not columns.start
+    )
+
+
+@pytest.mark.parametrize("route", ["export", "compile"])
+@pytest.mark.parametrize("logged", [False, True])
+def test_rows_without_a_gradient_cost_no_product_unless_one_is_nan(logged, route, in_aten):
+    def model(x, w, b, y):
+        z = F.linear(x, w, b).flatten(0, 1)
+        return F.cross_entropy(z, y.flatten()), *[z.detach().logsumexp(-1)] * logged
+
+    *floats, y = head_inputs("cpu", rows=(4, 16))
+    y[:, :11] = -100
+    assert multiplied_rows(lambda: check(route, model, (*floats, y), {FUSED: 1})) == 32
+    floats[0].detach()[0, 0] = torch.nan
+    fused = (
+        fusepass.fuse(export(model, *floats, y)).module()
+        if route == "export"
+        else torch.compile(model, backend=Recorder())
+    )
+    grads = [torch.autograd.grad(run(*floats, y)[0], floats) for run in (fused, model)]
+    torch.testing.assert_close(*grads, equal_nan=True)
+
+
+def test_a_frozen_head_takes_two_products_under_any_later_function(in_aten):
+    def model(x, w, b, y):
+        log_p = F.linear(x, w, b)[:, :-1].log_softmax(-1).gather(2, y[:, 1:, None])
+        return F.logsigmoid(log_p.sum((1, 2)).diff() / 8)
+
+    x, w, b, y = head_inputs("cpu", rows=(4, 10))
+    forward, backward = (
+        {"matmul+bias+cross_entropy+cross_entropy_grad": 1},
+        {"matmul+cross_entropy_grad": 0, **NO_PRODUCT},
+    )
+    check("compile", model, (x, w.detach(), b.detach(), y), forward, backward)
+
+
+def test_logits_that_are_only_returned_get_no_gradient_in_the_graph(in_aten):
+    args, recorder = head_inputs("cpu", torch.bfloat16, rows=(4, 10)), Recorder()
+    loss, logits = torch.compile(LOSSES["logits returned"], backend=recorder)(*args)
+    assert (logits.dtype, logits.requires_grad) == (torch.bfloat16, True)
+    values = [
+        node.meta.get("val")
+        for graph in (*recorder.forward, *recorder.backward)
+        for node in graph.graph.nodes
+    ]
+    assert (
+        len(
+            {
+                x.untyped_storage()
+                for x in values
+                if torch.is_tensor(x) and x.shape[-1:] == (CLASSES,) and x.dim() == 3
+            }
+        )
+        == 1
+    )
+    logits.mul_(2)
+    wanted = LOSSES["logits returned"](*args)
+    torch.testing.assert_close(
+        torch.autograd.grad(loss + logits.mean(), args[:3]),
+        torch.autograd.grad(wanted[0] + 2 * wanted[1].mean(), args[:3]),
+        atol=4e-3,
+        rtol=2e-2,
+    )
+
+
+@pytest.mark.parametrize("lengths", [(3, 2, 40), (40, 2, 3)], ids=str)
+def test_memory_is_preferred_whichever_batch_comes_first(lengths, in_aten):
+    compiled = torch.compile(
+        plain_loss, backend="fusepass", options={"fusepass.prefer": "memory"}, dynamic=True
+    )
+    for length in lengths:
+        args = head_inputs("cpu", torch.bfloat16, classes=300, rows=(5, length))
+        assert_same_step(compiled, plain_loss, args, atol=2e-2, rtol=2e-2)
+    assert [row["fused"] for row in fusepass.backend_report()] == [
+        "matmul+bias+cross_entropy+cross_entropy_grad"
+    ]
+
+
+def test_second_derivatives_of_an_entropy(in_aten):
+    model, (x, w, b, y) = on_logits(HEADS["entropy"][0]), head_inputs("cpu")
+    fused = fusepass.fuse(export(model, x, w, b, y)).module()
+    firsts = (torch.autograd.grad(run(x, w, b, y), x, create_graph=True)[0] for run in (fused, model))
+    torch.testing.assert_close(*(torch.autograd.grad(first.square().sum(), (x, w, b)) for first in firsts))
+
+
+@pytest.mark.parametrize("name", ["with metrics", "label smoother", "sliced vocabulary"])
+def test_dynamic_sizes_and_autocast(name, in_aten):
+    model, recorder = torch.autocast("cpu", torch.bfloat16)(on_logits(HEADS[name][0])), Recorder()
+    compiled = torch.compile(model, backend=recorder)
+    for rows in [(4, 10), (3, 7)]:
+        args = head_inputs("cpu", rows=rows)
+        for x in (args[0], args[3]):
+            torch._dynamo.maybe_mark_dynamic(x, (0, 1))
+        got, wanted = (pytree.tree_leaves(run(*args)) for run in (compiled, model))
+        torch.testing.assert_close(got[:2], wanted[:2], atol=3e-2, rtol=3e-2)
+        grads = (torch.autograd.grad(each[0], args[:3]) for each in (got, wanted))
+        assert all((x - y).norm() < 0.03 * y.norm() for x, y in zip(*grads, strict=True))
+    assert_node_counts(recorder.forward, NOTHING_LEFT)

@@ -139,6 +139,10 @@ def _choose_split(call: Call) -> Split:
     axes: list[Axis] = [None, *range(len(call.leading))]
     if not call.epilogue.needs_whole_rows:
         axes += ["columns", "depth"]
+    elif call.epilogue.reduces_rows and guard_or_false(
+        call.operands[1].shape[-1] >= math.prod(call.mesh_shape) ** 2
+    ):
+        axes += ["columns"]  # of which each rank then has some
     chosen: tuple[Axis, ...] = ()
     for mesh_dim in range(len(call.mesh_shape)):
         rest = (None,) * (len(call.mesh_shape) - mesh_dim - 1)

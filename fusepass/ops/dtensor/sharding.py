@@ -12,16 +12,18 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fusepass._compat import _dtensor
 from fusepass._compat._torch import OpOverload
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.evaluate import evaluate, join
-from fusepass.epilogue.kinds import GROUPS, INDICES, LEFT, STORE
+from fusepass.epilogue.kinds import GROUPS, INDICES, LEFT, ROW_REDUCTIONS, ROWSUM, STORE
 from fusepass.epilogue.products import with_tiles
+from fusepass.epilogue.stages import in_stages
 from fusepass.epilogue.text import to_text
 from fusepass.ops.calls import read_call
+from fusepass.ops.dtensor import vocabulary
 from fusepass.ops.dtensor.placements import Argument, Call, Placements, Split, choose_split
 from fusepass.ops.dtensor.shards import Shards
 from fusepass.ops.gemm import LIBRARY, OVERLOADS, as_returned, run_fused
@@ -42,6 +44,12 @@ def on_shards(op: OpOverload, *args: Any) -> torch.Tensor | Tensors:
         tiles = [sides[at] @ sides[at + 1] if at in lefts else sides[at] for at in read]
         return as_returned(op, text, run_fused(operands, tiles, _cached_text(rest)))
     split = choose_split(Call(epilogue, _described(operands), _described(sides), tuple(mesh.shape)))
+    if "columns" in split.axes and epilogue.has_stages:
+        # A stage reads what all ranks found in the one before, so each runs the product again.
+        found = in_stages(
+            epilogue, lambda stage, read: run_fused(operands, [*sides, *read], _cached_text(stage.epilogue))
+        )
+        return as_returned(op, text, found)
     if "columns" in split.axes and epilogue.joined:
         # A rank's two halves side by side are not a shard of the result, so DTensor joins them.
         apart = _cached_text(dataclasses.replace(epilogue, joined=()))
@@ -66,12 +74,52 @@ def _run(split: Split, bound: Bound, operands: list[DTensor], sides: list[DTenso
         split = split.reduced
         acc, *acc2 = (_local(shards, split, part, split.output(STORE)) for part in parts)
         results = evaluate(bound, acc, _local_sides(shards, split, sides), *acc2)
+    elif "columns" in split.axes and bound.epilogue.reduces_rows:
+        own = _local_sides(shards, split, sides)
+        return _reduced_across_ranks(shards, split, mesh, bound, shape, (a, *weights), own, text)
     else:
         results = run_fused((a, *weights), _local_sides(shards, split, sides), text)
     kinds = (bound.epilogue.outputs[each[0]].kind for each in bound.epilogue.results)
     return tuple(
         shards.from_local(result, mesh, split.output(kind), size)
         for result, kind, (size, _) in zip(results, kinds, bound.result_types(shape), strict=True)
+    )
+
+
+def _reduced_across_ranks(
+    shards: Shards,
+    split: Split,
+    mesh: DeviceMesh,
+    bound: Bound,
+    shape: Sequence[int],
+    operands: Tensors,
+    sides: list[torch.Tensor],
+    text: str,
+) -> Tensors:
+    columns = [Shard(0) if axis == "columns" else Replicate() for axis in split.axes]
+    numbers = (
+        DTensor.from_local(torch.arange(shape[-1], device=operands[0].device), mesh)
+        .redistribute(placements=columns)
+        .to_local()
+    )
+    results = list(run_fused(operands, *vocabulary.with_own_labels(text, sides, numbers, shape[-1])))
+    kinds, places = [kind for kind, _ in bound.epilogue.outputs], bound.epilogue.positions(*ROW_REDUCTIONS)
+    ranks = math.prod(count for count, axis in zip(mesh.shape, split.axes, strict=True) if axis == "columns")
+    spread = split.output(ROWSUM)
+    whole = tuple(
+        Replicate() if axis == "columns" else each for each, axis in zip(spread, split.axes, strict=True)
+    )
+    parts = [
+        shards.to_local(shards.from_local(results[at], mesh, spread, (*shape[:-1], ranks)), whole, whole)
+        for at in places
+    ]
+    for at, result in zip(places, vocabulary.joined([kinds[at] for at in places], parts), strict=True):
+        results[at] = result
+    return tuple(
+        shards.from_local(
+            result, mesh, whole if kind in ROW_REDUCTIONS else split.output(kind), kind.shape(shape)
+        )
+        for result, kind in zip(results, kinds, strict=True)
     )
 
 

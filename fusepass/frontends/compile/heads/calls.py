@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from fusepass._compat._torch import pytree, size_hint, size_key
 from fusepass.engine.pattern import reached
+from fusepass.frontends.compile.heads.masks import pick_by_numbers, picks_rows
 from fusepass.frontends.compile.heads.nodes import name, tensors, value
 from fusepass.frontends.compile.heads.obstacles import why_not_move, why_not_pass, why_not_replace
 
@@ -86,7 +87,12 @@ def head_of(product: Node) -> Head | None:
     logits, ends = _logits_and_ends([product])
     if not ends:
         return None
-    if others := _other_products(product, logits.union(ends)):
+    others = _other_products(product, logits.union(ends))
+    if masked := sorted(filter(picks_rows, _logits_and_ends([product, *others])[0] if others else logits)):
+        for node in masked:
+            pick_by_numbers(node)
+        return head_of(product)
+    if others:
         with contextlib.suppress(LeftWhole):  # their results may still be read from memory
             return _head([product, *others], *_logits_and_ends([product, *others]))
     return _head([product], logits, ends)

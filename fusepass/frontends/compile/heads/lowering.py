@@ -8,22 +8,25 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.fx.node import map_arg
 
+from fusepass._compat import _dtensor
 from fusepass._compat._torch import FakeTensor, enable_python_dispatcher, outside_tracing, pytree, size_key
 from fusepass.engine.effects import is_movable, reads_metadata_only
 from fusepass.engine.nodes import describe, op_name, shape
 from fusepass.frontends.compile.heads.calls import Head, LeftWhole, computes_in_one_dtype, is_product
 from fusepass.frontends.compile.heads.nodes import is_without_grad, name, tensors, value
+from fusepass.patterns.heads.rows import DISTINCT
 
 _ARITHMETIC = {"mul", "truediv", "div", "add", "sub", "imul", "itruediv"}
 
 
 def is_plain(head: Head) -> bool:
-    """Tensor subclasses and torch.func's wrappers are unwrapped only later."""
+    """Other subclasses than DTensor, and torch.func's wrappers, are unwrapped only later."""
     return all(map(_is_plain, pytree.tree_leaves([*map(value, (*head.inputs, *head.calls))])))
 
 
 def _is_plain(x: Any) -> bool:
     if isinstance(x, torch.Tensor):
+        x = _dtensor.local(x)
         return type(x) is FakeTensor and x.layout == torch.strided and not (x.is_nested or x.is_meta)
     return isinstance(x, int | float | torch.SymInt | torch.SymFloat | torch.Size)
 
@@ -52,7 +55,12 @@ def lower(head: Head) -> Graph:
         detaching.update(node for node in products if not value(node).requires_grad)
     for node in head.calls:
         _equate_rows(node)
-    with outside_tracing(), value(head.calls[0]).fake_mode, torch.no_grad(), enable_python_dispatcher():
+    with (
+        outside_tracing(),
+        _dtensor.local(value(head.calls[0])).fake_mode,
+        torch.no_grad(),
+        enable_python_dispatcher(),
+    ):
         try:
             graph = make_fx(run, pre_dispatch=True)(*(_example(node, head) for node in head.inputs)).graph
         except (RuntimeError, IndexError, ValueError) as error:  # what PyTorch raises for unfit tensors
@@ -60,6 +68,8 @@ def lower(head: Head) -> Graph:
             raise LeftWhole(
                 f"the calls up to the loss cannot be traced by themselves: {first_line}"
             ) from None
+    for placeholder, node in zip(graph.find_nodes(op="placeholder"), head.inputs, strict=True):
+        placeholder.meta |= {DISTINCT: True} if DISTINCT in node.meta else {}
     _size_from_inputs(graph)
     graph.eliminate_dead_code()
     for node in graph.nodes:

@@ -40,6 +40,8 @@ def why_not_move(call: Node) -> str | None:
     by_mask = name(call) in _SELECTIONS and any(x.dtype == torch.bool for x in tensors(call))
     if by_mask or call.meta.get("unbacked_bindings"):
         return f"{called(call)} picks rows or classes by their data; pick from each row's loss instead"
+    if any(word in called(call) for word in ("redistribute", "full_tensor", "to_local")):
+        return "the logits leave their DTensor before the loss; keep them in it, under loss_parallel()"
     if _is_known(call) and not (_is_in_place(call) and is_without_grad(call)):
         return None
     return f"{called(call)} reads the logits and may have a side effect; call it after the loss"

@@ -20,6 +20,7 @@ from fusepass.epilogue.kinds import STORE
 from fusepass.epilogue.text import to_text
 from fusepass.frontends.compile.heads.calls import Head, LeftWhole, head_of, head_products, is_product
 from fusepass.frontends.compile.heads.choice import Preference
+from fusepass.frontends.compile.heads.distributed import OnDTensors, check_results, is_distributed
 from fusepass.frontends.compile.heads.forward_gradients import ForwardGradients
 from fusepass.frontends.compile.heads.gradient_flow import following, passes_gradients
 from fusepass.frontends.compile.heads.lowering import becomes_tensor, is_plain, lower
@@ -78,11 +79,15 @@ def _fuse(
         if reason := next((each.reason for each in outcomes if each.reason and each.is_miss), None):
             raise LeftWhole(reason)
         return
+    if is_distributed(head):
+        check_results(head)
     (node,), results = nodes, dict(zip(head.outputs, graph.output_node().args[0], strict=True))  # type: ignore[arg-type]
     trained = [old for old in head.outputs if _gets_gradient(old, head)]
     logits = _only_returned(node, {old: results[old] for old in trained}, head, returned)
     gradients, why_repeated = None, "it is inside a checkpoint or another nested graph"  # which may run twice
-    if trained and returned and call_of(node).epilogue.reduces_rows:
+    if is_distributed(head):
+        why_repeated = "its logits are a DTensor"
+    elif trained and returned and call_of(node).epilogue.reduces_rows:
         placeholders = zip(graph.find_nodes(op="placeholder"), head.inputs, strict=True)
         sources = [new for new, old in placeholders if _needs_gradient(old)]
         gradients = ForwardGradients(node, [results[old] for old in trained if old is not logits], sources)
@@ -147,6 +152,7 @@ def _splice(traced: Graph, head: Head) -> None:
         node.meta = origin(product) | {"example_value": like.meta.get("val"), _SPLICED: True}
         return node
 
+    on_dtensors = OnDTensors(add, head.inputs) if is_distributed(head) else None
     ends_without_grad = is_without_grad(head.calls[-1]) and not all(map(is_without_grad, head.calls))
     with graph.inserting_before(head.calls[-1].next):
         if ends_without_grad:  # the traced graph detaches what ran so
@@ -164,13 +170,15 @@ def _splice(traced: Graph, head: Head) -> None:
                 if is_fused(node):
                     text = to_text(dataclasses.replace(call_of(node).epilogue, autocast=False))
                     args = read_call(args)._replace(text=text).args
-                made[node] = add(node.target, args, kwargs, node)
+                made[node] = (on_dtensors.add if on_dtensors else add)(node.target, args, kwargs, node)
                 if node.target is LOSS:  # under a memory budget, its three products would be repeated
                     made[node].meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        results: Any = map_arg(
+            traced.output_node().args[0], lambda x: on_dtensors.whole(made[x], x) if on_dtensors else made[x]
+        )
         graph.call_function(exit_autocast, (region,))
         if ends_without_grad:
             graph.call_function(set_grad_enabled, (False,))
-    results: Any = map_arg(traced.output_node().args[0], made.__getitem__)
     for old, new in zip(head.outputs, results, strict=True):
         if isinstance(new, Node):  # and not the sizes of the logits
             # A nested region reads from it whether a gradient flows.
