@@ -136,7 +136,8 @@ BEFORE_A_LOSS = (
     "{h}.masked_fill({mask}, -30.0)",
 )
 LOSSES = (
-    *["F.cross_entropy({h}.reshape(M, N), {labels}.reshape(M), reduction={reduction})"] * 3,
+    "F.cross_entropy({h}.reshape(M, N), {labels}.reshape(M), reduction={reduction})",
+    *["{other_head}"] * 2,
     "F.cross_entropy({h}.reshape(M, N), {labels}.reshape(M), label_smoothing=0.1, reduction={reduction})",
     "F.cross_entropy({h}.reshape(M, N), {labels}.reshape(M), {fixed}.to({h}).exp(), reduction={reduction})",
     "F.cross_entropy({h}.reshape(M, N)[:-1], {labels}.reshape(M)[1:], reduction={reduction})",
@@ -149,6 +150,19 @@ LOSSES = (
     " / (y >= 0).sum(), 0.0))({labels}.reshape(M))",
     "{h}.softmax(-1)",
     "{h}.log_softmax(-1)",
+)
+OTHER_HEADS = (
+    "-({h}.softmax(-1) * {h}.log_softmax(-1)).sum(-1)",
+    "(lambda p: (p.exp() * p).sum(-1).mean())({h}.float().log_softmax(-1))",
+    "(F.cross_entropy({h}.reshape(M, N), {labels}.reshape(M), reduction='none')"
+    " * torch.arange(M).to({h})).sum()",
+    "F.cross_entropy({h}.reshape(M, N), {labels}.reshape(M)) + ({h}.softmax(-1) * {h}).detach().sum()",
+    "F.cross_entropy({h}.reshape(M, N), {tile}.to({h}).softmax(-1).reshape(M, N), reduction={reduction})",
+    "F.cross_entropy({h}.reshape(M, N)[:, : max(N - 2, 1)], {labels}.reshape(M).clamp(max=max(N - 3, 0)))",
+    "F.kl_div({h}.log_softmax(-1), {tile}.to({h}).softmax(-1), reduction='sum')",
+    "F.kl_div({h}.log_softmax(-1), ({h} / 2).log_softmax(-1), reduction='none', log_target=True).sum(-1)",
+    "{h}.softmax(-1).max(-1).values",
+    "torch.cat([z.logsumexp(-1) for z in {h}.reshape(M, N).split(max(M // 3, 1))]).sum()",
 )
 
 SMALL = (3, 5, 8, 17, 2, 4, 16, 6, 1, 1, 7, 9, 12, 13, 0)
@@ -245,6 +259,8 @@ class Writer(dict):
             return self.tensor(weights[field], summed=k)
         if field in shapes:
             return self.tensor(shapes[field])
+        if field == "other_head":
+            return self.expression(OTHER_HEADS)
         if field == "square":
             return self.tensor((n, n), summed=n)
         if field == "fixed":
