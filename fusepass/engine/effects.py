@@ -58,9 +58,9 @@ def is_private_write(node: Node) -> bool:
 
 def _is_private(node: object) -> bool:
     """Whether the node, and each one that it is a view of, has a single reader, back to a new tensor."""
-    while isinstance(node, Node) and isinstance(node.target, OpOverload) and node.target.namespace == "aten":
-        if not has_one_reader(node):
-            return False
+    while isinstance(node, Node) and isinstance(node.target, OpOverload) and has_one_reader(node):
+        if node.target.namespace != "aten":
+            return op_name(node) in _PURE_FOREIGN
         aliases = any(result.alias_info for result in schema(node.target).returns)
         if not aliases and op_name(node) not in _HIDDEN_ALIASES:
             return op_name(node) in _FRESH_COMPOSITES or not is_composite(node.target)

@@ -57,7 +57,7 @@ def half_taken(node: Node) -> Part | None:
     if op_name(node) not in ("aten.slice", "aten.narrow") or not is_dense(node):
         return None
     source, _, start, _, *step = arguments(node)
-    return _part(start, *step or [1], shape(node)[-1]) if _is_half_of(shape(source), val(node)) else None
+    return _part(start, (*step, 1)[0], shape(node)[-1]) if _is_half_of(shape(source), val(node)) else None
 
 
 def _part(start: Any, step: Any, columns: int) -> Part | None:

@@ -74,7 +74,7 @@ class FurtherProducts:
         except Blocked:  # then the node is read from memory, or has a reason of its own against that
             return None
         value = self._sides.typed(substitute(step.expr, values), node)
-        return value and Found(value, nodes)
+        return None if value is None else Found(value, nodes)
 
     def _multiplied(self, node: Node) -> Found | None:
         product = read_product(node, self._context)

@@ -43,7 +43,9 @@ def routed(dtype, routing="random", tokens=21, device="cpu"):
 
 @pytest.mark.parametrize("route", ["export", "compile"])
 @pytest.mark.parametrize(
-    ("family", "dtype"), [("Mixtral", BF16), ("Qwen3-MoE", torch.float32), ("gpt-oss", BF16)], ids=str
+    ("family", "dtype"),
+    [("Mixtral", BF16), ("Qwen3-MoE", torch.float32), ("gpt-oss", BF16), ("gpt-oss", torch.float32)],
+    ids=str,
 )
 def test_the_gate_fuses_in_both_directions(family, dtype, route, each_target):
     module, act = experts(family, dtype).to(each_target), "quick_gelu" if family == "gpt-oss" else "silu"

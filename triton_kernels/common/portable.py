@@ -79,7 +79,7 @@ def fusepass_portable(
         if WIRING.products == 2:
             acc2 = steps.dot(x, _load(c_tile, k[:, None] < left, EVEN_K), acc2, PRECISION)
             c_tile += c_step
-    accs = (acc, acc2) if WIRING.products == 2 else (acc,)
+    accs: tl.tuple = (acc, acc2) if WIRING.products == 2 else (acc,)
     if PRODUCTS.row_ends >= 0:  # the rows after the last group have no weight
         accs = [tl.where(group < PRODUCTS.groups, each, 0.0) for each in accs]
     elif len(batch_strides) > 0:

@@ -61,8 +61,10 @@ def _on_every_rank(operands: list[DTensor], sides: list[DTensor], text: str) -> 
     """Indices number the rows of the whole tensors, so those are gathered."""
     mesh, shards = operands[0].device_mesh, Shards()
     everywhere = (Replicate(),) * mesh.ndim
-    wholes = ([shards.to_local(x, everywhere, everywhere) for x in each] for each in (operands, sides))
-    return tuple(shards.from_local(y, mesh, everywhere, y.shape) for y in run_fused(*wholes, text))
+    factors, others = (
+        [shards.to_local(x, everywhere, everywhere) for x in each] for each in (operands, sides)
+    )
+    return tuple(shards.from_local(y, mesh, everywhere, y.shape) for y in run_fused(factors, others, text))
 
 
 def _run(split: Split, bound: Bound, operands: list[DTensor], sides: list[DTensor], text: str) -> Tensors:
