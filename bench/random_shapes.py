@@ -55,11 +55,11 @@ def measure(case: Case, device: str) -> dict[str, Any]:
         **{f"{name}, us": each for name, each in times.items()},
         "taken": sum(row["fused"] is not None for row in fusepass.backend_report()),
         "speed-up": times[peer] / times[BACKEND],
-        "loses to": [name for name in (EAGER, INDUCTOR) if _loses(samples[BACKEND], samples[name])],
+        "loses to": [name for name in (EAGER, INDUCTOR) if loses(samples[BACKEND], samples[name])],
     }
 
 
-def _loses(own: list[float], other: list[float]) -> bool:
+def loses(own: list[float], other: list[float]) -> bool:
     """Beyond the noise: even with its own fast quartile, against the other's slow one."""
     return quantiles(other)[-1] / quantiles(own)[0] < LEAST_SPEEDUP
 
