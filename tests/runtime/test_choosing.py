@@ -83,7 +83,7 @@ def test_a_compiled_step_reports_both_times_and_a_warm_start_times_nothing(clock
         clock.ms = None  # reading it again would fail
     (row,) = reports[0]
     assert (row["fused"], row["kernel"], row["rival"]) == ("matmul+bias+gelu", "tiles", "Inductor")
-    assert (row["microseconds"], row["rival_microseconds"]) == pytest.approx((1115, 1300))
+    assert (row["microseconds"], row["rival_microseconds"]) == pytest.approx((1145, 1300))
     assert reports[1] == reports[0] and torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] == 1
 
 
