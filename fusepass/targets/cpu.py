@@ -33,7 +33,7 @@ failures: list[str] = []
 class Cpu(Target):
     kind, library, takes_bare_products = "cpu", choice.Route.LIBRARY, True
     few_logits, shortest_chunk, deepest_repeated = 2**20, 256, 128
-    call_seconds = 45e-6  # between other kernels, which push Python out of the caches
+    call_seconds = 100e-6  # in a model, where other kernels have pushed it out of the caches
 
     def __init__(self, machine: Machine) -> None:
         self.machine, self.name = machine, f"in C++ kernels for {machine.vectors.name}"

@@ -53,7 +53,7 @@ def test_an_op_takes_a_kernel_only_on_a_win_beyond_the_noise(ms, wanted, clock):
 @pytest.mark.parametrize(
     ("ms", "rivals", "fuses"),
     [
-        ({"tiles": 0.9}, [PRODUCT_ALONE], True),
+        ({"tiles": 0.8}, [PRODUCT_ALONE], True),
         ({"tiles": 1.05, "Inductor": 1.2}, [PRODUCT_ALONE, "Inductor"], True),
         ({"tiles": 1.05, "Inductor": 1.02}, [PRODUCT_ALONE, "Inductor"], False),
         ({"tiles": 1.5, EAGER: 3, "Inductor": 2}, [PRODUCT_ALONE, EAGER, "Inductor"], True),
@@ -73,7 +73,7 @@ def test_the_backend_compiles_its_rival_only_in_doubt(ms, rivals, fuses, clock):
 def test_a_compiled_step_reports_both_times_and_a_warm_start_times_nothing(clock, monkeypatch):
     monkeypatch.setattr(_inductor, "compiled", clock.compiled)
     model, x = mlp(hidden=128), torch.randn(128, 128)
-    clock.ms, reports = {"tiles": 1.1, "Inductor": 1.3}, []
+    clock.ms, reports = {"tiles": 1.05, "Inductor": 1.3}, []
     for _ in range(2):
         with torch.no_grad():
             torch.testing.assert_close(torch.compile(model[:2], backend="fusepass")(x), model[:2](x))
@@ -83,14 +83,14 @@ def test_a_compiled_step_reports_both_times_and_a_warm_start_times_nothing(clock
         clock.ms = None  # reading it again would fail
     (row,) = reports[0]
     assert (row["fused"], row["kernel"], row["rival"]) == ("matmul+bias+gelu", "tiles", "Inductor")
-    assert (row["microseconds"], row["rival_microseconds"]) == pytest.approx((1145, 1300))
+    assert (row["microseconds"], row["rival_microseconds"]) == pytest.approx((1150, 1300))
     assert reports[1] == reports[0] and torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] == 1
 
 
 def test_a_refusal_has_both_times(clock):
-    clock.ms = {"tiles": 1.1}
+    clock.ms = {"tiles": 1.05}
     reason = launch.decide(sketch("gelu", F32, *SIZE), against_inductor=True).reason
-    assert "M=128, N=256, K=128, the fused kernel takes 1.1" in reason and "Inductor 1 ms" in reason
+    assert "M=128, N=256, K=128, the fused kernel takes 1.15 ms" in reason and "Inductor 1 ms" in reason
 
 
 def test_a_rival_that_cannot_be_compiled_leaves_it_to_the_prior(clock, lenient, monkeypatch):
