@@ -153,7 +153,7 @@ def all_four(z, y):
 
 def masked_mean(z, y):
     losses, mask = F.cross_entropy(z.mT, y, reduction="none"), y > 9
-    return (losses * mask).sum() / mask.sum()
+    return (losses * mask.type_as(losses)).sum() / mask.sum()
 
 
 def entropy_bonus(z, y):

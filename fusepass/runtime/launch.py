@@ -191,7 +191,7 @@ def _with_checked_rows(at: int, plan: Plan, *tensors: torch.Tensor) -> Tensors:
 def plan_for(problem: Problem, route: Route) -> Plan:
     """On this route, whether or not its kernel has been checked."""
     target, epilogue = target_of(problem), problem.bound.epilogue
-    if epilogue.reduces_rows and route.is_library and not problem.kept:
+    if epilogue.reduces_rows and route.is_library and not problem.holds_logits:
         return _in_chunks(problem.bound, route)
     if not target.has_kernels:
         return functools.partial(in_aten, problem.bound)

@@ -95,7 +95,7 @@ class Problem:
     sides: tuple[Matrix, ...]
     copied: tuple[int, ...] = ()  # the inputs that have to be made contiguous before they flatten
     tf32: bool = False
-    kept: bool = False  # whether its row reductions read the logits that it stores, and not the accumulator
+    holds_logits: bool = False  # whether it stores a chunk of logits, which its row reductions then read
     is_pointwise: bool = False  # whether its operands are finished products
 
     @property

@@ -190,7 +190,7 @@ def _kl_div(reader: Reader, node: Node, log_q: Node, target: Node, reduction: in
 
 def _maximum(reader: Reader, node: Node, source: Node, dim: Any, *_: Any) -> Value:
     """`argmax`, `amax`, or either result of `max`."""
-    dims = [dim] if isinstance(dim, int) else dim or ()
+    dims = [dim] if isinstance(dim, int) else dim or []
     if len(dims) != 1 or (isinstance(reader.region.columns, int) and reader.region.columns > _MOST_RANKED):
         raise Blocked(OTHER_DIMENSION)
     x, dtype = reader.tile(source, from_end(dims[0], source)), val(source).dtype

@@ -31,7 +31,7 @@ def with_pieces_joined(reader: Reader, values: dict[Node, Value]) -> dict[Node, 
             loop.append(node)
         else:
             alike.append([node])
-    found = {}
+    found: dict[Node, Value] = {}
     for loop in (loop for alike in loops.values() for loop in alike):
         expr = _joined(reader, [values[node] for node in loop])
         found |= {node: dataclasses.replace(values[node], expr=expr) for node in loop}

@@ -108,7 +108,7 @@ class Reader:
 
     def classes(self, place: Place) -> Expr | None:
         """The mask of the columns that are left, if a slice has dropped some."""
-        return place.classes and self.region.sides.add(PerClass("mask", place.classes), ROW)
+        return self.region.sides.add(PerClass("mask", place.classes), ROW) if place.classes else None
 
     def count(self, place: Place) -> Expr:
         """Of the classes."""

@@ -40,6 +40,7 @@ class Move:
     @property
     def span(self) -> range | None:
         """The indices that it takes along its dimension, if they are known and next to each other."""
+        ends: Any
         if self.op is aten.select.int:
             ends = self.args[1], self.args[1] + 1 if isinstance(self.args[1], int) else None
         else:

@@ -39,7 +39,7 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
 def read_head_step(node: Node) -> Step | None:
     name, absorbed = overload_name(node), frozenset[Node]()
     if name in _BINARY:
-        expr = _BINARY[name](*map(leaf, node.args))
+        expr = _BINARY[name](*map(leaf, arguments(node)))
     elif name == "aten.kl_div.default" and arguments(node)[2] == NO_REDUCTION:
         log_q, target, _, log_target = arguments(node)
         expr = divergence(leaf(log_q), leaf(target), log_target)

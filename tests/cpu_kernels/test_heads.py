@@ -11,7 +11,13 @@ from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.epilogue.text import parse
 from fusepass.runtime import launch
 from tests.triton_kernels.cases import BF16, F32, problem_of
-from tests.triton_kernels.test_heads import TEXTS, assert_gradients_ahead, assert_right, call_of, small_chunks
+from tests.triton_kernels.test_heads import (
+    TEXTS,
+    assert_forward_gradients,
+    assert_right,
+    call_of,
+    small_chunks,
+)
 
 
 @pytest.mark.parametrize("name", TEXTS)
@@ -48,6 +54,6 @@ def test_logits_that_are_not_finite(where, value, name):
 
 
 @pytest.mark.parametrize("name", ["loss", "smoothed"])
-def test_gradients_ahead(name):
+def test_forward_gradients(name):
     a, b, sides, text = call_of(name, BF16, 600, 1001, 16)
-    assert_gradients_ahead(a, b, sides, text)
+    assert_forward_gradients(a, b, sides, text)

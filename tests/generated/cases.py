@@ -50,7 +50,7 @@ def draw(seed, number, target, route=None, forms=False):
     random = Random(f"{seed} {number}")
     (drawn,) = random.choices(list(SHARES), list(SHARES.values()))
     route = route or drawn
-    # Only a compiled loss takes its gradients ahead.
+    # Only a compiled loss takes its gradients in the forward.
     with_loss = random.random() < (0.3 if route in routes.TRACERS else 0.55)
     # The interpreter takes long for each tile, and has none larger than this.
     program = write(random, with_loss, 128 if target == "interpreter" else 2048, forms)

@@ -161,6 +161,19 @@ def test_rows_without_a_gradient_cost_no_product_unless_one_is_nan(logged, route
     torch.testing.assert_close(*grads, equal_nan=True)
 
 
+def test_losses_of_masked_rows_that_are_logged_are_computed(in_aten):
+    def model(x, w, b, y):
+        losses = F.cross_entropy(F.linear(x, w, b).mT, y, reduction="none")
+        return (losses * (y < 9)).sum(), losses.detach()
+
+    check(
+        "compile",
+        model,
+        head_inputs("cpu", rows=(4, 16)),
+        {"matmul+bias+cross_entropy+cross_entropy_grad": 1},
+    )
+
+
 def test_a_frozen_head_takes_two_products_under_any_later_function(in_aten):
     def model(x, w, b, y):
         log_p = F.linear(x, w, b)[:, :-1].log_softmax(-1).gather(2, y[:, 1:, None])

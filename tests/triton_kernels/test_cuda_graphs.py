@@ -15,7 +15,7 @@ from bench.trial import Trial
 from fusepass.runtime import launch
 from fusepass.runtime.loss import row_chunks
 
-# The Hopper kernel, a gated one, the cuBLAS route, and a loss that takes its gradients ahead.
+# The Hopper kernel, a gated one, the cuBLAS route, and a loss that takes its gradients in the forward.
 STEPS = [cases.GELU_MLP, cases.GATED, cases.GATED_LARGE, cases.TRAINED_LOSSES[0]]
 
 

@@ -92,14 +92,14 @@ def test_route(route, size, name, device, monkeypatch):
     assert_right(launch.plan_for(problem, route)(*call[:2], *call[2]), *call)
 
 
-@pytest.mark.parametrize("name", ["loss", "smoothed", "with logits", "softmax", "kept"])
+@pytest.mark.parametrize("name", ["loss", "smoothed", "with logits", "softmax", "held"])
 @pytest.mark.parametrize("size", [(256, 384, 64), (300, 401, 136), (2, 9, 8)], ids=str)
 def test_hopper_kernel_in_the_simulator(size, name):
-    a, b, sides, text = call_of("loss" if name == "kept" else name, F16, *size)
+    a, b, sides, text = call_of("loss" if name == "held" else name, F16, *size)
     problem = problem_of(a, b, sides, text)
     problem = (
         row_chunks.holding(problem.bound, problem.bound.epilogue.linear(ACC), F16, a, b, *sides)
-        if name == "kept"
+        if name == "held"
         else problem
     )
     problem = with_reductions(problem, [0]) if name == "softmax" else problem
@@ -151,15 +151,15 @@ def test_backward_takes_the_forwards_route_in_chunks(route, device, monkeypatch)
 
 @pytest.mark.parametrize("name", ["loss", "bare", "smoothed"])
 @pytest.mark.parametrize("route", [routes.LIBRARY, routes.MEDIUM, routes.TURNS], ids=str)
-def test_gradients_ahead_on_every_route(route, name, device, monkeypatch):
+def test_forward_gradients_on_every_route(route, name, device, monkeypatch):
     a, b, sides, text = call_of(name, BF16, 300, 145, 16, device)
     if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
         pytest.skip(f"this card does not run {route}")
     monkeypatch.setattr(launch, "decide", lambda problem: Decision(route=route))
-    assert_gradients_ahead(a, b, sides, text)
+    assert_forward_gradients(a, b, sides, text)
 
 
-def assert_gradients_ahead(a, b, sides, text):
+def assert_forward_gradients(a, b, sides, text):
     kinds = [output.kind for output in parse(text).outputs]
     factors = [None, *torch.randn(len(kinds) - 1, len(a), 1, device=a.device)]
     *results, grad_a, grad_b, grad_row = WITH_GRADS(a, b, sides, factors, [True, True, True, False], text)
@@ -177,7 +177,7 @@ def assert_gradients_ahead(a, b, sides, text):
 
 def test_all_chunks_of_logits_and_their_gradients_share_one_buffer(device, monkeypatch):
     with mock.patch.object(Totals, "add", autospec=True, side_effect=Totals.add) as add:
-        assert_gradients_ahead(*call_of("loss", BF16, 300, 64, 16, device))
+        assert_forward_gradients(*call_of("loss", BF16, 300, 64, 16, device))
     assert add.call_count == 3
     assert len({each.args[3][0].data_ptr() for each in add.call_args_list}) == 1
 
@@ -207,14 +207,14 @@ def test_an_fp32_softmax_of_a_16_bit_product_is_left_to_cublas():
     assert routes.chosen(problem_of(a, b, [], "v2; t0 = to_f32(acc); softmax t0"), H100) == routes.LIBRARY
 
 
-def test_tuning_sees_the_chunks_of_a_loss_with_gradients_ahead(device):
+def test_tuning_sees_the_chunks_of_a_loss_with_forward_gradients(device):
     a, b, sides, text = call_of("loss", BF16, 20, 64, 16, device)
     with tuner.recording() as calls:
-        assert_gradients_ahead(a, b, sides, text)
-    assert [case_of(problem).endswith(" kept loss") for problem in calls] == [True]
+        assert_forward_gradients(a, b, sides, text)
+    assert [case_of(problem).endswith(" held loss") for problem in calls] == [True]
 
 
-def training_step(name, size, ahead):
+def training_step(name, size, in_forward):
     """Each distinct kernel that a forward and a backward launch on an H100, with a stub for cuBLAS."""
     a, b, sides, text = call_of(name, BF16, *size, make=unfilled)
     with (
@@ -226,7 +226,7 @@ def training_step(name, size, ahead):
         mock.patch.object(launcher, "ready", wraps=launcher.ready) as ready,
     ):
         wanted = [True, True, name == "loss", False]
-        if ahead:
+        if in_forward:
             factors = torch.empty(len(parse(text).outputs) - 1, len(a), 1)
             WITH_GRADS(a, b, sides, [None, *factors], wanted, text)
         else:
@@ -241,9 +241,9 @@ SPILLS = {"bare": 0, "loss": 224, "smoothed": 1168}
 
 
 @pytest.mark.parametrize("name", slow_but(["bare"], SPILLS))
-@pytest.mark.parametrize("ahead", slow_but([True], [False, True]), ids=["repeated", "ahead"])
-def test_a_training_step_compiles_for_an_h100(name, ahead, offline):
-    kernels = offline(training_step, name, (2048, 50_257, 64), ahead)
+@pytest.mark.parametrize("in_forward", slow_but([True], [False, True]), ids=["repeated", "in_forward"])
+def test_a_training_step_compiles_for_an_h100(name, in_forward, offline):
+    kernels = offline(training_step, name, (2048, 50_257, 64), in_forward)
     assert {"fusepass_hopper", "fusepass_rows"} <= {name for name, _ in kernels}
     for kernel_name, kernel in kernels:
         assert kernel.shared_bytes <= H100.shared_bytes
@@ -280,5 +280,5 @@ def test_at_full_size_and_repeats_itself(route, name, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["loss", "smoothed"])
-def test_gradients_ahead_at_full_size(name):
-    assert_gradients_ahead(*call_of(name, BF16, 4099, 50_257, 24, "cuda"))
+def test_forward_gradients_at_full_size(name):
+    assert_forward_gradients(*call_of(name, BF16, 4099, 50_257, 24, "cuda"))

@@ -37,7 +37,7 @@ def case_of(problem: Problem) -> str:
         "gated": epilogue.is_gated,
         "bare": is_bare(epilogue),
         "softmax": epilogue.has_softmax,
-        "kept loss" if problem.kept else "loss": epilogue.reduces_rows,
+        "held loss" if problem.holds_logits else "loss": epilogue.reduces_rows,
     }
     return " ".join(words + [word for word, holds in flags.items() if holds])
 

@@ -26,7 +26,11 @@ class Decision(NamedTuple):
 def prior_of(problem: Problem) -> Prior:
     target = target_of(problem)
     prior = target.prior(problem)
-    if problem.bound.epilogue.needs_whole_rows and not problem.kept and (reason := why_few_logits(problem)):
+    if (
+        problem.bound.epilogue.needs_whole_rows
+        and not problem.holds_logits
+        and (reason := why_few_logits(problem))
+    ):
         # Only the backend can do without the calls. An op takes the kernel if the target is sure of that.
         return Prior(reason, is_sure=True, is_small=prior.is_small or prior.reason is None)
     return prior

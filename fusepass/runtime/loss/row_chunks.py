@@ -169,7 +169,7 @@ def holding(
     if dtype.itemsize == 2:
         bound = bound.substituted(logits, call(CAST_TO[dtype], logits))
     bound = bound.writing((Output(STORE, logits), *bound.epilogue.outputs), (dtype, *bound.output_dtypes))
-    return dataclasses.replace(describe(bound, (a, b), sides), kept=True)
+    return dataclasses.replace(describe(bound, (a, b), sides), holds_logits=True)
 
 
 def _holding_plan(work: tuple[Bound, Expr, torch.dtype], *inputs: torch.Tensor) -> Plan:

@@ -46,7 +46,8 @@ class ForwardGradients:
 
     def __init__(self, node: Node, trained: Collection[Node], sources: Collection[Node]) -> None:
         self._node, self._call = node, call_of(node)
-        self._kinds = {item: self._call.epilogue.outputs[item.args[1]].kind for item in node.users}
+        items: list[Any] = list(node.users)
+        self._kinds = {item: self._call.epilogue.outputs[item.args[1]].kind for item in items}
         differentiable = (item for item, kind in self._kinds.items() if kind is not ROWMAX)
         self._flow = preceding(trained, following(differentiable, passes_gradients))
         self._valued = following([node], reads_values)
@@ -136,12 +137,10 @@ class ForwardGradients:
             )
         factors = dict(zip(self._results_with_gradient(), given, strict=True))
         per_row = any(size != 1 for size in shape(loss))
-        others = self._valued - following([loss]) - {node, *tail}
-        options = {
-            "for_memory": for_memory,
-            "only_counted": not any(map(_is_read, others)),
-            "per_row": per_row,
-        }
+        is_read = any(
+            _reads(user) for each in self._valued & {node, *tail[:-1]} for user in each.users.keys() - tail
+        )
+        options: Any = {"for_memory": for_memory, "only_counted": not is_read, "per_row": per_row}
         zero = val(counted).new_empty(val(counted).shape if per_row else (), dtype=torch.float32)
         places = range(len(call.epilogue.outputs))
         node.target, node.kwargs = LOSS, options
@@ -202,5 +201,5 @@ def _word(node: Node) -> str:
     return op_name(node).removeprefix("aten.").removesuffix("_")
 
 
-def _is_read(node: Node) -> bool:
-    return bool(node.users)
+def _reads(user: Node) -> bool:
+    return user.op == "output" or (bool(user.users) and reads_values(user))

@@ -10,8 +10,19 @@ from fusepass.engine.effects import reads_metadata_only
 from fusepass.engine.nodes import op_name
 
 
-def following(roots: Iterable[Node], passes: Callable[[Node], bool] = lambda node: True) -> set[Node]:
-    return _closure(roots, lambda node: filter(passes, node.users))
+def following(roots: Iterable[Node], passes: Callable[[Node], bool] | None = None) -> set[Node]:
+    """With `passes`, only through the users that it accepts, and not one that only takes a shape or dtype."""
+
+    def users(node: Node) -> Iterable[Node]:
+        if passes is None:
+            return node.users
+        return (
+            user
+            for user in node.users
+            if passes(user) and (user.args[0] is node or not op_name(user).endswith("_as"))
+        )
+
+    return _closure(roots, users)
 
 
 def preceding(roots: Iterable[Node], among: Collection[Node]) -> set[Node]:

@@ -81,17 +81,19 @@ def _fuse(
         return
     if is_distributed(head):
         check_results(head)
-    (node,), results = nodes, dict(zip(head.outputs, graph.output_node().args[0], strict=True))  # type: ignore[arg-type]
+    traced: Any = graph.output_node().args[0]
+    (node,), results = nodes, dict(zip(head.outputs, traced, strict=True))
     trained = [old for old in head.outputs if _gets_gradient(old, head)]
     logits = _only_returned(node, {old: results[old] for old in trained}, head, returned)
-    gradients, why_repeated = None, "it is inside a checkpoint or another nested graph"  # which may run twice
+    gradients = None
+    why_repeated: str | None = "it is inside a checkpoint or another nested graph"  # which may run twice
     if is_distributed(head):
         why_repeated = "its logits are a DTensor"
     elif trained and returned and call_of(node).epilogue.reduces_rows:
         placeholders = zip(graph.find_nodes(op="placeholder"), head.inputs, strict=True)
         sources = [new for new, old in placeholders if _needs_gradient(old)]
         gradients = ForwardGradients(node, [results[old] for old in trained if old is not logits], sources)
-        why_repeated = gradients.why_not()  # type: ignore[assignment]
+        why_repeated = gradients.why_not()
     if reason := preference.why_not(node, bool(trained), why_repeated):
         raise LeftWhole(reason)
     if returned and logits:
