@@ -8,7 +8,7 @@ import torch
 
 from fusepass.epilogue.bind import Bound, bind
 from fusepass.epilogue.evaluate import check_labels
-from fusepass.epilogue.kinds import ROWSUMEXP, STORE
+from fusepass.epilogue.kinds import LEFT, ROWSUMEXP, STORE
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.stages import stages
 from fusepass.epilogue.text import to_text
@@ -58,10 +58,17 @@ def _repeated(
     gradient = differential.bound(read := differential.read(sides, outputs, grads))
     if not gradient.epilogue.outputs:
         return totals.terms
-    buffer, tiles = chunks.Buffer(a.device, a.dtype), max(len(gradient.epilogue.positions(STORE)), 1)
-    for columns in chunks.column_chunks(
-        a, b.shape[1], chunks.PARTS_UNFUSED if route.is_library else tiles * chunks.PARTS
-    ):
+    # The library's route also writes each further product, and a kernel only its stored results.
+    tiles = (
+        1 + len(gradient.epilogue.sides_of(LEFT))
+        if route.is_library
+        else len(gradient.epilogue.positions(STORE))
+    )
+    buffer, parts = (
+        chunks.Buffer(a.device, a.dtype),
+        chunks.PARTS_UNFUSED if route.is_library else chunks.PARTS,
+    )
+    for columns in chunks.column_chunks(a, b.shape[1], parts * max(tiles, 1)):
         own, weight = chunks.in_columns(gradient.epilogue, read, columns), b[:, columns]
         out = [buffer.matrix(len(a), weight.shape[1])] if totals.has_product else []
         totals.add(slice(0, len(a)), columns, launch.on_route(gradient, route, a, weight, *own, out=out))
