@@ -44,6 +44,10 @@ def peak_bytes(run: Callable[[], object]) -> int:
     """Of torch's allocations, above what was held before."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         run()
+    return peak_of(profile)
+
+
+def peak_of(profile: torch.autograd.profiler.profile) -> int:
     events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     return max(itertools.accumulate(changes, initial=0))

@@ -1,5 +1,7 @@
 """A prepared model under DDP and FSDP2, on two ranks with a row each."""
 
+import os
+
 import pytest
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -7,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import fusepass
+from fusepass.targets import cpu
 from fusepass.testing import Recorder
 from tests.ranks import group, mesh_of
 from tests.trainers.models import assert_no_logits, batch, gradients, llama
@@ -17,7 +20,14 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     with group(2, tmp_path_factory.mktemp("ranks")) as run:
+        run(use_aten)
         yield run
+
+
+def use_aten():
+    """Triton's interpreter is slow on a layer that is wide enough to fill a bucket."""
+    os.environ.pop("TRITON_INTERPRET", None)
+    cpu.this_machine = lambda: None
 
 
 def ddp(model):
