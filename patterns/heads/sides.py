@@ -63,7 +63,12 @@ class PerRow(Derived):
 
 
 def _row_numbers(a: Tensor) -> Tensor:
-    return torch.arange(math.prod(a.shape[:-1]), device=a.device).view(*a.shape[:-1], 1)
+    return _numbers(a, math.prod(a.shape[:-1])).view(*a.shape[:-1], 1)
+
+
+def _numbers(like: Tensor, count: int) -> Tensor:
+    """Unlike `arange`, this is a DTensor beside one."""
+    return like.new_ones(count, dtype=torch.int64).cumsum(0) - 1
 
 
 def _spread(numbers: Tensor, rows: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
@@ -126,12 +131,12 @@ class PerClass(Derived):
         return at.traced(self._computed, at.weight, *self.nodes)
 
     def _computed(self, weight: Tensor, *given: Tensor) -> Tensor:
-        columns, device = weight.shape[1], weight.device
+        columns = weight.shape[1]
         if self.value == "count":
-            return torch.full((1,), columns, dtype=torch.float32, device=device)
+            return weight.new_full((1,), columns, dtype=torch.float32)
         if self.value == "rank":
-            return -torch.arange(columns, dtype=torch.float32, device=device)
+            return -_numbers(weight, columns).float()
         assert self.classes is not None
-        x = given[0] if given else torch.ones(len(self.classes), dtype=torch.bool, device=device)
+        x = given[0] if given else weight.new_ones(len(self.classes), dtype=torch.bool)
         padding = self.classes.start, columns - self.classes.stop
         return F.pad(x, padding, value=PADDING if x.is_floating_point() else 0)
