@@ -19,7 +19,6 @@ _FUNCTIONS = {
     getattr(aten, name)
     for names in (
         "exp expm1 log log1p sin cos erf sigmoid tanh gelu silu mish hardswish softplus",
-        "_softmax",
         "gelu_backward silu_backward mish_backward hardswish_backward",
     )
     for name in names.split()
@@ -46,6 +45,9 @@ class Jitter:
             # Terms may be rounded otherwise too. Among many sums, one run shows what that does.
             rounding = torch.finfo(result.dtype).eps / 2 if result.numel() < _FEW else 0
             return self._moved(result, result.double(), (_summing(count) + rounding) * (terms + result.abs()))
+        if op is aten._softmax:  # of rounded logits, its rounded values may happen to sum to exactly 1
+            rounding = 3 * _EPS + torch.finfo(result.dtype).eps / 2
+            return self._moved(result, result.double(), rounding * result.abs())
         if op is aten._log_softmax:  # the logarithm of a sum near 1 is no more exact than that sum
             return self._moved(result, result.double(), 3 * _EPS * (1 + result.abs()))
         if op is aten._log_softmax_backward_data:  # its two terms may cancel

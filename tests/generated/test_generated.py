@@ -71,6 +71,10 @@ def test_no_false_alarm(number):
     assert cases.check(cases.draw(1, number, "aten"), "aten") == cases.FUSED
 
 
+def test_no_false_alarm_where_eagers_softmax_sums_to_exactly_one():
+    assert cases.check(cases.draw(23, 162, "aten"), "aten") == cases.FUSED
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [13817, 15814])
 def test_a_detached_alias_of_an_output_crashes_inductors_own_backward_graph(number):
