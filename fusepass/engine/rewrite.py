@@ -15,6 +15,7 @@ BOUNDARY = "fusepass_boundary"
 LABEL = "fusepass_label"
 # On a gated node: where its second product came from.
 PARTNER = "fusepass_partner"
+FURTHER = "fusepass_further"  # likewise, for each of its further products
 
 # Metadata about a node's own value, which no other node may inherit.
 _VALUE_KEYS = (
@@ -26,6 +27,7 @@ _VALUE_KEYS = (
     BOUNDARY,
     LABEL,
     PARTNER,
+    FURTHER,
 )
 
 

@@ -20,6 +20,7 @@ class Outcome(NamedTuple):
     nodes: Collection[Node] = ()  # those whose work the replacement does
     is_miss: bool = True  # as in a `Refusal`
     decision: Decision = Decision()
+    declined: Collection[Node] = ()  # those of a match that was not worth it
 
 
 def run_patterns(
@@ -45,7 +46,8 @@ def _run(context: Context) -> dict[Node, Outcome]:
                     applied = _applied(node, answer, outcomes.get(node, Outcome(None, None)), context)
                     outcomes[node] = applied._replace(decision=decision)
                 elif not answer.is_bare:
-                    outcomes.setdefault(node, Outcome(None, decision.reason, decision=decision))
+                    declined = () if unsafe else answer.nodes
+                    outcomes.setdefault(node, Outcome(None, decision.reason, (), True, decision, declined))
             elif isinstance(answer, Refusal):
                 outcomes.setdefault(node, Outcome(None, answer.reason, is_miss=answer.is_miss))
     return outcomes

@@ -7,8 +7,9 @@ from torch.fx import Graph, GraphModule, Node
 
 from fusepass.engine.nodes import graph_modules
 from fusepass.engine.pattern import Pattern
-from fusepass.engine.rewrite import LABEL, PARTNER
+from fusepass.engine.rewrite import FURTHER, LABEL, PARTNER
 from fusepass.engine.run import WHY_NOT_MORE, Outcome, run_patterns
+from fusepass.epilogue.kinds import LEFT
 from fusepass.epilogue.label import backward_label, label, label_with_grads
 from fusepass.ops.calls import call_of
 from fusepass.ops.gemm import is_fused
@@ -76,9 +77,15 @@ def fuse_products(
     # Read before the rewrite, which takes the arguments off the nodes it erases.
     reported = (node for node in graph.nodes if is_product(node) or fused_label(node))
     products = {node: [] if LABEL in node.meta else operands(node) for node in reported}
+    further = {node: _further_factors(node) for node in products}
     outcomes = run_patterns(graph, patterns, compiled=compiled, only_faster=only_faster)
     # A gated node takes the place of two products.
     outcomes |= {node: each for each in outcomes.values() for node in each.nodes if node in products}
+    # Where the device declines a fusion, that is the reason for each of its products.
+    declined = {
+        node: each for each in reversed(outcomes.values()) for node in each.declined if node in products
+    }
+    outcomes |= {node: each for node, each in declined.items() if not outcomes.get(node, each).fused}
     found = []
     # A user's pattern has a row of its own, unless it holds a product.
     own_rows = [node for node, each in outcomes.items() if products.keys().isdisjoint(each.nodes)]
@@ -95,7 +102,19 @@ def fuse_products(
         found.append(Product(origin_of(node), list(map(origin_of, outcome.nodes)), row))
         if partner := node.meta.get(PARTNER):
             found.append(Product(partner.get(ORIGIN, origin_of(node)), [], with_origin(row, partner)))
+        for meta, factors in further.get(node, []):
+            own = with_origin(row, meta) | {"shapes": new_row(node, name, factors)["shapes"]}
+            found.append(Product(meta.get(ORIGIN, origin_of(node)), [], own))  # type: ignore[arg-type]
     return found
+
+
+def _further_factors(node: Node) -> list[tuple[dict[str, Any], list[Node]]]:
+    """Of a node that an earlier run fused. Tracing keeps only its own origin, which then serves for all."""
+    if not (node.args and (is_fused(node) or node.target in _LABELS)):
+        return []
+    call = call_of(node)
+    factors = [list(call.sides[at : at + 2]) for at in call.epilogue.sides_of(LEFT)]
+    return list(zip(node.meta.get(FURTHER) or [node.meta] * len(factors), factors, strict=True))
 
 
 def problem_of(node: Node) -> Problem | None:

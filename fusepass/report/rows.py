@@ -15,7 +15,7 @@ from fusepass.runtime.problem import Problem
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*(?:\n {2,}(?!File ")(\S.*))?')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_MODULE_PATH = re.compile(r"\._modules\[['\"](.+?)['\"]\]")
+_MODULE_PATH = re.compile(r"\.(?:_modules|__dict__\['_modules'\])\[['\"](.+?)['\"]\]")
 # The model is `self`, or an argument or the function of a wrapper around it, also after a graph break.
 _MODEL_ITSELF = re.compile(r"^(self|fn|args\[0\]|__nested_frame_values(\[\d+\])+)(\.|$)")
 

@@ -278,7 +278,7 @@ class Region:
 
 
 def _regrouped(name: str) -> str:
-    return f"the result's last dimension is reshaped or split before {name}; apply {name} first"
+    return f"the result's last dimension is reshaped or split before {name}, which must come first to fuse"
 
 
 def _role(node: Node, step: Step, parent: Node, value: Expr) -> Role:

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from fusepass._compat._torch import size_key
 from fusepass.engine.nodes import op_name, shape, val
 from fusepass.engine.pattern import Emit, Match
-from fusepass.engine.rewrite import PARTNER, erasable, origin
+from fusepass.engine.rewrite import FURTHER, PARTNER, erasable, origin
 from fusepass.epilogue.expr import Expr, inputs, leaf, side, substitute
 from fusepass.epilogue.kinds import COLSUM, LEFT, RIGHT, STORE, TILE, SideKind
 from fusepass.epilogue.label import label
@@ -207,6 +207,8 @@ class Replacement:
         results = [emit(overload_for(text), a, *weights, sides, text, val=vals if len(vals) > 1 else vals[0])]
         for partner in list(self._region.products)[1:]:
             results[0].meta[PARTNER] = origin(partner)
+        if further := [each.value.node for each in self._sides if self._kind(each) is LEFT]:
+            results[0].meta[FURTHER] = list(map(origin, further))
         if len(vals) > 1:
             results = emit_items(results[0], emit)
         count = len(self._stored)

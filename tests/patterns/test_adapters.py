@@ -194,3 +194,28 @@ def test_sums_can_be_left_out_by_name():
     recorder = Recorder([each for each in fusepass.DEFAULT_PATTERNS if each.name != "sums"])
     torch.compile(by_hand, backend=recorder)(*randn(*SHAPES))
     assert not [label for label in count_nodes(recorder) if "product" in label]
+
+
+def test_a_training_step_reports_the_adapters_own_product():
+    recorder = Recorder()
+    torch.compile(adapted(Swiglu()), backend=recorder)(*sample())
+    rows = {row["module"]: row for row in recorder.report if row["graph"] == "forward"}
+    assert len(rows) == 9
+    assert rows["up.lora_B.default"]["fused"] == "matmul+product+silu+gate"
+    assert rows["up.lora_B.default"]["shapes"] == [[14, 4], [4, 40]]
+
+
+def test_a_declined_sum_gives_its_reason_to_both_products(in_cpp):
+    base, _, adapter = fusepass.explain(export(lambda x, w, a, b: (x @ w + x @ a @ b).t(), *matrices()))
+    assert "takes longer than it saves" in base["why_not_taken"] == adapter["why_not_taken"]
+
+
+def matrices():
+    return randn((7, 16), (16, 24), (16, 4), (4, 24))
+
+
+def test_an_unfused_program_takes_inputs_with_other_strides():
+    args = randn(*SHAPES)
+    plain = fusepass.unfuse(fusepass.fuse(export(by_hand, *args))).module()
+    args = torch.randn(7, 2, 16).transpose(0, 1), *args[1:]
+    torch.testing.assert_close(plain(*args), by_hand(*args))

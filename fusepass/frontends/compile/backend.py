@@ -181,7 +181,7 @@ def _pop_fusion(options: dict[str, Any]) -> Fusion:
     always = options.pop("fusepass.always", False)
     prefer = options.pop("fusepass.prefer", "speed")
     for key in options:
-        if key.startswith("fusepass"):
+        if key.startswith("fusepass") or key in ("prefer", "always", "patterns"):
             raise ValueError(
                 f"unknown option {key!r}; fusepass has 'fusepass.prefer', 'fusepass.always' "
                 "and 'fusepass.patterns'"

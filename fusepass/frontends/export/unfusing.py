@@ -64,7 +64,16 @@ def _unfuse(node: Node, autocast: Mapping[str, torch.dtype | None]) -> None:
     traced = trace_on(lambda *tensors: as_eager(epilogue, *tensors), vals)
     for alias in traced.find_nodes(op="call_function", target=torch.ops.aten.alias.default):
         alias.target = torch.ops.aten.detach.default  # which is what the tracer saw
+    _allow_any_strides(traced)
     _inline(node, traced, list(call.tensors))
+
+
+def _allow_any_strides(traced: Graph) -> None:
+    """The tracer wrote `view` for the example's strides, and a later input may have others."""
+    for source in traced.find_nodes(op="placeholder"):
+        for user in source.users:
+            if user.target is torch.ops.aten.view.default:
+                user.target = torch.ops.aten.reshape.default
 
 
 def _unfuse_gradients(node: Node) -> None:
