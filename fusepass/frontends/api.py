@@ -59,9 +59,9 @@ def inductor_pass(patterns: Iterable[Pattern] = DEFAULT_PATTERNS, *, always: boo
 
     Unless `always` is set, it leaves a match to Inductor where the kernel would not win.
     """
-    from fusepass.frontends.compile.backend import Fusion, PostGradPass
+    from fusepass.frontends.compile.backend import Fusion, PassAlone
 
-    return PostGradPass(Fusion(checked_patterns(patterns), always))
+    return PassAlone(Fusion(checked_patterns(patterns), always))
 
 
 def backend_report() -> Report:

@@ -103,8 +103,9 @@ def fuse_products(
         if partner := node.meta.get(PARTNER):
             found.append(Product(partner.get(ORIGIN, origin_of(node)), [], with_origin(row, partner)))
         for meta, factors in further.get(node, []):
-            own = with_origin(row, meta) | {"shapes": new_row(node, name, factors)["shapes"]}
-            found.append(Product(meta.get(ORIGIN, origin_of(node)), [], own))  # type: ignore[arg-type]
+            own, described = with_origin(row, meta), new_row(node, name, factors)
+            own["shapes"], own["dtype"] = described["shapes"], described["dtype"]
+            found.append(Product(meta.get(ORIGIN, origin_of(node)), [], own))
     return found
 
 

@@ -52,6 +52,9 @@ Role = Literal[
     "product", "view", "widening", "narrowing", "step", "sum", "activation", "gate", "glu", "colsum"
 ]
 
+# In the `meta` of a node that no kernel may take in: the reason.
+STAYS = "fusepass_stays"
+
 
 class Member(NamedTuple):
     role: Role
@@ -136,6 +139,8 @@ class Region:
             return None
         if barrier := self.context.barrier_between(self.root, node):
             raise Blocked(in_the_way(barrier))
+        if STAYS in node.meta:
+            raise Blocked(node.meta[STAYS])
         if member.role == "view":
             return member
         if not is_contiguous(self.sides.as_rows(node)):

@@ -188,7 +188,7 @@ def test_the_quick_sets_hold_every_target():
 
 
 def test_each_device_lists_its_own_cases(capsys):
-    assert main(["--device", "cpu", "--list", "smollm2-*"]) == 0
+    assert main(["--device", "cpu", "--list", "smollm2-bf16-*"]) == 0
     assert capsys.readouterr().out.split() == ["smollm2-bf16-1", "smollm2-bf16-256", "smollm2-bf16-256-train"]
     with pytest.raises(SystemExit):
         main(["--device", "stub", "--list", "smollm2-*"])

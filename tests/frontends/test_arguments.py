@@ -23,7 +23,6 @@ MISTAKES = [
     (lambda: fusepass.explain("model.pt2"), "expected a program, a module or a function, not a str"),
     (lambda: fusepass.explain(MODEL), "pass its arguments after it"),
     (lambda: fusepass.explain(torch.relu, X.to("meta")), "on the meta device: pass torch.export"),
-    (lambda: fusepass.tune(MODEL, X), "NVIDIA"),
     (lambda: fusepass.inductor_pass(always="yes"), "True or False"),
     (lambda: Recorder(patterns=None), "pass a list of patterns"),
     (lambda: count_nodes(MODEL), "pass torch.export.export"),

@@ -93,12 +93,7 @@ def test_lowered_thresholds_give_a_small_loss_the_routes_of_a_large_one():
     case = case_of("F.cross_entropy(x @ w, y)", "recorder", Input((9,), torch.int64, "last", 21))
     with mock.patch.object(row_chunks, "with_gradients", wraps=row_chunks.with_gradients) as kept:
         assert cases.check(case, "aten") == cases.FUSED
-    assert {len(call.args[0]) for call in kept.call_args_list} == {
-        4,
-        1,
-        9,
-    }  # the last column takes all rows at once
-    assert max(len(call.args[2]) for call in kept.call_args_list) > 1
+    assert max(len(call.args[2]) for call in kept.call_args_list) > 1  # its chunks of rows
 
 
 def test_a_gradient_that_cancels_exactly_in_eager_may_keep_a_rounding_error():

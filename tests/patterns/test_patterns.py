@@ -289,6 +289,6 @@ def test_a_slope_that_the_partitioner_moved_forward_is_recognised(device):
         "compile",
         lambda x, w, v, u: F.gelu(x @ w + x @ v) @ u,
         args,
-        {"matmul+residual+gelu": 1},
+        {"matmul+product+gelu": 1},
         {"gelu_grad": 0},
     )

@@ -93,9 +93,9 @@ def test_an_odd_number_of_classes_costs_each_chunk_a_few_launches(on_stub):
     assert aligned < odd <= aligned + 12 * row_chunks.ROW_PARTS
 
 
-def test_an_odd_number_of_classes_costs_a_deep_product_no_memory(on_stub):
+def test_an_odd_number_of_classes_costs_a_deep_product_only_its_inputs_gradient_in_fp32(on_stub):
     odd, aligned = (on_stub(taken_by_a_loss, cuda.peak_bytes, 4096, classes) for classes in (32_001, 32_064))
-    assert odd <= aligned
+    assert odd <= aligned + 2 * 8192 * 4096  # the last columns are a second term of that sum
 
 
 def error_of_a_wait_during_capture(stream):

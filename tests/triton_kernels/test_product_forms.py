@@ -24,7 +24,7 @@ def test_adapters(rank, factors, route, device):
 
 
 @each_route
-@pytest.mark.parametrize("name", endings(1))
+@pytest.mark.parametrize("name", slow_but(["empty groups", "out of order and range"], endings(1)))
 def test_groups(name, route, device):
     ends = endings(37)[name]
     assert_exact(route, *forms.grouped(F16, 37, 70, 9, ends, device=device))

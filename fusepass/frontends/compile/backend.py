@@ -16,6 +16,7 @@ from fusepass.engine.pattern import Pattern
 from fusepass.frontends.compile.heads import fuse_heads
 from fusepass.frontends.compile.overwritten_inputs import keep_readers_of_overwritten_inputs
 from fusepass.frontends.compile.precompile import precompile
+from fusepass.frontends.compile.recomputed_steps import keep_recomputed_steps, keep_steps_after_saved_tensors
 from fusepass.frontends.compile.saved_tensors import trim_saved_tensors
 from fusepass.frontends.compile.scaled_results import scale_after_products
 from fusepass.frontends.passes import checked_patterns, sketch_graph
@@ -94,6 +95,14 @@ class PostGradPass(_inductor.CustomGraphPass):
         return key and f"{key} {_inductor.get_donated_idxs()}"
 
 
+class PassAlone(PostGradPass):
+    """For an Inductor that runs without our partitioner."""
+
+    def __call__(self, graph: Graph) -> None:
+        keep_steps_after_saved_tensors(graph)
+        super().__call__(graph)
+
+
 class Partitioner(_inductor.CustomPartitionerFn):
     """Fuses as soon as the graph is split, while both halves are at hand to agree on what is saved."""
 
@@ -105,6 +114,7 @@ class Partitioner(_inductor.CustomPartitionerFn):
         forward, backward = (self.other or _inductor.min_cut_rematerialization_partition)(
             gm, joint_inputs, **kwargs
         )
+        keep_recomputed_steps(forward.graph, backward.graph)
         with trim_saved_tensors(forward.graph, backward.graph, kwargs["num_fwd_outputs"]):
             self.fusion.run(forward.graph)
             self.fusion.run(backward.graph)

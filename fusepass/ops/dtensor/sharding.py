@@ -37,7 +37,7 @@ def on_shards(op: OpOverload, *args: Any) -> torch.Tensor | Tensors:
     mesh = next(x.device_mesh for x in call.tensors if isinstance(x, DTensor))
     operands, sides = ([_on_mesh(op, x, mesh) for x in each] for each in (call.operands, call.sides))
     epilogue, text, bound = call.epilogue, call.text, call.bind()
-    if epilogue.sides_of(*INDICES):
+    if epilogue.sides_of(*INDICES):  # they number the rows of the whole tensors
         return as_returned(op, text, _on_every_rank(operands, sides, text))
     if lefts := epilogue.sides_of(LEFT):  # DTensor shards these products as it would in unfused code
         rest, read = with_tiles(epilogue)
@@ -51,6 +51,8 @@ def on_shards(op: OpOverload, *args: Any) -> torch.Tensor | Tensors:
         )
         return as_returned(op, text, found)
     if "columns" in split.axes and epilogue.joined:
+        if epilogue.interleaved and operands[1].shape[-1] % mesh.size():  # DTensor cannot interleave those
+            return as_returned(op, text, _on_every_rank(operands, sides, text))
         # A rank's two halves side by side are not a shard of the result, so DTensor joins them.
         apart = _cached_text(dataclasses.replace(epilogue, joined=()))
         return as_returned(op, text, join(epilogue, run_fused(operands, sides, apart)))
@@ -58,7 +60,6 @@ def on_shards(op: OpOverload, *args: Any) -> torch.Tensor | Tensors:
 
 
 def _on_every_rank(operands: list[DTensor], sides: list[DTensor], text: str) -> Tensors:
-    """Indices number the rows of the whole tensors, so those are gathered."""
     mesh, shards = operands[0].device_mesh, Shards()
     everywhere = (Replicate(),) * mesh.ndim
     factors, others = (

@@ -97,6 +97,7 @@ class Totals:
         self._rows, self._columns = len(inputs[0]), inputs[1].shape[1]
         self.has_product = differential.places[:2] != [None, None]  # its gradient is then the first output
         self.terms: list[Any] = [None] * len(inputs)  # as `Differential.shaped` takes them
+        self._unfinished: dict[int, torch.Tensor] = {}  # sums for one chunk of rows, which alone need fp32
 
     def add(self, rows: slice, columns: slice, outputs: Tensors) -> None:
         """`outputs` are those of the gradient's epilogue for the block."""
@@ -105,11 +106,7 @@ class Totals:
             if at is None:
                 continue
             if kind is LEFT:
-                total, right = (
-                    self._total(index, kind, columns != slice(0, self._columns)),
-                    self._inputs[index + 1],
-                )
-                _multiply(total[rows], outputs[at], right[:, columns].t(), columns.start > 0)
+                self._add_to_left(index, rows, columns, outputs[at])
             elif kind is RIGHT:
                 total, left = (
                     self._total(index, kind, rows != slice(0, self._rows)),
@@ -118,6 +115,15 @@ class Totals:
                 _multiply(total[:, columns].t(), outputs[at].t(), left[rows], rows.start > 0)
             else:
                 self._add_terms(index, kind, rows, columns, outputs[at])
+
+    def _add_to_left(self, index: int, rows: slice, columns: slice, terms: torch.Tensor) -> None:
+        right, is_summed = self._inputs[index + 1][:, columns].t(), columns != slice(0, self._columns)
+        if not is_summed or rows == slice(0, self._rows):
+            _multiply(self._total(index, LEFT, is_summed)[rows], terms, right, columns.start > 0)
+            return
+        self._unfinished[index] = chunks.wide_product(terms, right, self._unfinished.get(index))
+        if columns.stop == self._columns:
+            self._total(index, LEFT, False)[rows] = self._unfinished.pop(index)
 
     def _total(self, index: int, kind: SideKind, is_summed: bool) -> torch.Tensor:
         if self.terms[index] is None:

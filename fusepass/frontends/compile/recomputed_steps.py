@@ -1,0 +1,70 @@
+"""Keeps steps out of a forward kernel where the backward repeats them, and meets their saved maximum.
+
+A kernel would round them otherwise. A softmax's probability near 1 would then be off by its logit's last bit,
+which is 6% in bf16 at 16, and the gradient of `amax` would find no value that equals the maximum.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import Tag
+from torch.fx import Graph, Node
+
+from fusepass.engine.nodes import is_tensor, op_name, val
+from fusepass.engine.pattern import reached
+from fusepass.patterns.aten.pointwise import read_step
+from fusepass.patterns.aten.products import is_product
+from fusepass.patterns.aten.views import is_view
+from fusepass.patterns.region.growth import STAYS
+
+_REACH = 128
+_EXTREMES = {f"aten.{name}" for name in ("amax", "amin", "max", "min", "median", "nanmedian")}
+_REASON = (
+    "the backward computes these steps again and holds them to a saved maximum, so they must round alike"
+)
+
+
+def keep_recomputed_steps(forward: Graph, backward: Graph) -> None:
+    """The partitioner gives a node the same name in both graphs."""
+    repeated = {node.name: node for node in backward.nodes if node.op == "call_function"}
+    for _, chain in _chains(forward, lambda node: node.name in repeated):
+        twins = [repeated[node.name] for node in chain if node.name in repeated]
+        is_compared = any(op_name(user) == "aten.eq" for twin in twins for user in twin.users)
+        # Where a checkpoint repeats the product too, both graphs fuse it alike.
+        if (is_compared or _is_narrow(chain)) and not any(map(is_product, twins)):
+            _keep(node for node in chain if node.name in repeated)
+
+
+def keep_steps_after_saved_tensors(graph: Graph) -> None:
+    """With no backward at hand, any output may be saved, and the steps after it repeated."""
+    outputs = set(graph.output_node().all_input_nodes)
+
+    def is_saved(node: Node) -> bool:
+        return node in outputs or any(user in outputs and is_view(user) for user in node.users)
+
+    for extreme, chain in _chains(graph, lambda node: not is_saved(node)):
+        is_shift = any(op_name(user) == "aten.sub" for user in extreme.users)
+        if any(map(is_saved, chain)) and (_is_narrow(chain) or not is_shift):
+            _keep(node for node in chain if not is_saved(node))
+
+
+def _chains(graph: Graph, is_repeated: Callable[[Node], bool]) -> Iterator[tuple[Node, list[Node]]]:
+    """Each extreme, with the repeated steps before it and what those start from."""
+
+    def sources(node: Node) -> list[Node]:
+        return node.all_input_nodes if is_repeated(node) and (is_view(node) or _is_step(node)) else []
+
+    for extreme in (node for node in graph.nodes if op_name(node) in _EXTREMES):
+        yield extreme, list(filter(is_tensor, reached(extreme.all_input_nodes, sources, _REACH)))
+
+
+def _is_step(node: Node) -> bool:
+    return bool(read_step(node)) or Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _is_narrow(chain: list[Node]) -> bool:
+    return any(val(node).dtype.itemsize == 2 for node in chain)
+
+
+def _keep(nodes: Iterable[Node]) -> None:
+    for node in filter(_is_step, nodes):
+        node.meta[STAYS] = _REASON
