@@ -14,7 +14,7 @@ from bench.cases import Case
 from bench.contenders import CONTENDERS, Forward
 from bench.timing import synchronize
 from bench.workloads import Tensors
-from fusepass._compat._torch import TorchDispatchMode, grouped_mm
+from fusepass._compat._torch import TorchDispatchMode
 from fusepass.testing.jitter import PRODUCTS, Jitter
 from fusepass.testing.reference import grouped_in_float64
 
@@ -40,7 +40,8 @@ class _Jittered(TorchDispatchMode):
 
 class _WithGroups(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return grouped_in_float64(*args[:3]) if func is grouped_mm else func(*args, **(kwargs or {}))
+        is_grouped = func is torch.ops.aten._grouped_mm.default
+        return grouped_in_float64(*args[:3]) if is_grouped else func(*args, **(kwargs or {}))
 
 
 def _in_dtype(module: nn.Module, dtype: torch.dtype) -> nn.Module:
