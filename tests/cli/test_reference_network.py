@@ -84,5 +84,5 @@ def test_loss_and_gradients_within_fixed_tolerances(route, act, dtype, device):
         found = loss_and_gradients(fused, fused, inputs)
     else:
         found = loss_and_gradients(model, torch.compile(model, backend="fusepass", options=ALWAYS), inputs)
-        assert sum(row["fused"] is not None for row in fusepass.backend_report()) == 6
+        assert sum(row["fused"] is not None for row in fusepass.backend_report()) == 7
     torch.testing.assert_close(found, expected, **TOLERANCES[dtype])
