@@ -46,6 +46,7 @@ def timed(fusepass, eager=100.0, inductor=120.0):
     return {name: {"graph_us": [us, us, 9 * us], "plain_us": [us] * 3} for name, us in times.items()}
 
 
+@pytest.mark.slow
 def test_a_run_writes_its_files_and_outlives_a_failed_case(tmp_path, monkeypatch, capsys):
     broken = cases.LINEAR._replace(name="broken", dtype=torch.int8)
     monkeypatch.setitem(cases.CASES, broken.name, broken)
@@ -78,6 +79,7 @@ def test_a_run_writes_its_files_and_outlives_a_failed_case(tmp_path, monkeypatch
     assert "--redraw" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_stub_card_gives_memory_and_launches_and_judges_no_speed(tmp_path):
     options = ["--device", "stub", "--out", str(tmp_path), "--contenders", "fusepass-export"]
     assert main([cases.LINEAR.name, *options]) == 0

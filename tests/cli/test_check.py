@@ -171,6 +171,7 @@ def test_a_headline_case_is_held_to_float64(headline, factor, problem, monkeypat
 
 @pytest.mark.slow
 def test_this_machine_passes():
-    found = json.loads(python("-m", "fusepass", "check", "--json", TRITON_INTERPRET="0").stdout)
+    arguments = "check", "--json", "--timeout", "900"  # other tests share the cores
+    found = json.loads(python("-m", "fusepass", *arguments, TRITON_INTERPRET="0").stdout)
     assert found["ok"] and len(found["checks"]) > 40 and len(found["cases"]) == 4
     assert all(row["status"] == parts.OK for row in found["checks"] + found["cases"])
