@@ -51,7 +51,7 @@ def on_shards(op: OpOverload, *args: Any) -> torch.Tensor | Tensors:
         )
         return as_returned(op, text, found)
     if "columns" in split.axes and epilogue.joined:
-        if epilogue.interleaved and operands[1].shape[-1] % mesh.size():  # DTensor cannot interleave those
+        if epilogue.interleaved:  # DTensor cannot interleave uneven shards, nor any in torch 2.11
             return as_returned(op, text, _on_every_rank(operands, sides, text))
         # A rank's two halves side by side are not a shard of the result, so DTensor joins them.
         apart = _cached_text(dataclasses.replace(epilogue, joined=()))
