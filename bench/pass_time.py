@@ -20,7 +20,7 @@ from tqdm import tqdm
 import fusepass
 from bench.results import describe, machine
 from fusepass.frontends.export.programs import copy_module, module_of
-from fusepass.frontends.passes import fuse_graph
+from fusepass.frontends.passes import fuse_products
 
 HIDDEN, HEADS = 64, 4
 SHAPE = (2, 16, HIDDEN)
@@ -127,13 +127,15 @@ def measure(
     whole, alone = [], []
     for _ in range(rounds):
         whole.append(_timed(fusepass.fuse, program)[0])
-        seconds, report = _timed(fuse_graph, copy_module(module).graph, fusepass.DEFAULT_PATTERNS, "forward")
+        seconds, products = _timed(
+            fuse_products, copy_module(module).graph, fusepass.DEFAULT_PATTERNS, "forward"
+        )
         alone.append(seconds)
     return {
         "graph": build.__name__,
         "size": layers,
         "nodes": len(module.graph.nodes),
-        "products fused": f"{sum(row['fused'] is not None for row in report)} of {len(report)}",
+        "products fused": f"{sum(each.row['fused'] is not None for each in products)} of {len(products)}",
         "pass alone, CPU s": median(alone),
         "fusepass.fuse, CPU s": median(whole),
     }

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple, TypedDict
 
 import torch
 
+from fusepass.epilogue.dtypes import dtype_name
+from fusepass.epilogue.products import as_rows
+
 NOTHING_TO_COMPARE = "no finite value to compare"
 
 # The worst row, column or value of one run is more a matter of chance than its norm is.
@@ -130,10 +133,6 @@ def why_incomparable(result: Any, shape: Sequence[int], dtype: torch.dtype) -> s
     return None
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _with_largest_for_inf(matrices: list[torch.Tensor], largest: float) -> list[torch.Tensor]:
     """Near the end of the range one run may overflow and the other not. Both are then judged as numbers."""
     got, exact, eager, _ = matrices
@@ -206,7 +205,7 @@ def _matrix(x: torch.Tensor) -> torch.Tensor:
     """In float64, with the last dimension as the columns. A complex number takes two."""
     x = torch.atleast_1d(x.detach().to_dense())
     x = torch.stack((x.real, x.imag), -1).flatten(-2) if x.is_complex() else x
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).double()
+    return as_rows(x).double()
 
 
 def _all_finite(matrices: Sequence[torch.Tensor]) -> torch.Tensor:

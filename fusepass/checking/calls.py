@@ -13,7 +13,7 @@ from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.evaluate import join
 from fusepass.epilogue.expr import ACCS, Expr, side
 from fusepass.epilogue.kinds import COLSUM, DEPTH_ENDS, LEFT, ROW_ENDS, ROWSHIFTED, STORE
-from fusepass.epilogue.products import edges, gathered, product_shape
+from fusepass.epilogue.products import as_rows, edges, gathered, product_shape
 from fusepass.epilogue.program import Epilogue
 
 _BLOCK = 2**18  # values at a time, so that checking a large call takes little more memory than its results
@@ -142,10 +142,10 @@ def _grouped_products(
 
 def _products(a: torch.Tensor, weights: Sequence[torch.Tensor]) -> Iterator[tuple[range, list[Interval]]]:
     """Blocks of rows, or of whole matrices if there is a batch of them. An empty product has one block."""
-    depth, columns = weights[0].shape[-2:]
+    columns = weights[0].shape[-1]
     is_batch = weights[0].dim() > 2
     height = a.shape[-2] if is_batch else 1
-    a = a.flatten(0, -3) if is_batch else a.reshape(math.prod(a.shape[:-1]), depth)
+    a = a.flatten(0, -3) if is_batch else as_rows(a)
     shared = [] if is_batch else [sums.Weight(b) for b in weights]
     # A wide product still takes enough rows at a time to be worth reading its weight.
     count = max(_BLOCK // max(height * columns, 1), 1 if is_batch else 32)

@@ -11,6 +11,7 @@ from tabulate import tabulate
 from fusepass.cli import speed
 from fusepass.cli.console import kernels_on
 from fusepass.cli.reference_network import ReferenceNetwork, reference_inputs
+from fusepass.epilogue.dtypes import dtype_name
 from fusepass.runtime.timing import hardware
 from fusepass.testing import Recorder, count_nodes, verify
 from fusepass.testing.verification import Verification
@@ -95,7 +96,7 @@ def timings(size: Size, steps: list[Step], device: torch.device, seconds: float)
     rows = []
     for step in steps:
         times = speed.milliseconds(_contenders(size, step, device), device, seconds)
-        name = f"{str(step.dtype).removeprefix('torch.')} {'training' if step.train else 'inference'}"
+        name = f"{dtype_name(step.dtype)} {'training' if step.train else 'inference'}"
         rows.append([name, *speed.cells(times)])
     return tabulate(rows, ["", *speed.HEADERS], floatfmt=".2f")
 

@@ -129,7 +129,3 @@ def _dense_strides(sizes: tuple[Any, ...]) -> tuple[int, ...] | None:
             return None
         strides.append(strides[-1] * size)
     return tuple(strides[-2::-1])
-
-
-def short_dtype(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -10,12 +10,10 @@ from typing import Any, Protocol, TypeVar
 from torch.fx import Graph, Node
 
 from fusepass.engine.effects import is_barrier, is_movable, reads_metadata_only
+from fusepass.engine.search import SEARCH_LIMIT, users_up_to
 from fusepass.runtime.choosing.decisions import Decision
 
 T = TypeVar("T")
-
-# How many nodes one search may visit. With this bound the pass is linear in the size of the graph.
-SEARCH_LIMIT = 256
 
 FROM_THE_PRODUCT = "is itself computed from the product, as in a norm, so the result has to be written anyway"
 
@@ -127,23 +125,3 @@ class Context:
         if not all(is_movable(each) or reads_metadata_only(each) for each in waiting):
             return "is computed after a random or in-place op on the result; compute it before the product"
         return None
-
-
-def reached(first: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], limit: int) -> list[Node]:
-    """The nodes found by going from neighbour to neighbour, nearest first, until there are about `limit`."""
-    found = list(dict.fromkeys(first))
-    for node in found:
-        if len(found) < limit:
-            found += [each for each in neighbours(node) if each not in found]
-    return found
-
-
-def users_up_to(nodes: Sequence[Node], last: Node) -> set[Node]:
-    """What depends on the nodes, no further down the graph than `last`. Gives up past the search limit."""
-    found: set[Node] = set()
-    stack = list(nodes)
-    while stack and len(found) <= SEARCH_LIMIT:
-        users = [user for user in stack.pop().users if user <= last and user not in found]
-        found.update(users)
-        stack += users
-    return found

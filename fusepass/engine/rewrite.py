@@ -7,7 +7,8 @@ from torch.fx import Node
 
 from fusepass.engine.effects import is_movable, is_private_write, reads_metadata_only
 from fusepass.engine.nodes import describe
-from fusepass.engine.pattern import SEARCH_LIMIT, Context, Match, users_up_to
+from fusepass.engine.pattern import Context, Match
+from fusepass.engine.search import SEARCH_LIMIT, users_up_to
 
 # Marks a node that something outside the graph refers to by name.
 BOUNDARY = "fusepass_boundary"

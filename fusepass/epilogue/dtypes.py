@@ -21,6 +21,10 @@ class Type(NamedTuple):
 NUMBER = Type(torch.float32, 0)
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def type_of(tensor: torch.Tensor) -> Type:
     return Type(tensor.dtype, 2 if tensor.dim() else 1)
 

@@ -45,8 +45,8 @@ _UNNAMED = {
 
 WORDS = frozenset({"residual", "bias_grad", "gate", *PRIMITIVES} - _UNNAMED - {*NAMED, *CLAMPS})
 _INDEX_WORDS = {GATHER: "gathered", ROW_ENDS: "grouped", DEPTH_ENDS: "grouped"}
-# Apart from the rest, because users' patterns may have these names.
-HEAD_WORDS = frozenset(("product", *_INDEX_WORDS.values(), *map(str, SOFTMAXES))).union(
+# The other words of labels. Unlike `WORDS`, users' patterns may have these names.
+FREE_WORDS = frozenset(("product", *_INDEX_WORDS.values(), *map(str, SOFTMAXES))).union(
     *((name, f"{name}_grad") for name in ("cross_entropy", "logsumexp", "softmax_sum", "argmax", ROWSUM.name))
 )
 

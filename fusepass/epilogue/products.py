@@ -1,15 +1,22 @@
 """The products that an epilogue finishes, in ATen: with gathered rows, in groups, and further ones."""
 
+import itertools
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusepass._compat._torch import GROUPED_MM_DTYPES, are_plain, grouped_mm
+from fusepass._compat._torch import GROUPED_MM_DTYPES, are_plain, grouped_mm, is_transformed
 from fusepass.epilogue.expr import Expr, side
 from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, LEFT, ROW_ENDS, TILE
 from fusepass.epilogue.program import Epilogue
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """With its leading dimensions flattened. `reshape(-1, n)` would fail on an empty tensor."""
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def product_shape(epilogue: Epilogue, a: Tensor, b: Tensor, sides: Sequence[Tensor]) -> tuple[int, ...]:
@@ -69,7 +76,7 @@ def by_rows(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     suits_op = a.dtype in GROUPED_MM_DTYPES and all(statically_known_true(n % 8 == 0) for n in b.shape[1:])
     if are_plain([ends]) and (a.is_cpu or not suits_op):
         *groups, rest = a.tensor_split(edges(ends, rows)[1:].tolist())
-        return torch.cat([*map(torch.mm, groups, b), rest.new_zeros(len(rest), b.shape[-1])])
+        return _joined_products([*groups, rest[:, :0]], [*b, b.new_zeros(0, b.shape[-1])])
     if suits_op:  # which needs no sizes on the host, and leaves the other rows unwritten
         ends = edges(ends, rows)[1:]
         inside = torch.arange(rows, device=a.device)[:, None] < ends[-1]
@@ -83,7 +90,21 @@ def by_rows(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
 
 def by_depth(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     if are_plain([ends]) and len(ends):
-        at = edges(ends, a.shape[-1]).tolist()
-        return torch.stack([a[g, :, at[g] : at[g + 1]] @ b[g, at[g] : at[g + 1]] for g in range(len(ends))])
+        spans = list(
+            enumerate(itertools.starmap(slice, itertools.pairwise(edges(ends, a.shape[-1]).tolist())))
+        )
+        products = _joined_products([a[g, :, span] for g, span in spans], [b[g, span] for g, span in spans])
+        return products.view(*a.shape[:-1], b.shape[-1])
     masks = group_masks(ends, a.shape[-1])
     return a.where(masks[:, None], 0) @ b.where(masks[..., None], 0)
+
+
+def _joined_products(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
+    """One below the other. Where autograd allows, each is written in its place, which saves a third."""
+    first = lefts[0], rights[0]
+    if not are_plain(first) or is_transformed(first) or any(x.requires_grad for x in first):
+        return torch.cat(list(map(torch.mm, lefts, rights)))
+    result = lefts[0].new_empty(sum(map(len, lefts)), rights[0].shape[1])
+    for left, right, part in zip(lefts, rights, result.split(list(map(len, lefts))), strict=True):
+        torch.mm(left, right, out=part)
+    return result

@@ -58,6 +58,7 @@ class EpilogueError(ValueError):
     """An epilogue that cannot be read, or that does not fit the tensors it is given."""
 
 
+@functools.lru_cache(maxsize=1024)
 def to_text(epilogue: Epilogue) -> str:
     names = {step: f"t{index}" for index, step in enumerate(epilogue.steps)}
 

@@ -40,18 +40,6 @@ def checked_patterns(patterns: Iterable[Pattern]) -> tuple[Pattern, ...]:
     return patterns
 
 
-def fuse_graph(
-    graph: Graph,
-    patterns: tuple[Pattern, ...],
-    name: str,
-    *,
-    compiled: bool = False,
-    only_faster: bool = False,
-) -> Report:
-    """Rewrites the graph in place. `name` goes in the report's graph column."""
-    return Report(product.row for product in fuse_products(graph, patterns, name, compiled, only_faster))
-
-
 def sketch_graph(
     graph: Graph,
     patterns: tuple[Pattern, ...],
@@ -60,7 +48,7 @@ def sketch_graph(
     compiled: bool = False,
     only_faster: bool = False,
 ) -> Sketch:
-    """As `fuse_graph`, with the graph before and after. After several runs, "before" is before the first."""
+    """As `fuse_products`, with the graph as it is afterwards, and as it was before the first of its runs."""
     first = graph.output_node().meta.get(_SKETCH) or Sketch(name, steps_of(graph), {}, [])
     regions = {each.name: each.region for each in first.products}
     products = [
@@ -72,8 +60,9 @@ def sketch_graph(
 
 
 def fuse_products(
-    graph: Graph, patterns: tuple[Pattern, ...], name: str, compiled: bool, only_faster: bool
+    graph: Graph, patterns: tuple[Pattern, ...], name: str, compiled: bool = False, only_faster: bool = False
 ) -> list[Product]:
+    """Rewrites the graph in place. `name` goes in the report's graph column."""
     # Read before the rewrite, which takes the arguments off the nodes it erases.
     reported = (node for node in graph.nodes if is_product(node) or fused_label(node))
     products = {node: [] if LABEL in node.meta else operands(node) for node in reported}
@@ -144,7 +133,8 @@ def fuse_module(
     """Rewrites a module and its subgraphs in place."""
     report = Report()
     for path, each in graph_modules(module):
-        report += fuse_graph(each.graph, patterns, f"{name} {path}".strip(), compiled=compiled)
+        products = fuse_products(each.graph, patterns, f"{name} {path}".strip(), compiled)
+        report += [product.row for product in products]
         each.recompile()
     module.meta[REPORT] = report
     return report

@@ -1,11 +1,10 @@
 """From the gradient of a product to those of its operands."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from fusepass._compat._torch import are_plain
+from fusepass.epilogue.products import as_rows
 from fusepass.ops.gemm import run_fused
 from fusepass.ops.gradients import is_differentiated
 from fusepass.runtime import chunks
@@ -34,7 +33,7 @@ def input_gradient(grads: Optionals, weights: Optionals, ends: Tensor | None = N
         (first,) = run_fused((g, w), [ends], _UNROUNDED_BY_ROWS if g.dtype.itemsize == 2 else _BY_ROWS)
         return run_fused((g2, w2), [ends, first], _ADDED_BY_ROWS)[0].to(g.dtype)
     if w.dim() == 2 and kernels_may_read(g, w, g2, w2):
-        total = chunks.wide_product(_matrix(g2), w2, chunks.wide_product(_matrix(g), w))
+        total = chunks.wide_product(as_rows(g2), w2, chunks.wide_product(as_rows(g), w))
         return total.to(g.dtype).view(*g.shape[:-1], w.shape[1])
     return _product(torch.cat([g, g2], -1), torch.cat([w, w2], -2))
 
@@ -44,15 +43,11 @@ def weight_gradient(grad: Tensor, a: Tensor, batched: bool = False, ends: Tensor
     if ends is not None:
         operands = [x.expand(ends.shape[0], *x.shape) for x in (grad.t(), a)]
         return run_fused(operands, [ends], BY_DEPTH)[0].mT
-    return _product(a.mT, grad) if batched else _product(_matrix(grad).t(), _matrix(a)).t()
+    return _product(a.mT, grad) if batched else _product(as_rows(grad).t(), as_rows(a)).t()
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     if not kernels_may_read(a, b):
         return a @ b
     multiply = target_for(a.device).multiply
-    return multiply(a, b) if b.dim() > 2 else multiply(_matrix(a), b).view(*a.shape[:-1], b.shape[1])
-
-
-def _matrix(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return multiply(a, b) if b.dim() > 2 else multiply(as_rows(a), b).view(*a.shape[:-1], b.shape[1])

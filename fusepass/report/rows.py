@@ -8,7 +8,8 @@ import torch
 from torch.fx import Node
 
 from fusepass._compat._torch import pytree, size_hint
-from fusepass.engine.nodes import is_tensor, op_name, shape, short_dtype, val
+from fusepass.engine.nodes import is_tensor, op_name, shape, val
+from fusepass.epilogue.dtypes import dtype_name
 from fusepass.ops.gemm import is_fused
 from fusepass.runtime.choosing.decisions import Decision
 from fusepass.runtime.problem import Problem
@@ -63,7 +64,7 @@ def traffic(node: Node) -> int | None:
 def new_row(node: Node, graph: str, operands: list[Node]) -> Row:
     """A row for this node, with no outcome yet."""
     typed = operands if is_fused(node) else (node, *operands)  # an epilogue may widen its result
-    dtype = next((short_dtype(val(each).dtype) for each in typed if is_tensor(each)), None)
+    dtype = next((dtype_name(val(each).dtype) for each in typed if is_tensor(each)), None)
     return with_origin(
         _EMPTY | {"graph": graph, "shapes": _shapes(node, operands), "dtype": dtype}, node.meta
     )
@@ -83,7 +84,7 @@ def with_decision(row: Row, decision: Decision) -> Row:
 def failure_row(text: str, problem: Problem) -> Row:
     """For a kernel that failed when it was called, where no graph is known."""
     shapes = [[matrix.rows, matrix.columns] for matrix in problem.operands[:2]]
-    known = {"shapes": shapes, "dtype": short_dtype(problem.bound.dtype), "reason": text, "failure": text}
+    known = {"shapes": shapes, "dtype": dtype_name(problem.bound.dtype), "reason": text, "failure": text}
     return _EMPTY | {"graph": _AT_RUN_TIME} | known
 
 

@@ -10,6 +10,7 @@ import torch
 
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.kinds import LEFT, RIGHT, ROW, TILE
+from fusepass.epilogue.products import as_rows
 from fusepass.epilogue.program import Epilogue
 from fusepass.runtime.problem import Tensors
 from fusepass.runtime.target import target_for
@@ -87,7 +88,7 @@ def multiplied_out(
     """With each further product in the place of its left factor, and one unread row in that of its right."""
     found = list(sides)
     for at in epilogue.sides_of(LEFT):
-        left, right = sides[at].reshape(sides[at].shape[:-1].numel(), sides[at].shape[-1]), sides[at + 1]
+        left, right = as_rows(sides[at]), sides[at + 1]
         tile = buffers.setdefault(at, Buffer(left.device, wide(left.dtype))).matrix(len(left), right.shape[1])
         target_for(left.device).multiply_into(tile, left, right, False)
         found[at : at + 2] = tile, right.new_empty(()).expand(right.shape[1])

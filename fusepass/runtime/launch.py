@@ -10,6 +10,7 @@ from fusepass.epilogue.bind import Bound, bind, bind_types, check_dense, check_s
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
 from fusepass.epilogue.kinds import GATHER, LABELS, ROW_REDUCTIONS
+from fusepass.epilogue.products import as_rows
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.runtime import chunks, joins, library, settings, softmax
@@ -140,7 +141,7 @@ def _remember(key: Hashable, plan: Plan, problem: Problem | None) -> tuple[Plan,
     return plan, problem
 
 
-def in_aten(bound: Bound, a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _in_aten(bound: Bound, a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """A plan for any product, once it is given `bound`."""
     weights = len(rest) - len(bound.side_dtypes)
     return evaluate_product(bound, a, b, rest[weights:], *rest[:weights])
@@ -194,7 +195,7 @@ def plan_for(problem: Problem, route: Route) -> Plan:
     if epilogue.reduces_rows and route.is_library and not problem.holds_logits:
         return _in_chunks(problem.bound, route)
     if not target.has_kernels:
-        return functools.partial(in_aten, problem.bound)
+        return functools.partial(_in_aten, problem.bound)
     first = softmax.first_step(problem, route.is_library) if epilogue.has_softmax else problem
     if route.is_library:
         product, finish = library.plan(first, fallback.pointwise_plan), None
@@ -225,8 +226,8 @@ def _plan_on_route(work: tuple[Bound, Route], a: torch.Tensor, b: torch.Tensor, 
 
 
 def _after_wide_product(bound: Bound, a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> Tensors:
-    flat, count = a.reshape(a.shape[:-1].numel(), a.shape[-1]), len(bound.side_dtypes)
-    product = chunks.wide_product(flat, b).view(*a.shape[:-1], b.shape[1])
+    count = len(bound.side_dtypes)
+    product = chunks.wide_product(as_rows(a), b).view(*a.shape[:-1], b.shape[1])
     sides = chunks.multiplied_out(bound.epilogue, rest[:count], {})
     return planned(plan_pointwise, chunks.reading_tiles(bound), product, *sides)(
         product, *sides, *rest[count:]

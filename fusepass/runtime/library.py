@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,9 +9,9 @@ import torch
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.evaluate import evaluate
 from fusepass.epilogue.expr import ACCS, Expr, inputs_of
-from fusepass.epilogue.kinds import DEPTH_ENDS, LEFT, ROW, ROW_ENDS, STORE
-from fusepass.epilogue.products import edges, gathered, multiply, with_tiles
-from fusepass.epilogue.program import Epilogue, Output
+from fusepass.epilogue.kinds import LEFT, ROW, STORE
+from fusepass.epilogue.products import gathered, multiply, with_tiles
+from fusepass.epilogue.program import Output
 from fusepass.runtime.problem import ALIGNMENT, Matrix, Plan, Problem, Tensors
 
 
@@ -87,30 +86,13 @@ def _each_by_itself(problem: Problem, finishing: Callable[[Problem], Plan]) -> P
     def run(a: torch.Tensor, *rest: torch.Tensor) -> Tensors:
         sides = rest[count : count + len(epilogue.sides)]
         a = gathered(epilogue, a, sides)
-        products = [_product(epilogue, a, b, sides) for b in rest[:count]]
+        products = [multiply(epilogue, a, b, sides).contiguous() for b in rest[:count]]
         return finish(
             *products,
             *((sides[at] @ sides[at + 1]).contiguous() if at in lefts else sides[at] for at in read),
         )
 
     return run
-
-
-def _product(epilogue: Epilogue, a: torch.Tensor, b: torch.Tensor, sides: Tensors) -> torch.Tensor:
-    """A CPU multiplies each group straight into its place. Joining them later takes half as long again."""
-    by_rows, by_depth = epilogue.find(ROW_ENDS, sides), epilogue.find(DEPTH_ENDS, sides)
-    if not (a.is_cpu and epilogue.has_ends):
-        return multiply(epilogue, a, b, sides).contiguous()
-    result = a.new_empty(*a.shape[:-1], b.shape[-1])
-    if by_rows is not None:
-        at = edges(by_rows, len(a)).tolist()
-        for group, (start, end) in enumerate(itertools.pairwise(at)):
-            torch.mm(a[start:end], b[group], out=result[start:end])
-        result[at[-1] :] = 0
-    elif by_depth is not None:
-        for group, (start, end) in enumerate(itertools.pairwise(edges(by_depth, a.shape[-1]).tolist())):
-            torch.mm(a[group, :, start:end], b[group, start:end], out=result[group])
-    return result
 
 
 def _after_products(problem: Problem) -> tuple[Problem, list[int | None]]:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from fusepass._compat._torch import HigherOrderOperator, OpOverload, OpOverloadPacket
 from fusepass.engine.nodes import graph_modules, op_name, overload_name
 from fusepass.epilogue.kinds import SOFTMAXES
-from fusepass.epilogue.label import HEAD_WORDS, WORDS
+from fusepass.epilogue.label import FREE_WORDS, WORDS
 from fusepass.epilogue.primitives import ACTIVATIONS
 from fusepass.frontends.export.programs import copy_module, module_of
 from fusepass.frontends.passes import REPORT, fuse_module, fused_label
@@ -134,7 +134,7 @@ def _name(key: Any) -> str:
         )
     name = key.replace("::", ".").removeprefix("torch.ops.")
     users = _names_and_gradients(pattern.name for pattern in _user_activations())
-    words = WORDS | HEAD_WORDS | users
+    words = WORDS | FREE_WORDS | users
     labels = _names_and_gradients(ACTIVATIONS) | users | {*DEFINED, *map(str, SOFTMAXES)}
     if "." in name:
         _check_op(name)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fusepass.checking import Incomparable
+from fusepass.engine.search import reached
 from fusepass.frontends.tracing import fresh_copy, has_changed, named_tensors, undisturbed, writable
 from fusepass.ops.autograd import FusedProduct
 from fusepass.testing.reference import widened_in_place
@@ -125,11 +126,6 @@ def _has_fused_backward(outputs: Results) -> bool:
     return f"{FusedProduct.__name__}Backward" in names
 
 
-def _autograd_nodes(roots: list[torch.Tensor]) -> Iterator[Any]:
-    stack, seen = [root.grad_fn for root in roots], set()
-    while stack:
-        node = stack.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            stack += [each for each, _ in node.next_functions]
-            yield node
+def _autograd_nodes(roots: list[torch.Tensor]) -> list[Any]:
+    first = filter(None, (root.grad_fn for root in roots))
+    return reached(first, lambda node: [each for each, _ in node.next_functions if each is not None])

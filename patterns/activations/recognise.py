@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from fusepass.engine.nodes import op_name, shape, val
+from fusepass.engine.search import reached
 from fusepass.epilogue.expr import Expr, call, leaf, substitute
 from fusepass.epilogue.primitives import CAST_TO, CASTS, activation_of, full_name
 from fusepass.patterns.activations.polynomial import GRAD, Polynomial, X, is_one
@@ -52,13 +53,7 @@ class Activations:
         if self._templates.any_algebraic:
             return graph.nodes
         # Every spelling holds a call such as erf or a comparison, so it starts at one or leads to one.
-        stack = list(filter(may_be_short_form, graph.nodes))
-        found = set(stack)
-        while stack:
-            sources = set(self._sources(stack.pop())) - found
-            found |= sources
-            stack += sources
-        return sorted(found)
+        return sorted(reached(filter(may_be_short_form, graph.nodes), self._sources))
 
     def _step(self, node: Node) -> Expr | None:
         if node not in self._steps:
@@ -178,14 +173,8 @@ class Activations:
         return chain
 
     def _interior(self, root: Node, visited: set[Node]) -> frozenset[Node]:
-        interior: set[Node] = set()
-        stack = [root]
-        while stack:
-            node = stack.pop()
-            found = [each for each in self._sources(node) if each in visited and each not in interior]
-            interior.update(found, constants(node))
-            stack += found
-        return frozenset(interior)
+        steps = reached([root], lambda node: filter(visited.__contains__, self._sources(node)))
+        return frozenset(steps[1:]).union(*map(constants, steps))
 
 
 def _step_or_alias(node: Node) -> Expr | None:

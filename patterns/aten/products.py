@@ -9,13 +9,13 @@ from fusepass._compat._torch import size_key
 from fusepass.engine.effects import has_one_reader
 from fusepass.engine.nodes import (
     arguments,
+    dtype_name,
     is_contiguous,
     is_dense,
     is_tensor,
     op_name,
     overload_name,
     shape,
-    short_dtype,
     val,
     why_not_dense,
     without_leading_ones,
@@ -129,7 +129,7 @@ def _why_no_kernel(node: Node, product: Product) -> str | None:
         if problem := why_not_dense(part):
             return f"the {role} {problem}"
         if val(part).dtype not in FLOATS:
-            return f"the {role} is {short_dtype(val(part).dtype)}; {USE_FLOATS}"
+            return f"the {role} is {dtype_name(val(part).dtype)}; {USE_FLOATS}"
     if val(product.weight).dim() < 2:
         return _VECTOR
     if not all(isinstance(scale, int | float) for scale in (product.alpha, product.beta)):

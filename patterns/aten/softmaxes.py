@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from torch.fx import Graph, Node
 
 from fusepass.engine.nodes import arguments, is_dense, op_name, overload_name, shape, val
-from fusepass.engine.pattern import reached
+from fusepass.engine.search import reached
 from fusepass.epilogue.expr import call, const, leaf
 from fusepass.epilogue.primitives import CASTS
 from fusepass.patterns.aten.pointwise import is_widening, read_step

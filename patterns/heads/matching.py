@@ -7,14 +7,15 @@ product + bias + whatever makes one number of each row, such as a cross-entropy,
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusepass.engine.nodes import is_contiguous, is_dense, op_name, shape, val
-from fusepass.engine.pattern import Blocked, Context, Match, Pattern, Refusal, Turn, reached
+from fusepass.engine.pattern import Blocked, Context, Match, Pattern, Refusal, Turn
 from fusepass.engine.rewrite import erasable
+from fusepass.engine.search import reached
 from fusepass.epilogue.dtypes import FLOATS
 from fusepass.epilogue.kinds import ROWMAX, ROWSUMEXP
 from fusepass.epilogue.primitives import CASTS
@@ -120,14 +121,11 @@ def _keeps_classes(node: Node) -> bool:
     return bool(_sources(node) or read_softmax(node) or read_head_step(node)) or op_name(node) == "aten.stack"
 
 
-def _following(roots: Iterable[Node], passes: Callable[[Node], bool]) -> dict[Node, None]:
+def _following(roots: Collection[Node], passes: Callable[[Node], bool]) -> set[Node]:
     """The roots, and their users for as long as those pass. The first that do not are included."""
-    found = dict.fromkeys(roots)
-    for node in (pending := list(found)):
-        new = [user for user in node.users if user not in found and len(found) < _LARGEST_HEAD]
-        found |= dict.fromkeys(new)
-        pending += filter(passes, new)
-    return found
+    return set(
+        reached(roots, lambda node: node.users if node in roots or passes(node) else (), _LARGEST_HEAD)
+    )
 
 
 def _loss(region: Region, normalisers: list[Node]) -> Head | None:
@@ -144,7 +142,7 @@ def _loss(region: Region, normalisers: list[Node]) -> Head | None:
     return _losses(region, normalisers, {})
 
 
-def _tiles(products: Iterable[Node]) -> dict[Node, None]:
+def _tiles(products: Collection[Node]) -> set[Node]:
     """The nodes that have every class, and the first that read those."""
     return _following(products, lambda node: _keeps_classes(node) or op_name(node) in _WITH_ITEMS)
 

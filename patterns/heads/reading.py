@@ -11,14 +11,15 @@ from torch.fx import Node
 from fusepass.engine.nodes import (
     arguments,
     describe,
+    dtype_name,
     is_dense,
     op_name,
     shape,
-    short_dtype,
     val,
     without_leading_ones,
 )
 from fusepass.engine.pattern import Blocked
+from fusepass.engine.search import reached
 from fusepass.epilogue.dtypes import FLOATS
 from fusepass.epilogue.expr import Expr, call, const, inputs_of, leaf, substitute
 from fusepass.epilogue.kinds import COLUMN, LABELS, LEFT, ROW, SCALAR
@@ -86,7 +87,7 @@ class Reader:
         if not value.is_tile or dim not in (None, value.place.dim):
             raise Blocked(OTHER_DIMENSION)
         if val(node).dtype not in FLOATS:
-            raise Blocked(f"{describe(node)} gives {short_dtype(val(node).dtype)}; {USE_FLOATS}")
+            raise Blocked(f"{describe(node)} gives {dtype_name(val(node).dtype)}; {USE_FLOATS}")
         return value
 
     def absorb(self, nodes: Collection[Node]) -> None:
@@ -95,12 +96,7 @@ class Reader:
 
     def nodes_under(self, roots: Sequence[Node]) -> list[Node]:
         """All that the roots were read from, down to the product."""
-        found, pending = dict.fromkeys(roots), list(roots)
-        while pending:
-            new = [each for each in self._parts.get(pending.pop(), ()) if each not in found]
-            found |= dict.fromkeys(new)
-            pending += new
-        return sorted(found)
+        return sorted(reached(roots, lambda node: self._parts.get(node, ())))
 
     def known(self, node: Node) -> Value | None:
         found = self._values.get(node)

@@ -13,6 +13,7 @@ from fusepass.engine.nodes import op_name, val
 from fusepass.engine.pattern import Emit
 from fusepass.engine.retrace import emit_traced
 from fusepass.engine.rewrite import erasable
+from fusepass.engine.search import reached
 from fusepass.epilogue.evaluate import run_steps
 from fusepass.epilogue.expr import Expr, call, fold, rebuilt, walk
 from fusepass.epilogue.kinds import OUTPUT_KINDS, ROWMAX, ROWSUM, ROWSUMEXP
@@ -121,12 +122,7 @@ def _finished(value: Value, column: Tensor, *tensors: Tensor) -> Tensor:
 
 def _with_unread(nodes: Iterable[Node]) -> list[Node]:
     """A traced graph keeps the `detach` by which autograd saved a result, though nothing reads it."""
-    found = dict.fromkeys(nodes)
-    for node in (pending := list(found)):
-        new = [user for user in node.users if user not in found and _is_unread(user)]
-        found |= dict.fromkeys(new)
-        pending += new
-    return list(found)
+    return reached(nodes, lambda node: filter(_is_unread, node.users))
 
 
 def _is_unread(node: Node) -> bool:

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from torch.fx import Node
 
 from fusepass.engine.nodes import shape, val
-from fusepass.engine.pattern import Blocked, Context, Match, Pattern, Turn, reached
+from fusepass.engine.pattern import Blocked, Context, Match, Pattern, Turn
+from fusepass.engine.search import reached
 from fusepass.epilogue.expr import ACC, downstream, inputs, leaf, walk
 from fusepass.epilogue.primitives import CASTS
 from fusepass.patterns.aten.halves import half_taken, is_glu, splits_in_two

@@ -11,10 +11,10 @@ from fusepass.engine.effects import is_private_write, reads_metadata_only
 from fusepass.engine.nodes import (
     arguments,
     describe,
+    dtype_name,
     is_contiguous,
     overload_name,
     shape,
-    short_dtype,
     val,
     without_leading_ones,
 )
@@ -273,7 +273,7 @@ class Region:
 
     def _typed(self, value: Expr, node: Node) -> Expr:
         if val(node).dtype not in (*FLOATS, torch.bool):
-            raise Blocked(f"{describe(node)} gives {short_dtype(val(node).dtype)}; {USE_FLOATS}")
+            raise Blocked(f"{describe(node)} gives {dtype_name(val(node).dtype)}; {USE_FLOATS}")
         typed = self.sides.typed(value, node)
         if typed is None:
             raise Blocked(

@@ -9,15 +9,16 @@ from torch.fx import Node
 
 from fusepass.engine.effects import is_private_write
 from fusepass.engine.nodes import (
+    dtype_name,
     is_dense,
     op_name,
     shape,
-    short_dtype,
     val,
     why_not_dense,
     without_leading_ones,
 )
-from fusepass.engine.pattern import SEARCH_LIMIT, Blocked, Context
+from fusepass.engine.pattern import Blocked, Context
+from fusepass.engine.search import SEARCH_LIMIT
 from fusepass.epilogue.dtypes import FLOATS, NUMBER, Type, step_type, type_of
 from fusepass.epilogue.expr import ACCS, Expr, call, inputs_of, leaf, substitute, walk
 from fusepass.epilogue.kinds import COLUMN, GROUPS, LEFT, ROW, SCALAR, TILE, SideKind
@@ -140,7 +141,7 @@ class Sides:
         if problem := why_not_dense(node):
             return problem
         if val(node).dtype not in (*FLOATS, torch.bool):
-            return f"is {short_dtype(val(node).dtype)}; cast it to the product's dtype first"
+            return f"is {dtype_name(val(node).dtype)}; cast it to the product's dtype first"
         if val(node).device != val(self._root).device:
             return f"is on {val(node).device}; move it to the product's device"
         return None

@@ -11,16 +11,8 @@ import torch
 from torch.fx import Node
 
 from fusepass.engine.nodes import describe
-from fusepass.engine.pattern import (
-    FROM_THE_PRODUCT,
-    Blocked,
-    Context,
-    Match,
-    Pattern,
-    Refusal,
-    Turn,
-    users_up_to,
-)
+from fusepass.engine.pattern import FROM_THE_PRODUCT, Blocked, Context, Match, Pattern, Refusal, Turn
+from fusepass.engine.search import users_up_to
 from fusepass.ops.gemm import is_fused
 from fusepass.patterns.activations.spellings import SPELLINGS, Activation
 from fusepass.patterns.aten.products import is_product, products_of, read_product

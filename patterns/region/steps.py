@@ -8,7 +8,8 @@ import torch
 from torch.fx import Node
 
 from fusepass.engine.nodes import CAST_OPS, is_contiguous, is_dense, op_name
-from fusepass.engine.pattern import SEARCH_LIMIT, Context
+from fusepass.engine.pattern import Context
+from fusepass.engine.search import SEARCH_LIMIT, reached
 from fusepass.epilogue.expr import Expr, inputs, leaf, substitute
 from fusepass.epilogue.primitives import activation_of, is_gradient
 from fusepass.epilogue.text import promotable
@@ -53,13 +54,8 @@ class Steps:
     @functools.cached_property
     def before_activations(self) -> set[Node]:
         """The nodes that lead to an activation with no product between. Other products need no search."""
-        found = {*self._activations.found, *self._context.graph.find_nodes(op="call_function", target=_GLU)}
-        pending = list(found)
-        while pending:
-            new = [each for each in pending.pop().all_input_nodes if each not in found]
-            found.update(new)
-            pending += [each for each in new if not is_product(each)]
-        return found
+        found = [*self._activations.found, *self._context.graph.find_nodes(op="call_function", target=_GLU)]
+        return set(reached(found, lambda node: () if is_product(node) else node.all_input_nodes))
 
     def is_activation(self, node: Node) -> bool:
         """Whether the node's step is an activation or its gradient. Most are ruled out without reading it."""

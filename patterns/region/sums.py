@@ -7,7 +7,8 @@ dq @ wq + dk @ wk + dv @ wv                 the gradient of an input that severa
 from torch.fx import Node
 
 from fusepass.engine.nodes import CAST_OPS, op_name
-from fusepass.engine.pattern import Blocked, Context, Match, Pattern, Turn, reached
+from fusepass.engine.pattern import Blocked, Context, Match, Pattern, Turn
+from fusepass.engine.search import reached
 from fusepass.patterns.aten.pointwise import read_step
 from fusepass.patterns.aten.product_forms import Product, as_written
 from fusepass.patterns.aten.products import is_product, read_product

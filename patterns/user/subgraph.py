@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from fusepass._compat._torch import OpOverload, size_key
 from fusepass.engine.nodes import CAST_OPS, arguments, is_tensor, op_name, shape
+from fusepass.engine.search import reached
 from fusepass.patterns.aten.views import same_order
 
 # From the traced function's nodes to the graph's.
@@ -30,13 +31,11 @@ def bindings(traced: Graph, node: Node, *, exact: bool) -> Iterator[Binding]:
 
 def between(root: Node, inputs: Sequence[Node]) -> set[Node]:
     """The nodes that compute `root` from the inputs of a match."""
-    found, stack = set(), [root]
-    while stack:
-        node = stack.pop()
-        if node not in found and node not in inputs and is_tensor_op(node):
-            found.add(node)
-            stack += node.all_input_nodes
-    return found
+
+    def sources(node: Node) -> list[Node]:
+        return [each for each in node.all_input_nodes if each not in inputs and is_tensor_op(each)]
+
+    return set(reached([root], sources))
 
 
 def is_tensor_op(node: Node) -> bool:

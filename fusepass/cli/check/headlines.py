@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusepass.checking import Run, compare, noise_of
-from fusepass.checking.accuracy import dtype_name
 from fusepass.cli import speed
 from fusepass.cli.check.parts import Case, Part, Row
+from fusepass.epilogue.dtypes import dtype_name
 from fusepass.frontends.api import backend_report
 from fusepass.runtime.target import Target
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from fusepass.checking.accuracy import dtype_name
 from fusepass.cli.check.parts import Case, Part, Row
 from fusepass.epilogue.bind import bind
+from fusepass.epilogue.dtypes import dtype_name
 from fusepass.epilogue.kinds import GATHER, INDICES, LABELS, ROW_ENDS, SideKind
 from fusepass.epilogue.text import parse
 from fusepass.runtime.choosing import fallback, samples, self_check

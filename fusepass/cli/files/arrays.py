@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fusepass.cli.console import Problem, first_line
-from fusepass.engine.nodes import short_dtype
+from fusepass.epilogue.dtypes import dtype_name
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
@@ -29,13 +29,13 @@ def read_array(path: Path, dtype: torch.dtype, device: torch.device) -> torch.Te
     except Exception as error:  # a damaged header can make NumPy raise anything
         raise Problem(f"cannot read {path} as a .npy file: {first_line(error)}") from error
     if not _fits(tensor, dtype):
-        raise Problem(f"{path} holds {short_dtype(tensor.dtype)}, and the program has {short_dtype(dtype)}")
+        raise Problem(f"{path} holds {dtype_name(tensor.dtype)}, and the program has {dtype_name(dtype)}")
     rounded = tensor.to(dtype)
     # float8 has no `isfinite`.
     lost = tensor.isfinite() & ~(rounded.float() if dtype.itemsize == 1 else rounded).isfinite()
     if lost.any():
         raise Problem(
-            f"{path} holds {array[lost.numpy()][0]}, too large for the program's {short_dtype(dtype)}"
+            f"{path} holds {array[lost.numpy()][0]}, too large for the program's {dtype_name(dtype)}"
         )
     return rounded.to(device)
 

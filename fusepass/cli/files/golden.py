@@ -13,7 +13,7 @@ from fusepass.checking import Errors, Run, Tolerance, compare
 from fusepass.cli.console import Problem
 from fusepass.cli.files.arrays import read_array, write_array
 from fusepass.cli.files.outputs import written_whole
-from fusepass.engine.nodes import short_dtype
+from fusepass.epilogue.dtypes import dtype_name
 from fusepass.testing.runs import Runner
 from fusepass.testing.sampling import judge_stored
 
@@ -39,7 +39,7 @@ def write_golden(folder: Path, inputs: Mapping[str, Any], outputs: Mapping[str, 
                     {
                         "name": name,
                         "file": path.name,
-                        "dtype": short_dtype(tensor.dtype),
+                        "dtype": dtype_name(tensor.dtype),
                         "shape": tensor.shape,
                     }
                 )

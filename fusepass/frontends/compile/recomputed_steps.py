@@ -10,7 +10,7 @@ from torch import Tag
 from torch.fx import Graph, Node
 
 from fusepass.engine.nodes import is_tensor, op_name, val
-from fusepass.engine.pattern import reached
+from fusepass.engine.search import reached
 from fusepass.patterns.aten.pointwise import read_step
 from fusepass.patterns.aten.products import is_product
 from fusepass.patterns.aten.views import is_view

@@ -5,7 +5,6 @@ product and its epilogue, so it would gather a row-wise weight where unfused cod
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -29,8 +28,6 @@ from fusepass.ops.dtensor.shards import Shards
 from fusepass.ops.gemm import LIBRARY, OVERLOADS, as_returned, run_fused
 from fusepass.runtime.problem import Tensors
 
-_cached_text = functools.lru_cache(maxsize=256)(to_text)
-
 
 def on_shards(op: OpOverload, *args: Any) -> torch.Tensor | Tensors:
     call = read_call(args)
@@ -42,19 +39,19 @@ def on_shards(op: OpOverload, *args: Any) -> torch.Tensor | Tensors:
     if lefts := epilogue.sides_of(LEFT):  # DTensor shards these products as it would in unfused code
         rest, read = with_tiles(epilogue)
         tiles = [sides[at] @ sides[at + 1] if at in lefts else sides[at] for at in read]
-        return as_returned(op, text, run_fused(operands, tiles, _cached_text(rest)))
+        return as_returned(op, text, run_fused(operands, tiles, to_text(rest)))
     split = choose_split(Call(epilogue, _described(operands), _described(sides), tuple(mesh.shape)))
     if "columns" in split.axes and epilogue.has_stages:
         # A stage reads what all ranks found in the one before, so each runs the product again.
         found = in_stages(
-            epilogue, lambda stage, read: run_fused(operands, [*sides, *read], _cached_text(stage.epilogue))
+            epilogue, lambda stage, read: run_fused(operands, [*sides, *read], to_text(stage.epilogue))
         )
         return as_returned(op, text, found)
     if "columns" in split.axes and epilogue.joined:
         if epilogue.interleaved:  # DTensor cannot interleave uneven shards, nor any in torch 2.11
             return as_returned(op, text, _on_every_rank(operands, sides, text))
         # A rank's two halves side by side are not a shard of the result, so DTensor joins them.
-        apart = _cached_text(dataclasses.replace(epilogue, joined=()))
+        apart = to_text(dataclasses.replace(epilogue, joined=()))
         return as_returned(op, text, join(epilogue, run_fused(operands, sides, apart)))
     return as_returned(op, text, _run(split, bound, operands, sides, text))
 

@@ -6,6 +6,7 @@ fuse with the backward's steps, and must still take the same route to give the s
 
 import torch
 
+from fusepass.epilogue.dtypes import dtype_name
 from fusepass.epilogue.kinds import GATHER, LEFT, STORE
 from fusepass.epilogue.primitives import CASTS
 from fusepass.epilogue.program import Epilogue
@@ -18,7 +19,7 @@ def case_of(problem: Problem) -> str:
     """Sizes are rounded up, so that dynamic ones make few cases."""
     dtype, epilogue = problem.bound.dtype, problem.bound.epilogue
     a, b = problem.operands[:2]
-    words = ["tf32" if problem.tf32 else str(dtype).removeprefix("torch.")]
+    words = ["tf32" if problem.tf32 else dtype_name(dtype)]
     words += [
         f"M<={_power_of_two(problem.height)}",
         f"N<={_near(problem.columns)}",

@@ -1,6 +1,5 @@
 """What all ways of training a loss share: the epilogue of its gradient, and adding that up in blocks."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from fusepass.epilogue.bind import Bound, bind, bind_types
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.epilogue.kinds import LEFT, RIGHT, ROWMAX, SideKind
+from fusepass.epilogue.products import as_rows
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.row_derivative import plan_recompute
 from fusepass.runtime import chunks
@@ -72,7 +72,7 @@ class Differential:
         self, a: torch.Tensor, b: torch.Tensor, sides: Tensors, outputs: Any, grads: Optionals
     ) -> list[torch.Tensor]:
         """Holds the whole gradient of the logits, and can be traced and differentiated."""
-        flat, inputs = _matrix(a), (a, b, *sides)
+        flat, inputs = as_rows(a), (a, b, *sides)
         with torch.autocast(a.device.type, enabled=False):
             if self.forward.has_stages:  # a second derivative has to see how the slopes came about
                 outputs = evaluate_product(bind(self.forward, flat, b, sides), flat, b, sides)
@@ -82,7 +82,7 @@ class Differential:
             for at in self.products:
                 (left, right), (for_left, for_right) = inputs[at : at + 2], terms[at : at + 2]
                 terms[at] = None if for_left is None else for_left @ right.t()
-                terms[at + 1] = None if for_right is None else (for_right.t() @ _matrix(left)).t()
+                terms[at + 1] = None if for_right is None else (for_right.t() @ as_rows(left)).t()
         return self.shaped(terms, inputs)
 
 
@@ -110,7 +110,7 @@ class Totals:
             elif kind is RIGHT:
                 total, left = (
                     self._total(index, kind, rows != slice(0, self._rows)),
-                    _matrix(self._inputs[index - 1]),
+                    as_rows(self._inputs[index - 1]),
                 )
                 _multiply(total[:, columns].t(), outputs[at].t(), left[rows], rows.start > 0)
             else:
@@ -128,7 +128,7 @@ class Totals:
     def _total(self, index: int, kind: SideKind, is_summed: bool) -> torch.Tensor:
         if self.terms[index] is None:
             x = self._inputs[index]
-            self.terms[index] = _like(_matrix(x), kind, chunks.wide(x.dtype) if is_summed else x.dtype)
+            self.terms[index] = _like(as_rows(x), kind, chunks.wide(x.dtype) if is_summed else x.dtype)
         return self.terms[index]
 
     def _add_terms(
@@ -150,10 +150,6 @@ def _multiply(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, add: bool) ->
 def _products(epilogue: Epilogue) -> list[int]:
     """Among a, b and the side inputs: the position of each left factor, which its right one follows."""
     return [0, *(2 + at for at in epilogue.sides_of(LEFT))]
-
-
-def _matrix(x: torch.Tensor) -> torch.Tensor:
-    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def empty_gradients(epilogue: Epilogue, inputs: Tensors, wanted: Sequence[bool]) -> list[torch.Tensor]:

@@ -1,6 +1,5 @@
 """Runs a loss and its gradients on real tensors, in the way that is cheapest for their sizes."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from fusepass.epilogue.bind import Bound, bind
 from fusepass.epilogue.evaluate import check_labels
 from fusepass.epilogue.kinds import LEFT, ROWSUMEXP, STORE
+from fusepass.epilogue.products import as_rows
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.stages import stages
 from fusepass.epilogue.text import to_text
@@ -22,16 +22,14 @@ from fusepass.runtime.target import target_for
 # Of the logits' bytes: the most that a loss may take where memory is preferred.
 _LARGEST_SHARE = 0.16
 
-_text = functools.lru_cache(maxsize=256)(to_text)
-
 
 def forward(epilogue: Epilogue, a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor]) -> Tensors:
     if not epilogue.has_stages:
-        return launch.gemm(a, b, sides, _text(epilogue))
+        return launch.gemm(a, b, sides, to_text(epilogue))
     bound = bind(epilogue, a, b, sides)
     check_labels(epilogue, sides, b.shape[1], at_once=a.is_cpu)
     with torch.autocast(a.device.type, enabled=False):
-        return _like_rows(row_chunks.forward(bound, _matrix(a), b, tuple(sides)), a)
+        return _like_rows(row_chunks.forward(bound, as_rows(a), b, tuple(sides)), a)
 
 
 def backward(
@@ -41,7 +39,7 @@ def backward(
     (a, b, *sides), epilogue = inputs, differential.forward
     # On the forward's route, and in its chunks if it had any, the product comes out bit for bit the same.
     route = launch.route_of(bind(stages(epilogue)[0].epilogue, a, b, sides), a, b, sides)
-    flat = _matrix(a), b, *sides
+    flat = as_rows(a), b, *sides
     if rows := rows_with_gradient(epilogue, flat, grads, list(outputs.values())):
         flat, grads = rows.inputs(flat), rows.columns(grads)
         outputs = dict(zip(outputs, rows.columns(list(outputs.values())), strict=True))
@@ -80,7 +78,7 @@ def with_gradients(
 ) -> list[torch.Tensor]:
     """As `gemm_epilogue.with_grads`."""
     (a, b, *sides), epilogue = inputs, differential.forward
-    bound, flat = bind(epilogue, a, b, sides), (_matrix(a), b, *sides)
+    bound, flat = bind(epilogue, a, b, sides), (as_rows(a), b, *sides)
     check_labels(epilogue, sides, b.shape[1], at_once=a.is_cpu)
     factors = [None if x is None else x.reshape(-1, 1) for x in factors]
     rows = None if epilogue.positions(STORE) else rows_with_gradient(epilogue, flat, factors)
@@ -140,10 +138,6 @@ def _for_all_rows(
         for column, part in zip(whole, found, strict=True):
             column[own.numbers] = part
     return tuple(whole)
-
-
-def _matrix(a: torch.Tensor) -> torch.Tensor:
-    return a.reshape(a.shape[:-1].numel(), a.shape[-1])
 
 
 def _like_rows(results: Sequence[torch.Tensor], a: torch.Tensor) -> Tensors:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fusepass._compat._torch import pytree, size_hint, size_key
-from fusepass.engine.pattern import reached
+from fusepass.engine.search import reached
 from fusepass.frontends.compile.heads.masks import pick_by_numbers, picks_rows
 from fusepass.frontends.compile.heads.nodes import name, tensors, value
 from fusepass.frontends.compile.heads.obstacles import why_not_move, why_not_pass, why_not_replace

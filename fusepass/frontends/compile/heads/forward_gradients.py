@@ -16,6 +16,7 @@ from torch.fx.node import map_arg
 
 from fusepass.engine.nodes import is_tensor, op_name, shape, val
 from fusepass.engine.retrace import emit_graph, trace_at
+from fusepass.engine.search import reached
 from fusepass.epilogue.kinds import GROUPS, ROWMAX, ROWSUMEXP
 from fusepass.frontends.compile.heads.gradient_flow import (
     following,
@@ -113,7 +114,7 @@ class ForwardGradients:
         """Returns the node that takes the fused op's place."""
         node, loss, call = self._node, self._loss, self._call
         assert loss is not None
-        dependent = following([node])
+        dependent = set(reached([node], lambda each: each.users))
         for other in [
             each for each in node.graph.nodes if each > node and each not in dependent and each.op != "output"
         ]:

@@ -8,37 +8,22 @@ from torch.fx import Node
 from fusepass._compat._torch import pytree
 from fusepass.engine.effects import reads_metadata_only
 from fusepass.engine.nodes import op_name
+from fusepass.engine.search import reached
 
 
-def following(roots: Iterable[Node], passes: Callable[[Node], bool] | None = None) -> set[Node]:
-    """With `passes`, only through the users that it accepts, and not one that only takes a shape or dtype."""
+def following(roots: Iterable[Node], passes: Callable[[Node], bool]) -> set[Node]:
+    """Through the users that pass, but not one that only takes a shape or a dtype."""
 
     def users(node: Node) -> Iterable[Node]:
-        if passes is None:
-            return node.users
-        return (
-            user
-            for user in node.users
-            if passes(user) and (user.args[0] is node or not op_name(user).endswith("_as"))
-        )
+        readers = (user for user in node.users if not op_name(user).endswith("_as") or user.args[0] is node)
+        return filter(passes, readers)
 
-    return _closure(roots, users)
+    return set(reached(roots, users))
 
 
 def preceding(roots: Iterable[Node], among: Collection[Node]) -> set[Node]:
-    return _closure(
-        (each for each in roots if each in among),
-        lambda node: (each for each in node.all_input_nodes if each in among),
-    )
-
-
-def _closure(roots: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    found = set(pending := list(roots))
-    while pending:
-        new = set(neighbours(pending.pop())) - found
-        found |= new
-        pending += new
-    return found
+    is_among = among.__contains__
+    return set(reached(filter(is_among, roots), lambda node: filter(is_among, node.all_input_nodes)))
 
 
 def reads_values(node: Node) -> bool:
