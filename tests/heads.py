@@ -180,6 +180,22 @@ def sliced_vocabulary(z, y):
     return F.cross_entropy(z.flatten(0, 1), y.flatten() % 28, label_smoothing=0.1) + entropy, z.argmax(-1)
 
 
+def indexed(z, y):
+    """With a class that counts from the end, in a vocabulary that is sliced."""
+    log_p = z[:, :-1, 3:33].log_softmax(-1)
+    return log_p[torch.arange(len(y))[:, None], torch.arange(y.shape[1] - 1).to(y.device), y[:, 1:] % 30 - 9]
+
+
+def categorical(z, y):
+    actions = torch.distributions.Categorical(logits=z / 2, validate_args=False)
+    return (actions.log_prob(y) + 0.1 * actions.entropy()).mean()
+
+
+def taken_along(z, y):
+    p = z.softmax(-1)
+    return p.take_along_dim(y[..., None] - 5, -1).log()[..., 0] + torch.special.entr(p).sum(-1)
+
+
 def on_logits(function):
     return lambda x, w, b, y: function(F.linear(x, w, b), y)
 
@@ -201,6 +217,10 @@ HEADS = {
         "cross_entropy",
         True,
     ),
+    "indexed": (indexed, "cross_entropy", False),
+    "Categorical": (categorical, "cross_entropy", True),
+    "take_along_dim and entr": (taken_along, "cross_entropy", False),
+    "last token, sliced": (lambda z, y: F.cross_entropy(z[:, -1, :30], y[:, 0] % 30), "cross_entropy", True),
     "confidence": (lambda z, y: z.softmax(-1).max(-1), "softmax_sum", False),
 }
 

@@ -45,6 +45,16 @@ def describe(node: Node) -> str:
     return op_name(node) or getattr(node.target, "__name__", str(node.target))
 
 
+def leave_note(node: Node, key: str, text: str) -> None:
+    """Unlike other metadata, a note on a node of Dynamo's graph reaches the ATen nodes that it becomes."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), key: text}
+
+
+def note_on(node: Node, key: str) -> str | None:
+    """The nodes of the backward inherit their forward's notes, which are not meant for them."""
+    return None if "fwd_source_fn_stack" in node.meta else node.meta.get("custom", {}).get(key)
+
+
 def arguments(node: Node) -> list[Any]:
     """Every argument in the order of the op's schema, with defaults filled in."""
     assert isinstance(node.target, OpOverload)

@@ -87,8 +87,9 @@ def erasable(nodes: Collection[Node], outputs: Collection[Node]) -> set[Node]:
     return gone
 
 
-def apply(root: Node, match: Match, context: Context) -> None:
-    graph, anchor = context.graph, _anchor(root, match)
+def apply(root: Node, match: Match, context: Context) -> list[Node]:
+    """Returns the new nodes."""
+    graph, anchor, made = context.graph, _anchor(root, match), []
     gone = _replaced(match)
     early = _early_users(match, anchor)
     feeders = [feeder for node in gone for feeder in node.all_input_nodes if feeder not in gone]
@@ -100,6 +101,7 @@ def apply(root: Node, match: Match, context: Context) -> None:
         node = graph.call_function(target, args, kwargs)
         node.meta = origin(root) | {"val": val}
         context.barrier[node] = context.barrier[anchor]
+        made.append(node)
         return node
 
     with graph.inserting_before(end):
@@ -114,6 +116,7 @@ def apply(root: Node, match: Match, context: Context) -> None:
             graph.erase_node(assertion)
         graph.erase_node(node)
     erase_unused(feeders)
+    return made
 
 
 def origin(node: Node) -> dict[str, Any]:

@@ -21,6 +21,7 @@ class Outcome(NamedTuple):
     is_miss: bool = True  # as in a `Refusal`
     decision: Decision = Decision()
     declined: Collection[Node] = ()  # those of a match that was not worth it
+    made: Collection[Node] = ()  # the replacement
 
 
 def run_patterns(
@@ -56,5 +57,5 @@ def _run(context: Context) -> dict[Node, Outcome]:
 def _applied(node: Node, match: Match, earlier: Outcome, context: Context) -> Outcome:
     if earlier.reason and not match.is_bare:
         node.meta[WHY_NOT_MORE] = earlier.reason  # the replacement inherits it, for a later run's report
-    apply(node, match, context)
-    return Outcome(match.label, earlier.reason if match.is_bare else None, match.nodes, earlier.is_miss)
+    reason, made = earlier.reason if match.is_bare else None, apply(node, match, context)
+    return Outcome(match.label, reason, match.nodes, earlier.is_miss, made=made)

@@ -2,14 +2,14 @@
 
 from torch.fx import GraphModule
 
-from fusepass.engine.nodes import graph_modules
+from fusepass.engine.nodes import graph_modules, note_on
 from fusepass.engine.pattern import Pattern
 from fusepass.frontends.export.programs import copy_module
 from fusepass.frontends.passes import fuse_products, fused_label, sketch_graph
 from fusepass.report.drawing.sketch import Sketch, origin_of
 from fusepass.report.rows import Row, is_fusion
 
-# In the `meta["custom"]` of a head that was fused before tracing: why the backend would have left it.
+# The note on a head that was fused before tracing: why the backend would have left it.
 NOT_TAKEN = "fusepass_not_taken"
 _MEASURED = ("kernel", "microseconds", "rival", "rival_microseconds", "failure", "timed_at")
 
@@ -23,7 +23,7 @@ def explain_module(
         graph_modules(module), graph_modules(copy_module(module)), strict=True
     ):
         title, fused = f"{name} {path}".strip(), filter(fused_label, each.graph.nodes)
-        heads = {origin_of(node): node.meta.get("custom", {}).get(NOT_TAKEN) for node in fused}
+        heads = {origin_of(node): note_on(node, NOT_TAKEN) for node in fused}
         sketch = sketch_graph(each.graph, patterns, title, compiled=compiled)
         if fusions := [product for product in sketch.products if is_fusion(product.row)]:
             products = fuse_products(twin.graph, patterns, title, compiled, only_faster=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from fusepass.engine.nodes import graph_modules
+from fusepass.engine.nodes import graph_modules, note_on
 from fusepass.engine.pattern import Pattern
 from fusepass.engine.rewrite import FURTHER, LABEL, PARTNER
 from fusepass.engine.run import WHY_NOT_MORE, Outcome, run_patterns
@@ -16,6 +16,7 @@ from fusepass.ops.gemm import is_fused
 from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.ops.loss.repeated_product import BACKWARD
 from fusepass.patterns.aten.products import is_product, operands
+from fusepass.patterns.heads.written import why_written
 from fusepass.report import Report
 from fusepass.report.drawing.sketch import ORIGIN, Product, Sketch, origin_of, steps_of
 from fusepass.report.rows import new_row, traffic, with_decision, with_origin
@@ -82,7 +83,7 @@ def fuse_products(
         row = new_row(node, name, products.get(node, []))
         outcome = outcomes.get(node) or _untouched(node)
         row["fused"], row["reason"] = outcome.fused, outcome.reason
-        row["why_not_more"] = node.meta.get(WHY_NOT_MORE)
+        row["why_not_more"] = _why_not_more(node, outcome)
         if row["why_not_more"] or (outcome.reason and outcome.is_miss):
             row["bytes"] = traffic(node)
         # An earlier run may have fused it, and its decision has been known since.
@@ -96,6 +97,14 @@ def fuse_products(
             own["shapes"], own["dtype"] = described["shapes"], described["dtype"]
             found.append(Product(meta.get(ORIGIN, origin_of(node)), [], own))
     return found
+
+
+def _why_not_more(node: Node, outcome: Outcome) -> str | None:
+    if reason := node.meta.get(WHY_NOT_MORE):
+        return reason
+    fused = next((x for x in (node, *outcome.made) if is_fused(x) or x.target is WITH_GRADS), None)
+    # A head that was fused before tracing has its reason in a note.
+    return (note_on(fused, WHY_NOT_MORE) or why_written(fused)) if fused else None
 
 
 def _further_factors(node: Node) -> list[tuple[dict[str, Any], list[Node]]]:

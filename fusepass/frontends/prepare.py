@@ -5,7 +5,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, MutableMapping
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -16,25 +16,43 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 
 # On the model, so that a second `prepare` also reaches a first that a trainer has since wrapped.
 _KEEP_LOGITS = "_fusepass_keep_logits"
+_NOT_GIVEN = object()
 _PLAIN = (Tensor, int, float, str, tuple, list, dict, types.NoneType)
 
 
-def prepare(model: Model, keep_logits: bool = False, **compile_keywords: Any) -> Model:
+@overload
+def prepare(model: Model, keep_logits: bool = False, **compile_keywords: Any) -> Model: ...
+@overload
+def prepare(*, keep_logits: bool = False, **compile_keywords: Any) -> Callable[[Model], Model]: ...
+def prepare(model: Any = _NOT_GIVEN, keep_logits: bool = False, **compile_keywords: Any) -> Any:
     """Compiles a module in place, preferring memory to speed, and returns it.
 
     In training mode and given `labels`, the module then returns its loss with `logits=None`, unless
     `keep_logits` is set. Other keywords go to `torch.compile`.
 
     Given a function, such as a trainer's own step, it returns a compiled one with the same results.
+    Given only keywords, it returns a decorator.
     """
     if not isinstance(keep_logits, bool):
         raise TypeError(f"`keep_logits` is True or False, not {keep_logits!r}")
+    _check_keywords(compile_keywords)
+    if model is _NOT_GIVEN:
+        return functools.partial(prepare, keep_logits=keep_logits, **compile_keywords)
     if isinstance(model, nn.Module):
         _prepare_module(_without_peft_wrapper(model), keep_logits, compile_keywords)
         return model
     if isinstance(model, type) or not callable(model):
         raise TypeError(f"fusepass.prepare takes a torch.nn.Module or a function, not {model!r:.80}")
     return _prepare_function(model, compile_keywords)
+
+
+def _check_keywords(keywords: dict[str, Any]) -> None:
+    known = list(inspect.signature(torch.compile).parameters)[1:]
+    for name in keywords.keys() - known:
+        raise TypeError(
+            f"fusepass.prepare takes keep_logits and torch.compile's {', '.join(known)}, but not {name!r}; "
+            'its own options go in as options={"fusepass.prefer": "speed"}'
+        )
 
 
 def _without_peft_wrapper(model: nn.Module) -> nn.Module:

@@ -12,7 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from fusepass._compat import _graph_breaks, _inductor
 from fusepass._compat._torch import pytree
-from fusepass.engine.nodes import graph_modules
+from fusepass.engine.nodes import graph_modules, leave_note, note_on
 from fusepass.engine.pattern import Pattern
 from fusepass.frontends.compile.heads import fuse_heads
 from fusepass.frontends.explaining import NOT_TAKEN, explain_module
@@ -147,5 +147,5 @@ def _mark_heads_not_taken(module: GraphModule, patterns: tuple[Pattern, ...]) ->
     pairs = [pair for graph, other in graphs for pair in zip(graph.nodes, other.nodes, strict=True)]
     fuse_heads(twin, patterns, only_faster=True)
     for node, other in pairs:
-        if reason := other.meta.get("custom", {}).get(LEFT_WHOLE):
-            node.meta["custom"] = {**node.meta.get("custom", {}), NOT_TAKEN: reason}
+        if reason := note_on(other, LEFT_WHOLE):
+            leave_note(node, NOT_TAKEN, reason)

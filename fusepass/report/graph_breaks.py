@@ -14,6 +14,10 @@ _CHECKPOINT = (
     f"or set torch._dynamo.config.{_CHECKPOINT_SETTING} = True"
 )
 _BRANCH = "the code branches on a tensor's value; use torch.where or torch.cond"
+_MASK = (
+    "a result's size depends on data, as when a mask picks rows; pass fullgraph=True, "
+    "or set torch._dynamo.config.capture_dynamic_output_shape_ops = True"
+)
 _HINT = re.compile(r"Hint: (.+?)\.?(?:\. |$)", re.MULTILINE)
 # Dynamo compiles what follows a graph break as a function of its own.
 _RESUMED = re.compile(r"^torch_dynamo_resume_in_(.+)_at_\d+$")
@@ -42,5 +46,7 @@ def _reason(message: str) -> str:
         return _CHECKPOINT
     if message.startswith(("generic_jump", "Data-dependent branching")):
         return _BRANCH
+    if "capture_dynamic_output_shape_ops" in message:
+        return _MASK
     cause, hint = message.partition("\n")[0], _HINT.search(message)
     return f"PyTorch says: {cause}" + (f". {hint[1]}" if hint else "")

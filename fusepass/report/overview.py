@@ -128,7 +128,7 @@ def _totals(rows: Sequence[Row], breaks: Sequence[GraphBreak]) -> list[str]:
     if idle := sum(row["reason"] is not None and row["bytes"] == 0 for row in filter(is_in_graph, rows)):
         counted = "1 product has" if idle == 1 else f"{idle} products have"
         lines.append(
-            f"{counted} nothing to gain, as when only a bias or a norm follows, or for a weight's gradient."
+            f"{counted} nothing to gain, such as weight gradients and those before a norm or attention."
         )
     if asked := [row["taken"] for row in rows if row["taken"] is not None]:
         lines.append(f"On this device the backend would fuse {sum(asked)} of the {len(asked)} that can fuse.")

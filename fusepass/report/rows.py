@@ -29,7 +29,7 @@ class Row(TypedDict):
     shapes: list[list[int | str]]  # of a and b in a @ b; a dynamic size is a string
     dtype: str | None
     fused: str | None  # the label of the fused node
-    reason: str | None  # why nothing fused. With a label too, the bare product runs on a faster kernel.
+    reason: str | None  # why nothing fused. With a label too, the bare product runs on our kernel.
     why_not_more: str | None  # why a larger fusion than this one was not made
     bytes: int | None  # the memory traffic that a miss costs; 0 if it is no miss, and None if not known
     taken: bool | None  # from `explain`, for what can fuse: whether the backend would fuse it on this device

@@ -21,7 +21,7 @@ def summary(rows: Sequence[Row], graph_breaks: int = 0) -> str:
         breaks = "1 graph break" if graph_breaks == 1 else f"{graph_breaks} graph breaks"
         text += f" in the compiled graphs; code outside them ({breaks}) is not fused or counted"
     if bare := sum(row["fused"] is not None for row in rows) - fused:
-        text += f"; {bare} more run unfused, on a product that is faster than PyTorch's here"
+        text += f"; {bare} more run unfused, on fusepass's own product"
     return text
 
 
@@ -32,7 +32,7 @@ def cells(row: Row) -> list[str | None]:
 
 
 def _result(row: Row) -> str:
-    unfused = "faster product, not fused" if row["fused"] else "not fused"
+    unfused = "own product, not fused" if row["fused"] else "not fused"
     parts = (
         f"{unfused}: {row['reason']}" if row["reason"] else row["fused"],
         row["why_not_more"] and f"no more fused: {row['why_not_more']}",

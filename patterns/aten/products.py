@@ -9,7 +9,6 @@ from fusepass._compat._torch import size_key
 from fusepass.engine.effects import has_one_reader
 from fusepass.engine.nodes import (
     arguments,
-    dtype_name,
     is_contiguous,
     is_dense,
     is_tensor,
@@ -21,7 +20,7 @@ from fusepass.engine.nodes import (
     without_leading_ones,
 )
 from fusepass.engine.pattern import Context, Refusal
-from fusepass.epilogue.dtypes import FLOATS
+from fusepass.epilogue.dtypes import FLOATS, dtype_name
 from fusepass.epilogue.kinds import ROW_ENDS
 from fusepass.patterns.aten.product_forms import ALWAYS_PRODUCTS, Product, as_written
 from fusepass.patterns.aten.views import ChannelsLast, same_matrices, same_rows

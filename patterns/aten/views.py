@@ -80,6 +80,13 @@ def is_view(node: Node) -> bool:
     )
 
 
+def broadcast_source(node: Node) -> Node | None:
+    """If this is one of the results of `broadcast_tensors`, the tensor that it expands."""
+    args: Any = node.args
+    is_result = node.target is operator.getitem and op_name(args[0]) == "aten.broadcast_tensors"
+    return args[0].args[0][args[1]] if is_result else None
+
+
 def same_matrices(node: Node) -> tuple[Node, bool] | None:
     """The input whose matrices this node regroups or repeats, and whether it transposes them."""
     source = node.args[0] if node.args else None

@@ -20,6 +20,7 @@ from fusepass.epilogue.kinds import ROW
 from fusepass.epilogue.primitives import CAST_TO, where
 from fusepass.epilogue.program import PADDING
 from fusepass.patterns.aten.softmaxes import from_end, read_logsumexp
+from fusepass.patterns.heads.picks import PICKS
 from fusepass.patterns.heads.reading import OTHER_DIMENSION, Reader
 from fusepass.patterns.heads.sides import PerClass, counted_labels
 from fusepass.patterns.heads.steps import MEAN, NO_REDUCTION, divergence, read_head_step
@@ -158,19 +159,20 @@ def _without(sizes: Sequence[Any], dim: int) -> tuple[Any, ...]:
     return *sizes[:dim], *sizes[dim:][1:]
 
 
-def _gather(reader: Reader, node: Node, source: Node, dim: int, index: Node, sparse_grad: bool) -> Value:
-    dim = from_end(dim, source)
-    x = reader.tile(source, dim)
-    if sparse_grad or shape(index)[dim] != 1 or _without(shape(index), dim) != _without(shape(source), dim):
-        raise Blocked("aten.gather does not take exactly one class from each row; gather once for each class")
-    return _per_row(x, picked(x.expr, reader.labels(index, x.place)))
+def _pick(reader: Reader, node: Node, source: Node, *args: Any) -> Value:
+    pick = PICKS[overload_name(node)](node, source, *args)
+    x = reader.tile(source, pick.dim)
+    reader.absorb(pick.interior)
+    return _per_row(x, picked(x.expr, reader.labels(pick.labels, x.place, on_vector=pick.on_vector)))
 
 
 def _sum_or_mean(reader: Reader, node: Node, source: Node, dims: Any = None, *_: Any) -> Value:
     x, is_mean = reader.tile(source), op_name(node) == "aten.mean"
     every = set(range(-len(shape(source)), 0))
     summed = {from_end(dim, source) for dim in dims} if dims and not isinstance(dims, torch.dtype) else every
-    if summed not in ({x.place.dim}, every) or val(node).dtype.itemsize < val(source).dtype.itemsize:
+    if val(node).dtype not in FLOATS or val(node).dtype.itemsize < val(source).dtype.itemsize:
+        raise Blocked(f"{describe(node)} rounds each logit to its `dtype` first; cast the sum instead")
+    if summed not in ({x.place.dim}, every):
         raise Blocked(
             f"{describe(node)} does not add up each row's classes by themselves; sum over them first"
         )
@@ -225,7 +227,7 @@ def _first_at(top: Expr, x: Expr, ranks: Expr, classes: Expr | None) -> Expr:
 _CLASSIFICATIONS = ("cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss_forward")
 _READERS: dict[str, Callable[..., Value]] = {
     **{f"aten.{name}.default": _classification for name in _CLASSIFICATIONS},
-    "aten.gather.default": _gather,
+    **dict.fromkeys(PICKS, _pick),
     **dict.fromkeys(
         ("aten.sum.dim_IntList", "aten.mean.dim", "aten.sum.default", "aten.mean.default"), _sum_or_mean
     ),

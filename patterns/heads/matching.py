@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusepass.engine.nodes import is_contiguous, is_dense, op_name, shape, val
+from fusepass.engine.nodes import is_contiguous, is_dense, note_on, op_name, overload_name, shape, val
 from fusepass.engine.pattern import Blocked, Context, Match, Pattern, Refusal, Turn
 from fusepass.engine.rewrite import erasable
 from fusepass.engine.search import reached
@@ -22,26 +22,26 @@ from fusepass.epilogue.primitives import CASTS
 from fusepass.patterns.aten.pointwise import read_step
 from fusepass.patterns.aten.product_forms import Product
 from fusepass.patterns.aten.products import is_product, products_of, read_product
-from fusepass.patterns.aten.softmaxes import find_all, read_logsumexp, read_softmax, with_casts
-from fusepass.patterns.aten.views import is_view
+from fusepass.patterns.aten.softmaxes import find_all, read_logsumexp, read_softmax, reduced_dim, with_casts
+from fusepass.patterns.aten.views import broadcast_source, is_view
 from fusepass.patterns.heads.losses import is_loss, read_loss
 from fusepass.patterns.heads.reading import OTHER_DIMENSION, Reader
 from fusepass.patterns.heads.results import LossHead, SoftmaxHead
 from fusepass.patterns.heads.rows import read_move
 from fusepass.patterns.heads.steps import read_head_step
 from fusepass.patterns.heads.values import Place, is_reduced, reads
+from fusepass.patterns.heads.written import SMALLEST_VOCABULARY
 from fusepass.patterns.region.growth import Region
 from fusepass.patterns.region.replacement import Head, Replacement
 from fusepass.patterns.region.selection import with_ancestors
 from fusepass.patterns.region.sums import SUMS
 
-# In a node's `meta["custom"]`, which tracing hands on: why its head was not fused before the split.
+# The note on a product: why its head was not fused before the split.
 LEFT_WHOLE = "fusepass_left_whole"
 
 _ATTENTION = "it is part of an attention, which F.scaled_dot_product_attention runs in one kernel; call that"
 # How many nodes a search from a softmax to its product may visit, and one from there to its losses.
 _REACH, _LARGEST_HEAD = 48, 4096
-_SMALLEST_VOCABULARY = 1024
 _WITH_ITEMS = ("aten.max", "aten.nll_loss_forward")
 
 
@@ -61,8 +61,7 @@ def _match(
     node: Node, context: Context, fit: Callable[[Region, list[Node]], Head | None]
 ) -> Match | Refusal | None:
     # This comes first, because Inductor may since have rewritten the softmax into a form that is not found.
-    # A product of the backward inherits the mark.
-    if (reason := node.meta.get("custom", {}).get(LEFT_WHOLE)) and "fwd_source_fn_stack" not in node.meta:
+    if reason := note_on(node, LEFT_WHOLE):
         return Refusal(reason)
     normalisers = context.analysis(_normalisers).get(node)
     if not normalisers:
@@ -110,11 +109,14 @@ def _picks_token(node: Node) -> bool:
     """An argmax by itself is worth fusing only over a vocabulary."""
     if op_name(node) != "aten.argmax" or not is_dense(node.args[0]):
         return False
-    return statically_known_true((val(node.all_input_nodes[0]).shape or (1,))[-1] >= _SMALLEST_VOCABULARY)
+    return statically_known_true((val(node.all_input_nodes[0]).shape or (1,))[-1] >= SMALLEST_VOCABULARY)
 
 
 def _sources(node: Node) -> list[Node]:
-    return node.all_input_nodes if is_view(node) or read_step(node) or read_move(node) else []
+    if op_name(node) == "aten.index":  # so that one which cannot fuse gets its reason
+        return node.all_input_nodes[:1]
+    is_broadcast = op_name(node) == "aten.broadcast_tensors" or broadcast_source(node)
+    return node.all_input_nodes if is_broadcast or is_view(node) or read_step(node) or read_move(node) else []
 
 
 def _keeps_classes(node: Node) -> bool:
@@ -195,7 +197,8 @@ def _losses(region: Region, normalisers: list[Node], others: dict[Node, Product]
             if node.users and is_loss(node) and _checked(reader, node):
                 losses.append(node)
         except Blocked as stop:
-            if op_name(node) not in ("aten.sum", "aten.mean"):  # those may have nothing to do with a loss
+            # Any other sum may have nothing to do with a loss.
+            if op_name(node) not in ("aten.sum", "aten.mean") or _sums_a_softmax(node, normalisers):
                 stops.append(stop)
     is_argmax = all(map(_picks_token, normalisers))
     if not any(reads(reader.value(node).expr, ROWMAX if is_argmax else ROWSUMEXP) for node in losses):
@@ -204,6 +207,11 @@ def _losses(region: Region, normalisers: list[Node], others: dict[Node, Product]
         return None
     head = LossHead(reader, [*losses, *_differences(reader, losses)])
     return None if is_argmax and region.root not in erasable(head.nodes, head.results) else head
+
+
+def _sums_a_softmax(node: Node, normalisers: list[Node]) -> bool:
+    is_along_rows = overload_name(node) == "aten.sum.dim_IntList" and reduced_dim(node) == -1
+    return is_along_rows and node in _tiles(normalisers)
 
 
 def _checked(reader: Reader, node: Node) -> bool:
@@ -242,7 +250,10 @@ def _softmax(region: Region, normalisers: list[Node]) -> Head | None:
     if softmax.dim != -1:
         raise Blocked(OTHER_DIMENSION)
     if softmax.kind == "softmax" and any(map(is_product, reached(node.users, _mixing_users, _REACH))):
-        raise Blocked(_ATTENTION)
+        raise Blocked(
+            "the softmax goes into another product, which needs all of it; "
+            "for an attention, call F.scaled_dot_product_attention"
+        )
     reader = Reader(region, _following([region.root], _keeps_classes), read_loss, {})
     logits = reader.tile(softmax.source, -1)
     if logits.place != Place() or logits.detached or is_reduced(logits.expr):

@@ -11,7 +11,6 @@ from torch.fx import Node
 from fusepass.engine.nodes import (
     arguments,
     describe,
-    dtype_name,
     is_dense,
     op_name,
     shape,
@@ -20,7 +19,7 @@ from fusepass.engine.nodes import (
 )
 from fusepass.engine.pattern import Blocked
 from fusepass.engine.search import reached
-from fusepass.epilogue.dtypes import FLOATS
+from fusepass.epilogue.dtypes import FLOATS, dtype_name
 from fusepass.epilogue.expr import Expr, call, const, inputs_of, leaf, substitute
 from fusepass.epilogue.kinds import COLUMN, LABELS, LEFT, ROW, SCALAR
 from fusepass.epilogue.primitives import CAST_TO, COMPARISONS, LOGIC, where
@@ -29,7 +28,7 @@ from fusepass.patterns.aten.pointwise import nodes_read
 from fusepass.patterns.aten.product_forms import Product
 from fusepass.patterns.aten.products import USE_FLOATS
 from fusepass.patterns.aten.softmaxes import read_logsumexp, read_softmax
-from fusepass.patterns.aten.views import is_view, same_matrices, same_order
+from fusepass.patterns.aten.views import broadcast_source, is_view, same_matrices, same_order
 from fusepass.patterns.heads.rows import Move, Moves, read_move
 from fusepass.patterns.heads.sides import LabelsInRange, PerClass, PerRow
 from fusepass.patterns.heads.steps import read_head_step
@@ -111,10 +110,11 @@ class Reader:
         count = len(place.classes) if place.classes else self.region.columns
         return const(count) if isinstance(count, int) else self.region.sides.add(PerClass("count"), SCALAR)
 
-    def labels(self, node: Node, place: Place, ignored: int | None = None) -> Expr:
+    def labels(self, node: Node, place: Place, ignored: int | None = None, on_vector: Any = None) -> Expr:
+        """`on_vector` is that of a `Pick`."""
         self.check_device(node)
         return self.region.sides.add(
-            PerRow(((place.moves, node),), LabelsInRange(ignored, place.classes)), LABELS
+            PerRow(((place.moves, node),), LabelsInRange(ignored, place.classes, on_vector)), LABELS
         )
 
     def check_device(self, node: Node) -> None:
@@ -143,6 +143,9 @@ class Reader:
             return dataclasses.replace(x, expr=normalised(softmax.kind, logits, self.classes(x.place)))
         if step := read_head_step(node) or (None if read_logsumexp(node) else self.region.steps.step(node)):
             return self._step(node, step)
+        if (source := broadcast_source(node)) and shape(source) == shape(node):
+            self.absorb(node.all_input_nodes)
+            return self._plain(source)
         if move := read_move(node):
             return self._moved(node, move)
         if loss := self._read_loss(self, node):

@@ -90,8 +90,13 @@ class LabelsInRange:
 
     ignored: int | None
     classes: range | None
+    on_vector: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def __call__(self, labels: Tensor, weight: Tensor) -> Tensor:
+        if self.on_vector:  # picking among the columns' numbers, the op wraps or fails just as in eager
+            numbers = _numbers(labels, weight.shape[1])
+            numbers = numbers[self.classes.start : self.classes.stop] if self.classes else numbers
+            return self.on_vector(numbers, labels.reshape(-1))
         labels = counted_labels(labels, self.ignored)
         if self.classes is None:
             return labels

@@ -18,6 +18,10 @@ def _xlogy(x: Expr, y: Expr) -> Expr:
     return x * call("log", where(call("and", call("eq", x, 0), is_singular), 1, y))
 
 
+def _entr(x: Expr) -> Expr:
+    return where(call("lt", x, 0), -math.inf, -_xlogy(x, x))
+
+
 def _logaddexp(x: Expr, y: Expr) -> Expr:
     top = call("detach", call("maximum", x, y))
     shift = where(call("eq", call("abs", top), math.inf), 0, top)
@@ -29,7 +33,8 @@ def divergence(log_q: Expr, target: Expr, log_target: bool) -> Expr:
     return exp(target) * (target - log_q) if log_target else _xlogy(target, target) - target * log_q
 
 
-_BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
+_OF_TENSORS: dict[str, Callable[..., Expr]] = {
+    "aten.special_entr.default": _entr,
     "aten.xlogy.Tensor": _xlogy,
     "aten.special_xlogy.default": _xlogy,
     "aten.logaddexp.default": _logaddexp,
@@ -38,8 +43,8 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 def read_head_step(node: Node) -> Step | None:
     name, absorbed = overload_name(node), frozenset[Node]()
-    if name in _BINARY:
-        expr = _BINARY[name](*map(leaf, arguments(node)))
+    if name in _OF_TENSORS:
+        expr = _OF_TENSORS[name](*map(leaf, arguments(node)))
     elif name == "aten.kl_div.default" and arguments(node)[2] == NO_REDUCTION:
         log_q, target, _, log_target = arguments(node)
         expr = divergence(leaf(log_q), leaf(target), log_target)

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -11,7 +12,6 @@ from fusepass.engine.effects import is_private_write, reads_metadata_only
 from fusepass.engine.nodes import (
     arguments,
     describe,
-    dtype_name,
     is_contiguous,
     overload_name,
     shape,
@@ -20,7 +20,8 @@ from fusepass.engine.nodes import (
 )
 from fusepass.engine.pattern import Blocked, Context
 from fusepass.engine.rewrite import in_the_way
-from fusepass.epilogue.dtypes import FLOATS
+from fusepass.engine.search import reached
+from fusepass.epilogue.dtypes import FLOATS, dtype_name
 from fusepass.epilogue.expr import ACC, ACC2, ACCS, Expr, call, inputs, inputs_of, leaf, substitute, walk
 from fusepass.epilogue.kinds import ROW, TILE
 from fusepass.epilogue.primitives import CAST_TO, activation_of, is_gradient
@@ -46,6 +47,8 @@ MAX_TILES_READ = 4
 TOO_MANY_READ = (
     "the ops after it read more tensors than one kernel can; combine some of them before the product"
 )
+
+REARRANGED = "the arithmetic after it needs the result rearranged, as in a rotary embedding or a q or k norm"
 
 # Whether a member is worth keeping follows from its role; see `selection`.
 Role = Literal[
@@ -148,12 +151,15 @@ class Region:
                 f"the result of {describe(node)} is not contiguous; make its other inputs contiguous"
             )
         if not all(map(self._has_rows, member.parents)):
-            raise Blocked(_regrouped(describe(node)))
+            is_avoidable = self._could_come_first(member.parents)
+            raise Blocked(_regrouped(describe(node)) if is_avoidable else REARRANGED)
         return member
 
     def _note_foreign(self, node: Node) -> None:
         self.foreign_readers.append(node)
         if is_view(node) and self._leads_to_step(node):
+            if not self._could_come_first([node]):
+                raise Blocked(REARRANGED)
             does = "detaches" if describe(node) == "aten.detach" else "rearranges"
             raise Blocked(
                 f"{describe(node)} {does} the result before the activation or arithmetic; apply those first"
@@ -168,6 +174,17 @@ class Region:
             self._leads_to_step(user) if is_view(user) else self.steps.step(user) is not None
             for user in view.users
         )
+
+    def _could_come_first(self, views: Sequence[Node]) -> bool:
+        """Whether the steps after these views hold an activation, or read no other tensor."""
+
+        def readers(node: Node) -> list[Node]:
+            return [each for each in self.steps.readers(node) if is_view(each) or self.steps.step(each)]
+
+        after = reached(views, readers, MAX_MEMBERS)
+        steps = list(filter(None, map(self.steps.step, after)))
+        read = {each for step in steps for each in nodes_read(step.expr)}
+        return any(step.activation for step in steps) or read <= {*after, *self.members}
 
     def has(self, role: Role) -> bool:
         return any(member.role == role for member in self.members.values())

@@ -9,7 +9,6 @@ from torch.fx import Node
 
 from fusepass.engine.effects import is_private_write
 from fusepass.engine.nodes import (
-    dtype_name,
     is_dense,
     op_name,
     shape,
@@ -19,7 +18,7 @@ from fusepass.engine.nodes import (
 )
 from fusepass.engine.pattern import Blocked, Context
 from fusepass.engine.search import SEARCH_LIMIT
-from fusepass.epilogue.dtypes import FLOATS, NUMBER, Type, step_type, type_of
+from fusepass.epilogue.dtypes import FLOATS, NUMBER, Type, dtype_name, step_type, type_of
 from fusepass.epilogue.expr import ACCS, Expr, call, inputs_of, leaf, substitute, walk
 from fusepass.epilogue.kinds import COLUMN, GROUPS, LEFT, ROW, SCALAR, TILE, SideKind
 from fusepass.epilogue.primitives import CAST_TO, CASTS

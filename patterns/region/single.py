@@ -17,7 +17,7 @@ from fusepass.ops.gemm import is_fused
 from fusepass.patterns.activations.spellings import SPELLINGS, Activation
 from fusepass.patterns.aten.products import is_product, products_of, read_product
 from fusepass.patterns.aten.views import is_view
-from fusepass.patterns.region.growth import Region
+from fusepass.patterns.region.growth import REARRANGED, Region
 from fusepass.patterns.region.replacement import Replacement
 from fusepass.patterns.region.selection import selections
 from fusepass.patterns.region.steps import steps_of
@@ -74,7 +74,8 @@ def _largest_fit(region: Region) -> Match | Refusal:
 
 def _why_nothing(region: Region) -> Refusal:
     if region.stops:
-        return Refusal(region.stops[0], is_miss=not region.stops[0].endswith(FROM_THE_PRODUCT))
+        misses = [stop for stop in region.stops if not stop.endswith((FROM_THE_PRODUCT, REARRANGED))]
+        return Refusal((misses or region.stops)[0], is_miss=bool(misses))
     for node in filter(_is_pointwise, region.foreign_readers):
         # One that has to wait for another reader, such as a sum, is not what stands in the way.
         if node not in users_up_to([each for each in region.foreign_readers if each < node], node):

@@ -42,7 +42,7 @@ def test_every_16_bit_product_is_taken_and_the_report_tells_the_two_gains_apart(
         "matmul+gelu_grad+bias_grad",
     ]
     assert "2 of 6 matrix products fused; 4 more run unfused, on a product that is faster" in str(report)
-    assert "faster product, not fused: no activation or arithmetic follows" in report.full()
+    assert "own product, not fused: no activation or arithmetic follows" in report.full()
 
 
 def test_a_loss_of_a_few_hundred_rows_takes_its_gradients_in_the_forward():

@@ -15,7 +15,8 @@ op = torch.ops.fusepass.gemm_epilogue
 
 MISTAKES = [
     (lambda: fusepass.fuse(MODEL), "not a Sequential; pass torch.export.export"),
-    (lambda: fusepass.unfuse("model.pt2"), "not a str; pass torch.export.export"),
+    (lambda: fusepass.unfuse("model.pt2"), "not a path; pass torch.export.load"),
+    (lambda: fusepass.prepare(MODEL, prefer="speed"), "but not 'prefer'; its own options go in as options="),
     (lambda: fusepass.fuse(torch.fx.symbolic_trace(MODEL)), "not an ATen graph with shape metadata"),
     (lambda: fusepass.fuse(PROGRAM, patterns="gelu"), "pass a list of patterns"),
     (lambda: fusepass.fuse(PROGRAM, patterns=[torch.relu]), "is not a pattern"),

@@ -285,7 +285,7 @@ def test_the_backend_prefers_memory_and_gets_the_keywords(keywords, labels, cuda
         (("gpt2",), {}, TypeError, "takes a torch.nn.Module or a function, not 'gpt2'"),
         ((Model,), {}, TypeError, "takes a torch.nn.Module or a function, not <class"),
         ((Model(), "max-autotune"), {}, TypeError, "`keep_logits` is True or False, not 'max-autotune'"),
-        ((Model(),), {"keep_logit": True}, TypeError, "unexpected keyword argument 'keep_logit'"),
+        ((Model(),), {"keep_logit": True}, TypeError, "takes keep_logits .* but not 'keep_logit'"),
         ((Model(),), {"mode": "fast"}, RuntimeError, "Unrecognized mode=fast"),
     ],
 )
@@ -293,3 +293,14 @@ def test_wrong_arguments_leave_the_model_as_it_was(args, keywords, error, messag
     with pytest.raises(error, match=message):
         fusepass.prepare(*args, **keywords)
     assert not isinstance(args[0], nn.Module) or vars(args[0]).keys() == vars(Model()).keys()
+
+
+def test_given_only_keywords_it_is_a_decorator():
+    recorder = Recorder()
+
+    @fusepass.prepare(backend=recorder)
+    def step(x):
+        return (x @ x).relu()
+
+    torch.testing.assert_close(step(torch.eye(4)), torch.eye(4))
+    assert [row["fused"] for row in recorder.report] == ["matmul+relu"]

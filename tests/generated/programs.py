@@ -162,6 +162,9 @@ OTHER_HEADS = (
     "F.kl_div({h}.log_softmax(-1), {tile}.to({h}).softmax(-1), reduction='sum')",
     "F.kl_div({h}.log_softmax(-1), ({h} / 2).log_softmax(-1), reduction='none', log_target=True).sum(-1)",
     "{h}.softmax(-1).max(-1).values",
+    "{h}.reshape(M, N).log_softmax(-1)[torch.arange(M), {labels}.reshape(M).clamp(min=-1)].mean()",
+    "{h}.log_softmax(-1).take_along_dim({labels}[..., None].clamp(min=0), -1)",
+    "torch.distributions.Categorical(logits={h}, validate_args=False).log_prob({labels}.clamp(min=0))",
     "torch.cat([z.logsumexp(-1) for z in {h}.reshape(M, N).split(max(M // 3, 1))]).sum()",
 )
 

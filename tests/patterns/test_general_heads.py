@@ -117,6 +117,67 @@ def test_rows_that_a_mask_picks(count, in_aten):
     assert_node_counts(recorder, {"matmul+bias+cross_entropy+cross_entropy_grad": 1, **NO_PRODUCT})
 
 
+def written_after(rows):
+    rows[0] = 1
+    return rows
+
+
+ROWS = {
+    "arange": (lambda n: torch.arange(0, n, dtype=torch.int32), True),
+    "range": (range, True),
+    "flipped": (lambda n: torch.arange(n).flip(0), False),
+    "from -1": (lambda n: torch.arange(-1, n - 1), False),
+    "written after": (lambda n: written_after(torch.arange(n)), False),
+    "wrapped": (lambda n: (torch.arange(n).to(torch.bool)).to(torch.int64), False),
+}
+
+
+@pytest.mark.parametrize("route", ["export", "compile"])
+@pytest.mark.parametrize("name", ROWS)
+def test_an_index_fuses_only_if_it_takes_the_rows_in_order(name, route, in_aten):
+    make, fuses = ROWS[name]
+    fuses &= (name, route) != ("range", "export")  # which hides the numbers in a constant
+    model = on_logits(lambda z, y: z.log_softmax(-1)[make(len(y)), y])
+    (row, *_) = check(route, model, head_inputs("cpu", rows=(6,)), {FUSED: 1}).report
+    assert row["fused"] == "matmul+bias+" + ("cross_entropy" if fuses else "log_softmax")
+    assert fuses or "use gather" in row["why_not_more"] or "may change a tensor" in row["why_not_more"]
+
+
+@pytest.mark.parametrize("label", [CLASSES, -CLASSES - 1])
+def test_an_index_out_of_range_stays_an_error(label, in_aten):
+    *floats, y = head_inputs("cpu", rows=(6,))
+    fused = fusepass.fuse(export(on_logits(lambda z, y: z.log_softmax(-1)[torch.arange(6), y]), *floats, y))
+    assert_node_counts(fused, {"matmul+bias+cross_entropy": 1})
+    with pytest.raises(IndexError, match="out of bounds"):
+        fused.module()(*floats, y.fill_(label))
+
+
+STILL_WRITTEN = {
+    "returned": (lambda z, y: (F.cross_entropy(z, y), z), "the logits are returned"),
+    "top 5": (lambda z, y: (F.cross_entropy(z, y), z.topk(5).indices), "aten.topk reads all the logits"),
+    "sorted": (lambda z, y: z.softmax(-1).sort().values, "aten.sort reads the whole softmax"),
+    "one-hot": (lambda z, y: (z.log_softmax(-1) * F.one_hot(y, 1024)).sum(-1), "is int64; cast it"),
+    "the result": (lambda z, y: z.log_softmax(-1), None),
+}
+
+
+@pytest.mark.parametrize("route", ["export", "compile"])
+@pytest.mark.parametrize("name", STILL_WRITTEN)
+def test_the_report_says_why_a_fused_head_still_writes_its_logits(name, route, in_aten):
+    function, reason = STILL_WRITTEN[name]
+    args = head_inputs("cpu", classes=1024, rows=(40,))
+    first, *others = check(route, on_logits(function), args, {"aten.linear": 0, "aten.addmm": 0}).report
+    assert reason in first["why_not_more"] if reason else first["why_not_more"] is None
+    assert first["bytes"] == (2 * 4 * 40 * 1024 if reason else 0)
+    assert [row["why_not_more"] for row in others] == [None] * len(others)
+
+
+def test_a_sum_in_integers_is_not_taken_for_one_in_floats(in_aten):
+    model = on_logits(lambda z, y: (F.cross_entropy(z, y), z.detach().sum(-1, dtype=torch.int32)))
+    result = check("export", model, head_inputs("cpu", rows=(6,)), {FUSED: 1})
+    assert "store" in epilogues(result.forward[0])[0]
+
+
 def test_argmax_takes_the_first_of_ties_and_of_nans(each_target):
     def model(x, w, offset):
         z = F.linear(x, w) + offset

@@ -42,6 +42,11 @@ def checkpointed(x):
     return (checkpoint(layer, x, use_reentrant=False) @ W).relu()
 
 
+def test_rows_that_a_mask_picks_name_the_setting():
+    (found,) = fusepass.explain(lambda x: (x @ W)[x[:, 0] > 0].relu(), torch.ones(4, 4)).graph_breaks
+    assert "a mask picks rows; pass fullgraph=True" in found["reason"]
+
+
 def line_of(function, offset):
     return inspect.getsourcelines(function)[1] + offset
 

@@ -40,6 +40,17 @@ def test_misses_are_ranked_by_their_bytes():
     assert lines(report)[3].startswith("32 bytes: fused kernels cannot compute aten.lgamma")
 
 
+def test_no_advice_is_given_that_nobody_could_follow():
+    def model(x, w, angles):
+        q, k, v = ((x @ w).view(4, 2, 4) for _ in range(3))
+        k, v = k.transpose(0, 1), v.transpose(0, 1)
+        return q * q.pow(2).mean(-1, keepdim=True).rsqrt(), k * angles + k.flip(-1) * angles, v * 2
+
+    norm, rotary, scaled = fusepass.explain(export(model, *randn((4, 8), (8, 8), (4, 4))))
+    assert all("as in a rotary embedding" in each["reason"] and not each["bytes"] for each in (norm, rotary))
+    assert scaled["reason"].endswith("apply those first") and scaled["bytes"]
+
+
 def test_a_size_that_depends_on_data_is_still_a_miss():
     report = fusepass.explain(export(lambda x, w: (x[x[:, 0] > 0] @ w).lgamma(), *randn((4, 8), (8, 8))))
     assert report[0]["bytes"] is None and lines(report)[1].startswith("unknown size: ")

@@ -29,7 +29,7 @@ RECIPES = {
     for heading, text in zip(SECTIONS[::2], SECTIONS[1::2], strict=True)
     if "```python" in text
 }
-TRAINER, OUTSIDE, LIGHTNING, TRL = RECIPES.values()
+TRAINER, OUTSIDE, MOVED_INSIDE, LIGHTNING, TRL = RECIPES.values()
 SETTINGS = {
     "max_steps": STEPS,
     "per_device_train_batch_size": BATCH,
@@ -129,6 +129,20 @@ def test_trainer(recipe, settings):
     with torch.compiler.set_stance("force_eager"):
         plain, prepared = (trainer.predict(examples()[:1]) for trainer in trainers)
     assert_close(prepared.predictions, plain.predictions, rtol=1e-4, atol=1e-4)
+
+
+def test_a_loss_of_ones_own_with_lora_and_checkpointing():
+    import peft
+
+    def train(model):
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+        model.get_output_embeddings().requires_grad_()
+        args = transformers.TrainingArguments(**SETTINGS, gradient_checkpointing=True)
+        return history(follow(MOVED_INSIDE, model=model, args=args, dataset=examples())["trainer"])
+
+    with without_fusepass():
+        expected = run(train)
+    assert_same_in_less_memory(run(train), expected)
 
 
 def test_lightning():

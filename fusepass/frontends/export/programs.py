@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -23,6 +24,8 @@ def module_of(program: object) -> GraphModule:
     """The program's graph module, or an error that says what to pass."""
     if isinstance(program, ExportedProgram):
         return program.graph_module
+    if isinstance(program, str | os.PathLike):
+        raise TypeError("expected a program, not a path; pass torch.export.load(path)")
     if not isinstance(program, GraphModule):
         raise TypeError(
             f"expected an ExportedProgram or an ATen-level GraphModule, not a {type(program).__name__}; "

@@ -14,6 +14,8 @@ get any finite results. With `for_memory` it repeats the product where that take
 `loss` calls it, and ends with a zero that has those gradients: add that to the loss. `counted` is the mask of
 the rows that an infinite gradient would reach. With `per_row` the loss and the zero are columns, which works
 if all that wants a gradient has rows of its own.
+
+A traced step may be saved with `with_grads` in it, so that schema is part of the stored format.
 """
 
 from collections.abc import Sequence

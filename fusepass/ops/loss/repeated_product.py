@@ -5,6 +5,8 @@
 It is an op of its own so that a compiler keeps its chunks in turn. The first three arguments and the last are
 the forward's. `maxima` are the results that `with_slopes` says to save, `grads` has one entry for each of the
 forward's results, and `wanted` one for a, b and each side input. It returns the wanted gradients.
+
+A traced step may be saved with this op in it, so its schema is part of the stored format.
 """
 
 import functools

@@ -10,13 +10,18 @@ from torch.fx import Graph, Node
 
 from fusepass._compat._torch import pytree, size_hint, size_key
 from fusepass.engine.search import reached
-from fusepass.frontends.compile.heads.masks import pick_by_numbers, picks_rows
+from fusepass.frontends.compile.heads.indexing import (
+    may_slice_classes,
+    pick_by_numbers,
+    picks_by_index,
+    picks_rows,
+)
 from fusepass.frontends.compile.heads.nodes import name, tensors, value
 from fusepass.frontends.compile.heads.obstacles import why_not_move, why_not_pass, why_not_replace
 
 _PRODUCTS = {"linear", "matmul", "mm", "addmm", "einsum", "bmm", "baddbmm"}
 _NORMALISERS = {"softmax", "log_softmax", "logsumexp", "cross_entropy", "cross_entropy_loss", "argmax"}
-_LOSSES = {"nll_loss", "nll_loss_nd", "gather", "kl_div"}
+_LOSSES = {"nll_loss", "nll_loss_nd", "gather", "take_along_dim", "kl_div"}
 # A softmax that is written out starts with one of the first. It, or a loss, may end in one of the second.
 _MAXIMA = {"max", "amax"}
 _LAST_STEPS = {"sub", "div", "truediv", "sum", "mean", "add", "max", "amax"}
@@ -65,6 +70,8 @@ def _has_one_weight(node: Node) -> bool:
 def _logits_read(node: Node) -> list[Node]:
     if name(node) in _PRODUCTS:
         return []
+    if may_slice_classes(node):
+        return node.all_input_nodes[:1]
     return [each for each in node.all_input_nodes if _is_like(each, node)]
 
 
@@ -137,13 +144,14 @@ def _logits_and_ends(products: list[Node]) -> tuple[set[Node], list[Node]]:
         word, reads_logits = name(node), not logits.isdisjoint(node.all_input_nodes)
         if word in _PRODUCTS and reads_logits and seen & {"softmax", *_MAXIMA}:
             return logits, []  # attention, which the pass will say
-        if word in _NORMALISERS or (word in _LAST_STEPS | _LOSSES and seen & (_NORMALISERS | _MAXIMA)):
+        may_end = word in _LAST_STEPS | _LOSSES or picks_by_index(node)
+        if word in _NORMALISERS or (may_end and seen & (_NORMALISERS | _MAXIMA)):
             ends += [node] * (reads_logits or word in _LAST_STEPS)
         seen.add(word)
         values = [x for x in pytree.tree_leaves(value(node)) if torch.is_tensor(x) and not x.is_nested]
         if word in _PRODUCTS or not values:
             continue
-        if reads_logits and word in ("getitem", "narrow") and _has_all_rows(node):  # a sliced vocabulary
+        if reads_logits and may_slice_classes(node):
             classes.add(size_key(values[0].shape[-1]))
         if reads_logits and not classes.isdisjoint(_last_sizes(values[0])):
             logits.add(node)
@@ -153,11 +161,6 @@ def _logits_and_ends(products: list[Node]) -> tuple[set[Node], list[Node]]:
             visited.add(user)
             heapq.heappush(pending, user)
     return logits, ends
-
-
-def _has_all_rows(node: Node) -> bool:
-    whole = value(node.all_input_nodes[0])
-    return torch.is_tensor(whole) and whole.dim() == value(node).dim()
 
 
 def _is_larger(x: torch.Tensor, logits: torch.Tensor) -> bool:

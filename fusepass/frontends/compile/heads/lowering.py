@@ -13,7 +13,9 @@ from fusepass._compat._torch import FakeTensor, enable_python_dispatcher, outsid
 from fusepass.engine.effects import is_movable, reads_metadata_only
 from fusepass.engine.nodes import describe, op_name, shape
 from fusepass.frontends.compile.heads.calls import Head, LeftWhole, computes_in_one_dtype, is_product
+from fusepass.frontends.compile.heads.indexing import counts_up, picks_by_index
 from fusepass.frontends.compile.heads.nodes import is_without_grad, name, tensors, value
+from fusepass.patterns.heads.picks import COUNTS_UP
 from fusepass.patterns.heads.rows import DISTINCT
 
 _ARITHMETIC = {"mul", "truediv", "div", "add", "sub", "imul", "itruediv"}
@@ -69,11 +71,14 @@ def lower(head: Head) -> Graph:
                 f"the calls up to the loss cannot be traced by themselves: {first_line}"
             ) from None
     for placeholder, node in zip(graph.find_nodes(op="placeholder"), head.inputs, strict=True):
-        placeholder.meta |= {DISTINCT: True} if DISTINCT in node.meta else {}
+        marks = {DISTINCT: DISTINCT in node.meta, COUNTS_UP: counts_up(node)}
+        placeholder.meta |= {mark: True for mark, holds in marks.items() if holds}
     _size_from_inputs(graph)
     graph.eliminate_dead_code()
     for node in graph.nodes:
-        if node.op in ("call_function", "get_attr") and not (is_movable(node) or reads_metadata_only(node)):
+        if node.op == "get_attr":
+            raise LeftWhole("the head makes a tensor from Python numbers; make that before the product")
+        if node.op == "call_function" and not (is_movable(node) or reads_metadata_only(node)):
             raise LeftWhole(
                 f"{describe(node)} is random or has a side effect; apply it before the head or after its loss"
             )
@@ -113,6 +118,9 @@ def _call(node: Node, args: Any, kwargs: Any) -> Any:
         return x.to(seen.dtype) if x.is_floating_point() and x.dtype != seen.dtype else x
 
     seen = value(node)
+    if picks_by_index(node):  # tracing would hide a range's numbers in a constant
+        index = (torch.arange(x.start, x.stop, x.step) if isinstance(x, range) else x for x in args[1])
+        args = args[0], tuple(index)
     if not isinstance(seen, torch.Tensor):
         return call(args, kwargs)
     if not computes_in_one_dtype(node) and (result := call(args, kwargs)).dtype == seen.dtype:

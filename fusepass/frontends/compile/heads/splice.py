@@ -12,10 +12,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fusepass._compat._torch import enter_autocast, exit_autocast, pytree, set_grad_enabled
 from fusepass.engine.effects import reads_metadata_only
-from fusepass.engine.nodes import graph_modules
+from fusepass.engine.nodes import graph_modules, leave_note
 from fusepass.engine.pattern import Pattern
 from fusepass.engine.rewrite import origin
-from fusepass.engine.run import run_patterns
+from fusepass.engine.run import WHY_NOT_MORE, run_patterns
 from fusepass.epilogue.kinds import STORE
 from fusepass.epilogue.text import to_text
 from fusepass.frontends.compile.heads.calls import Head, LeftWhole, head_of, head_products, is_product
@@ -61,7 +61,7 @@ def fuse_heads(
                         returned if each is module else None,
                     )
             except LeftWhole as reason:
-                product.meta["custom"] = {**product.meta.get("custom", {}), LEFT_WHOLE: str(reason)}
+                leave_note(product, LEFT_WHOLE, str(reason))
         if products:
             each.recompile()
     return returned.around
@@ -173,6 +173,8 @@ def _splice(traced: Graph, head: Head) -> None:
                     text = to_text(dataclasses.replace(call_of(node).epilogue, autocast=False))
                     args = read_call(args)._replace(text=text).args
                 made[node] = (on_dtensors.add if on_dtensors else add)(node.target, args, kwargs, node)
+                if is_fused(node) and WHY_NOT_MORE in node.meta:
+                    leave_note(made[node], WHY_NOT_MORE, node.meta[WHY_NOT_MORE])
                 if node.target is LOSS:  # under a memory budget, its three products would be repeated
                     made[node].meta["recompute"] = CheckpointPolicy.MUST_SAVE
         results: Any = map_arg(

@@ -1,7 +1,4 @@
-"""Rewrites `logits[mask]` as picking rows by their numbers.
-
-The number of those rows depends on data. That size then comes from a call outside the head, which stays.
-"""
+"""Indexing of the logits in Dynamo's graph: slices, masks, and `logits[arange(rows), labels]`."""
 
 import operator
 from typing import Any
@@ -10,10 +7,44 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from fusepass._compat._torch import FakeTensor
+from fusepass._compat._torch import FakeTensor, is_alias_of, size_key, was_written
 from fusepass.engine.rewrite import origin
 from fusepass.frontends.compile.heads.nodes import name, value
 from fusepass.patterns.heads.rows import DISTINCT
+
+
+def may_slice_classes(node: Node) -> bool:
+    """Such as `logits[:, :-1, :vocabulary]`."""
+    index = node.args[1] if node.target is operator.getitem else None
+    is_slice = name(node) == "narrow" or (isinstance(index, tuple) and isinstance((None, *index)[-1], slice))
+    return is_slice and torch.is_tensor(value(node)) and value(node).is_floating_point()
+
+
+def picks_by_index(node: Node) -> bool:
+    """Whether it indexes each dimension with numbers."""
+    index = node.args[1] if node.target is operator.getitem else None
+    if not isinstance(index, tuple) or not isinstance(index[-1] if index else None, Node):
+        return False
+    return all(isinstance(each, range) or (isinstance(each, Node) and _is_integer(each)) for each in index)
+
+
+def counts_up(node: Node) -> bool:
+    """Whether it is a `torch.arange` from 0, in any shape and on any device."""
+    while _is_integer(node) and value(node).is_contiguous() and not was_written(value(node)):
+        if name(node) == "arange":
+            is_plain = len(node.args) > 0 and {"end", "step"}.isdisjoint(node.kwargs)
+            return is_plain and node.args[:-1] in ((), (0,))
+        source = value(node.all_input_nodes[0]) if node.all_input_nodes else None
+        if not torch.is_tensor(source) or size_key(source.numel()) != size_key(value(node).numel()):
+            break
+        if name(node) != "to" and not is_alias_of(source, value(node)):
+            break
+        node = node.all_input_nodes[0]
+    return False
+
+
+def _is_integer(node: Node) -> bool:
+    return type(value(node)) is FakeTensor and value(node).dtype in (torch.int64, torch.int32)
 
 
 def picks_rows(node: Node) -> bool:
@@ -29,6 +60,7 @@ def picks_rows(node: Node) -> bool:
 
 
 def pick_by_numbers(node: Node) -> None:
+    """Rewrites `logits[mask]`. How many rows it has then comes from a call outside the head, which stays."""
     graph, (logits, mask), picked = node.graph, node.args, value(node)
     # A student and its teacher then have the very same rows.
     earlier = next((user for user in mask.users if DISTINCT in user.meta and user < node), None)  # type: ignore[union-attr]
