@@ -129,7 +129,7 @@ def plan_forward(epilogue: Epilogue, wanted: tuple[bool, ...], dtype: torch.dtyp
     roots = [grad for grad in _gradients(seeds, wanted) if grad is not None]
     outputs = list(epilogue.outputs)
     needs = _forward_values(roots, [grad for _, grad in seeds], epilogue.accumulators)
-    tiles = {need: Output(STORE, need) for need in needs}
+    tiles = {need: _tile_for(need, outputs, dtype) for need in needs}
     if sum(tile not in outputs for tile in tiles.values()) > MAX_SAVED:
         tiles = (_sums(needs, epilogue) or tiles) if LEFT in epilogue.sides else _products(needs, dtype)
     outputs += [tile for tile in tiles.values() if tile not in outputs]
@@ -208,6 +208,22 @@ def _forward_values(roots: list[Expr], grads: list[Expr], products: list[Expr]) 
     on_grad, on_product = downstream(roots, grads), downstream(roots, products)
     args = (arg for expr in walk(roots) if expr in on_grad for arg in expr.args)
     return list(dict.fromkeys(arg for arg in args if arg in on_product and arg not in on_grad))
+
+
+def _tile_for(need: Expr, outputs: list[Output], dtype: torch.dtype) -> Output:
+    is_fp16 = dtype == torch.float16 or (dtype != torch.float64 and "to_f16" in {x.op for x in walk([need])})
+    is_wide = is_fp16 and is_steep(need) and Output(STORE, need) not in outputs
+    return Output(STORE, call("to_f32", need) if is_wide else need)
+
+
+def is_steep(value: Expr) -> bool:
+    """Whether it may overflow fp16 where the gradient does not, as the `exp` inside a softplus does at 11."""
+
+    def visit(expr: Expr, args: list[bool]) -> bool:
+        grows = expr.op == "exp" or (expr.op == "div" and expr.args[1].op != "const")
+        return grows or (any(args) and expr.op in ("add", "sub", "mul", "div", "neg", "where", "slope"))
+
+    return fold([value], visit)[value]
 
 
 def _products(needs: list[Expr], dtype: torch.dtype) -> dict[Expr, Output]:

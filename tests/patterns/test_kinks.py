@@ -9,7 +9,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusepass
-from fusepass.testing import Recorder, assert_node_counts
+from fusepass.testing import Recorder, assert_node_counts, count_nodes
 from tests.helpers import FUSED, export
 from tests.patterns.test_patterns import SPELLINGS
 
@@ -209,3 +209,35 @@ def test_a_relu_whose_result_underflows_is_shut_also_where_the_backward_computes
     fused = fusepass.fuse(export(model, x, w))
     assert_node_counts(fused, {"matmul+silu+mul+relu+mul+sigmoid+mul": 1})
     assert [torch.autograd.grad(run(x, w), w)[0].item() for run in (fused.module(), model)] == [0, 0]
+
+
+def log_of_size(x):
+    return x.abs().log()
+
+
+STEEP = {
+    "beside its mask": lambda z, more: (F.softplus(z), z > 20),
+    "after a cast": lambda z, more: (F.softplus(half := z.float().half()), half > 20),
+    "after an adapter": lambda z, more: (F.softplus(z + more()),),
+    "a user's": lambda z, more: (log_of_size(z),),
+}
+
+
+@pytest.mark.parametrize("route", ["export", "compile"])
+@pytest.mark.parametrize("name", STEEP)
+def test_what_the_forward_stores_does_not_overflow_fp16(name, route, in_aten):
+    def model(x, w, zero):
+        y, *others = STEEP[name](x @ w, lambda: x @ zero)
+        return y @ w, *others
+
+    x = torch.tensor([[2e-6], [3], [11.5], [15], [19.5], [30]]).half().requires_grad_()
+    args = x, x.new_ones(1, 1), x.new_zeros(1, 1)
+    patterns = [fusepass.activation(log_of_size), *fusepass.DEFAULT_PATTERNS]
+    if route == "export":
+        fused = fusepass.fuse(export(model, *args), patterns)
+        run = fused.module()
+    else:
+        run = torch.compile(model, backend=(fused := Recorder(patterns)))
+    got, wanted = (torch.autograd.grad(f(*args)[0], x, torch.full_like(x, 2**-7))[0] for f in (run, model))
+    assert count_nodes(fused)[FUSED] >= 1 and wanted.isfinite().all()
+    torch.testing.assert_close(got, wanted, atol=0, rtol=3e-3)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, Node
 
 from fusepass.engine.rewrite import erase_unused
+from fusepass.epilogue.derivative import is_steep
 from fusepass.epilogue.expr import ACC, Expr, call, const, inputs, side, substitute
 from fusepass.epilogue.kinds import LEFT, STORE, TILE
 from fusepass.epilogue.primitives import CAST_TO, is_slope
@@ -68,6 +69,7 @@ def _store_slope(source: _Written, reader: Node, index: int, saved: dict[Node, N
     cast = CAST_TO.get(source.node.meta["val"][source.position].dtype)
     if (
         cast is None
+        or (cast == "to_f16" and is_steep(slope))
         or epilogue.sides[index] is not TILE
         or any(each not in known for each in inputs([slope]))
     ):
