@@ -1,6 +1,7 @@
 """Reading FX nodes: their op, arguments and tensor metadata. Nothing here adds a shape guard."""
 
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -42,6 +43,8 @@ def _names(target: object) -> tuple[str, str, object]:
 def describe(node: Node) -> str:
     if node.op == "output":
         return "the graph's output"
+    if node.target is operator.getitem:  # which the user did not write
+        return describe(node.all_input_nodes[0])
     return op_name(node) or getattr(node.target, "__name__", str(node.target))
 
 

@@ -32,6 +32,7 @@ class Match:
     outputs: Sequence[Node]
     build: Callable[[Emit], Sequence[Node]]  # emits the replacement and returns one node for each output
     decide: Callable[[], Decision] = Decision  # whether it pays on its device, which may be timed for that
+    why_not_more: str | None = None  # what the pattern had to leave out
     is_bare: bool = False  # it fuses nothing, so the report keeps the reason for that
 
 

@@ -8,7 +8,7 @@ from torch.fx import Node
 from fusepass.engine.effects import is_movable, is_private_write, reads_metadata_only
 from fusepass.engine.nodes import describe
 from fusepass.engine.pattern import Context, Match
-from fusepass.engine.search import SEARCH_LIMIT, users_up_to
+from fusepass.engine.search import SEARCH_LIMIT, reached, users_up_to
 
 # Marks a node that something outside the graph refers to by name.
 BOUNDARY = "fusepass_boundary"
@@ -53,9 +53,10 @@ def why_unsafe(root: Node, match: Match, context: Context) -> str | None:
             )
     for node in match.costly:
         if node not in gone:
+            user = _outside_user(node, match, gone)
             return (
                 f"the result of {describe(node)} is also used outside the ops that would fuse, "
-                "so fusing would compute it twice"
+                f"by {describe(user)}, so fusing would compute it twice"
             )
     early = _early_users(match, anchor)
     if len(early) > SEARCH_LIMIT or not early.isdisjoint(match.inputs):
@@ -67,6 +68,11 @@ def why_unsafe(root: Node, match: Match, context: Context) -> str | None:
                 "exist; compute those inputs first"
             )
     return None
+
+
+def _outside_user(node: Node, match: Match, gone: set[Node]) -> Node:
+    kept = reached([node], lambda each: each.users.keys() - gone if each in match.nodes else ())
+    return min((each for each in kept if each not in match.nodes), default=node)
 
 
 def in_the_way(barrier: Node) -> str:

@@ -55,7 +55,7 @@ def _run(context: Context) -> dict[Node, Outcome]:
 
 
 def _applied(node: Node, match: Match, earlier: Outcome, context: Context) -> Outcome:
-    if earlier.reason and not match.is_bare:
-        node.meta[WHY_NOT_MORE] = earlier.reason  # the replacement inherits it, for a later run's report
+    if (why_not_more := earlier.reason or match.why_not_more) and not match.is_bare:
+        node.meta[WHY_NOT_MORE] = why_not_more  # the replacement inherits it, for a later run's report
     reason, made = earlier.reason if match.is_bare else None, apply(node, match, context)
     return Outcome(match.label, reason, match.nodes, earlier.is_miss, made=made)

@@ -43,7 +43,8 @@ def _fusions(rows: Sequence[Row]) -> list[Group]:
             return f"{row['fused']}, but the backend would not take it here: {row['why_not_taken']}"
         return ": ".join(filter(None, (row["fused"], times_text(row))))
 
-    return sorted(_grouped(list(filter(is_fusion, rows)), heading), key=lambda group: -len(group[1]))
+    groups = _grouped(list(filter(is_fusion, rows)), heading)
+    return sorted(groups, key=lambda group: (group[1][0]["taken"] is False, -len(group[1])))
 
 
 def _misses(rows: Sequence[Row]) -> list[Group]:

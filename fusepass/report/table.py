@@ -21,7 +21,7 @@ def summary(rows: Sequence[Row], graph_breaks: int = 0) -> str:
         breaks = "1 graph break" if graph_breaks == 1 else f"{graph_breaks} graph breaks"
         text += f" in the compiled graphs; code outside them ({breaks}) is not fused or counted"
     if bare := sum(row["fused"] is not None for row in rows) - fused:
-        text += f"; {bare} more run unfused, on fusepass's own product"
+        text += f"; {bare} of the others run on fusepass's own product"
     return text
 
 

@@ -6,6 +6,7 @@ product + bias + whatever makes one number of each row, such as a cross-entropy,
 
 import contextlib
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
@@ -25,7 +26,7 @@ from fusepass.patterns.aten.products import is_product, products_of, read_produc
 from fusepass.patterns.aten.softmaxes import find_all, read_logsumexp, read_softmax, reduced_dim, with_casts
 from fusepass.patterns.aten.views import broadcast_source, is_view
 from fusepass.patterns.heads.losses import is_loss, read_loss
-from fusepass.patterns.heads.reading import OTHER_DIMENSION, Reader
+from fusepass.patterns.heads.reading import OTHER_DIMENSION, Reader, stands_between
 from fusepass.patterns.heads.results import LossHead, SoftmaxHead
 from fusepass.patterns.heads.rows import read_move
 from fusepass.patterns.heads.steps import read_head_step
@@ -39,7 +40,7 @@ from fusepass.patterns.region.sums import SUMS
 # The note on a product: why its head was not fused before the split.
 LEFT_WHOLE = "fusepass_left_whole"
 
-_ATTENTION = "it is part of an attention, which F.scaled_dot_product_attention runs in one kernel; call that"
+_ATTENTION = "it is part of an attention; call F.scaled_dot_product_attention or flex_attention for that"
 # How many nodes a search from a softmax to its product may visit, and one from there to its losses.
 _REACH, _LARGEST_HEAD = 48, 4096
 _WITH_ITEMS = ("aten.max", "aten.nll_loss_forward")
@@ -65,7 +66,8 @@ def _match(
         return Refusal(reason)
     normalisers = context.analysis(_normalisers).get(node)
     if not normalisers:
-        return None
+        obstacle = context.analysis(_obstacles).get(node)
+        return Refusal(stands_between(obstacle)) if obstacle else None
     product = read_product(node, context)
     if isinstance(product, Refusal):
         return product
@@ -89,27 +91,42 @@ def _match(
     return Refusal(reason) if reason else replacement.match()
 
 
-def _normalisers(context: Context) -> dict[Node, list[Node]]:
-    """For each product, the softmaxes and losses after it. Those are few, so the search starts there."""
+def _normalised(context: Context) -> dict[Node, list[Node]]:
+    """For each softmax and loss, the nodes that lead to it. Those are few, so the search starts there."""
     sources = {node: each.source for node, each in find_all(context.graph).items()}
-    others = (
-        node
-        for node in context.graph.nodes
-        if op_name(node) == "aten.cross_entropy_loss" or _picks_token(node)
-    )
-    sources |= {node: node.all_input_nodes[0] for node in others}
+    for node in context.graph.nodes:
+        if op_name(node) == "aten.cross_entropy_loss" or _picks_token(node):
+            sources[node] = node.all_input_nodes[0]
+    return {node: reached([sources[node]], _sources, _REACH) for node in sorted(sources)}
+
+
+def _normalisers(context: Context) -> dict[Node, list[Node]]:
+    """For each product, the softmaxes and losses after it."""
     found = defaultdict(list)
-    for node in sorted(sources):
-        for product in filter(is_product, reached([sources[node]], _sources, _REACH)):
+    for node, before in context.analysis(_normalised).items():
+        for product in filter(is_product, before):
             found[product].append(node)
     return found
 
 
+def _obstacles(context: Context) -> dict[Node, Node]:
+    """For each product over a vocabulary, an op that no head can compute, on its way to a softmax or loss."""
+    found: dict[Node, Node] = {}
+    for node in (each for before in context.analysis(_normalised).values() for each in before):
+        if not (_sources(node) or is_product(node)):
+            call = node.all_input_nodes[0] if node.target is operator.getitem else node
+            before = reached(filter(_has_vocabulary, call.all_input_nodes), _sources, _REACH)
+            found |= dict.fromkeys(filter(is_product, before), call)
+    return found
+
+
+def _has_vocabulary(node: Node) -> bool:
+    return is_dense(node) and statically_known_true((val(node).shape or (1,))[-1] >= SMALLEST_VOCABULARY)
+
+
 def _picks_token(node: Node) -> bool:
     """An argmax by itself is worth fusing only over a vocabulary."""
-    if op_name(node) != "aten.argmax" or not is_dense(node.args[0]):
-        return False
-    return statically_known_true((val(node.all_input_nodes[0]).shape or (1,))[-1] >= SMALLEST_VOCABULARY)
+    return op_name(node) == "aten.argmax" and _has_vocabulary(node.all_input_nodes[0])
 
 
 def _sources(node: Node) -> list[Node]:
@@ -206,6 +223,7 @@ def _losses(region: Region, normalisers: list[Node], others: dict[Node, Product]
             raise stops[0]
         return None
     head = LossHead(reader, [*losses, *_differences(reader, losses)])
+    head.left_out = str(stops[0]) if stops else None
     return None if is_argmax and region.root not in erasable(head.nodes, head.results) else head
 
 

@@ -268,11 +268,17 @@ class Reader:
         return substitute(value, placed)
 
     def _no_way(self, node: Node) -> Blocked:
-        own = (
-            f"{describe(node)} stands between the product and the loss, and a fused head cannot compute it; "
-            "apply it to the hidden states or to each row's loss instead"
-        )
-        return Blocked(next((stop for stop in self.region.stops if describe(node) in stop), own))
+        if node not in self.follows and op_name(reader := self._path[-2:][0]).endswith("_as"):
+            return Blocked(f"{describe(reader)} takes its shape from the logits; pass the sizes instead")
+        stops = (stop for stop in self.region.stops if describe(node) in stop)
+        return Blocked(next(stops, stands_between(node)))
+
+
+def stands_between(node: Node) -> str:
+    return (
+        f"{describe(node)} stands between the product and the loss, and a fused head cannot compute it; "
+        "apply it to the hidden states or to each row's loss instead"
+    )
 
 
 def _same_dim(source: Node, dim: int, view: Node) -> int | None:

@@ -13,6 +13,7 @@ from fusepass.engine.nodes import (
     arguments,
     describe,
     is_contiguous,
+    op_name,
     overload_name,
     shape,
     val,
@@ -179,7 +180,8 @@ class Region:
         """Whether the steps after these views hold an activation, or read no other tensor."""
 
         def readers(node: Node) -> list[Node]:
-            return [each for each in self.steps.readers(node) if is_view(each) or self.steps.step(each)]
+            found = self.steps.readers(node)
+            return [x for x in found if is_view(x) or self.steps.step(x) or op_name(x) == "aten.cat"]
 
         after = reached(views, readers, MAX_MEMBERS)
         steps = list(filter(None, map(self.steps.step, after)))

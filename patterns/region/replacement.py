@@ -45,6 +45,7 @@ class Head:
     outputs: Sequence[Output] = ()  # from which it computes them
     inputs: Sequence[Node] = ()  # what else it reads for that
     shapes: Sequence[Sequence[Any]] = ()  # those through which it views them
+    left_out: str | None = None  # why some loss is not among them
 
     def emit_side(self, side: Any, a: Node, weight: Node, sizes: Sizes, emit: Emit) -> Node:
         raise NotImplementedError
@@ -173,6 +174,7 @@ class Replacement:
             outputs=[*self._results, *self._size_readers, *self._other_results],
             build=self._build,
             decide=self._decide,
+            why_not_more=self._head.left_out if self._stored else None,
         )
 
     def _backward_inputs(self) -> list[Node]:

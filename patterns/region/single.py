@@ -73,9 +73,10 @@ def _largest_fit(region: Region) -> Match | Refusal:
 
 
 def _why_nothing(region: Region) -> Refusal:
+    if REARRANGED in region.stops:  # whatever else stands in the way
+        return Refusal(REARRANGED, is_miss=False)
     if region.stops:
-        misses = [stop for stop in region.stops if not stop.endswith((FROM_THE_PRODUCT, REARRANGED))]
-        return Refusal((misses or region.stops)[0], is_miss=bool(misses))
+        return Refusal(region.stops[0], is_miss=not region.stops[0].endswith(FROM_THE_PRODUCT))
     for node in filter(_is_pointwise, region.foreign_readers):
         # One that has to wait for another reader, such as a sum, is not what stands in the way.
         if node not in users_up_to([each for each in region.foreign_readers if each < node], node):

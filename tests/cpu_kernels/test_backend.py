@@ -41,7 +41,7 @@ def test_every_16_bit_product_is_taken_and_the_report_tells_the_two_gains_apart(
         "matmul+bias+gelu",
         "matmul+gelu_grad+bias_grad",
     ]
-    assert "2 of 6 matrix products fused; 4 more run unfused, on fusepass's own product" in str(report)
+    assert "2 of 6 matrix products fused; 4 of the others run on fusepass's own product" in str(report)
     assert "own product, not fused: no activation or arithmetic follows" in report.full()
 
 

@@ -50,6 +50,14 @@ def test_the_gradient_of_an_extreme_finds_its_place(dtype, extreme, in_cpp):
     torch.testing.assert_close(*(torch.autograd.grad(each(x, w).sum(), w) for each in models))
 
 
+def test_a_logsumexp_counts_though_the_backward_does_not_repeat_its_cast(in_cpp):
+    def model(x, w):
+        return (F.relu(F.linear(x, w)).square() * 3).logsumexp(0)
+
+    result = verify(model, confident(torch.float16)[:2], backward=True)
+    assert_node_counts(result.forward, {"fusepass.gemm_epilogue": 0})
+
+
 def test_the_pass_alone_keeps_them_out_too(in_cpp):
     (x, w, _), function = confident(torch.float32), pooled(lambda h: h.amax(0))
     options = {"post_grad_custom_pre_pass": fusepass.inductor_pass(always=True)}

@@ -157,6 +157,7 @@ STILL_WRITTEN = {
     "top 5": (lambda z, y: (F.cross_entropy(z, y), z.topk(5).indices), "aten.topk reads all the logits"),
     "sorted": (lambda z, y: z.softmax(-1).sort().values, "aten.sort reads the whole softmax"),
     "one-hot": (lambda z, y: (z.log_softmax(-1) * F.one_hot(y, 1024)).sum(-1), "is int64; cast it"),
+    "amax": (lambda z, y: F.cross_entropy(z, y) + z.amax(-1).sum(), "aten.amax shares its gradient"),
     "the result": (lambda z, y: z.log_softmax(-1), None),
 }
 
@@ -170,6 +171,49 @@ def test_the_report_says_why_a_fused_head_still_writes_its_logits(name, route, i
     assert reason in first["why_not_more"] if reason else first["why_not_more"] is None
     assert first["bytes"] == (2 * 4 * 40 * 1024 if reason else 0)
     assert [row["why_not_more"] for row in others] == [None] * len(others)
+
+
+def banned(z, y):
+    z[:, 0] = -30
+    return F.cross_entropy(z, y)
+
+
+IN_THE_WAY = {
+    "a norm": (lambda z, y: F.cross_entropy(F.layer_norm(z, (1024,)), y), "aten.layer_norm stands between"),
+    "more classes": (lambda z, y: F.cross_entropy(torch.cat([z, z[:, :3]], 1), y), "aten.cat stands between"),
+    "an assignment": (banned, "use masked_fill"),
+    "expand_as": (lambda z, y: F.cross_entropy(z, torch.ones(1024).expand_as(z)), "pass the sizes instead"),
+}
+
+
+@pytest.mark.parametrize("name", IN_THE_WAY)
+def test_a_head_that_does_not_fuse_is_a_miss_with_its_cause(name, in_aten):
+    function, reason = IN_THE_WAY[name]
+    (row,) = fusepass.explain(on_logits(function), *head_inputs("cpu", classes=1024, rows=(6,)))
+    assert reason in row["reason"] and row["bytes"] == 2 * 4 * 6 * 1024
+
+
+def test_an_index_whose_size_comes_from_the_labels_fuses_at_every_size(in_aten):
+    model, recorder = on_logits(lambda z, y: z.log_softmax(-1)[torch.arange(len(y)), y]), Recorder()
+    compiled = torch.compile(model, backend=recorder)
+    for rows in 6, 9, 4:
+        assert_same_step(compiled, model, head_inputs("cpu", rows=(rows,)))
+    assert_node_counts(recorder.forward, {"matmul+bias+cross_entropy": 2})
+
+
+@pytest.mark.parametrize("overwritten", [False, True])
+def test_a_mask_picks_from_one_result_before_the_next_is_computed(overwritten, in_aten):
+    def model(x, w, b, y):
+        log_p, mask = F.linear(x, w, b).log_softmax(-1), y > 9
+        first = log_p.gather(1, y[:, None])[mask].mean()
+        if overwritten:
+            mask.logical_not_()
+        return first + (log_p.exp() * log_p).sum(-1)[mask].mean()
+
+    recorder, args = Recorder(), head_inputs("cpu", rows=(12,))
+    compiled = torch.no_grad()(torch.compile(model, backend=recorder, fullgraph=True))
+    torch.testing.assert_close(compiled(*args), model(*args))
+    assert overwritten or "store" not in epilogues(recorder.forward[0])[0]
 
 
 def test_a_sum_in_integers_is_not_taken_for_one_in_floats(in_aten):

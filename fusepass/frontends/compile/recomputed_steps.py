@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from torch import Tag
 from torch.fx import Graph, Node
 
-from fusepass.engine.nodes import is_tensor, op_name, val
+from fusepass.engine.nodes import CAST_OPS, is_tensor, op_name, val
 from fusepass.engine.search import reached
 from fusepass.patterns.aten.pointwise import read_step
 from fusepass.patterns.aten.products import is_product
@@ -26,7 +26,7 @@ _REASON = (
 def keep_recomputed_steps(forward: Graph, backward: Graph) -> None:
     """The partitioner gives a node the same name in both graphs."""
     repeated = {node.name: node for node in backward.nodes if node.op == "call_function"}
-    for _, chain in _chains(forward, lambda node: node.name in repeated):
+    for _, chain in _chains(forward, lambda node: node.name in repeated or op_name(node) in CAST_OPS):
         twins = [repeated[node.name] for node in chain if node.name in repeated]
         is_compared = any(op_name(user) == "aten.eq" for twin in twins for user in twin.users)
         # Where a checkpoint repeats the product too, both graphs fuse it alike.

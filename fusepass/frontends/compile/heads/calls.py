@@ -17,7 +17,13 @@ from fusepass.frontends.compile.heads.indexing import (
     picks_rows,
 )
 from fusepass.frontends.compile.heads.nodes import name, tensors, value
-from fusepass.frontends.compile.heads.obstacles import why_not_move, why_not_pass, why_not_replace
+from fusepass.frontends.compile.heads.obstacles import (
+    only_computes,
+    selects_by_data,
+    why_not_move,
+    why_not_pass,
+    why_not_replace,
+)
 
 _PRODUCTS = {"linear", "matmul", "mm", "addmm", "einsum", "bmm", "baddbmm"}
 _NORMALISERS = {"softmax", "log_softmax", "logsumexp", "cross_entropy", "cross_entropy_loss", "argmax"}
@@ -31,6 +37,7 @@ _AFTER_LOSSES = {
     *("neg", "mul", "imul", "where", "masked_fill", "masked_fill_", "float", "to", "clone", "contiguous"),
     *("getitem", "squeeze", "unsqueeze", "view", "view_as", "reshape", "flatten", "stack", "cat", "log"),
 }
+_PUT_OFF = {*_AFTER_LOSSES, "exp", "clamp", "min", "minimum", "maximum", "detach", "size", "sym_size"}
 # How many calls the search from a softmax back to its product may visit, and that from there to its losses.
 _REACH, _LARGEST_HEAD = 32, 4096
 
@@ -99,10 +106,28 @@ def head_of(product: Node) -> Head | None:
         for node in masked:
             pick_by_numbers(node)
         return head_of(product)
+    _put_off_selections(product, logits, ends[-1])
     if others:
         with contextlib.suppress(LeftWhole):  # their results may still be read from memory
             return _head([product, *others], *_logits_and_ends([product, *others]))
     return _head([product], logits, ends)
+
+
+def _put_off_selections(product: Node, logits: set[Node], last: Node) -> None:
+    """Moves `losses[mask].mean()` and the like behind the head, which may have more results after them."""
+
+    def users(node: Node) -> list[Node]:
+        return [user for user in node.users if user <= last]
+
+    selections = filter(selects_by_data, reached([product], users, _LARGEST_HEAD))
+    late = sorted(reached((each for each in selections if logits.isdisjoint(each.all_input_nodes)), users))
+    on_tensors = (each for each in late if tensors(each) or torch.is_tensor(value(each)))
+    if not late or late[-1] is last or any(name(each) not in _PUT_OFF for each in on_tensors):
+        return
+    between = reached([late[0]], lambda node: [node.next] * (node is not last))
+    if all(map(only_computes, between)):
+        for node in reversed(late):
+            last.append(node)
 
 
 def _other_products(product: Node, followers: set[Node]) -> list[Node]:
@@ -149,7 +174,7 @@ def _logits_and_ends(products: list[Node]) -> tuple[set[Node], list[Node]]:
             ends += [node] * (reads_logits or word in _LAST_STEPS)
         seen.add(word)
         values = [x for x in pytree.tree_leaves(value(node)) if torch.is_tensor(x) and not x.is_nested]
-        if word in _PRODUCTS or not values:
+        if word in _PRODUCTS or not values or (selects_by_data(node) and not reads_logits):
             continue
         if reads_logits and may_slice_classes(node):
             classes.add(size_key(values[0].shape[-1]))

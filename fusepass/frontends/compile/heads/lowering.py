@@ -90,9 +90,12 @@ def _detached(x: torch.Tensor) -> torch.Tensor:
 
 
 def _equate_rows(node: Node) -> None:
-    """Unlike a loss's labels, gather's index may have fewer rows. This adds the guard that it does not."""
+    """Unlike a loss's labels, an index may have fewer rows. This adds the guard that it does not."""
     if name(node) == "gather" and len(arguments := tensors(node)) == 2:
         for size, own in zip(*(x.shape[:-1] for x in arguments), strict=False):
+            guard_or_false(size == own)
+    if picks_by_index(node):
+        for size, own in zip(tensors(node)[0].shape[:-1], value(node).shape, strict=False):
             guard_or_false(size == own)
 
 

@@ -35,11 +35,22 @@ def has_special_autograd(graph: Graph) -> bool:
     )
 
 
+def selects_by_data(call: Node) -> bool:
+    by_mask = name(call) in _SELECTIONS and any(x.dtype == torch.bool for x in tensors(call))
+    return by_mask or bool(call.meta.get("unbacked_bindings"))
+
+
+def only_computes(call: Node) -> bool:
+    """Whether it writes to no tensor and changes no mode."""
+    return (_is_known(call) or called(call).startswith("_assert")) and not _may_write(call, tensors(call))
+
+
 def why_not_move(call: Node) -> str | None:
     """Why this call, which follows from the product, cannot be traced and put off."""
-    by_mask = name(call) in _SELECTIONS and any(x.dtype == torch.bool for x in tensors(call))
-    if by_mask or call.meta.get("unbacked_bindings"):
+    if selects_by_data(call):
         return f"{called(call)} picks rows or classes by their data; pick from each row's loss instead"
+    if name(call) == "setitem":
+        return "an assignment to an index changes the logits or the losses; use masked_fill or torch.where"
     if any(word in called(call) for word in ("redistribute", "full_tensor", "to_local")):
         return "the logits leave their DTensor before the loss; keep them in it, under loss_parallel()"
     if _is_known(call) and not (_is_in_place(call) and is_without_grad(call)):
