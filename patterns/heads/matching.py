@@ -64,9 +64,9 @@ def _match(
     # This comes first, because Inductor may since have rewritten the softmax into a form that is not found.
     if reason := note_on(node, LEFT_WHOLE):
         return Refusal(reason)
-    normalisers = context.analysis(_normalisers).get(node)
+    # Both at once, because they read nodes that the first rewrite may erase.
+    normalisers, obstacle = context.analysis(_normalisers).get(node), context.analysis(_obstacles).get(node)
     if not normalisers:
-        obstacle = context.analysis(_obstacles).get(node)
         return Refusal(stands_between(obstacle)) if obstacle else None
     product = read_product(node, context)
     if isinstance(product, Refusal):
