@@ -75,18 +75,24 @@ class FewRows {
   FewRows(const Call& call, Scratch& scratch)
       : call(call), plan(call.plan), row_stride(round_up(plan.block_depth, 16) + 16),
         width(round_up(plan.block_columns, LANES)), stride(plan.products * width), further(call) {
-    scratch.lay_out({{&rows, plan.block_rows * row_stride}, {&sums, plan.block_rows * stride}, further.memory()});
+    i64 size = plan.block_rows * stride;
+    scratch.lay_out({{&rows, plan.block_rows * row_stride}, {&sums, size}, {&later, size}, further.memory()});
   }
 
   void run(const Task& block) {
     Operands operands(call, block);
-    __builtin_memset(sums, 0, block.rows * stride * sizeof(float));
+    i64 size = block.rows * stride;
+    __builtin_memset(sums, 0, size * sizeof(float));
     for (i64 start = 0; start < block.depth; start += plan.block_depth) {
       i64 depth = least(plan.block_depth, block.depth - start);
       if (block.row != copied.row || start != copied.start)
         operands.a.from(0, start).copy_to(rows, row_stride, block.rows, depth);
       copied = {block.row, start};
-      for (i64 p = 0; p < plan.products; p++) add(operands.weights[p].from(start, 0), block, depth, sums + p * width);
+      // Each block of the depth is summed from zero. That lessens the error of a long sum.
+      float* to = start ? later : sums;
+      if (start) __builtin_memset(later, 0, size * sizeof(float));
+      for (i64 p = 0; p < plan.products; p++) add(operands.weights[p].from(start, 0), block, depth, to + p * width);
+      for (i64 at = 0; start && at < size; at += LANES) store(sums + at, load(sums + at) + load(later + at));
     }
     further.multiply(block);
     plan.finish(call, block, further.beside(Sums{{sums, sums + width}, stride}, 0));
@@ -113,7 +119,7 @@ class FewRows {
   const Plan& plan;
   const i64 row_stride, width, stride;
   FurtherProducts further;
-  float *rows, *sums;
+  float *rows, *sums, *later;
   struct {
     i64 row, start;
   } copied = {-1, 0};  // what `rows` holds, which the next block mostly needs too
