@@ -13,17 +13,15 @@ from fusepass.runtime.problem import Problem
 
 # The C++ is compiled with these three.
 DEEPEST_BLOCK = 384  # a tile's rows then take under half of a small L1
-SUMMED_ROWS = 48  # of one partial column sum; a multiple of every tile's rows
+SUMMED_ROWS = 48  # of one partial column sum; no block of rows may cut one
 WIDEST_REDUCED = 768  # the columns of a block whose rows are reduced
 
 _FEW_ROWS = 32  # of a group at a time
 _L2_SHARE = 0.57  # what a packed block of the weight may take
-_WIDEST = 384  # keeps a strip of sums in L1
+_WIDEST = 384  # keeps a strip of sums near L1
 _TALLEST = 1536
 _TALLEST_WITH_FURTHER = 384  # whose sums wait for a whole piece
 _KEPT_BYTES = 3 * 2**20  # of one thread's copied rows and unfinished sums, which wait in L3
-# Packing a weight costs as much as this many more rows, and copying rows as this many more columns.
-_PACKING_ROWS, _COPYING_COLUMNS, _TRANSPOSING_COLUMNS = 12, 6, 20
 # With fewer multiplications for each, threads cost more to wake than they save.
 _THREAD_WORK = 2**17
 _THREAD_ELEMENTS = 2**14
@@ -35,6 +33,26 @@ class Blocks(NamedTuple):
     depth: int
     piece_columns: int  # those whose weight is packed, and that are finished, at a time
     threads: int
+
+
+class Tiling(NamedTuple):
+    """What suits the unit that does the arithmetic."""
+
+    multiples: tuple[int, int, int]  # of a block's rows, columns and depth
+    deepest: int
+    itemsize: int  # of the copies
+    # Packing a weight costs as much as this many more rows, and copying rows as this many more columns.
+    packing_rows: int
+    copying_columns: int
+    transposing_columns: int
+
+
+# A strip has 32 rows. Copying costs far more beside its arithmetic, which is several times as fast.
+ON_AMX = Tiling((2 * SUMMED_ROWS, 32, 32), 768, 2, 100, 50, 100)
+
+
+def in_vectors(machine: Machine) -> Tiling:
+    return Tiling((SUMMED_ROWS, machine.vectors.tile_columns, 16), DEEPEST_BLOCK, 4, 12, 6, 20)
 
 
 def parts(size: int, part: int) -> int:
@@ -56,30 +74,31 @@ def _busy_threads(problem: Problem, threads: int) -> int:
     return max(min(threads, work // _THREAD_WORK), 1)
 
 
-def for_tiles(problem: Problem, machine: Machine, threads: int) -> Blocks:
-    tile, threads = machine.vectors.tile_columns, _busy_threads(problem, threads)
-    depth = _at_most(problem.depth, DEEPEST_BLOCK, 16)
-    widest = min(int(_L2_SHARE * machine.l2_bytes) // (4 * depth), _WIDEST) // problem.products
+def for_tiles(problem: Problem, tiling: Tiling, machine: Machine, threads: int) -> Blocks:
+    (strips, tile, steps), threads = tiling.multiples, _busy_threads(problem, threads)
+    depth = _at_most(problem.depth, tiling.deepest, steps)
+    copy_bytes = tiling.itemsize * depth  # of one row, or of one column
+    widest = min(int(_L2_SHARE * machine.l2_bytes) // copy_bytes, _WIDEST) // problem.products
     widest = max(widest // tile, 1) * tile
     batch, height = problem.groups, parts(problem.rows, problem.groups)
-    copying = _COPYING_COLUMNS if problem.operands[0].column_stride == 1 else _TRANSPOSING_COLUMNS
+    copying = tiling.copying_columns if problem.operands[0].column_stride == 1 else tiling.transposing_columns
 
     def cut(rows: int, columns: int) -> Blocks:
         piece = _at_most(columns, widest, tile)
         return Blocks(rows, parts(columns, piece) * piece, depth, piece, threads)
 
     def fits(blocks: Blocks) -> bool:
-        waiting = problem.products * blocks.columns * (depth < problem.depth)
-        return blocks.columns == blocks.piece_columns or 4 * blocks.rows * (depth + waiting) <= _KEPT_BYTES
+        waiting = 4 * problem.products * blocks.columns * (depth < problem.depth)
+        return blocks.columns == blocks.piece_columns or blocks.rows * (copy_bytes + waiting) <= _KEPT_BYTES
 
     def time(blocks: Blocks) -> int:
         count = batch * parts(height, blocks.rows) * parts(problem.columns, blocks.columns)
         rows, columns = min(blocks.rows, height), min(blocks.columns, problem.columns)
-        return parts(count, threads) * (rows + _PACKING_ROWS) * (problem.products * columns + copying)
+        return parts(count, threads) * (rows + tiling.packing_rows) * (problem.products * columns + copying)
 
     tallest = (_TALLEST_WITH_FURTHER,) if LEFT in problem.bound.epilogue.sides else (_TALLEST, _TALLEST // 2)
     # A group may have any number of rows, and its weight is packed once if they fit one block.
-    heights = [_TALLEST // 2] if batch > problem.batch else _sizes(height, tallest, SUMMED_ROWS, threads)
+    heights = [_TALLEST // 2] if batch > problem.batch else _sizes(height, tallest, strips, threads)
     widths = _sizes(problem.columns, (widest, 2 * widest, 4 * widest), tile, threads)
     return min(filter(fits, itertools.starmap(cut, itertools.product(heights, widths))), key=time)
 

@@ -16,10 +16,11 @@ class Route(enum.Enum):
 
     TILES = 0
     FEW_ROWS = 1
-    LIBRARY = 2
+    AMX = 2
+    LIBRARY = 3
 
     def __str__(self) -> str:
-        return ("tiles", "few-rows", "PyTorch's product + pointwise")[self.value]
+        return ("tiles", "few-rows", "amx", "PyTorch's product + pointwise")[self.value]
 
     @property
     def is_library(self) -> bool:
@@ -28,13 +29,14 @@ class Route(enum.Enum):
 
 # Up to this many rows, reading the weight where it lies should beat packing it: by columns, and by rows.
 _FEW_BY_COLUMNS, _FEW_BY_ROWS = 32, 8
+_FEW_ON_AMX = 8
 # A fused call costs about 20 microseconds in Python, which PyTorch spends on this many multiplications.
 _LEAST_WORK, _LEAST_WORK_IN_16_BITS = 2**22, 2**18
 _PAST_THE_CACHE = 2**21  # elements of a result, of which unfused code holds several
 _SHORT_SIDE = 512  # an untuned library is slowest where the rows or the columns are at most this many
 
 
-def kernels(problem: Problem) -> list[Route]:
+def kernels(problem: Problem, machine: Machine) -> list[Route]:
     if _has_other_factors(problem):
         return []
     weights, height = problem.operands[1:], problem.rows // problem.groups
@@ -43,9 +45,9 @@ def kernels(problem: Problem) -> list[Route]:
         few = min(_FEW_BY_COLUMNS, max(problem.depth // 12, 2))
     else:
         few = _FEW_BY_ROWS * all(weight.column_stride == 1 for weight in weights)
-    if height <= few:
-        return [Route.FEW_ROWS, Route.TILES]
-    return [Route.TILES, *[Route.FEW_ROWS] * (height <= 2 * few)]
+    many = Route.AMX if machine.uses_amx(problem.bound.dtype) else Route.TILES
+    few = min(few, _FEW_ON_AMX) if many is Route.AMX else few
+    return [Route.FEW_ROWS, many] if height <= few else [many, *[Route.FEW_ROWS] * (height <= 2 * few)]
 
 
 def _has_other_factors(problem: Problem) -> bool:
@@ -59,7 +61,9 @@ def prior(problem: Problem, machine: Machine) -> Prior:
         return Prior(
             "an adapter is in 16 bits of another kind than its layer; use one dtype, or float32", is_sure=True
         )
-    if machine.multiplies_in_16_bits(dtype):
+    if machine.uses_amx(dtype):
+        dtype = torch.float32  # as there, the kernel has the same arithmetic as PyTorch's product
+    elif machine.multiplies_in_16_bits(dtype):
         reason = "this CPU has 16-bit arithmetic, which PyTorch's product uses and the fused kernel does not"
         return Prior(reason, is_sure=_is_small(torch.float32, size))
     if _is_small(dtype, size):

@@ -63,8 +63,8 @@ void finish(const Call& call, const Block& block, const Sums& sums) {{
 """
 
 
-def product_source(dtype: torch.dtype) -> str:
-    return f'#define ELEMENT {TYPES[dtype]}\n#include "product.cpp"\n'
+def product_source(dtype: torch.dtype, with_amx: bool = False) -> str:
+    return "#define WITH_AMX\n" * with_amx + f'#define ELEMENT {TYPES[dtype]}\n#include "product.cpp"\n'
 
 
 def epilogue_source(problem: Problem, in_memory: bool) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from fusepass._compat import _torch
 from fusepass.runtime import settings
 
 
@@ -42,6 +43,10 @@ class Machine(NamedTuple):
     native_dtypes: tuple[torch.dtype, ...]
     # PyTorch multiplies fp32 with MKL, which is tuned for Intel's CPUs and not for AMD's.
     has_slow_library: bool
+    has_amx: bool = False
+
+    def uses_amx(self, dtype: torch.dtype) -> bool:
+        return self.has_amx and dtype == torch.bfloat16
 
     def multiplies_in_16_bits(self, dtype: torch.dtype) -> bool:
         """Then PyTorch's product is several times as fast as any in fp32."""
@@ -59,4 +64,5 @@ def this_machine() -> Machine | None:
     facts = torch.cpu.get_capabilities()
     native = [dtype for dtype, names in NATIVE.items() if vectors != AVX2 and any(map(facts.get, names))]
     slow = bool(facts.get("sse4a")) and torch.backends.mkl.is_available()  # only AMD has SSE4a
-    return Machine(vectors, max(facts.get("l2_cache_size", 0), _SMALLEST_L2), tuple(native), slow)
+    has_amx = vectors == AVX512 and bool(facts.get("amx_bf16")) and _torch.may_use_amx()
+    return Machine(vectors, max(facts.get("l2_cache_size", 0), _SMALLEST_L2), tuple(native), slow, has_amx)

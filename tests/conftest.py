@@ -56,7 +56,7 @@ def in_aten(as_machine):
 @pytest.fixture
 def in_cpp(as_machine):
     """What this CPU would leave to PyTorch's product runs in the kernels too, so all CPUs test alike."""
-    machine = cpu.this_machine()._replace(native_dtypes=(), has_slow_library=True)
+    machine = cpu.this_machine()._replace(native_dtypes=(), has_slow_library=True, has_amx=False)
     as_machine(machine)
     return machine
 

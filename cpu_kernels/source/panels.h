@@ -6,9 +6,6 @@
 constexpr i64 TILE_COLUMNS = TILE_VECTORS * LANES;
 // The padding keeps the rows out of each other's cache sets.
 constexpr i64 ROW_STRIDE = DEEPEST_BLOCK + 16;
-// A transposed operand is copied so many rows at a time that it is read in whole cache lines.
-constexpr i64 TRANSPOSED_ROWS = 96;
-static_assert(TRANSPOSED_ROWS % TILE_ROWS == 0 && TRANSPOSED_ROWS % LANES == 0);
 
 // Memory that is asked for a little at a time, so that the arithmetic never waits for it.
 struct Upcoming {

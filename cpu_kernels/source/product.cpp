@@ -1,8 +1,12 @@
 // The products of one dtype. Every epilogue shares them, and is called through `Plan::finish`.
 #include "few_rows.h"
 #include "tiles.h"
+#include "vector_unit.h"
+#ifdef WITH_AMX
+#include "amx_unit.h"
+#endif
 
-enum Method { TILES, FEW_ROWS };
+enum Method { TILES, FEW_ROWS, AMX };
 
 static thread_local Scratch scratch;
 
@@ -19,5 +23,8 @@ static bool run(const Call& call) {
 
 EXPORTED bool product(const Plan* plan, char* const* data) {
   Call call{*plan, data};
-  return plan->method == TILES ? run<Tiles>(call) : run<FewRows>(call);
+#ifdef WITH_AMX
+  if (plan->method == AMX) return run<Tiles<AmxUnit>>(call);
+#endif
+  return plan->method == TILES ? run<Tiles<VectorUnit>>(call) : run<FewRows>(call);
 }

@@ -144,6 +144,11 @@ def parallel_for() -> ctypes.c_void_p:
     return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
 
 
+def may_use_amx() -> bool:
+    """Asks Linux to let this process use it."""
+    return torch.cpu._init_amx()
+
+
 def in_memory(x: torch.Tensor | None) -> torch.Tensor | None:
     """A gradient may be only flagged as zero or negated, which the dispatcher overlooks in a `Tensor?[]`."""
     return x.clone() if x is not None and (x.is_neg() or x._is_zerotensor()) else x

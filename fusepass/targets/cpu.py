@@ -43,7 +43,7 @@ class Cpu(Target):
         return f"{timing.cpu_name()}, {torch.get_num_threads()} threads, {self.machine}"
 
     def kernels(self, problem: Problem) -> Sequence[Route]:
-        return choice.kernels(problem)
+        return choice.kernels(problem, self.machine)
 
     def prior(self, problem: Problem) -> Prior:
         return choice.prior(problem, self.machine)
@@ -59,7 +59,8 @@ class Cpu(Target):
     def sample_size(self, problem: Problem, route: Route | None) -> Size:
         """No size is compiled in. These end inside a tile, just past a block."""
         batch, height = min(problem.batch, 2), 5 if route is choice.Route.FEW_ROWS else blocks.SUMMED_ROWS + 5
-        wanted = {"height": height, "columns": 67, "depth": blocks.DEEPEST_BLOCK + 17}
+        deepest = blocks.ON_AMX.deepest if route is choice.Route.AMX else blocks.DEEPEST_BLOCK
+        wanted = {"height": height, "columns": 67, "depth": deepest + 17}
         height, columns, depth = (1 if getattr(problem, name) == 1 else n for name, n in wanted.items())
         return Size(batch * height, columns, depth, batch)
 

@@ -86,6 +86,8 @@ def test_an_exported_program_trains_with_a_users_activation(dtype):
         (XEON, BF16, (1, 3072, 768), "takes longer than it saves", False),
         (XEON, BF16, (2, 3072, 768), None, False),
         (WITH_BF16, BF16, (1024, 3072, 768), "has 16-bit arithmetic", True),
+        (WITH_BF16._replace(has_amx=True), BF16, (1024, 3072, 768), "PyTorch's product may gain more", True),
+        (WITH_BF16._replace(has_amx=True), BF16, (8, 512, 512), "takes longer than it saves", False),
         (WITH_BF16, F16, (1024, 3072, 768), None, False),
     ],
 )

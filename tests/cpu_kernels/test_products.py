@@ -190,10 +190,12 @@ def test_a_new_row_count_compiles_nothing():
 
 
 @pytest.mark.parametrize("threads", [1, 2, 6, 64])
-def test_blocks_keep_what_the_cpp_relies_on(threads, in_cpp):
+@pytest.mark.parametrize("on_amx", [False, True])
+def test_blocks_keep_what_the_cpp_relies_on(on_amx, threads, in_cpp):
+    tiling = blocks.ON_AMX if on_amx else blocks.in_vectors(in_cpp)
     for size in itertools.product([1, 47, 5000], [1, 100, 50_257], [1, 513, 20_000]):
-        cut = blocks.for_tiles(cases.sketch("gated", BF16, *size), in_cpp, threads)
-        assert cut.depth <= blocks.DEEPEST_BLOCK and cut.piece_columns <= blocks.WIDEST_REDUCED
+        cut = blocks.for_tiles(cases.sketch("gated", BF16, *size), tiling, in_cpp, threads)
+        assert cut.depth <= tiling.deepest and cut.piece_columns <= blocks.WIDEST_REDUCED
         assert cut.rows % blocks.SUMMED_ROWS == cut.columns % cut.piece_columns == 0
 
 

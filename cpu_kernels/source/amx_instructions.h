@@ -1,0 +1,49 @@
+// AMX has eight registers of 16 lines of 64 bytes. Strides count floats.
+#ifndef AMX_INSTRUCTIONS  // tests define their own, for a CPU without them
+#define AMX_INSTRUCTIONS
+
+#include "vector.h"
+
+namespace amx {
+
+INLINE void acquire() {
+  static constexpr struct {
+    uint8_t palette = 1, reserved[15] = {};
+    uint16_t bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+    uint8_t lines[16] = {16, 16, 16, 16, 16, 16, 16, 16};
+  } shapes;
+  asm volatile("ldtilecfg %0" ::"m"(shapes));
+}
+
+INLINE void release() { asm volatile("tilerelease"); }
+
+template <int to>
+INLINE void zero() {
+  asm volatile("tilezero %%tmm%c0" ::"i"(to));
+}
+
+template <int to>
+INLINE void load(const float* from, i64 stride) {
+  asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(stride), "i"(to) : "memory");
+}
+
+// Without pushing anything out of L1.
+template <int to>
+INLINE void load_once(const float* from, i64 stride) {
+  asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(stride), "i"(to) : "memory");
+}
+
+template <int from>
+INLINE void store(float* to, i64 stride) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(to), "r"(stride), "i"(from) : "memory");
+}
+
+// Subnormal numbers count as zero, as they do in PyTorch's product on this CPU.
+template <int sums, int rows, int weight>
+INLINE void add_product() {
+  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(sums), "i"(rows), "i"(weight));
+}
+
+}  // namespace amx
+
+#endif

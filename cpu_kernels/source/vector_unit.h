@@ -1,0 +1,45 @@
+// Multiplies a strip in fp32 vectors.
+#pragma once
+
+#include "panels.h"
+#include "strip.h"
+
+struct VectorUnit {
+  static constexpr i64 ROWS = TILE_ROWS, COLUMNS = TILE_COLUMNS, PADDING = 0;
+
+  // The floats that one copied row takes, and one packed column.
+  static i64 row_size(i64) { return ROW_STRIDE; }
+  static i64 column_size(i64 depth) { return depth; }
+
+  void pack_weight(Matrix<Element> weight, i64 depth, i64 columns, float* to) { pack(weight, depth, columns, to); }
+
+  void pack_rows(Rows a, i64 count, i64 depth, float* to) {
+    a.copy_to(to, ROW_STRIDE, count, depth);
+    pad_rows(to, count, depth);
+  }
+
+  INLINE void multiply(const Call& call, const Strip& strip) {
+    const Pass& pass = strip.pass;
+    for (i64 j = 0, tile = 0; j < strip.block.columns; j += COLUMNS) {
+      if (pass.is_last)
+        for_each_stream(call, strip.block, [&](const char* first, i64 row_bytes, i64 bytes) ALWAYS_INLINE {
+          for (i64 i = 0; i < ROWS; i++) prefetch(first + i * row_bytes + j * bytes, COLUMNS * bytes);
+        });
+      for (i64 at = j; at < strip.stride; at += strip.width, tile++) {
+        for (i64 i = 0; i < ROWS && !(pass.is_first && pass.is_last); i++)
+          prefetch(strip.earlier + i * strip.stride + at, COLUMNS * sizeof(float));
+        multiply_columns(strip.block.columns - j, strip.rows, strip.packed + at * pass.depth, pass.depth,
+                         pass.is_first ? nullptr : strip.earlier + at, strip.sums + at, strip.stride,
+                         upcoming(strip, ROWS + least(tile, ROWS - 1)));
+      }
+    }
+  }
+
+ private:
+  // Each tile fetches one of the next strip's rows.
+  INLINE static Upcoming upcoming(const Strip& strip, i64 row) {
+    if (strip.pass.copies_rows && strip.source.matrix.column_stride == 1)
+      return {strip.source.at(least(row, strip.source_rows - 1)), sizeof(Element)};
+    return {strip.rows + row * ROW_STRIDE, sizeof(float)};
+  }
+};
