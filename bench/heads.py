@@ -1,6 +1,7 @@
 """Trains each kind of loss head, under Inductor and under fusepass with memory preferred.
 
 python -m bench.heads                 time and memory in fp32 on this CPU
+python -m bench.heads --bf16          the same in bf16
 python -m bench.heads --device stub   memory in bf16 on the stand-in for an H100
 """
 
@@ -89,12 +90,17 @@ def _by_trl(x: Tensor, w: Tensor, y: Tensor, *_: Tensor) -> Tensor:
     return -ChunkedLogProbFunction.apply(x, w, None, y, 1.0, columns, None, 1.0, ())[0].mean()
 
 
-def contenders(name: str) -> dict[str, Callable[..., Any]]:
+def model_of(name: str) -> Callable[..., Any]:
     def model(x: Tensor, w: Tensor, y: Tensor, x2: Tensor, w2: Tensor) -> Any:
         return HEADS[name](
             F.linear(x, w), y, F.linear(x2, w2) if HEADS[name] in (forward_kl, jensen_shannon) else None
         )
 
+    return model
+
+
+def contenders(name: str) -> dict[str, Callable[..., Any]]:
+    model = model_of(name)
     found = {
         "inductor": torch.compile(model, dynamic=False),
         "fusepass": torch.compile(
@@ -108,15 +114,27 @@ def contenders(name: str) -> dict[str, Callable[..., Any]]:
     return found
 
 
-def measure(name: str, size: tuple[int, int, int], device: str, rounds: int) -> list[list[Any]]:
+def check(name: str, gradients: dict[str, tuple[Tensor, ...]], in_fp32: tuple[Tensor, ...]) -> None:
+    """Inductor's own error sets the limit, because rounding to bf16 moves whole rows across a clamp's bound."""
+    for at, want in enumerate(in_fp32):
+        errors = {
+            each: (got[at] - want).double().norm() / want.double().norm() for each, got in gradients.items()
+        }
+        for each, error in errors.items():
+            if not error <= max(1e-4, 3 * errors["inductor"]):
+                raise AssertionError(f"{each} is off by {error:.1e} in a gradient of {name}")
+
+
+def measure(
+    name: str, size: tuple[int, int, int], device: str, dtype: torch.dtype, rounds: int
+) -> list[list[Any]]:
     """For each contender: the MiB that a step takes beyond its gradients, and with `rounds` its seconds."""
     torch.compiler.reset()
     torch.manual_seed(0)
-    (rows, depth, classes), like = (
-        size,
-        {"device": device, "dtype": torch.float32 if device == "cpu" else torch.bfloat16},
+    rows, depth, classes = size
+    x, x2, w, w2 = (
+        torch.randn(count, depth, device=device, dtype=dtype) for count in (rows, rows, classes, classes)
     )
-    x, x2, w, w2 = (torch.randn(count, depth, **like) for count in (rows, rows, classes, classes))
     x, w, w2 = (
         x.requires_grad_(),
         (w / math.sqrt(depth)).requires_grad_("frozen" not in name),
@@ -132,11 +150,10 @@ def measure(name: str, size: tuple[int, int, int], device: str, rounds: int) -> 
         return torch.autograd.grad(results if torch.is_tensor(results) else results[0], leaves)
 
     steps = {each: functools.partial(step, model) for each, model in contenders(name).items()}
-    wanted, seconds = steps["inductor"](), {each: list[float]() for each in steps}
-    for each in steps.keys() - {"inductor"}:
-        for got, want in zip(steps[each](), wanted, strict=True):
-            if device == "cpu" and (got - want).norm() > 1e-4 * want.norm():
-                raise AssertionError(f"{each} and Inductor disagree on a gradient of {name}")
+    first, seconds = {each: run() for each, run in steps.items()}, {each: list[float]() for each in steps}
+    if device == "cpu":
+        check(name, first, step(lambda *_: model_of(name)(x.float(), w.float(), y, x2.float(), w2.float())))
+    del first
 
     def timed(each: str) -> None:
         start = time.perf_counter()
@@ -167,20 +184,23 @@ def main() -> None:
     )
     parser.add_argument("heads", nargs="*", metavar="head", help=f"of: {', '.join(HEADS)}")
     parser.add_argument("--device", choices=["cpu", "stub"], default="cpu")
+    parser.add_argument("--bf16", action="store_true", help="in place of fp32 on a CPU")
     parser.add_argument("--rounds", type=int, default=3, help="timed steps of each contender on a CPU")
     options = parser.parse_args()
     if unknown := set(options.heads) - HEADS.keys():
         parser.error(f"there is no head {unknown.pop()!r}")
-    on_cpu, columns = (
-        options.device == "cpu",
-        ["head", "", "extra MiB", "of Inductor's", "seconds", "speed-up"],
+    on_cpu = options.device == "cpu"
+    device, dtype = (
+        "cpu" if on_cpu else "cuda",
+        torch.float32 if on_cpu and not options.bf16 else torch.bfloat16,
     )
+    columns = ["head", "", "extra MiB", "of Inductor's", "seconds", "speed-up"]
     with contextlib.nullcontext() if on_cpu else libraries.for_new_processes():
         worker = Worker(options.device, timeout=900)
         for model, size in list(SIZES.items())[:1] if on_cpu else list(SIZES.items())[1:]:
             print(f"\n{model}: {' x '.join(map(str, size))}")
             for name in options.heads or HEADS:
-                rows = worker.run(measure, name, size, "cpu" if on_cpu else "cuda", options.rounds * on_cpu)
+                rows = worker.run(measure, name, size, device, dtype, options.rounds * on_cpu)
                 print(
                     tabulate(
                         [row[: 6 if on_cpu else 4] for row in rows],
