@@ -115,7 +115,7 @@ def contenders(name: str) -> dict[str, Callable[..., Any]]:
 
 
 def check(name: str, gradients: dict[str, tuple[Tensor, ...]], in_fp32: tuple[Tensor, ...]) -> None:
-    """Inductor's own error sets the limit, because rounding to bf16 moves whole rows across a clamp's bound."""
+    """Inductor's error sets the limit, because rounding to bf16 moves whole rows across a clamp's bound."""
     for at, want in enumerate(in_fp32):
         errors = {
             each: (got[at] - want).double().norm() / want.double().norm() for each, got in gradients.items()

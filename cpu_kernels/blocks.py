@@ -7,7 +7,9 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusepass.cpu_kernels.machine import Machine
+import torch
+
+from fusepass.cpu_kernels.machine import Machine, Unit
 from fusepass.epilogue.kinds import LEFT
 from fusepass.runtime.problem import Problem
 
@@ -47,11 +49,16 @@ class Tiling(NamedTuple):
     transposing_columns: int
 
 
-# A strip has 32 rows. Copying costs far more beside its arithmetic, which is several times as fast.
-ON_AMX = Tiling((2 * SUMMED_ROWS, 32, 32), 768, 2, 100, 50, 100)
+# A strip has 32 rows. The faster the arithmetic, the more copying costs beside it.
+_IN_BF16 = {
+    Unit.AMX: Tiling((2 * SUMMED_ROWS, 32, 32), 768, 2, 100, 50, 100),
+    Unit.DOT: Tiling((2 * SUMMED_ROWS, 32, 32), 768, 2, 16, 8, 24),
+}
 
 
-def in_vectors(machine: Machine) -> Tiling:
+def tiling_for(machine: Machine, dtype: torch.dtype) -> Tiling:
+    if (unit := machine.unit_for(dtype)) is not Unit.VECTOR:
+        return _IN_BF16[unit]
     return Tiling((SUMMED_ROWS, machine.vectors.tile_columns, 16), DEEPEST_BLOCK, 4, 12, 6, 20)
 
 
@@ -74,7 +81,8 @@ def _busy_threads(problem: Problem, threads: int) -> int:
     return max(min(threads, work // _THREAD_WORK), 1)
 
 
-def for_tiles(problem: Problem, tiling: Tiling, machine: Machine, threads: int) -> Blocks:
+def for_tiles(problem: Problem, machine: Machine, threads: int) -> Blocks:
+    tiling = tiling_for(machine, problem.bound.dtype)
     (strips, tile, steps), threads = tiling.multiples, _busy_threads(problem, threads)
     depth = _at_most(problem.depth, tiling.deepest, steps)
     copy_bytes = tiling.itemsize * depth  # of one row, or of one column

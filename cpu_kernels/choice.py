@@ -4,7 +4,7 @@ import enum
 
 import torch
 
-from fusepass.cpu_kernels.machine import Machine
+from fusepass.cpu_kernels.machine import Machine, Unit
 from fusepass.epilogue.kinds import LEFT
 from fusepass.runtime.choosing.cases import is_bare
 from fusepass.runtime.problem import Problem, Size
@@ -16,11 +16,10 @@ class Route(enum.Enum):
 
     TILES = 0
     FEW_ROWS = 1
-    AMX = 2
-    LIBRARY = 3
+    LIBRARY = 2
 
     def __str__(self) -> str:
-        return ("tiles", "few-rows", "amx", "PyTorch's product + pointwise")[self.value]
+        return ("tiles", "few-rows", "PyTorch's product + pointwise")[self.value]
 
     @property
     def is_library(self) -> bool:
@@ -29,7 +28,7 @@ class Route(enum.Enum):
 
 # Up to this many rows, reading the weight where it lies should beat packing it: by columns, and by rows.
 _FEW_BY_COLUMNS, _FEW_BY_ROWS = 32, 8
-_FEW_ON_AMX = 8
+_FEW_IN_BF16 = 8
 # A fused call costs about 20 microseconds in Python, which PyTorch spends on this many multiplications.
 _LEAST_WORK, _LEAST_WORK_IN_16_BITS = 2**22, 2**18
 _PAST_THE_CACHE = 2**21  # elements of a result, of which unfused code holds several
@@ -45,9 +44,11 @@ def kernels(problem: Problem, machine: Machine) -> list[Route]:
         few = min(_FEW_BY_COLUMNS, max(problem.depth // 12, 2))
     else:
         few = _FEW_BY_ROWS * all(weight.column_stride == 1 for weight in weights)
-    many = Route.AMX if machine.uses_amx(problem.bound.dtype) else Route.TILES
-    few = min(few, _FEW_ON_AMX) if many is Route.AMX else few
-    return [Route.FEW_ROWS, many] if height <= few else [many, *[Route.FEW_ROWS] * (height <= 2 * few)]
+    if machine.unit_for(problem.bound.dtype) is not Unit.VECTOR:
+        few = min(few, _FEW_IN_BF16)
+    if height <= few:
+        return [Route.FEW_ROWS, Route.TILES]
+    return [Route.TILES, *[Route.FEW_ROWS] * (height <= 2 * few)]
 
 
 def _has_other_factors(problem: Problem) -> bool:
@@ -61,7 +62,8 @@ def prior(problem: Problem, machine: Machine) -> Prior:
         return Prior(
             "an adapter is in 16 bits of another kind than its layer; use one dtype, or float32", is_sure=True
         )
-    if machine.uses_amx(dtype):
+    has_slow_library = machine.has_slow_library and dtype == torch.float32
+    if machine.unit_for(dtype) is not Unit.VECTOR:
         dtype = torch.float32  # as there, the kernel has the same arithmetic as PyTorch's product
     elif machine.multiplies_in_16_bits(dtype):
         reason = "this CPU has 16-bit arithmetic, which PyTorch's product uses and the fused kernel does not"
@@ -74,10 +76,10 @@ def prior(problem: Problem, machine: Machine) -> Prior:
     if dtype != torch.float32:  # PyTorch's product then takes up to a hundred times as long
         return Prior(is_sure=True)
     is_summed = LEFT in problem.bound.epilogue.sides and size.rows * size.columns >= _PAST_THE_CACHE
-    if is_summed and machine.has_slow_library:  # timed at a smaller size, it would save no trip to memory
+    if is_summed and has_slow_library:  # timed at a smaller size, it would save no trip to memory
         return Prior(is_sure=True)
     is_long = is_bare(problem.bound.epilogue) and min(problem.height, size.columns) > _SHORT_SIDE
-    if machine.has_slow_library and (size.groups or (size.batch == 1 and not is_long)):
+    if has_slow_library and (size.groups or (size.batch == 1 and not is_long)):
         return Prior()
     return Prior(f"at {size} PyTorch's product may gain more than fusing saves, and it could not be timed")
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fusepass.cpu_kernels.machine import Unit
 from fusepass.epilogue.bind import Bound, round_to
 from fusepass.epilogue.expr import ACCS, Expr, side, walk
 from fusepass.epilogue.kinds import (
@@ -63,8 +64,11 @@ void finish(const Call& call, const Block& block, const Sums& sums) {{
 """
 
 
-def product_source(dtype: torch.dtype, with_amx: bool = False) -> str:
-    return "#define WITH_AMX\n" * with_amx + f'#define ELEMENT {TYPES[dtype]}\n#include "product.cpp"\n'
+def product_source(dtype: torch.dtype, unit: Unit = Unit.VECTOR) -> str:
+    return (
+        f'#define ELEMENT {TYPES[dtype]}\n#include "{unit.value}_unit.h"\n'
+        f'using Unit = {unit.value.title()}Unit;\n#include "product.cpp"\n'
+    )
 
 
 def epilogue_source(problem: Problem, in_memory: bool) -> str:

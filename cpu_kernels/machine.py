@@ -1,8 +1,10 @@
 """What the kernels need to know of this CPU."""
 
+import enum
 import functools
 import platform
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,16 +39,24 @@ NATIVE = {
 _SMALLEST_L2 = 2**18
 
 
+class Unit(enum.Enum):
+    """What does the arithmetic of `tiles`. Each has a header in source/."""
+
+    VECTOR = "vector"  # in fp32
+    DOT = "dot"  # AVX-512's dot product of pairs of bf16
+    AMX = "amx"
+
+
 class Machine(NamedTuple):
     vectors: Vectors
     l2_bytes: int
     native_dtypes: tuple[torch.dtype, ...]
     # PyTorch multiplies fp32 with MKL, which is tuned for Intel's CPUs and not for AMD's.
     has_slow_library: bool
-    has_amx: bool = False
+    bf16_unit: Unit = Unit.VECTOR
 
-    def uses_amx(self, dtype: torch.dtype) -> bool:
-        return self.has_amx and dtype == torch.bfloat16
+    def unit_for(self, dtype: torch.dtype) -> Unit:
+        return self.bf16_unit if dtype == torch.bfloat16 else Unit.VECTOR
 
     def multiplies_in_16_bits(self, dtype: torch.dtype) -> bool:
         """Then PyTorch's product is several times as fast as any in fp32."""
@@ -64,5 +74,11 @@ def this_machine() -> Machine | None:
     facts = torch.cpu.get_capabilities()
     native = [dtype for dtype, names in NATIVE.items() if vectors != AVX2 and any(map(facts.get, names))]
     slow = bool(facts.get("sse4a")) and torch.backends.mkl.is_available()  # only AMD has SSE4a
-    has_amx = vectors == AVX512 and bool(facts.get("amx_bf16")) and _torch.may_use_amx()
-    return Machine(vectors, max(facts.get("l2_cache_size", 0), _SMALLEST_L2), tuple(native), slow, has_amx)
+    unit = _bf16_unit(facts) if vectors == AVX512 else Unit.VECTOR
+    return Machine(vectors, max(facts.get("l2_cache_size", 0), _SMALLEST_L2), tuple(native), slow, unit)
+
+
+def _bf16_unit(facts: Mapping[str, Any]) -> Unit:
+    if facts.get("amx_bf16") and _torch.may_use_amx():
+        return Unit.AMX
+    return Unit.DOT if facts.get("avx512_bf16") else Unit.VECTOR

@@ -19,7 +19,7 @@ from fusepass.runtime.problem import Empty, Matrix, Plan, Problem, Tensors
 
 def compile_later(problem: Problem, machine: Machine) -> list[Future[ctypes.CDLL]]:
     """The products of the dtype, and the epilogue."""
-    products = codegen.product_source(problem.bound.dtype, machine.uses_amx(problem.bound.dtype))
+    products = codegen.product_source(problem.bound.dtype, machine.unit_for(problem.bound.dtype))
     sources = products, codegen.epilogue_source(problem, in_memory=False)
     return [compiler.compile_later(source, machine.vectors) for source in sources]
 
@@ -30,8 +30,7 @@ def product_plan(problem: Problem, route: Route, machine: Machine, empty: Empty 
     if route is Route.FEW_ROWS:
         cut = blocks.for_few_rows(problem, threads)
     else:
-        tiling = blocks.ON_AMX if route is Route.AMX else blocks.in_vectors(machine)
-        cut = blocks.for_tiles(problem, tiling, machine, threads)
+        cut = blocks.for_tiles(problem, machine, threads)
     return _plan(problem, products.product, _described(problem, cut, epilogue, route.value), cut, empty)
 
 

@@ -18,6 +18,7 @@ os.environ.setdefault("FUSEPASS_CACHE_DIR", str(Path(__file__).parent.parent / "
 
 import torch._dynamo  # noqa: E402 (it imports Triton, which reads the variable above)
 
+from fusepass.cpu_kernels.machine import Unit  # noqa: E402
 from fusepass.patterns.user.names import DEFINED  # noqa: E402
 from fusepass.runtime import launch  # noqa: E402
 from fusepass.targets import cpu  # noqa: E402
@@ -56,7 +57,7 @@ def in_aten(as_machine):
 @pytest.fixture
 def in_cpp(as_machine):
     """What this CPU would leave to PyTorch's product runs in the kernels too, so all CPUs test alike."""
-    machine = cpu.this_machine()._replace(native_dtypes=(), has_slow_library=True, has_amx=False)
+    machine = cpu.this_machine()._replace(native_dtypes=(), has_slow_library=True, bf16_unit=Unit.VECTOR)
     as_machine(machine)
     return machine
 

@@ -1,6 +1,6 @@
 // AMX has eight registers of 16 lines of 64 bytes. Strides count floats.
-#ifndef AMX_INSTRUCTIONS  // tests define their own, for a CPU without them
-#define AMX_INSTRUCTIONS
+#pragma once
+#ifndef EMULATED_BF16  // tests define their own, for a CPU without them
 
 #include "vector.h"
 
@@ -38,7 +38,6 @@ INLINE void store(float* to, i64 stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(to), "r"(stride), "i"(from) : "memory");
 }
 
-// Subnormal numbers count as zero, as they do in PyTorch's product on this CPU.
 template <int sums, int rows, int weight>
 INLINE void add_product() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(sums), "i"(rows), "i"(weight));

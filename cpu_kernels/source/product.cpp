@@ -1,12 +1,9 @@
 // The products of one dtype. Every epilogue shares them, and is called through `Plan::finish`.
+// The header of a `Unit` is included first.
 #include "few_rows.h"
 #include "tiles.h"
-#include "vector_unit.h"
-#ifdef WITH_AMX
-#include "amx_unit.h"
-#endif
 
-enum Method { TILES, FEW_ROWS, AMX };
+enum Method { TILES, FEW_ROWS };
 
 static thread_local Scratch scratch;
 
@@ -23,8 +20,5 @@ static bool run(const Call& call) {
 
 EXPORTED bool product(const Plan* plan, char* const* data) {
   Call call{*plan, data};
-#ifdef WITH_AMX
-  if (plan->method == AMX) return run<Tiles<AmxUnit>>(call);
-#endif
-  return plan->method == TILES ? run<Tiles<VectorUnit>>(call) : run<FewRows>(call);
+  return plan->method == TILES ? run<Tiles<Unit>>(call) : run<FewRows>(call);
 }

@@ -59,7 +59,7 @@ class Cpu(Target):
     def sample_size(self, problem: Problem, route: Route | None) -> Size:
         """No size is compiled in. These end inside a tile, just past a block."""
         batch, height = min(problem.batch, 2), 5 if route is choice.Route.FEW_ROWS else blocks.SUMMED_ROWS + 5
-        deepest = blocks.ON_AMX.deepest if route is choice.Route.AMX else blocks.DEEPEST_BLOCK
+        deepest = blocks.tiling_for(self.machine, problem.bound.dtype).deepest
         wanted = {"height": height, "columns": 67, "depth": deepest + 17}
         height, columns, depth = (1 if getattr(problem, name) == 1 else n for name, n in wanted.items())
         return Size(batch * height, columns, depth, batch)

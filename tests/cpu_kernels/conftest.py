@@ -7,8 +7,9 @@ from fusepass.cpu_kernels import compiler
 from fusepass.cpu_kernels.machine import AVX2, AVX512, NEON, this_machine
 
 OWN = this_machine().vectors
+IS_SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")  # by `make test-sanitized`
 
-if "libasan" in os.environ.get("LD_PRELOAD", ""):  # by `make test-sanitized`
+if IS_SANITIZED:
     del os.environ["LD_PRELOAD"]  # it would slow the compiler down
     compiler.FLAGS += ["-fsanitize=address,undefined", "-fno-sanitize-recover=undefined", "-g"]
 

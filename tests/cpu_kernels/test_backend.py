@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import fusepass
 from fusepass.cpu_kernels import choice
-from fusepass.cpu_kernels.machine import AVX2, AVX512, NEON, Machine
+from fusepass.cpu_kernels.machine import AVX2, AVX512, NEON, Machine, Unit
 from fusepass.testing import assert_node_counts, verify
 from tests.helpers import FUSED, export, mlp
 from tests.triton_kernels.cases import BF16, F16, F32, sketch
@@ -14,6 +14,8 @@ from tests.triton_kernels.cases import BF16, F16, F32, sketch
 ZEN = Machine(AVX2, 2**19, (), True)
 XEON = Machine(AVX512, 2**20, (), False)
 WITH_BF16 = XEON._replace(native_dtypes=(BF16,))
+WITH_AMX = WITH_BF16._replace(bf16_unit=Unit.AMX)
+ZEN_4 = ZEN._replace(native_dtypes=(BF16,), bf16_unit=Unit.DOT)
 
 
 def gradients(function, *inputs):
@@ -86,8 +88,10 @@ def test_an_exported_program_trains_with_a_users_activation(dtype):
         (XEON, BF16, (1, 3072, 768), "takes longer than it saves", False),
         (XEON, BF16, (2, 3072, 768), None, False),
         (WITH_BF16, BF16, (1024, 3072, 768), "has 16-bit arithmetic", True),
-        (WITH_BF16._replace(has_amx=True), BF16, (1024, 3072, 768), "PyTorch's product may gain more", True),
-        (WITH_BF16._replace(has_amx=True), BF16, (8, 512, 512), "takes longer than it saves", False),
+        (WITH_AMX, BF16, (1024, 3072, 768), "PyTorch's product may gain more", True),
+        (ZEN_4, BF16, (1024, 3072, 768), "PyTorch's product may gain more", True),
+        (ZEN_4, F32, (1024, 3072, 768), None, True),
+        (WITH_AMX, BF16, (8, 512, 512), "takes longer than it saves", False),
         (WITH_BF16, F16, (1024, 3072, 768), None, False),
     ],
 )

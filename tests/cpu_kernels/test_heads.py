@@ -34,7 +34,7 @@ def test_head_after_pytorchs_product(name, monkeypatch):
     assert_right(launch.plan_for(problem_of(*call), Route.LIBRARY)(*call[:2], *call[2]), *call)
 
 
-@pytest.mark.parametrize("route", [Route.TILES, Route.FEW_ROWS, Route.LIBRARY], ids=str)
+@pytest.mark.parametrize("route", Route, ids=str)
 def test_a_label_in_any_column_counts_once(route, machine):
     for columns in [*range(1, 2 * machine.vectors.tile_columns + 2), 383, 384, 385, 767, 768, 769]:
         a, b, (bias, _), text = call_of("loss", F32, 3, columns, 8)

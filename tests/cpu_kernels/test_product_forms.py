@@ -10,7 +10,7 @@ from tests.product_forms import assert_exact, endings
 from tests.triton_kernels.cases import BF16, F16, F32
 from tests.triton_kernels.test_kernels import LAYOUTS
 
-each_route = pytest.mark.parametrize("route", [Route.TILES, Route.FEW_ROWS, Route.LIBRARY], ids=str)
+each_route = pytest.mark.parametrize("route", Route, ids=str)
 
 
 @each_route

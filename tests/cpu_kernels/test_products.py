@@ -9,6 +9,7 @@ import torch
 
 from fusepass.cpu_kernels import blocks, compiler, plans
 from fusepass.cpu_kernels.choice import Route
+from fusepass.cpu_kernels.machine import Unit
 from fusepass.epilogue.expr import ACC, side
 from fusepass.epilogue.kinds import STORE, TILE
 from fusepass.epilogue.program import Epilogue, Output
@@ -190,12 +191,13 @@ def test_a_new_row_count_compiles_nothing():
 
 
 @pytest.mark.parametrize("threads", [1, 2, 6, 64])
-@pytest.mark.parametrize("on_amx", [False, True])
-def test_blocks_keep_what_the_cpp_relies_on(on_amx, threads, in_cpp):
-    tiling = blocks.ON_AMX if on_amx else blocks.in_vectors(in_cpp)
+@pytest.mark.parametrize("unit", Unit)
+def test_blocks_keep_what_the_cpp_relies_on(unit, threads, in_cpp):
+    machine = in_cpp._replace(bf16_unit=unit)
+    deepest = blocks.tiling_for(machine, BF16).deepest
     for size in itertools.product([1, 47, 5000], [1, 100, 50_257], [1, 513, 20_000]):
-        cut = blocks.for_tiles(cases.sketch("gated", BF16, *size), tiling, in_cpp, threads)
-        assert cut.depth <= tiling.deepest and cut.piece_columns <= blocks.WIDEST_REDUCED
+        cut = blocks.for_tiles(cases.sketch("gated", BF16, *size), machine, threads)
+        assert cut.depth <= deepest and cut.piece_columns <= blocks.WIDEST_REDUCED
         assert cut.rows % blocks.SUMMED_ROWS == cut.columns % cut.piece_columns == 0
 
 

@@ -1,20 +1,20 @@
-// Copies bf16 into the order of AMX's registers. Each 32-bit lane has two neighbours along the depth.
-// A register of the left operand has a line for each row. One of a weight has a line for each pair.
+// Copies bf16 into squares of 16 lines, each the size of an AMX register. A 32-bit lane has two neighbours along
+// the depth. A square of the left operand has a line for each row. One of a weight has a line for each pair.
 #pragma once
 
 #include "operands.h"
 
-namespace amx {
+namespace pairs {
 
-constexpr i64 LINES = 16, DEPTH = 32;  // of one register
-constexpr i64 SIZE = LINES * LANES;    // of one register, in floats
+constexpr i64 LINES = 16, DEPTH = 32;  // of one square
+constexpr i64 SIZE = LINES * LANES;    // of one square, in floats
 static_assert(LANES == 16 && sizeof(Element) == 2);
 
 INLINE Vector paired(const bfloat16* even, const bfloat16* odd) {
   return Vector(Bits(::load(even)) >> 16 | Bits(::load(odd)));
 }
 
-// `line(i)` gives the register's lines, or with `transposes` its columns.
+// `line(i)` gives the square's lines, or with `transposes` its columns.
 template <bool transposes, class Line>
 INLINE void fill(float* to, Line line) {
   Vector square[LINES];
@@ -35,7 +35,7 @@ NEVER_INLINE void pack_some(const Rows& x, i64 count, i64 depth, float* to) {
 }
 
 template <bool is_weight>
-INLINE void pack_register(const Rows& x, i64 count, i64 depth, float* to) {
+INLINE void pack_square(const Rows& x, i64 count, i64 depth, float* to) {
   const Matrix<bfloat16>& m = x.matrix;
   bool is_whole = count >= LINES && depth >= DEPTH;
   if (is_whole && m.column_stride == 1)
@@ -46,18 +46,18 @@ INLINE void pack_register(const Rows& x, i64 count, i64 depth, float* to) {
     pack_some<is_weight>(x, least(count, LINES), least(depth, DEPTH), to);
 }
 
-// Into panels of two registers' rows, in the order in which they lie in memory. A weight is given transposed.
+// Into panels of two squares' rows, in the order in which they lie in memory. A weight is given transposed.
 template <bool is_weight>
 void pack(Rows x, i64 count, i64 depth, float* to) {
   i64 steps = parts(depth, DEPTH), height = round_up(count, 2 * LINES);
   auto pack_at = [&](i64 top, i64 step) ALWAYS_INLINE {
     float* place = to + ((top / (2 * LINES) * steps + step) * 2 + top / LINES % 2) * SIZE;
-    pack_register<is_weight>(x.from(least(top, count - 1), step * DEPTH), count - top, depth - step * DEPTH, place);
+    pack_square<is_weight>(x.from(least(top, count - 1), step * DEPTH), count - top, depth - step * DEPTH, place);
   };
   if (x.matrix.is_transposed()) {
     for (i64 step = 0; step < steps; step++)
       for (i64 top = 0; top < height; top += LINES) {
-        // Two registers share each cache line, so each fetches half of those that the next step needs.
+        // Two squares share each cache line, so each fetches half of those that the next step needs.
         i64 next = (step + 1) * DEPTH + top % DEPTH;
         for (i64 k = next; is_weight && k < next + LINES; k++) prefetch(x.matrix.at(top, k), 1);
         pack_at(top, step);
@@ -71,4 +71,4 @@ void pack(Rows x, i64 count, i64 depth, float* to) {
   }
 }
 
-}  // namespace amx
+}  // namespace pairs

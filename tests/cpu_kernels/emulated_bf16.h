@@ -1,7 +1,14 @@
-// AMX's instructions in plain C++. They test the kernel on any CPU, and let a sanitizer see what it reads.
-#define AMX_INSTRUCTIONS
+// The bf16 instructions in plain C++. They test the kernels on any CPU, and let a sanitizer see what AMX reads.
+#define EMULATED_BF16
 
 #include "vector.h"
+
+// Of the upper half of each lane. A subnormal number counts as zero.
+INLINE Vector widened(Bits x) { return Vector(x & 0xffff0000 & Bits((x & 0x7f800000) != 0)); }
+
+INLINE Vector add_pairs(Vector sum, Vector a, Vector b) {
+  return sum + widened(Bits(a)) * widened(Bits(b)) + widened(Bits(a) << 16) * widened(Bits(b) << 16);
+}
 
 namespace amx {
 
@@ -38,10 +45,7 @@ void add_product() {
   __builtin_memcpy(a, registers[rows], sizeof a);
   __builtin_memcpy(b, registers[weight], sizeof b);
   for (int i = 0; i < 16; i++)
-    for (int pair = 0; pair < 16; pair++) {
-      total[i] += Vector(a[i] << 16)[pair] * Vector(b[pair] << 16);
-      total[i] += Vector(a[i] & 0xffff0000)[pair] * Vector(b[pair] & 0xffff0000);
-    }
+    for (int pair = 0; pair < 16; pair++) total[i] = add_pairs(total[i], Vector(Bits{} | a[i][pair]), Vector(b[pair]));
   __builtin_memcpy(registers[sums], total, sizeof total);
 }
 

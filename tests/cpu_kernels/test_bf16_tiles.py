@@ -1,4 +1,4 @@
-"""The bf16 kernel for AMX: on this CPU if it has that, and with emulated instructions on any."""
+"""`tiles` with each kind of bf16 instructions, which are emulated if this CPU lacks them."""
 
 import itertools
 from pathlib import Path
@@ -10,40 +10,44 @@ import torch.nn.functional as F
 import fusepass
 from fusepass.cpu_kernels import codegen
 from fusepass.cpu_kernels.choice import Route
-from fusepass.cpu_kernels.machine import AVX512, this_machine
+from fusepass.cpu_kernels.machine import AVX512, Unit, this_machine
 from fusepass.runtime import launch
 from fusepass.runtime.target import target_for
 from tests import product_forms as forms
-from tests.cpu_kernels.conftest import runnable
+from tests.cpu_kernels.conftest import IS_SANITIZED, runnable
 from tests.cpu_kernels.test_backend import assert_as_accurate_as_eager
 from tests.cpu_kernels.test_products import check, other_way_round
 from tests.triton_kernels import test_heads as heads
-from tests.triton_kernels.cases import BF16, F16, F32, arguments, grid, problem_of
+from tests.triton_kernels.cases import BF16, F32, arguments, grid, problem_of
 from tests.triton_kernels.test_kernels import LAYOUTS
 
-needs_amx = pytest.mark.skipif(not this_machine().has_amx, reason="needs a CPU with AMX")
-EMULATION = Path(__file__).with_name("emulated_amx.h").read_text()
+EMULATION = Path(__file__).with_name("emulated_bf16.h").read_text()
+# A CPU with AMX has the dot product too.
+PRESENT = {Unit.VECTOR: [], Unit.DOT: [Unit.DOT], Unit.AMX: [Unit.DOT, Unit.AMX]}[this_machine().bf16_unit]
+UNITS = [
+    pytest.param(each, marks=[pytest.mark.slow] * (each not in PRESENT)) for each in (Unit.DOT, Unit.AMX)
+]
 
 
-@pytest.fixture(autouse=True, params=[pytest.param("real", marks=needs_amx), "emulated"])
-def amx(request, in_cpp, as_machine, monkeypatch):
-    """With a small L2, so that small products span several blocks."""
-    if request.param == "emulated":
+@pytest.fixture(autouse=True, params=UNITS, ids=lambda unit: unit.value)
+def unit(request, in_cpp, as_machine, monkeypatch):
+    """With a small L2, so that small products span several blocks. A sanitizer cannot see into AMX."""
+    if request.param not in PRESENT or (request.param is Unit.AMX and IS_SANITIZED):
         source = codegen.product_source
         monkeypatch.setattr(codegen, "product_source", lambda *given: EMULATION + source(*given))
-    as_machine(in_cpp._replace(vectors=runnable(AVX512), l2_bytes=2**18, native_dtypes=(BF16,), has_amx=True))
+    machine = in_cpp._replace(vectors=runnable(AVX512), l2_bytes=2**18, native_dtypes=(BF16,))
+    as_machine(machine._replace(bf16_unit=request.param))
 
 
 def product(a, b):
-    return launch.plan_for(problem_of(a, b, [], "v1; store acc"), Route.AMX)(a, b)[0]
+    return launch.plan_for(problem_of(a, b, [], "v1; store acc"), Route.TILES)(a, b)[0]
 
 
-def test_it_takes_the_place_of_tiles_in_bf16_alone():
-    def routes(dtype, rows):
-        return target_for(torch.device("cpu")).kernels(problem_of(*arguments("gelu", dtype, rows, 64, 768)))
-
-    assert routes(BF16, 100) == [Route.AMX] and routes(BF16, 2) == [Route.FEW_ROWS, Route.AMX]
-    assert routes(F16, 100) == routes(F32, 100) == [Route.TILES]
+def test_bf16_alone_is_multiplied_without_widening():
+    """The instructions count a subnormal number as zero."""
+    subnormal, large = torch.full((40, 64), 2.0**-130), torch.full((64, 40), 2.0**100)
+    assert torch.equal(product(subnormal, large), torch.full((40, 40), 2.0**-24))
+    assert torch.equal(product(subnormal.bfloat16(), large.bfloat16()), torch.zeros(40, 40))
 
 
 @pytest.mark.parametrize(("flips_a", "flips_b"), list(itertools.product([False, True], repeat=2)))
@@ -58,8 +62,8 @@ def test_every_size_up_to_two_tiles_and_around_the_blocks(flips_a, flips_b):
 
 @pytest.mark.parametrize("name", ["everything", "gated+slopes"])
 def test_epilogue(name):
-    check(Route.AMX, *arguments(name, BF16, 200, 450, 800))
-    check(Route.AMX, *arguments(name, BF16, 50, 40, 70, batch=(2, 3)))
+    check(Route.TILES, *arguments(name, BF16, 200, 450, 800))
+    check(Route.TILES, *arguments(name, BF16, 50, 40, 70, batch=(2, 3)))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -69,21 +73,21 @@ def test_strides(layout):
 
 
 def test_adapters():
-    forms.assert_exact(Route.AMX, *forms.adapted_gate(BF16, 500, 400, 800, 17, F32))
+    forms.assert_exact(Route.TILES, *forms.adapted_gate(BF16, 500, 400, 800, 17, F32))
 
 
 @pytest.mark.parametrize("name", forms.endings(1))
 def test_groups(name):
     for k_major in True, False:
         forms.assert_exact(
-            Route.AMX, *forms.gathered_gate(BF16, 210, 70, 90, forms.endings(210)[name], k_major)
+            Route.TILES, *forms.gathered_gate(BF16, 210, 70, 90, forms.endings(210)[name], k_major)
         )
-    forms.assert_exact(Route.AMX, *forms.by_depth(BF16, 100, 70, 1701, forms.endings(1701)[name]))
+    forms.assert_exact(Route.TILES, *forms.by_depth(BF16, 100, 70, 1701, forms.endings(1701)[name]))
 
 
 def test_row_reductions():
     a, b, sides, text = call = heads.call_of("loss", BF16, 130, 1001, 800)
-    heads.assert_right(launch.plan_for(problem_of(*call), Route.AMX)(a, b, *sides), a, b, sides, text)
+    heads.assert_right(launch.plan_for(problem_of(*call), Route.TILES)(a, b, *sides), a, b, sides, text)
 
 
 def test_nothing_beside_the_operands_is_read_and_infinities_stay_in_their_own_row_and_column():

@@ -1,0 +1,54 @@
+// Multiplies a strip of bf16 with AVX-512's dot product of pairs, which on AMD's CPUs is twice as fast as fp32.
+#pragma once
+
+#include "pair_unit.h"
+
+#ifndef EMULATED_BF16  // tests define their own, for a CPU without it
+INLINE Vector add_pairs(Vector sum, Vector a, Vector b) {
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#endif
+
+struct DotUnit : PairUnit {
+  void multiply(const Call& call, const Strip& strip) {
+    Lookahead lookahead = what_follows(call, strip);
+    i64 tiles = parts(strip.block.rows, HEIGHT) * parts(strip.block.columns, COLUMNS) * call.plan.products;
+    lookahead.spread_over(tiles * parts(strip.pass.depth, pairs::DEPTH));
+    for (i64 top = 0; top < strip.block.rows; top += HEIGHT)
+      for (i64 j = 0; j < strip.block.columns; j += COLUMNS)
+        for (i64 at = j; at < call.plan.products * strip.width; at += strip.width) {
+          if (strip.block.columns - j <= LANES) multiply_tile<1>(strip, top, at, lookahead);
+          else multiply_tile<2>(strip, top, at, lookahead);
+        }
+  }
+
+ private:
+  static constexpr i64 HEIGHT = 8;  // of a tile of sums
+
+  // Each block of the depth is summed from zero, as in panels.h.
+  template <int vectors>
+  NEVER_INLINE static void multiply_tile(const Strip& strip, i64 top, i64 at, Lookahead& lookahead) {
+    i64 size = column_size(strip.pass.depth), stride = strip.stride;
+    const float *rows = strip.rows + top * LANES, *panel = strip.packed + at * size;
+    Vector sums[HEIGHT][vectors] = {};
+    for (const float* end = panel + COLUMNS * size; panel < end; rows += 2 * pairs::SIZE, panel += 2 * pairs::SIZE) {
+      UNROLL for (int k = 0; k < pairs::LINES; k++) {
+        Vector weights[vectors];
+        UNROLL for (int v = 0; v < vectors; v++) weights[v] = load(panel + v * pairs::SIZE + k * LANES);
+        UNROLL for (int i = 0; i < HEIGHT; i++) {
+          Vector x = Vector(Bits{} | read<uint32_t>(rows + i * LANES + k));  // as a float, a pair could be a NaN
+          UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = add_pairs(sums[i][v], x, weights[v]);
+        }
+      }
+      lookahead.step();
+    }
+    const float* earlier = strip.pass.is_first ? nullptr : strip.earlier + top * stride + at;
+    float* to = strip.sums + top * stride + at;
+    UNROLL for (int i = 0; i < HEIGHT; i++)
+      UNROLL for (int v = 0; v < vectors; v++) {
+        i64 place = i * stride + v * LANES;
+        store(to + place, earlier ? sums[i][v] + load(earlier + place) : sums[i][v]);
+      }
+  }
+};
