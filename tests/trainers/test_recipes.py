@@ -218,3 +218,24 @@ def test_trl(make, monkeypatch):
     expected = run(train)
     monkeypatch.setattr(ChunkedLogProbFunction, "apply", None)  # so that the recipe's is undone
     assert_same_in_less_memory(run(lambda model: train(model, TRL)), expected)
+
+
+def test_trl_scores_no_padding_of_the_vocabulary():
+    from trl.kernels import ChunkedLogProbFunction
+
+    def step(head):
+        torch.manual_seed(0)
+        hidden, weight = torch.randn(BATCH * LENGTH, 32), torch.randn(CLASSES + 64, 32) / 8
+        weight[CLASSES:] *= 8  # so that the padding would win if it counted
+        leaves = hidden.requires_grad_(), weight.requires_grad_()
+        wanted = ("log_probs", "entropy", "mean_logits", "is_top1")
+        outputs = head(*leaves, None, tokens(len(hidden)), 0.7, 4096, None, 1.0, wanted, None, None, CLASSES)
+        return outputs, torch.autograd.grad(outputs[0].mean(), leaves)
+
+    expected = step(ChunkedLogProbFunction.apply)
+    with mock.patch.object(ChunkedLogProbFunction, "apply"):
+        head = follow(TRL)["head"]
+    assert_close(step(head), expected)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step(head)
+    assert peak_of(profile) < 4 * BATCH * LENGTH * CLASSES  # one copy of the logits
