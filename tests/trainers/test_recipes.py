@@ -16,13 +16,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 import fusepass
-from bench.cpu import peak_of
+from bench.cpu import peak_bytes, peak_of
 from tests.helpers import ROOT
 from tests.trainers.models import llama
 
 pytestmark = pytest.mark.slow
 
 CLASSES, BATCH, LENGTH, STEPS = 32768, 4, 128, 3
+LOGITS_BYTES = 4 * BATCH * LENGTH * CLASSES
 SECTIONS = re.split(r"^#+ (.*)\n", (ROOT / "docs" / "training.md").read_text(), flags=re.MULTILINE)[1:]
 RECIPES = {
     heading: "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
@@ -93,7 +94,7 @@ def assert_same_in_less_memory(got, expected):
     assert_close(got.weights, expected.weights)
     assert not torch.equal(got.weights["lm_head.weight"], llama(CLASSES).lm_head.weight)
     assert got.peak <= 0.2 * expected.peak
-    assert got.peak < 4 * BATCH * LENGTH * CLASSES  # one copy of the logits
+    assert got.peak < LOGITS_BYTES
 
 
 def tokens(*shape):
@@ -220,7 +221,7 @@ def test_trl(make, monkeypatch):
     assert_same_in_less_memory(run(lambda model: train(model, TRL)), expected)
 
 
-def test_trl_scores_no_padding_of_the_vocabulary():
+def test_trl_scores_no_padding_of_the_vocabulary(monkeypatch):
     from trl.kernels import ChunkedLogProbFunction
 
     def step(head):
@@ -233,9 +234,7 @@ def test_trl_scores_no_padding_of_the_vocabulary():
         return outputs, torch.autograd.grad(outputs[0].mean(), leaves)
 
     expected = step(ChunkedLogProbFunction.apply)
-    with mock.patch.object(ChunkedLogProbFunction, "apply"):
-        head = follow(TRL)["head"]
+    monkeypatch.setattr(ChunkedLogProbFunction, "apply", None)  # so that the recipe's is undone
+    head = follow(TRL)["head"]
     assert_close(step(head), expected)
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        step(head)
-    assert peak_of(profile) < 4 * BATCH * LENGTH * CLASSES  # one copy of the logits
+    assert peak_bytes(lambda: step(head)) < LOGITS_BYTES
