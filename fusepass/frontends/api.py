@@ -59,7 +59,8 @@ def inductor_pass(patterns: Iterable[Pattern] = DEFAULT_PATTERNS, *, always: boo
 
     Unless `always` is set, it leaves a match to Inductor where the kernel would not win.
     """
-    from fusepass.frontends.compile.backend import Fusion, PassAlone
+    from fusepass.frontends.compile.backend import PassAlone
+    from fusepass.frontends.compile.fusion import Fusion
 
     return PassAlone(Fusion(checked_patterns(patterns), always))
 
@@ -69,7 +70,7 @@ def backend_report() -> Report:
 
     Its graph breaks are those of every `torch.compile` in this process. `torch.compiler.reset()` empties it.
     """
-    from fusepass.frontends.compile.backend import recorded_report
+    from fusepass.frontends.compile.recorded import recorded_report
 
     return recorded_report()
 

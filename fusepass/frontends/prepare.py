@@ -142,9 +142,9 @@ class _Compiled:
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_compiling():
             return _call(*args)
-        from fusepass._compat import _inductor
+        from fusepass._compat import _dynamo
 
-        with _inductor.tracing_whole_models():
+        with _dynamo.tracing_whole_models():
             return self.call(*args)
 
 

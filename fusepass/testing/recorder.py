@@ -7,7 +7,8 @@ from torch.fx import GraphModule
 
 from fusepass._compat import _inductor
 from fusepass.engine.pattern import Pattern
-from fusepass.frontends.compile.backend import Fusion, Partitioner
+from fusepass.frontends.compile.fusion import Fusion
+from fusepass.frontends.compile.partitioner import Partitioner
 from fusepass.frontends.passes import checked_patterns, fuse_module
 from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.report import Report

@@ -112,6 +112,7 @@ def test_the_log_shows_each_rewrite_and_refusal_even_after_a_cached_compile(monk
         torch.compile(model, backend="fusepass", options=ALWAYS)(x)
         torch.compiler.reset()
         monkeypatch.setattr("fusepass.frontends.compile.backend.log", logger)
+        monkeypatch.setattr("fusepass.frontends.compile.fusion.log", logger)
         torch.compile(model, backend="fusepass", options=ALWAYS)(x)
     fused, refused = log.getvalue().splitlines()
     assert fused.endswith("matmul+bias+gelu")

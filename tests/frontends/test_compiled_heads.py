@@ -11,7 +11,6 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
-from fusepass._compat import _inductor
 from fusepass.testing import Recorder, assert_node_counts, verify
 from fusepass.triton_kernels.common import cards
 from tests.heads import CLASSES, LOSSES, assert_same_step, head_inputs, plain_loss, saved_tensors
@@ -285,7 +284,7 @@ def test_what_the_backend_trains_on_an_h100(name, size, outcome, monkeypatch):
     graphs = []
 
     def backend(module, inputs):
-        fusepass.frontends.compile.backend.Fusion(fusepass.DEFAULT_PATTERNS, always=False).run_early(module)
+        fusepass.frontends.compile.fusion.Fusion(fusepass.DEFAULT_PATTERNS, always=False).run_early(module)
         graphs.append(module)
         return lambda *_: (None, None)
 
@@ -304,7 +303,7 @@ def test_the_reason_reaches_the_report(in_aten):
 @torch._dynamo.config.patch(ignore_logging_functions=set())
 def test_a_skipped_log_call_breaks_no_graph_and_leaves_dynamos_settings_writable():
     logger = logging.getLogger("a library")
-    _inductor.skip_when_compiling(logger.warning)
+    _dynamo.skip_when_compiling(logger.warning)
 
     def model(x):
         logger.warning("in between")

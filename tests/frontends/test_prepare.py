@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
-from fusepass._compat import _inductor
+from fusepass._compat import _dynamo, _inductor
 from fusepass.testing import Recorder
 
 CLASSES = 101
@@ -133,7 +133,7 @@ def test_logits_stay_where_there_is_no_loss(output, x):
     assert_close(fusepass.prepare(model, backend="eager")(x, x), expected)
 
 
-@pytest.mark.skipif(not _inductor.RESUMES_IN_CALLERS, reason="this torch writes the logits after a break")
+@pytest.mark.skipif(not _dynamo.RESUMES_IN_CALLERS, reason="this torch writes the logits after a break")
 def test_a_graph_break_before_the_head_does_not_bring_the_logits_back(x):
     model, graphs, recorder = Model(), Graphs(), Recorder()
     model.embed.register_forward_hook(torch.compiler.disable(lambda *_: None))

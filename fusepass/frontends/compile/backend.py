@@ -1,77 +1,24 @@
 """`torch.compile(model, backend="fusepass")`: our pass, then Inductor for all that is left."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule
 
-from fusepass import targets
 from fusepass._compat import _graph_breaks, _inductor
-from fusepass.engine.pattern import Pattern
-from fusepass.frontends.compile.heads import fuse_heads
-from fusepass.frontends.compile.overwritten_inputs import keep_readers_of_overwritten_inputs
+from fusepass.frontends.compile import recorded
+from fusepass.frontends.compile.fusion import Fusion
+from fusepass.frontends.compile.partitioner import Partitioner
 from fusepass.frontends.compile.precompile import precompile
-from fusepass.frontends.compile.recomputed_steps import keep_recomputed_steps, keep_steps_after_saved_tensors
-from fusepass.frontends.compile.saved_tensors import trim_saved_tensors
-from fusepass.frontends.compile.scaled_results import scale_after_products
-from fusepass.frontends.passes import checked_patterns, sketch_graph
+from fusepass.frontends.compile.recomputed_steps import keep_steps_after_saved_tensors
+from fusepass.frontends.passes import checked_patterns
 from fusepass.patterns import DEFAULT_PATTERNS
-from fusepass.patterns.region.bare import BARE_PRODUCTS
-from fusepass.patterns.region.single import ARITHMETIC
-from fusepass.report import Report, report_of
-from fusepass.report.drawing.sketch import Sketch, from_json
-from fusepass.report.graph_breaks import graph_breaks_of
-from fusepass.report.rows import failure_row
 from fusepass.report.table import cells
-from fusepass.runtime.choosing import fallback
-from fusepass.runtime.settings import source_digest, stop_timing
+from fusepass.runtime.settings import stop_timing
 
 log = logging.getLogger("fusepass")
-
-_REPORT_KEY = "fusepass report "
-
-
-@dataclass(frozen=True)
-class Fusion:
-    """The pass with its options."""
-
-    patterns: tuple[Pattern, ...]
-    always: bool
-    prefer: str = "speed"
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.always, bool):
-            raise TypeError(f"fusepass's option `always` is True or False, not {self.always!r}")
-        if self.prefer not in ("speed", "memory"):
-            raise ValueError(f"fusepass's option `prefer` is 'speed' or 'memory', not {self.prefer!r}")
-
-    def run(self, graph: Graph, is_last: bool = False) -> Sketch:
-        """Bare products wait for the last run, because until then something may still fuse with them."""
-        patterns = (*self.patterns, *[BARE_PRODUCTS] * (is_last and ARITHMETIC in self.patterns))
-        name = "backward" if _inductor.is_backward(graph) else "forward"
-        return sketch_graph(graph, patterns, name, compiled=True, only_faster=not self.always)
-
-    def run_early(self, module: GraphModule) -> Callable[[Any], Any]:
-        """Fuses the heads of Dynamo's graph, in place. Pass what that is compiled to through the result."""
-        return fuse_heads(
-            module, self.patterns, only_faster=not self.always, for_memory=self.prefer == "memory"
-        )
-
-    def uuid(self, others: Sequence[Any]) -> str | None:
-        """The cache key of this pass together with the user's own; None turns the cache off."""
-        parts = [pattern.fingerprint() for pattern in self.patterns]
-        parts += [other.uuid() if hasattr(other, "uuid") else None for other in others]
-        # A cache hit would skip the pass, and with it the log that the user asked for.
-        if None in parts or log.isEnabledFor(logging.INFO):
-            return None
-        return hashlib.sha256(
-            repr((source_digest(), targets.fingerprint(), self.always, self.prefer, parts)).encode()
-        ).hexdigest()
 
 
 class PostGradPass(_inductor.CustomGraphPass):
@@ -84,7 +31,7 @@ class PostGradPass(_inductor.CustomGraphPass):
         sketch = self.fusion.run(graph, is_last=True)
         precompile(graph)
         _inductor.keep_inputs_of_subgraphs(graph)
-        _inductor.replayed_counter()[_REPORT_KEY + json.dumps(sketch)] += 1
+        recorded.add(sketch)
         for product in sketch.products:
             log.info("%s", " | ".join(filter(None, cells(product.row))))
 
@@ -101,31 +48,6 @@ class PassAlone(PostGradPass):
     def __call__(self, graph: Graph) -> None:
         keep_steps_after_saved_tensors(graph)
         super().__call__(graph)
-
-
-class Partitioner(_inductor.CustomPartitionerFn):
-    """Fuses as soon as the graph is split, while both halves are at hand to agree on what is saved."""
-
-    def __init__(self, fusion: Fusion, other: Callable[..., Any] | None = None) -> None:
-        self.fusion, self.other = fusion, other
-
-    def __call__(self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
-        keep_readers_of_overwritten_inputs(gm.graph)
-        forward, backward = (self.other or _inductor.min_cut_rematerialization_partition)(
-            gm, joint_inputs, **kwargs
-        )
-        keep_recomputed_steps(forward.graph, backward.graph)
-        with trim_saved_tensors(forward.graph, backward.graph, kwargs["num_fwd_outputs"]):
-            self.fusion.run(forward.graph)
-            self.fusion.run(backward.graph)
-        scale_after_products(backward.graph)
-        precompile(forward.graph, backward.graph)
-        for module in forward, backward:
-            module.recompile()
-        return forward, backward
-
-    def uuid(self) -> str | None:
-        return self.fusion.uuid([self.other] if self.other else [])
 
 
 class Backend:
@@ -161,8 +83,7 @@ class Backend:
         """Called by `torch.compiler.reset()`, to free CUDA graphs and start the report afresh."""
         for reset in self._resets.values():
             reset()
-        for key in _recorded_keys():
-            del _inductor.replayed_counter()[key]
+        recorded.forget()
 
 
 backend = Backend()
@@ -170,20 +91,6 @@ backend = Backend()
 
 def register() -> None:
     _inductor.register_backend(backend, name="fusepass")
-
-
-def _recorded_keys() -> list[str]:
-    return [key for key in _inductor.replayed_counter() if key.startswith(_REPORT_KEY)]
-
-
-def recorded_report() -> Report:
-    keys = (key for key in _recorded_keys() for _ in range(_inductor.replayed_counter()[key]))
-    sketches = [from_json(key.removeprefix(_REPORT_KEY)) for key in keys]
-    report = report_of(sketches, graph_breaks_of(_graph_breaks.stops()))
-    # A kernel may also fail after the pass, when it is first called.
-    named = {row["failure"] for row in report}
-    report += [failure_row(*each) for each in fallback.failures.values() if each.text not in named]
-    return report
 
 
 def _pop_fusion(options: dict[str, Any]) -> Fusion:

@@ -9,7 +9,7 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from fusepass._compat import _inductor
+from fusepass._compat import _dynamo
 
 _MODULE = "transformers.modeling_utils"
 
@@ -20,4 +20,4 @@ def keep_heads_whole() -> None:
 
 def _skip_its_warnings(module: object) -> None:
     logger: Any = logging.getLogger(_MODULE)  # transformers adds the method
-    _inductor.skip_when_compiling(logger.warning_once)
+    _dynamo.skip_when_compiling(logger.warning_once)

@@ -1,0 +1,41 @@
+"""The private settings with which Dynamo traces whole models."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+
+# In torch 2.11 this crashes on some models, such as Mixtral with its router's loss.
+RESUMES_IN_CALLERS = torch.__version__ >= "2.16"
+
+
+def tracing_whole_models() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo's settings for one call.
+
+    After a graph break it resumes in the callers too, so that they can drop a result before it is written.
+    And it traces a checkpointed layer that has side effects, which then happen in the forward alone.
+    """
+    return torch._dynamo.config.patch(
+        nested_graph_breaks=RESUMES_IN_CALLERS, skip_fwd_side_effects_in_bwd_under_checkpoint=True
+    )
+
+
+def skip_when_compiling(log: Callable[..., Any]) -> None:
+    """For every backend: Dynamo asks nothing of a backend before it traces."""
+    entry: Any = _AsText(log.__qualname__)
+    entry.function = log
+    torch._dynamo.config.ignore_logging_functions.add(entry)
+
+
+class _AsText(str):
+    """Equals a function. torch 2.11 writes that setting as JSON at each compile, which a function breaks."""
+
+    function: Callable[..., Any]
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self.function
+
+    def __hash__(self) -> int:
+        return hash(self.function)

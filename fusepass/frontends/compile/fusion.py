@@ -1,0 +1,59 @@
+"""The pass with its options, as the backend and `Recorder` run it."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Graph, GraphModule
+
+from fusepass import targets
+from fusepass._compat import _inductor
+from fusepass.engine.pattern import Pattern
+from fusepass.frontends.compile.heads import fuse_heads
+from fusepass.frontends.passes import sketch_graph
+from fusepass.patterns.region.bare import BARE_PRODUCTS
+from fusepass.patterns.region.single import ARITHMETIC
+from fusepass.report.drawing.sketch import Sketch
+from fusepass.runtime.settings import source_digest
+
+log = logging.getLogger("fusepass")
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """The pass with its options."""
+
+    patterns: tuple[Pattern, ...]
+    always: bool
+    prefer: str = "speed"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.always, bool):
+            raise TypeError(f"fusepass's option `always` is True or False, not {self.always!r}")
+        if self.prefer not in ("speed", "memory"):
+            raise ValueError(f"fusepass's option `prefer` is 'speed' or 'memory', not {self.prefer!r}")
+
+    def run(self, graph: Graph, is_last: bool = False) -> Sketch:
+        """Bare products wait for the last run, because until then something may still fuse with them."""
+        patterns = (*self.patterns, *[BARE_PRODUCTS] * (is_last and ARITHMETIC in self.patterns))
+        name = "backward" if _inductor.is_backward(graph) else "forward"
+        return sketch_graph(graph, patterns, name, compiled=True, only_faster=not self.always)
+
+    def run_early(self, module: GraphModule) -> Callable[[Any], Any]:
+        """Fuses the heads of Dynamo's graph, in place. Pass what that is compiled to through the result."""
+        return fuse_heads(
+            module, self.patterns, only_faster=not self.always, for_memory=self.prefer == "memory"
+        )
+
+    def uuid(self, others: Sequence[Any]) -> str | None:
+        """The cache key of this pass together with the user's own; None turns the cache off."""
+        parts = [pattern.fingerprint() for pattern in self.patterns]
+        parts += [other.uuid() if hasattr(other, "uuid") else None for other in others]
+        # A cache hit would skip the pass, and with it the log that the user asked for.
+        if None in parts or log.isEnabledFor(logging.INFO):
+            return None
+        return hashlib.sha256(
+            repr((source_digest(), targets.fingerprint(), self.always, self.prefer, parts)).encode()
+        ).hexdigest()

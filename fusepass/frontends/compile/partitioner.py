@@ -1,0 +1,39 @@
+"""Splits a training step into its forward and backward graphs, and fuses both."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fusepass._compat import _inductor
+from fusepass.frontends.compile.fusion import Fusion
+from fusepass.frontends.compile.overwritten_inputs import keep_readers_of_overwritten_inputs
+from fusepass.frontends.compile.precompile import precompile
+from fusepass.frontends.compile.recomputed_steps import keep_recomputed_steps
+from fusepass.frontends.compile.saved_tensors import trim_saved_tensors
+from fusepass.frontends.compile.scaled_results import scale_after_products
+
+
+class Partitioner(_inductor.CustomPartitionerFn):
+    """Fuses as soon as the graph is split, while both halves are at hand to agree on what is saved."""
+
+    def __init__(self, fusion: Fusion, other: Callable[..., Any] | None = None) -> None:
+        self.fusion, self.other = fusion, other
+
+    def __call__(self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
+        keep_readers_of_overwritten_inputs(gm.graph)
+        forward, backward = (self.other or _inductor.min_cut_rematerialization_partition)(
+            gm, joint_inputs, **kwargs
+        )
+        keep_recomputed_steps(forward.graph, backward.graph)
+        with trim_saved_tensors(forward.graph, backward.graph, kwargs["num_fwd_outputs"]):
+            self.fusion.run(forward.graph)
+            self.fusion.run(backward.graph)
+        scale_after_products(backward.graph)
+        precompile(forward.graph, backward.graph)
+        for module in forward, backward:
+            module.recompile()
+        return forward, backward
+
+    def uuid(self) -> str | None:
+        return self.fusion.uuid([self.other] if self.other else [])
