@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
+from fusepass._compat import _dynamo
 from fusepass.testing import Recorder, assert_node_counts, verify
 from fusepass.triton_kernels.common import cards
 from tests.heads import CLASSES, LOSSES, assert_same_step, head_inputs, plain_loss, saved_tensors
