@@ -102,10 +102,10 @@ def is_dense(node: object) -> bool:
 
 def shape(node: Node) -> tuple[Any, ...]:
     """The node's sizes as values that can be compared freely."""
-    return _keys(node.meta["val"].shape)
+    return size_keys(node.meta["val"].shape)
 
 
-def _keys(sizes: Sequence[Size]) -> tuple[Any, ...]:
+def size_keys(sizes: Sequence[Size]) -> tuple[Any, ...]:
     for size in sizes:
         if type(size) is not int:
             return tuple(map(size_key, sizes))
@@ -123,7 +123,7 @@ def is_contiguous(node: Node) -> bool:
     tensor = val(node)
     expected: Size = 1
     sizes = shape(node)
-    if 0 in sizes or _keys(tensor.stride()) == _dense_strides(sizes):
+    if 0 in sizes or size_keys(tensor.stride()) == _dense_strides(sizes):
         return True
     for size, stride in reversed(list(zip(tensor.shape, tensor.stride(), strict=True))):
         if size_key(size) == 1:

@@ -16,7 +16,7 @@ from fusepass.epilogue.products import product_shape
 from fusepass.epilogue.program import MAX_OUTPUTS, MAX_STEPS, Epilogue
 from fusepass.epilogue.text import parse, to_text
 from fusepass.ops import second_order
-from fusepass.ops.calls import read_call
+from fusepass.ops.calls import FusedCall, read_call
 from fusepass.ops.gemm import LIBRARY, OVERLOADS, as_returned, in_aten, on_target, run_fused
 from fusepass.ops.gradients import savable
 from fusepass.ops.loss.repeated_product import recomputed
@@ -89,6 +89,8 @@ def _read_by_products(epilogue: Epilogue, sides: Tensors, wanted: Sequence[bool]
     read = epilogue.sides_of(*INDICES)
     for left in epilogue.sides_of(LEFT):
         read += [left] * wanted[left + 1] + [left + 1] * wanted[left]
+    # Eager saves the gathered rows, and their numbers only for the gradient of `a`.
+    sides = tuple(x.clone() if kind is GATHER else x for x, kind in zip(sides, epilogue.sides, strict=False))
     return [x if index in read else None for index, x in enumerate(sides)]
 
 
@@ -188,11 +190,22 @@ def _pointwise_backward(plan: Backward, tensors: dict[Source, torch.Tensor]) -> 
     return [outputs[at] if isinstance(at, int) else at and tensors[at] for at in plan.results]
 
 
+def _as_eager_reads(call: FusedCall) -> list[torch.Tensor]:
+    """The operands. Where eager's product saves a copy, the program may overwrite the original."""
+    if GATHER in call.epilogue.sides and any(x.requires_grad for x in call.weights):
+        return [call.a.clone(), *call.weights]
+    # Eager flattens the leading dimensions, and a kernel would have to make the same copy.
+    last = -3 if call.weights[0].dim() > 2 else -2
+    return [
+        x if x.dim() + last < 1 or x.is_contiguous() else x.flatten(0, last).view(x.shape)
+        for x in call.operands
+    ]
+
+
 @_torch.untraced
 def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.Tensor | Tensors:
     call = read_call(args)
-    a, (b, *c), side, text = call
-    tensors = call.tensors
+    side, text, tensors = call.sides, call.text, call.tensors
     if _torch.is_transformed(tensors):
         return in_aten(op, *args)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
@@ -204,6 +217,7 @@ def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.T
             from fusepass.ops.dtensor.sharding import on_shards  # imports DTensor
 
             return on_shards(op, *args)
+        a, b, *c = _as_eager_reads(call)
         if parse(text).reduces_rows:
             return as_returned(op, text, recomputed(text, a, b, tuple(side)))
         return as_returned(op, text, FusedProduct.apply(text, a, b, *(c or [None]), *side))

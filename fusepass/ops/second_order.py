@@ -1,7 +1,6 @@
 """Lets autograd differentiate a backward that reads stored slopes, as `create_graph=True` asks.
 
 A kernel wrote the slopes, so autograd takes them for constants. Their dependence on the op's inputs comes
-from fusepass.runtime.problem import Optionals
 from running the epilogue again in ATen. Their values stay the kernel's, so both passes use the same masks.
 """
 

@@ -6,8 +6,9 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fusepass._compat import _inductor
+from fusepass.frontends.compile import overwritten_inputs
 from fusepass.frontends.compile.fusion import Fusion
-from fusepass.frontends.compile.overwritten_inputs import keep_readers_of_overwritten_inputs
+from fusepass.frontends.compile.links import Links
 from fusepass.frontends.compile.precompile import precompile
 from fusepass.frontends.compile.recomputed_steps import keep_recomputed_steps
 from fusepass.frontends.compile.saved_tensors import trim_saved_tensors
@@ -21,15 +22,19 @@ class Partitioner(_inductor.CustomPartitionerFn):
         self.fusion, self.other = fusion, other
 
     def __call__(self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any) -> Any:
-        keep_readers_of_overwritten_inputs(gm.graph)
+        overwritten_inputs.keep_readers_of_overwritten_inputs(gm.graph)
+        overwritten_inputs.drop_needless_snapshots(gm.graph, kwargs["num_fwd_outputs"])
+        by_eager = overwritten_inputs.saved_by_eager(gm.graph)
         forward, backward = (self.other or _inductor.min_cut_rematerialization_partition)(
             gm, joint_inputs, **kwargs
         )
         keep_recomputed_steps(forward.graph, backward.graph)
-        with trim_saved_tensors(forward.graph, backward.graph, kwargs["num_fwd_outputs"]):
-            self.fusion.run(forward.graph)
-            self.fusion.run(backward.graph)
+        links = Links(forward.graph, backward.graph, kwargs["num_fwd_outputs"])
+        self.fusion.run(forward.graph)
+        self.fusion.run(backward.graph)
+        trim_saved_tensors(backward.graph, links)
         scale_after_products(backward.graph)
+        overwritten_inputs.guard_saved_tensors(links, by_eager)
         precompile(forward.graph, backward.graph)
         for module in forward, backward:
             module.recompile()

@@ -3,20 +3,19 @@
 Each change swaps a tensor for one of the same size or drops it, so checkpointing and memory budgets hold.
 """
 
-import contextlib
 import operator
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from fusepass.engine.rewrite import erase_unused
+from fusepass.engine.nodes import is_tensor
 from fusepass.epilogue.derivative import is_steep
 from fusepass.epilogue.expr import ACC, Expr, call, const, inputs, side, substitute
 from fusepass.epilogue.kinds import LEFT, STORE, TILE
 from fusepass.epilogue.primitives import CAST_TO, is_slope
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.frontends.compile.fused_nodes import drop_output, rewrite
+from fusepass.frontends.compile.links import Links, base_of
 from fusepass.ops.calls import call_of
 from fusepass.ops.gemm import is_fused
 from fusepass.patterns.aten.views import same_rows
@@ -33,22 +32,21 @@ class _Written(NamedTuple):
         return _epilogue(self.node).values[self.position]
 
 
-@contextlib.contextmanager
-def trim_saved_tensors(forward: Graph, backward: Graph, user_outputs: int) -> Iterator[None]:
-    """Fuse both graphs inside this block. It opens first because the two are linked by node names."""
-    by_name = {node.name: node for node in backward.find_nodes(op="placeholder")}
-    links = [by_name.get(getattr(node, "name", "")) for node in _outputs(forward)[user_outputs:]]
-    yield
-    saved = {link: node for link, node in zip(links, _outputs(forward)[user_outputs:], strict=True) if link}
+def trim_saved_tensors(backward: Graph, links: Links) -> None:
+    """For graphs that have been fused."""
     for reader in [node for node in backward.nodes if is_fused(node)]:
         for index, node in enumerate(call_of(reader).sides):
-            source = _written_only_for(node, saved)
+            source = _written_only_for(node, links)
             if source and call_of(reader).tensors.count(node) == 1:
-                _store_slope(source, reader, index, saved) or _drop_mask(source, reader, index, saved)
+                _store_slope(source, reader, index, links) or _drop_mask(source, reader, index, links)
         _drop_unread_sides(reader)
+    # An input that is saved for nothing would still make the backward raise once it is overwritten.
+    for saved, link in links.pairs():
+        if not link.users and is_tensor(saved) and base_of(saved).op == "placeholder":
+            links.drop(link)
 
 
-def _store_slope(source: _Written, reader: Node, index: int, saved: dict[Node, Node]) -> bool:
+def _store_slope(source: _Written, reader: Node, index: int, links: Links) -> bool:
     """Saves an activation's slope in place of its input, which leaves the backward one multiply."""
     epilogue = _epilogue(reader)
     slopes = (step for step in epilogue.steps if is_slope(step))
@@ -61,7 +59,7 @@ def _store_slope(source: _Written, reader: Node, index: int, saved: dict[Node, N
         node: side(at) for at, node in enumerate(written.sides) if written.epilogue.sides[at] is not LEFT
     }
     names = {
-        side(at): theirs.get(saved.get(node, node))
+        side(at): theirs.get(links.saved(node) or node)
         for at, node in enumerate(call_of(reader).sides)
         if epilogue.sides[at] is not LEFT
     }
@@ -88,31 +86,30 @@ def _drop_unread_sides(node: Node) -> None:
     rewrite(node, [tensors[at] for at in kept], sides=left.sides, outputs=left.outputs)
 
 
-def _drop_mask(source: _Written, reader: Node, index: int, saved: dict[Node, Node]) -> bool:
+def _drop_mask(source: _Written, reader: Node, index: int, links: Links) -> bool:
     """Gates ReLU's gradient by its result, if that is saved anyway, and saves no mask."""
     epilogue, mask = _epilogue(reader), source.value
     gate = _only_use(epilogue, side(index))
     if mask.op != "le" or mask.args[1] is not const(0) or gate is None or gate.op != "not":
         return False
     use = _only_use(epilogue, gate)
-    results = [link for link, node in saved.items() if _holds(node, source.node, mask.args[0])]
+    results = [link for node, link in links.pairs() if _holds(node, source.node, mask.args[0])]
     sides = list(call_of(reader).sides)
-    if use is None or use.op != "relu_grad" or not results or sides[index] not in saved:
+    if use is None or use.op != "relu_grad" or not results or not links.saved(sides[index]):
         return False
     link, sides[index] = sides[index], results[0]
     rewrite(reader, sides)
     _read_directly(reader, gate, index)
-    reader.graph.erase_node(link)
-    _unsave(saved.pop(link))
+    links.drop(link)
     drop_output(*source)
     return True
 
 
-def _written_only_for(node: Node, saved: dict[Node, Node]) -> _Written | None:
+def _written_only_for(node: Node, links: Links) -> _Written | None:
     """The fused output behind a backward node, if nothing else on the way reads it."""
     while len(node.users) == 1:
-        if node in saved and _outputs(saved[node].graph).count(saved[node]) == 1:
-            node = saved[node]
+        if (saved := links.saved(node)) and links.results.count(saved) == 1:
+            node = saved
         elif (source := same_rows(node)) is not None:
             node = source
         else:
@@ -144,20 +141,6 @@ def _only_use(epilogue: Epilogue, value: Expr) -> Expr | None:
 def _read_directly(reader: Node, step: Expr, index: int) -> None:
     outputs = _epilogue(reader).outputs
     rewrite(reader, outputs=tuple(Output(kind, substitute(v, {step: side(index)})) for kind, v in outputs))
-
-
-def _unsave(node: Node) -> None:
-    output = node.graph.output_node()
-    position = _outputs(node.graph).index(node)
-    output.update_arg(0, tuple(each for each in _outputs(node.graph) if each is not node))
-    if descriptions := output.meta.get("desc"):
-        output.meta["desc"] = [each for at, each in enumerate(descriptions) if at != position]
-    erase_unused([node])
-
-
-def _outputs(graph: Graph) -> list[Any]:
-    outputs: Any = graph.output_node().args[0]
-    return list(outputs)
 
 
 def _epilogue(node: Node) -> Epilogue:

@@ -16,6 +16,7 @@ from fusepass.ops.calls import call_of
 from fusepass.ops.gemm import is_fused
 from fusepass.ops.loss.forward_gradients import WITH_GRADS, with_grads_in_aten
 from fusepass.ops.loss.repeated_product import BACKWARD, backward_in_aten
+from fusepass.ops.snapshots import SNAPSHOT
 
 _GRADIENTS_IN_ATEN: dict[Any, Any] = {BACKWARD: backward_in_aten, WITH_GRADS: with_grads_in_aten}
 
@@ -31,6 +32,8 @@ def _unfuse_all(module: GraphModule, autocast: Mapping[str, torch.dtype | None])
             _unfuse(node, autocast)
         elif node.target in _GRADIENTS_IN_ATEN:
             _unfuse_gradients(node)
+        elif node.target is SNAPSHOT:
+            node.target = torch.ops.aten.clone.default
     module.recompile()
     named = {node.target: node for node in module.graph.find_nodes(op="get_attr")}
     for path, inner in _subgraphs(module):

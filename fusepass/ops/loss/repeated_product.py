@@ -10,19 +10,18 @@ A traced step may be saved with this op in it, so its schema is part of the stor
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fusepass._compat._torch import in_memory, untraced
-from fusepass.epilogue.kinds import RIGHT, TILE
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.row_derivative import plan_recompute, with_slopes
 from fusepass.epilogue.text import parse, to_text
 from fusepass.ops.gemm import LIBRARY, run_fused
 from fusepass.ops.gradients import is_differentiated, savable
+from fusepass.ops.snapshots import as_of_now
 from fusepass.runtime.loss import ways
 from fusepass.runtime.loss.gradients import Differential, empty_gradients
 from fusepass.runtime.problem import Optionals, Tensors
@@ -36,11 +35,8 @@ BACKWARD = torch.ops.fusepass.gemm_epilogue_backward.default
 
 
 def recomputed(text: str, a: torch.Tensor, b: torch.Tensor, sides: Tensors) -> Tensors:
-    # Eager would not keep these, so the program is free to overwrite them. Tiles and weights are too large.
     # Autograd sees the copies being made, or a second derivative would end at them.
-    kinds = itertools.chain(parse(text).sides, itertools.repeat(None))  # the op says if they are too many
-    kept = [x if kind in (TILE, RIGHT) else x.clone() for x, kind in zip(sides, kinds, strict=False)]
-    return RecomputedProduct.apply(text, a if b.requires_grad else a.clone(), b, *kept)
+    return RecomputedProduct.apply(text, *as_of_now(parse(text), (a, b, *sides)))
 
 
 class RecomputedProduct(torch.autograd.Function):

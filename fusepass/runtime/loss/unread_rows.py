@@ -5,7 +5,7 @@ Only a CPU does: a card would have to stop until the host knew how many rows are
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from fusepass.epilogue.kinds import GROUPS, TILE
 from fusepass.epilogue.program import Epilogue
 from fusepass.runtime import chunks
 from fusepass.runtime.loss import row_chunks
+from fusepass.runtime.loss.finite import has_finite_steps
 from fusepass.runtime.problem import Optionals, Tensors
 
 _LEAST_SHARE = 1 / 16  # of the rows. Leaving out fewer would not pay for copying the others.
@@ -49,32 +50,21 @@ class Rows(NamedTuple):
         ]
 
 
-def rows_with_gradient(
-    epilogue: Epilogue, inputs: Tensors, grads: Optionals, results: Sequence[torch.Tensor] = ()
-) -> Rows | None:
-    """None if all rows are to be computed. `results` are the forward's, if it has run."""
+def rows_with_gradient(epilogue: Epilogue, inputs: Tensors, grads: Optionals) -> Rows | None:
+    """None if all rows are to be computed. With stages, the others' results must also be finite."""
     a, given = inputs[0], [x for x in grads if x is not None and x.is_floating_point()]
     if not a.is_cpu or len(a) <= row_chunks.TILE_ROWS or not given or any(x.numel() != len(a) for x in given):
         return None
-    if TILE in epilogue.sides or GROUPS in epilogue.sides:  # they are too large to copy
+    if epilogue.sides_of(TILE, GROUPS):  # they are too large to copy
         return None
     is_unread = torch.cat([x.reshape(-1, 1) for x in given], 1).eq(0).all(1)
     # Whole tiles, so that there are few different sizes to plan for.
     count = max(len(a) - int(is_unread.sum()), 1)
     count += -count % row_chunks.TILE_ROWS
-    # In eager, zero times an infinity or a NaN in such a row would still reach the gradients.
-    if count > (1 - _LEAST_SHARE) * len(a) or not all(map(_is_finite, (*inputs, *results))):
+    if count > (1 - _LEAST_SHARE) * len(a) or not has_finite_steps(epilogue, inputs):
         return None
     return Rows(epilogue, *is_unread.argsort(stable=True).split([count, len(a) - count]))
 
 
-def _is_finite(x: torch.Tensor) -> bool:
-    return (
-        not x.is_floating_point()
-        or not x.numel()
-        or all(end.isfinite() for end in _in_memory_order(x).aminmax())
-    )
-
-
-def _in_memory_order(x: torch.Tensor) -> torch.Tensor:
-    return x.t() if x.dim() == 2 and x.t().is_contiguous() else x
+def are_finite(results: Iterable[torch.Tensor]) -> bool:
+    return all(x.isfinite().all() for x in results)

@@ -15,7 +15,7 @@ from fusepass.epilogue.text import to_text
 from fusepass.runtime import chunks, launch
 from fusepass.runtime.loss import row_chunks
 from fusepass.runtime.loss.gradients import Differential, Totals
-from fusepass.runtime.loss.unread_rows import Rows, rows_with_gradient
+from fusepass.runtime.loss.unread_rows import Rows, are_finite, rows_with_gradient
 from fusepass.runtime.problem import Optionals, Tensors
 from fusepass.runtime.target import target_for
 
@@ -40,7 +40,8 @@ def backward(
     # On the forward's route, and in its chunks if it had any, the product comes out bit for bit the same.
     route = launch.route_of(bind(stages(epilogue)[0].epilogue, a, b, sides), a, b, sides)
     flat = as_rows(a), b, *sides
-    if rows := rows_with_gradient(epilogue, flat, grads, list(outputs.values())):
+    rows = rows_with_gradient(epilogue, flat, grads)
+    if rows := rows if rows and are_finite(outputs.values()) else None:
         flat, grads = rows.inputs(flat), rows.columns(grads)
         outputs = dict(zip(outputs, rows.columns(list(outputs.values())), strict=True))
     with torch.autocast(a.device.type, enabled=False):
@@ -83,13 +84,14 @@ def with_gradients(
     factors = [None if x is None else x.reshape(-1, 1) for x in factors]
     rows = None if epilogue.positions(STORE) else rows_with_gradient(epilogue, flat, factors)
     with torch.autocast(a.device.type, enabled=False):
-        if rows is None:
-            results, terms = _with_gradients(bound, differential, flat, factors, for_memory)
-        else:
-            results, terms = _with_gradients(
+        if rows and (whole := _of_other_rows(bound, rows, flat, only_counted)):
+            own, terms = _with_gradients(
                 bound, differential, rows.inputs(flat), rows.columns(factors), for_memory
             )
-            results, terms = _for_all_rows(epilogue, results, rows, flat, only_counted), rows.spread(terms)
+            results = tuple(x.index_copy_(0, rows.numbers, y) for x, y in zip(whole, own, strict=True))
+            terms = rows.spread(terms)
+        else:
+            results, terms = _with_gradients(bound, differential, flat, factors, for_memory)
     return [*_like_rows(results[: len(factors)], a), *differential.shaped(terms, inputs)]
 
 
@@ -121,23 +123,17 @@ def _chunks_of_rows(
     return blocks if held < len(a) else [slice(0, len(a))]
 
 
-def _for_all_rows(
-    epilogue: Epilogue, results: Tensors, rows: Rows, inputs: Tensors, only_counted: bool
-) -> Tensors:
-    """From the results of the rows that have a gradient."""
-    count = len(inputs[0])
-    whole = [
-        x.new_full((count, 1), kind is ROWSUMEXP)
-        for x, (kind, _) in zip(results, epilogue.outputs, strict=True)
-    ]
-    parts = [(rows, results)]
-    if not only_counted:
-        a, b, *sides = rows.others.inputs(inputs)
-        parts.append((rows.others, forward(epilogue, a, b, sides)))
-    for own, found in parts:
-        for column, part in zip(whole, found, strict=True):
-            column[own.numbers] = part
-    return tuple(whole)
+def _of_other_rows(bound: Bound, rows: Rows, inputs: Tensors, only_counted: bool) -> Tensors | None:
+    """A column for each result, filled in for the rows without a gradient. None if one is not finite."""
+    a, epilogue = inputs[0], rows.epilogue
+    if only_counted and not epilogue.has_stages:  # any finite results will do
+        types = zip(epilogue.outputs, bound.output_dtypes, strict=True)
+        return tuple(a.new_full((len(a), 1), kind is ROWSUMEXP, dtype=dtype) for (kind, _), dtype in types)
+    others, b, *sides = rows.others.inputs(inputs)
+    found = forward(epilogue, others, b, sides)
+    if not are_finite(found):
+        return None
+    return tuple(x.new_empty(len(a), 1).index_copy_(0, rows.other_numbers, x) for x in found)
 
 
 def _like_rows(results: Sequence[torch.Tensor], a: torch.Tensor) -> Tensors:

@@ -52,8 +52,8 @@ class ForwardGradients:
         differentiable = (item for item, kind in self._kinds.items() if kind is not ROWMAX)
         self._flow = preceding(trained, following(differentiable, passes_gradients))
         self._valued = following([node], reads_values)
-        wanting = following(sources, passes_gradients)
-        self._wanted = [x in wanting for x in self._call.tensors]
+        self._wanting = following(sources, passes_gradients)
+        self._wanted = [x in self._wanting for x in self._call.tensors]
         self._loss = self._find_loss(trained)
 
     def why_not(self) -> str | None:
@@ -138,10 +138,8 @@ class ForwardGradients:
             )
         factors = dict(zip(self._results_with_gradient(), given, strict=True))
         per_row = any(size != 1 for size in shape(loss))
-        is_read = any(
-            _reads(user) for each in self._valued & {node, *tail[:-1]} for user in each.users.keys() - tail
-        )
-        options: Any = {"for_memory": for_memory, "only_counted": not is_read, "per_row": per_row}
+        only_counted = self._reads_only_counted_rows(tail)
+        options: Any = {"for_memory": for_memory, "only_counted": only_counted, "per_row": per_row}
         zero = val(counted).new_empty(val(counted).shape if per_row else (), dtype=torch.float32)
         places = range(len(call.epilogue.outputs))
         node.target, node.kwargs = LOSS, options
@@ -158,6 +156,23 @@ class ForwardGradients:
         for reader in readers:
             reader.replace_input_with(loss, new)
         return node
+
+    def _reads_only_counted_rows(self, tail: list[Node]) -> bool:
+        """Whether no value and no gradient depends on the results of a row whose factors are all zero.
+
+        The factors are the loss's own coefficients only if each path from a result to it has a gradient.
+        """
+        inner = self._valued & {self._node, *tail[:-1]}
+        if any(_reads(user) for node in inner for user in node.users.keys() - tail):
+            return False
+        for node in self._valued.intersection(tail) - self._kinds.keys():
+            if node not in self._flow:
+                # A logsumexp asks whether its logarithm is NaN, which that of a finite row is not.
+                if _word(node) != "ne" or not all(map(self._is_log_of_sum, node.all_input_nodes)):
+                    return False
+            elif _word(node) in ("mul", "div") and self._wanting & (set(node.all_input_nodes) - self._valued):
+                return False  # a trained factor's gradient is the value that it multiplies
+        return True
 
     def _results_with_gradient(self) -> list[Any]:
         return sorted(item.args[1] for item in self._flow & self._kinds.keys())

@@ -5,6 +5,7 @@ are. So the graph returns them detached, with what they were computed from, and 
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,16 +13,18 @@ import torch
 from torch.autograd.function import once_differentiable
 from torch.fx import GraphModule, Node
 
-from fusepass.frontends.compile.heads.calls import Head
+from fusepass._compat._torch import is_alias_of
+from fusepass.frontends.compile.heads.calls import Head, is_product
 from fusepass.frontends.compile.heads.gradient_flow import preceding
 from fusepass.frontends.compile.heads.lowering import lower
-from fusepass.frontends.compile.heads.nodes import value
+from fusepass.frontends.compile.heads.nodes import name, tensors, value
 
 
 class _Returned(NamedTuple):
     position: int  # among the graph's results
     compute: Callable[..., Any]
     inputs: slice  # of those results
+    copied: list[bool]  # for each input: whether eager would let the program overwrite it
 
 
 class ReturnedLogits:
@@ -39,7 +42,8 @@ class ReturnedLogits:
         """The caller must put a detached tensor in their place."""
         part, results = _part(head, logits), self._results()
         inputs = slice(len(results), len(results) + len(part.inputs))
-        self._found.append(_Returned(results.index(logits), GraphModule({}, lower(part)).forward, inputs))
+        compute, copied = GraphModule({}, lower(part)).forward, [not _is_saved(x, part) for x in part.inputs]
+        self._found.append(_Returned(results.index(logits), compute, inputs, copied))
         self._output.args = ((*results, *part.inputs),)
 
     def _results(self) -> list[Any]:
@@ -54,8 +58,9 @@ class ReturnedLogits:
         @functools.wraps(compiled)
         def run(*args: Any) -> Any:
             results = list(compiled(*args))
-            for position, compute, inputs in found:
-                results[position] = _Rejoin.apply(compute, [results[position]], *results[inputs])
+            for position, compute, inputs, copied in found:
+                kept = (x.clone() if flag else x for x, flag in zip(results[inputs], copied, strict=True))
+                results[position] = _Rejoin.apply(compute, [results[position]], *kept)
             return results[: found[0].inputs.start]
 
         return run
@@ -65,6 +70,16 @@ def _part(head: Head, logits: Node) -> Head:
     calls = sorted(preceding([logits], head.calls))
     inputs = [each for each in head.inputs if not each.users.keys().isdisjoint(calls)]
     return Head(calls, inputs, [logits])
+
+
+def _is_saved(node: Node, part: Head) -> bool:
+    """Whether it is a size, or a factor of a product whose other factor needs a gradient."""
+    if not torch.is_tensor(value(node)):
+        return True
+    products = filter(is_product, part.calls)
+    pairs = (tensors(call)[:2] if name(call) == "linear" else tensors(call)[-2:] for call in products)
+    orders = (order for pair in pairs for order in itertools.permutations(pair, 2))
+    return any(is_alias_of(value(node), own) and other.requires_grad for own, other in orders)
 
 
 class _Rejoin(torch.autograd.Function):
