@@ -25,6 +25,11 @@ class Route(enum.Enum):
     def is_library(self) -> bool:
         return self is Route.LIBRARY
 
+    def accepts(self, problem: Problem) -> bool:
+        """`few-rows` reads a weight where it lies, so its columns or its rows must be contiguous."""
+        is_contiguous = (1 in (weight.row_stride, weight.column_stride) for weight in problem.operands[1:])
+        return not _has_other_factors(problem) and (self is not Route.FEW_ROWS or all(is_contiguous))
+
 
 # Up to this many rows, reading the weight where it lies should beat packing it: by columns, and by rows.
 _FEW_BY_COLUMNS, _FEW_BY_ROWS = 32, 8
@@ -36,19 +41,16 @@ _SHORT_SIDE = 512  # an untuned library is slowest where the rows or the columns
 
 
 def kernels(problem: Problem, machine: Machine) -> list[Route]:
-    if _has_other_factors(problem):
-        return []
-    weights, height = problem.operands[1:], problem.rows // problem.groups
-    if all(weight.row_stride == 1 for weight in weights):
+    if all(weight.row_stride == 1 for weight in problem.operands[1:]):
         # Each dot product ends in a sum of lanes, which a shallow one cannot make up for.
         few = min(_FEW_BY_COLUMNS, max(problem.depth // 12, 2))
     else:
-        few = _FEW_BY_ROWS * all(weight.column_stride == 1 for weight in weights)
+        few = _FEW_BY_ROWS
     if machine.unit_for(problem.bound.dtype) is not Unit.VECTOR:
         few = min(few, _FEW_IN_BF16)
-    if height <= few:
-        return [Route.FEW_ROWS, Route.TILES]
-    return [Route.TILES, *[Route.FEW_ROWS] * (height <= 2 * few)]
+    height = problem.rows // problem.groups
+    routes = [Route.TILES, *[Route.FEW_ROWS] * (height <= 2 * few)]
+    return [route for route in routes[:: -1 if height <= few else 1] if route.accepts(problem)]
 
 
 def _has_other_factors(problem: Problem) -> bool:

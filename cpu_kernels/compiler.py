@@ -1,5 +1,6 @@
 """Compiles C++ on first use, in the background, and keeps the libraries on disk."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -7,9 +8,10 @@ import os
 import platform
 import subprocess
 import tempfile
-import uuid
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+
+import filelock
 
 from fusepass.cpu_kernels import blocks
 from fusepass.cpu_kernels.machine import Vectors
@@ -18,15 +20,44 @@ from fusepass.runtime import settings
 SOURCE = Path(__file__).parent / "source"
 FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-math-errno"]
 FLAGS += ["-ffp-contract=off", "-Wno-psabi"]
+_LOCK_SECONDS = 60
 
 
 class CompileError(RuntimeError):
     """Its message is one line."""
 
 
+_ahead: dict[tuple[str, Vectors], Future[ctypes.CDLL]] = {}
+_errors: dict[tuple[str, Vectors], CompileError] = {}  # so that each product of a dtype does not try anew
+
+
+def compile_later(code: str, vectors: Vectors) -> None:
+    """Only gives `load` a head start. Once the main thread has ended, no pool takes any work."""
+    if (code, vectors) not in _ahead:
+        with contextlib.suppress(RuntimeError):
+            _ahead[code, vectors] = _threads().submit(_library, code, vectors)
+
+
+def finish_compiling() -> None:
+    wait(list(_ahead.values()))
+
+
 @functools.cache
-def compile_later(code: str, vectors: Vectors) -> Future[ctypes.CDLL]:
-    return _threads().submit(_library, code, (*FLAGS, *flags_for(vectors)))
+def load(code: str, vectors: Vectors) -> ctypes.CDLL:
+    """What failed in the background is tried again here, because an interrupt may have been its cause."""
+    if error := _errors.get((code, vectors)):
+        raise error
+    if (future := _ahead.get((code, vectors))) and not future.cancel() and not future.exception():
+        return future.result()
+    try:
+        return _library(code, vectors)
+    except CompileError as error:
+        _errors[code, vectors] = error
+        raise
+
+
+def forget_errors() -> None:
+    _errors.clear()
 
 
 def flags_for(vectors: Vectors) -> list[str]:
@@ -48,10 +79,11 @@ def _threads() -> ThreadPoolExecutor:
 
 # A forked process has none of the threads that its parent was waiting for.
 os.register_at_fork(after_in_child=_threads.cache_clear)
-os.register_at_fork(after_in_child=compile_later.cache_clear)
+os.register_at_fork(after_in_child=_ahead.clear)
 
 
-def _library(code: str, flags: tuple[str, ...]) -> ctypes.CDLL:
+def _library(code: str, vectors: Vectors) -> ctypes.CDLL:
+    flags = *FLAGS, *flags_for(vectors)
     # Machines that share a home folder may differ in their C library.
     identity = code, flags, _source_digest(), platform.machine(), platform.libc_ver()
     path = settings.cache_folder() / "cpu" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.so"
@@ -80,16 +112,25 @@ def _build(code: str, flags: tuple[str, ...], path: Path) -> None:
         _run_compiler([*flags, f"-I{SOURCE}", "-x", "c++", "-", "-o", str(built)], code)
         content = built.read_bytes()
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_suffix(f".{uuid.uuid4().hex}")
-    unfinished.write_bytes(content + hashlib.sha256(content).digest())
-    unfinished.replace(path)  # other processes see all of it or nothing
+    # The first writer wins. On NFS, replacing a library would break another machine's mapping of it.
+    with filelock.FileLock(path.with_name("lock"), timeout=_LOCK_SECONDS):
+        if not _is_whole(path):
+            unfinished = path.with_name("unfinished")
+            unfinished.write_bytes(content + hashlib.sha256(content).digest())
+            unfinished.replace(path)  # other processes see all of it or nothing
 
 
 def _run_compiler(arguments: list[str], code: str) -> None:
     compiler = os.environ.get("CXX") or "g++"  # as in Inductor
     try:
+        # In a session of its own, a Ctrl-C that is meant for another thread does not reach it.
         run = subprocess.run(
-            [compiler, *arguments], input=code, capture_output=True, text=True, errors="replace"
+            [compiler, *arguments],
+            input=code,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            start_new_session=True,
         )
     except OSError as error:
         raise CompileError(

@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -17,15 +16,22 @@ from fusepass.epilogue.kinds import GROUPS, INDICES, LEFT, TILE, SideKind
 from fusepass.runtime.problem import Empty, Matrix, Plan, Problem, Tensors
 
 
-def compile_later(problem: Problem, machine: Machine) -> list[Future[ctypes.CDLL]]:
+def _sources(problem: Problem, machine: Machine) -> tuple[str, str]:
     """The products of the dtype, and the epilogue."""
     products = codegen.product_source(problem.bound.dtype, machine.unit_for(problem.bound.dtype))
-    sources = products, codegen.epilogue_source(problem, in_memory=False)
-    return [compiler.compile_later(source, machine.vectors) for source in sources]
+    return products, codegen.epilogue_source(problem, in_memory=False)
+
+
+def compile_later(problem: Problem, machine: Machine) -> None:
+    for source in _sources(problem, machine):
+        compiler.compile_later(source, machine.vectors)
 
 
 def product_plan(problem: Problem, route: Route, machine: Machine, empty: Empty | None = None) -> Plan:
-    products, epilogue = (each.result() for each in compile_later(problem, machine))
+    if not route.accepts(problem):
+        raise ValueError(f"{route} cannot read weights with the strides of {problem.operands[1:]}")
+    compile_later(problem, machine)
+    products, epilogue = (compiler.load(source, machine.vectors) for source in _sources(problem, machine))
     threads = torch.get_num_threads()
     if route is Route.FEW_ROWS:
         cut = blocks.for_few_rows(problem, threads)
@@ -35,9 +41,7 @@ def product_plan(problem: Problem, route: Route, machine: Machine, empty: Empty 
 
 
 def pointwise_plan(problem: Problem, machine: Machine, empty: Empty | None = None) -> Plan:
-    epilogue = compiler.compile_later(
-        codegen.epilogue_source(problem, in_memory=True), machine.vectors
-    ).result()
+    epilogue = compiler.load(codegen.epilogue_source(problem, in_memory=True), machine.vectors)
     cut = blocks.for_pointwise(problem, torch.get_num_threads())
     return _plan(problem, epilogue.pointwise, _described(problem, cut, epilogue), cut, empty)
 

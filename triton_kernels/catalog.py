@@ -7,7 +7,7 @@ import warnings
 
 from fusepass import triton_kernels
 from fusepass.runtime.problem import Problem
-from fusepass.triton_kernels.common.cards import Card
+from fusepass.triton_kernels.common.cards import Card, triton_version
 from fusepass.triton_kernels.common.routes import Kernel, Route
 
 
@@ -20,6 +20,8 @@ def routes(problem: Problem, card: Card) -> list[Route]:
 
 def names() -> list[str]:
     """Of the kernels for any card."""
+    if not triton_version():
+        return []
     folders = (found.name for found in pkgutil.iter_modules(triton_kernels.__path__) if found.ispkg)
     return [kernel.name for folder in folders for kernel in _kernels_in(folder)]
 

@@ -119,11 +119,31 @@ class Blocks {
   alignas(64) i64 taken = 0;
 };
 
-// Calls `work(blocks)` on each thread. Returns whether torch could start them.
+// Rounding and the flushing of subnormals. `set_flush_denormal` changes these for the calling thread alone.
+struct FloatMode {
+#ifdef __aarch64__
+  static INLINE uint64_t get() {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static INLINE void set(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+  static INLINE uint32_t get() { return __builtin_ia32_stmxcsr(); }
+  static INLINE void set(uint32_t mode) { asm volatile("ldmxcsr %0" : : "m"(mode) : "memory"); }
+#endif
+};
+
+// Calls `work(blocks)` on each thread, in the caller's mode. Returns whether torch could start them.
 template <class Work>
 bool on_threads(const Call& call, Work work) {
   Blocks blocks(call);
-  auto run = [&] { work(blocks); };
+  auto run = [&, callers = FloatMode::get()] {
+    auto own = FloatMode::get();
+    FloatMode::set(callers);
+    work(blocks);
+    FloatMode::set(own);
+  };
   Worker* worker = [](i64, i64, void* context) { (*static_cast<decltype(run)*>(context))(); };
   return call.plan.parallel_for(0, call.plan.threads, 1, worker, &run) == 0;
 }

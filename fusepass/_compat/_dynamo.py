@@ -1,14 +1,20 @@
 """The private settings with which Dynamo traces whole models."""
 
 import contextlib
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch._dynamo
+from torch.utils.hooks import BackwardHook
 
 # In torch 2.11 this crashes on some models, such as Mixtral with its router's loss.
 RESUMES_IN_CALLERS = torch.__version__ >= "2.16"
+
+# Dynamo always breaks the graph at a full backward hook. Resuming inside nn.Module's own code, it would then
+# trace this method, which looks for a node of autograd's that tracing removes. No other compile gets here.
+BackwardHook._apply_on_tensors._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
 def tracing_whole_models() -> contextlib.AbstractContextManager[Any]:
@@ -16,10 +22,19 @@ def tracing_whole_models() -> contextlib.AbstractContextManager[Any]:
 
     After a graph break it resumes in the callers too, so that they can drop a result before it is written.
     And it traces a checkpointed layer that has side effects, which then happen in the forward alone.
+    It also notices a hook that is added to a module which had none, as PEFT does for `adapter_names`.
     """
     return torch._dynamo.config.patch(
-        nested_graph_breaks=RESUMES_IN_CALLERS, skip_fwd_side_effects_in_bwd_under_checkpoint=True
+        nested_graph_breaks=RESUMES_IN_CALLERS,
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        skip_nnmodule_hook_guards=False,
     )
+
+
+def break_that_ends(module: Any) -> traceback.FrameSummary | None:
+    """Where the graph break is that made Dynamo hand this graph to a backend, if one did."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    return reason.user_stack[-1] if reason and reason.graph_break and reason.user_stack else None
 
 
 def skip_when_compiling(log: Callable[..., Any]) -> None:

@@ -24,7 +24,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitioner
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.runtime.benchmarking import benchmarker
-from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+from torch._inductor.runtime.cache_dir_utils import cache_dir, triton_cache_dir
 from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
@@ -36,6 +36,7 @@ from fusepass._compat._torch import in_memory
 __all__ = [
     "CustomGraphPass",
     "CustomPartitionerFn",
+    "cache_dir",
     "compile_fx",
     "get_donated_idxs",
     "min_cut_rematerialization_partition",
@@ -112,10 +113,8 @@ def _donate_nothing() -> None:
     metadata.bw_donated_idxs = []
 
 
-def resolving_gradients(compiled: Any, inputs: Sequence[Any]) -> Any:
-    """Autograd may only flag a gradient as negated or as zero, and generated code would read its memory."""
-    if not any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs):
-        return compiled
+def before_backward(compiled: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives the backward of each call this pre-hook."""
 
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:
@@ -123,13 +122,14 @@ def resolving_gradients(compiled: Any, inputs: Sequence[Any]) -> Any:
         trained = (x for x in results if isinstance(x, torch.Tensor) and x.requires_grad)
         for node in {(x if x._base is None else x._base).grad_fn for x in trained}:
             if isinstance(node, torch.autograd.function.BackwardCFunction):
-                node.register_prehook(_resolved)
+                node.register_prehook(hook)
         return results
 
     return run
 
 
-def _resolved(grads: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...] | None:
+def resolved(grads: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...] | None:
+    """Autograd may only flag a gradient as negated or as zero, and generated code would read its memory."""
     # Compiled autograd traces hooks, and cannot trace these flags.
     return None if torch.compiler.is_compiling() else tuple(map(in_memory, grads))
 

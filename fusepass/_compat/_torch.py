@@ -47,6 +47,8 @@ empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-d
 grouped_mm = torch._grouped_mm
 # Those in which every supported release can trace it.
 GROUPED_MM_DTYPES = (torch.bfloat16,)
+current_backward = torch._C._current_graph_task_id  # a new number for each backward pass, and -1 outside one
+assert_on_device = torch._assert_async  # a GPU does not stop for it
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 # Outputs made under this guard carry no view history, so callers may write to them in place.
@@ -100,6 +102,14 @@ def is_transformed(tensors: Sequence[torch.Tensor]) -> bool:
     )
 
 
+def fake(meta: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """It belongs to no trace, so work on it adds no guard."""
+    return FakeTensor(_own_fake_mode(), meta, device)
+
+
+_own_fake_mode = functools.cache(FakeTensorMode)
+
+
 def was_written(tensor: torch.Tensor) -> bool:
     """Whether an in-place op may have changed this tensor, or one that shares its memory."""
     return tensor.is_inference() or tensor._version > 0
@@ -128,6 +138,11 @@ def are_plain(tensors: Sequence[torch.Tensor]) -> bool:
         if torch._C._dispatch_keys(tensor).raw_repr() not in _PLAIN:
             return False
     return not torch._C._len_torch_dispatch_stack()
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Then nothing may wait for the GPU."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def current_device() -> int:
@@ -250,6 +265,4 @@ def load_pt2(file: Any) -> Any:
     return _package.load_pt2(file)
 
 
-def replace_replication(module: Any, replicate: Callable[[], torch.nn.Module]) -> None:
-    """nn.DataParallel's own copies would share a `forward` that is bound to the original."""
-    module._replicate_for_data_parallel = replicate
+REPLICATE = "_replicate_for_data_parallel"  # the method by which nn.DataParallel copies a module

@@ -26,6 +26,11 @@ def shared_bytes(kernel: Any) -> int:
     return kernel.metadata.shared
 
 
+def fits_tensor_memory(kernel: Any) -> bool:
+    """Blackwell has 512 columns of it. Our launcher bypasses the loader in which Triton checks that."""
+    return (getattr(kernel.metadata, "tmem_size", None) or 0) <= 512
+
+
 def in_order(kernel: Any, arguments: Mapping[str, Any]) -> list[Any]:
     """The arguments as a compiled kernel takes them."""
     return [arguments[name] for name in kernel.src.signature]

@@ -30,10 +30,12 @@ class Expected:
         b: torch.Tensor,
         sides: Sequence[torch.Tensor],
         c: torch.Tensor | None = None,
+        *,
+        tanh_error: float = 0,
     ) -> None:
         self._types = bound.result_types(product_shape(bound.epilogue, a, b, sides))
         with torch.no_grad(), torch.autocast(a.device.type, enabled=False):
-            self._bounds = _bounds(bound, a, (b,) if c is None else (b, c), sides)
+            self._bounds = _bounds(bound, a, (b,) if c is None else (b, c), sides, tanh_error)
 
     def problem(self, results: Sequence[torch.Tensor]) -> str | None:
         """What is wrong with the call's results, or None."""
@@ -60,10 +62,14 @@ def _outside(result: torch.Tensor, bounds: Interval) -> str | None:
 
 
 def _bounds(
-    bound: Bound, a: torch.Tensor, weights: Sequence[torch.Tensor], sides: Sequence[torch.Tensor]
+    bound: Bound,
+    a: torch.Tensor,
+    weights: Sequence[torch.Tensor],
+    sides: Sequence[torch.Tensor],
+    tanh_error: float,
 ) -> list[Interval]:
     """For each result, as a matrix in its own dtype. Rounding keeps order, so these bounds are exact."""
-    blocks = [list(_outputs(bound, inputs)) for inputs in _inputs(bound, a, weights, sides)]
+    blocks = [list(_outputs(bound, inputs, tanh_error)) for inputs in _inputs(bound, a, weights, sides)]
     outputs = []
     for index, (output, dtype) in enumerate(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)):
         whole = Interval(*map(torch.cat, zip(*(block[index] for block in blocks), strict=True)))
@@ -72,10 +78,10 @@ def _bounds(
     return list(map(Interval, lows, highs))
 
 
-def _outputs(bound: Bound, inputs: dict[Expr, Interval]) -> Iterator[Interval]:
+def _outputs(bound: Bound, inputs: dict[Expr, Interval], tanh_error: float) -> Iterator[Interval]:
     """For one block of rows. A column sum is that of the block, and not yet rounded."""
     shape, logits = inputs[ACCS[0]].low.shape, None
-    values = enclose(bound.epilogue.values, inputs, bound.dtype)
+    values = enclose(bound.epilogue.values, inputs, bound.dtype, tanh_error)
     for (kind, _), value, dtype in zip(bound.epilogue.outputs, values, bound.output_dtypes, strict=True):
         tile = value.map(lambda x: x.expand(shape))
         if kind is COLSUM:

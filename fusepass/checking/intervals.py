@@ -46,6 +46,13 @@ _FAST_SLACK = {
     "relu": Slack(),
 }
 
+# How far the fast GELUs move with their tanh t, by the size of x. The value is x (1 + t) / 2. The slope is
+# (1 - t t) x p + (1 + t) / 2, where the polynomial p stays below 2.4.
+_BY_TANH: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    **dict.fromkeys(("gelu", "gelu_tanh"), lambda size: size / 2),
+    **dict.fromkeys(("gelu_slope", "gelu_tanh_slope"), lambda size: 2 * 2.4 * size + 1 / 2),
+}
+
 
 class Interval(NamedTuple):
     low: torch.Tensor
@@ -76,8 +83,13 @@ def point(x: torch.Tensor) -> Interval:
     return Interval(x, x)
 
 
-def enclose(roots: Sequence[Expr], inputs: Mapping[Expr, Interval], dtype: torch.dtype) -> list[Interval]:
-    """Bounds on the roots after a product of this dtype. One of 16 bits may take the fast forms."""
+def enclose(
+    roots: Sequence[Expr], inputs: Mapping[Expr, Interval], dtype: torch.dtype, tanh_error: float = 0
+) -> list[Interval]:
+    """Bounds on the roots after a product of this dtype. One of 16 bits may take the fast forms.
+
+    `tanh_error` is the relative error of the tanh inside the fast GELUs, if that is a GPU's instruction.
+    """
     values, order = dict(inputs), walk(roots)
     last_reader = {arg: expr for expr in order for arg in expr.args if arg not in roots}
     like = inputs[ACC].low
@@ -86,6 +98,9 @@ def enclose(roots: Sequence[Expr], inputs: Mapping[Expr, Interval], dtype: torch
             values[expr] = point(like.new_full((), round_to(expr.value, like.dtype)))
         elif expr.args:
             values[expr] = _enclose_step(expr, [values[arg] for arg in expr.args], inputs[ACC], dtype)
+            if tanh_error and dtype.itemsize <= 2 and expr.op in _BY_TANH:
+                error = tanh_error * _BY_TANH[expr.op](values[expr.args[0]].magnitude())
+                values[expr] = Interval(values[expr].low - error, values[expr].high + error)
         for arg in expr.args:
             if last_reader.get(arg) is expr:
                 values.pop(arg, None)

@@ -66,8 +66,6 @@ def run_demo() -> None:
         print(timings(size, _STEPS[kernels], device, _SECONDS))
     else:
         print(f"\n{where} So there is no speed to measure.")
-    if kernels == "cpu":
-        print("\nThe gain in float32 is fusion's. In float16, part of it may come from a faster product.")
 
 
 def _build(

@@ -134,6 +134,18 @@ def is_contiguous(node: Node) -> bool:
     return True
 
 
+def is_channels_last(node: Node) -> bool:
+    """For a node that is dense in some order. With one channel or one pixel, only its strides can tell."""
+    tensor = val(node)
+    if tensor.dim() not in (4, 5) or 0 in shape(node):
+        return False
+    if not is_contiguous(node):
+        return True
+    # Contiguous strides have 1 for the channels only if there is one pixel, and then 1 for the width too.
+    strides, (_, channels, *_) = size_keys(tensor.stride()), shape(node)
+    return strides[1] == 1 and strides[-1] == channels and set(shape(node)[1:]) != {1}
+
+
 def _dense_strides(sizes: tuple[Any, ...]) -> tuple[int, ...] | None:
     """The usual strides for static sizes."""
     strides = [1]

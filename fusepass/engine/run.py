@@ -22,6 +22,7 @@ class Outcome(NamedTuple):
     decision: Decision = Decision()
     declined: Collection[Node] = ()  # those of a match that was not worth it
     made: Collection[Node] = ()  # the replacement
+    why_not_bare: str | None = None  # why the product by itself stays PyTorch's, on a device that has its own
 
 
 def run_patterns(
@@ -49,6 +50,8 @@ def _run(context: Context) -> dict[Node, Outcome]:
                 elif not answer.is_bare:
                     declined = () if unsafe else answer.nodes
                     outcomes.setdefault(node, Outcome(None, decision.reason, (), True, decision, declined))
+                elif not unsafe and node in outcomes and not outcomes[node].declined:
+                    outcomes[node] = outcomes[node]._replace(why_not_bare=decision.reason)
             elif isinstance(answer, Refusal):
                 outcomes.setdefault(node, Outcome(None, answer.reason, is_miss=answer.is_miss))
     return outcomes

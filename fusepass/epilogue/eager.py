@@ -11,9 +11,9 @@ from fusepass.epilogue.bind import round_to
 from fusepass.epilogue.dtypes import step_type, type_of
 from fusepass.epilogue.evaluate import join, run_step
 from fusepass.epilogue.expr import ACC, ACCS, Expr, leaf, substitute, walk
-from fusepass.epilogue.kinds import ROW, ROWMAX, SCALAR, STORE
+from fusepass.epilogue.kinds import DEPTH_ENDS, ROW, ROW_ENDS, ROWMAX, SCALAR, STORE
 from fusepass.epilogue.primitives import CASTS, PRIMITIVES, activation_of, expand, is_gradient, is_slope
-from fusepass.epilogue.products import gathered, multiply, side_values
+from fusepass.epilogue.products import check_ends, gathered, multiply, side_values
 from fusepass.epilogue.program import Epilogue, result
 
 _GELU_FORMS = {"gelu_slope": "none", "gelu_tanh_slope": "tanh"}
@@ -24,6 +24,8 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
     weights = dict(zip(ACCS, tensors[: 1 + epilogue.is_gated], strict=False))
     given = tensors[len(weights) :]
     a, sides = gathered(epilogue, a, given), dict(zip(epilogue.side_kinds, given, strict=True))
+    for at in epilogue.sides_of(ROW_ENDS, DEPTH_ENDS):
+        check_ends(given[at])
     rows, columns = math.prod(a.shape[:-1]), weights[ACC].shape[-1]
     batched = weights[ACC].dim() > 2
     left = a if batched else _reshaped(a, (rows, a.shape[-1]))

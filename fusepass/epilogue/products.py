@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusepass._compat._torch import GROUPED_MM_DTYPES, are_plain, grouped_mm, is_transformed
+from fusepass._compat._torch import (
+    GROUPED_MM_DTYPES,
+    are_plain,
+    assert_on_device,
+    grouped_mm,
+    is_capturing,
+    is_transformed,
+)
 from fusepass.epilogue.expr import Expr, side
 from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, LEFT, ROW_ENDS, TILE
 from fusepass.epilogue.program import Epilogue
@@ -31,10 +38,9 @@ def gathered(epilogue: Epilogue, a: Tensor, sides: Sequence[Tensor]) -> Tensor:
 
 def multiply(epilogue: Epilogue, a: Tensor, b: Tensor, sides: Sequence[Tensor]) -> Tensor:
     """`a` has been gathered."""
-    if (ends := epilogue.find(ROW_ENDS, sides)) is not None:
-        return by_rows(a, b, ends)
-    if (ends := epilogue.find(DEPTH_ENDS, sides)) is not None:
-        return by_depth(a, b, ends)
+    for kind, in_groups in (ROW_ENDS, by_rows), (DEPTH_ENDS, by_depth):
+        if (ends := epilogue.find(kind, sides)) is not None:
+            return in_groups(a, b, ends)
     return a @ b
 
 
@@ -60,6 +66,15 @@ def with_tiles(epilogue: Epilogue) -> tuple[Epilogue, list[int]]:
     ), read
 
 
+def check_ends(ends: Tensor) -> None:
+    """Eager's groups would overlap, and it would write some rows twice."""
+    message = "the offsets of a grouped product must not be negative, and must not go backwards"
+    if not (ends.is_cpu and are_plain([ends])):
+        assert_on_device((torch.nn.functional.pad(ends, (1, 0))[:-1] <= ends).all(), message)
+    elif (numbers := [0, *ends.tolist()]) != sorted(numbers):
+        raise ValueError(f"{message}, as {numbers[1:]} do")
+
+
 def edges(ends: Tensor, size: int) -> Tensor:
     """Where each group starts, and where the last one ends. No `ends` lead outside the operands."""
     return torch.nn.functional.pad(ends.clamp(0, size), (1, 0)).cummax(0).values
@@ -73,8 +88,8 @@ def group_masks(ends: Tensor, size: int) -> Tensor:
 
 def by_rows(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     rows = a.shape[0]
-    suits_op = a.dtype in GROUPED_MM_DTYPES and all(statically_known_true(n % 8 == 0) for n in b.shape[1:])
-    if are_plain([ends]) and (a.is_cpu or not suits_op):
+    suits_op = _suits_op(a.dtype, b.shape[1:])
+    if _may_read(ends) and (a.is_cpu or not suits_op):
         *groups, rest = a.tensor_split(edges(ends, rows)[1:].tolist())
         return _joined_products([*groups, rest[:, :0]], [*b, b.new_zeros(0, b.shape[-1])])
     if suits_op:  # which needs no sizes on the host, and leaves the other rows unwritten
@@ -89,7 +104,13 @@ def by_rows(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
 
 
 def by_depth(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    if are_plain([ends]) and len(ends):
+    is_shared = are_plain([ends]) and len(ends) > 0 and a.stride(0) == b.stride(0) == 0
+    if is_shared and not a.is_cpu and _suits_op(a.dtype, (a.shape[1], b.shape[2])):
+        # As autograd calls it for a weight's gradient, with no size on the host. It may skip an empty group.
+        at = edges(ends, a.shape[-1])
+        products = grouped_mm(a[0].mT.contiguous().mT, b[0].contiguous(), at[1:])
+        return products.where((at[:-1] < at[1:])[:, None, None], 0)
+    if _may_read(ends) and len(ends):
         spans = list(
             enumerate(itertools.starmap(slice, itertools.pairwise(edges(ends, a.shape[-1]).tolist())))
         )
@@ -97,6 +118,15 @@ def by_depth(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
         return products.view(*a.shape[:-1], b.shape[-1])
     masks = group_masks(ends, a.shape[-1])
     return a.where(masks[:, None], 0) @ b.where(masks[..., None], 0)
+
+
+def _suits_op(dtype: torch.dtype, sizes: Sequence[int]) -> bool:
+    return dtype in GROUPED_MM_DTYPES and all(statically_known_true(n % 8 == 0) for n in sizes)
+
+
+def _may_read(ends: Tensor) -> bool:
+    """Whether the host may wait for their values."""
+    return are_plain([ends]) and not is_capturing(ends.device)
 
 
 def _joined_products(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:

@@ -82,7 +82,11 @@ def fuse_products(
     for node in sorted({*products, *own_rows}):
         row = new_row(node, name, products.get(node, []))
         outcome = outcomes.get(node) or _untouched(node)
-        row["fused"], row["reason"] = outcome.fused, outcome.reason
+        row["fused"], row["reason"], row["why_not_taken"] = (
+            outcome.fused,
+            outcome.reason,
+            outcome.why_not_bare,
+        )
         row["why_not_more"] = _why_not_more(node, outcome)
         if row["why_not_more"] or (outcome.reason and outcome.is_miss):
             row["bytes"] = traffic(node)

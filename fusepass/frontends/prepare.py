@@ -1,5 +1,6 @@
 """`prepare`: compiles a model for a trainer that knows nothing of fusepass."""
 
+import dataclasses
 import functools
 import inspect
 import sys
@@ -10,12 +11,13 @@ from typing import Any, NoReturn, TypeVar, overload
 import torch
 from torch import Tensor, nn
 
-from fusepass._compat._torch import replace_replication
+from fusepass._compat._torch import REPLICATE
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
-# On the model, so that a second `prepare` also reaches a first that a trainer has since wrapped.
+# On the model, so that preparing it also reaches a part of it that was prepared before.
 _KEEP_LOGITS = "_fusepass_keep_logits"
+_FORWARD, _BASE = "_fusepass_forward", "_fusepass_base"
 _NOT_GIVEN = object()
 _PLAIN = (Tensor, int, float, str, tuple, list, dict, types.NoneType)
 
@@ -72,54 +74,74 @@ def _prepare_function(function: Any, keywords: dict[str, Any]) -> Any:
 
 
 def _prepare_module(model: nn.Module, keep_logits: bool, keywords: dict[str, Any]) -> None:
-    """Replaces `forward`, not `__call__`: some wrappers call it directly, and FSDP's hooks stay outside."""
-    own = vars(model).get("forward")
-    if isinstance(earlier := getattr(own, "__func__", None), _Forward):
-        own = earlier.own
-    function = _Forward(model, own, keywords)
-    # As a bound method, it would be lost in a pickle. accelerate rebinds `__func__`, so that copies work.
-    forward: Any = functools.partial(function, model)
-    forward.__func__ = function
-    model.forward = forward
-    replace_replication(model, _refuse_data_parallel)
+    """Replaces `forward`, not `__call__`: some wrappers call it directly, and FSDP's hooks stay outside.
+
+    It is a method of a subclass. Stored on the model, it would still run this model in a shallow copy, and
+    would keep the weights alive after `del`.
+    """
+    compiled = _Compiled(f"{type(model).__name__}.forward", keywords)
+    if earlier := vars(model).get(_FORWARD):  # a trainer may have wrapped it since
+        vars(model)[_FORWARD] = dataclasses.replace(earlier, compiled=compiled)
+    else:
+        base, own = getattr(model, _BASE, type(model)), vars(model).get("forward")
+        signature = inspect.signature(own or types.MethodType(base.forward, model))
+        positional = [x.name for x in signature.parameters.values() if x.kind <= x.POSITIONAL_OR_KEYWORD]
+        labels_at = positional.index("labels") if "labels" in positional else sys.maxsize
+        is_method = inspect.ismethod(own) and own.__self__ is model
+        vars(model)[_FORWARD] = _Forward(compiled, own.__func__ if is_method else own, is_method, labels_at)  # type: ignore[union-attr]
+        vars(model).pop("forward", None)
+        object.__setattr__(model, "__class__", _prepared_class(base, signature))
     for module in model.modules():
-        if module is model or hasattr(module, _KEEP_LOGITS):
+        if _FORWARD in vars(module):
             setattr(module, _KEEP_LOGITS, keep_logits)
 
 
-def _refuse_data_parallel() -> NoReturn:
+def _prepared_class(base: Any, signature: inspect.Signature) -> type[nn.Module]:
+    """It has its base's names, by which libraries look up and save a model."""
+
+    def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # A new instance of this class, such as a slice of a Sequential, has not been prepared.
+        return getattr(model, _FORWARD, base.forward)(model, *args, **kwargs)
+
+    def reduce(model: nn.Module, protocol: Any) -> Any:
+        make, args, *rest = base.__reduce_ex__(model, protocol)
+        return (_unpickled, (base, signature), *rest) if args == (type(model),) else (make, args, *rest)
+
+    # Trainers choose the data's columns, and how to scale the loss, by this.
+    first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    forward.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
+    names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    methods = {"forward": forward, "__reduce_ex__": reduce, REPLICATE: _refuse_data_parallel}
+    return type(base)(base.__name__, (base,), {**names, **methods, _BASE: base})
+
+
+def _unpickled(base: type[nn.Module], signature: inspect.Signature) -> nn.Module:
+    return object.__new__(_prepared_class(base, signature))
+
+
+def _refuse_data_parallel(model: nn.Module) -> NoReturn:
     raise RuntimeError(
         "nn.DataParallel cannot copy a model that fusepass has prepared; start a process for each card, "
         "as with torchrun, or show this process one card with CUDA_VISIBLE_DEVICES"
     )
 
 
+@dataclasses.dataclass
 class _Forward:
-    """The function of a prepared module's `forward`. `own` is what another library had put there, if any."""
+    """What a prepared module's `forward` runs."""
 
-    def __init__(self, model: nn.Module, own: Any, keywords: dict[str, Any]) -> None:
-        self.__name__, self.own = "forward", own
-        self.is_method = inspect.ismethod(own) and own.__self__ is model
-        self.compiled = _Compiled(f"{type(model).__name__}.forward", keywords)
-        signature = inspect.signature(own or types.MethodType(type(model).forward, model))
-        parameters = signature.parameters.values()
-        positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        self.labels_at = positional.index("labels") if "labels" in positional else sys.maxsize
-        # Trainers choose the data's columns, and how to scale the loss, by this.
-        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-        self.__signature__ = signature.replace(parameters=[first, *parameters])
+    compiled: "_Compiled"
+    own: Any  # what another library had put in that place, if any
+    takes_model: bool  # whether that was a method
+    labels_at: int
 
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         labels = args[self.labels_at] if self.labels_at < len(args) else kwargs.get("labels")
         drops = model.training and labels is not None and not getattr(model, _KEEP_LOGITS)
         run = _call if _is_decoding(args, kwargs) else self.compiled
         if self.own is None:
-            return run(type(model).forward, (model, *args), kwargs, drops)
-        if self.is_method:  # a copy of the model may share this object
-            return run(self.own.__func__, (model, *args), kwargs, drops)
-        return run(self.own, args, kwargs, drops)
-
-    __code__ = __call__.__code__  # torch.export reads it
+            return run(getattr(model, _BASE).forward, (model, *args), kwargs, drops)
+        return run(self.own, (model, *args) if self.takes_model else args, kwargs, drops)
 
 
 def _is_decoding(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

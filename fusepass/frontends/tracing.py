@@ -15,6 +15,7 @@ from fusepass._compat._torch import pytree
 from fusepass.engine.nodes import graph_modules, leave_note, note_on
 from fusepass.engine.pattern import Pattern
 from fusepass.frontends.compile.heads import fuse_heads
+from fusepass.frontends.compile.heads.graph_breaks import note_graph_break
 from fusepass.frontends.explaining import NOT_TAKEN, explain_module
 from fusepass.frontends.export.programs import copy_module
 from fusepass.patterns.heads.matching import LEFT_WHOLE
@@ -122,6 +123,7 @@ def trace_report(
         return module.forward
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
+        note_graph_break(module)
         _mark_heads_not_taken(module, patterns)
         finished = fuse_heads(module, patterns, only_faster=False)
         patches = {"fallback_random": _inductor.setting({}, "fallback_random")}

@@ -220,7 +220,7 @@ def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.T
         a, b, *c = _as_eager_reads(call)
         if parse(text).reduces_rows:
             return as_returned(op, text, recomputed(text, a, b, tuple(side)))
-        return as_returned(op, text, FusedProduct.apply(text, a, b, *(c or [None]), *side))
+        return as_returned(op, text, FusedProduct.apply(text, a, b, c[0] if c else None, *side))
     if not _torch.only_kernel_follows(keys):
         return _torch.redispatch(op, keys, *args)
     with _torch.below_autograd():  # saves a second trip through C++

@@ -1,6 +1,5 @@
 """Reads the arguments of a fused op, so that nothing else has to know their order."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -49,24 +48,26 @@ class FusedCall(NamedTuple):
     def bind(self) -> Bound:
         return bind(self.epilogue, self.a, self.weights[0], self.sides, *self.weights[1:])
 
-    def foreseen(self) -> Problem | None:
-        """For nodes: the problem at the sizes and strides of their examples. None if those depend on data.
-
-        For an epilogue with stages it is that of the first.
-        """
+    def examples(self) -> "FusedCall | None":
+        """For nodes: fake tensors with the sizes and strides of their examples. None if those depend on data."""
         layouts = [_layout(val(node)) for node in self.tensors]
         if any(None in (*shape, *strides, offset) for _, shape, strides, offset in layouts):
             return None
         with _torch.unobserved():
-            # They have no memory. An address is the offset, which is aligned where the real tensor's is.
             tensors = [
-                torch.empty(0, dtype=dtype, device="meta").as_strided(*rest) for dtype, *rest in layouts
+                _torch.fake(torch.empty(0, dtype=dtype, device="meta").as_strided(*rest), val(self.a).device)
+                for dtype, *rest in layouts
             ]
-            count = len(self.operands)
-            call = FusedCall(tensors[0], tensors[1:count], tensors[count:], self.text)
+        count = len(self.operands)
+        return FusedCall(tensors[0], tensors[1:count], tensors[count:], self.text)
+
+    def foreseen(self) -> Problem | None:
+        """For nodes: the problem of their examples. For an epilogue with stages it is that of the first."""
+        if (call := self.examples()) is None:
+            return None
+        with _torch.unobserved():
             bound = call.bind()
-            problem = describe(stages(bound.epilogue)[0].bound(bound), call.operands, call.sides)
-        return dataclasses.replace(problem, device=val(self.a).device)
+            return describe(stages(bound.epilogue)[0].bound(bound), call.operands, call.sides)
 
 
 def _layout(x: torch.Tensor) -> tuple[Any, ...]:

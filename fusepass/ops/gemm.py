@@ -18,6 +18,8 @@ from fusepass._compat._torch import (
     untraced,
 )
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
+from fusepass.epilogue.kinds import DEPTH_ENDS, ROW_ENDS
+from fusepass.epilogue.products import check_ends
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.ops.calls import FusedCall, read_call
 from fusepass.runtime import launch
@@ -86,6 +88,8 @@ def on_target(call: FusedCall) -> Tensors:
 def _evaluate(call: FusedCall) -> Tensors:
     bound = call.bind()
     check_labels(bound.epilogue, call.sides, call.shape[-1], at_once=False)
+    for at in bound.epilogue.sides_of(ROW_ENDS, DEPTH_ENDS):
+        check_ends(call.sides[at])
     return evaluate_product(bound, call.a, call.weights[0], call.sides, *call.weights[1:])
 
 

@@ -9,11 +9,17 @@ from fusepass.report.drawing.sketch import Sketch
 from fusepass.report.graph_breaks import GraphBreak
 from fusepass.report.rows import Row
 
+_NOTHING_COMPILED = (
+    "The fusepass backend has compiled nothing. It compiles at the first call, and torch.compile(model)\n"
+    "covers only model(...) itself. For a method such as encode, call fusepass.prepare(model) first."
+)
+
 
 class Report(list[Row]):
     """A list of plain dicts that prints as an overview."""
 
     graph_breaks: Sequence[GraphBreak] = ()
+    is_compiled = True  # False in the backend's report before its first graph
     _sketches: Sequence[Sketch] | None = None
 
     def full(self) -> str:
@@ -35,6 +41,8 @@ class Report(list[Row]):
         return drawing
 
     def _notes(self) -> str:
+        if self._is_of_nothing():
+            return _NOTHING_COMPILED
         breaks = self.graph_breaks
         sections = overview.failures(self), overview.graph_breaks(breaks, len(breaks))
         return "\n\n".join(
@@ -42,7 +50,10 @@ class Report(list[Row]):
         )
 
     def __str__(self) -> str:
-        return overview.overview(self, self.graph_breaks)
+        return _NOTHING_COMPILED if self._is_of_nothing() else overview.overview(self, self.graph_breaks)
+
+    def _is_of_nothing(self) -> bool:
+        return not (self.is_compiled or self or self.graph_breaks)
 
     __repr__ = __str__
 

@@ -126,10 +126,15 @@ def graph_breaks(breaks: Sequence[GraphBreak], most: int) -> list[str]:
 
 def _totals(rows: Sequence[Row], breaks: Sequence[GraphBreak]) -> list[str]:
     lines = []
-    if idle := sum(row["reason"] is not None and row["bytes"] == 0 for row in filter(is_in_graph, rows)):
-        counted = "1 product has" if idle == 1 else f"{idle} products have"
+    if idle := [row for row in filter(is_in_graph, rows) if row["reason"] is not None and row["bytes"] == 0]:
+        counted = "1 product has" if len(idle) == 1 else f"{len(idle)} products have"
         lines.append(
-            f"{counted} nothing to gain, such as weight gradients and those before a norm or attention."
+            f"{counted} nothing to fuse, such as weight gradients and those before a norm or attention."
+        )
+    if declined := sum(row["why_not_taken"] is not None for row in idle):
+        lines.append(
+            f"For {declined} of them, fusepass's own product lost a timing or they are too small; "
+            "report.full() says which."
         )
     if asked := [row["taken"] for row in rows if row["taken"] is not None]:
         lines.append(f"On this device the backend would fuse {sum(asked)} of the {len(asked)} that can fuse.")

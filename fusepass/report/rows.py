@@ -33,7 +33,7 @@ class Row(TypedDict):
     why_not_more: str | None  # why a larger fusion than this one was not made
     bytes: int | None  # the memory traffic that a miss costs; 0 if it is no miss, and None if not known
     taken: bool | None  # from `explain`, for what can fuse: whether the backend would fuse it on this device
-    why_not_taken: str | None
+    why_not_taken: str | None  # and why not. From the backend: why a bare product stays PyTorch's.
     kernel: str | None  # the route of the fused node, where the backend has chosen one
     microseconds: float | None  # of the fastest kernel
     rival: str | None  # what that was timed against

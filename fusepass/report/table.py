@@ -33,10 +33,11 @@ def cells(row: Row) -> list[str | None]:
 
 def _result(row: Row) -> str:
     unfused = "own product, not fused" if row["fused"] else "not fused"
+    untaken = "the backend would not take it here" if row["fused"] else "left on PyTorch's product"
     parts = (
         f"{unfused}: {row['reason']}" if row["reason"] else row["fused"],
         row["why_not_more"] and f"no more fused: {row['why_not_more']}",
-        row["why_not_taken"] and f"the backend would not take it here: {row['why_not_taken']}",
+        row["why_not_taken"] and f"{untaken}: {row['why_not_taken']}",
         # A reason that comes from timing has both times in it.
         row["fused"] and not row["why_not_taken"] and times_text(row),
     )

@@ -9,8 +9,8 @@ import torch
 from fusepass.epilogue.bind import Bound, bind, bind_types, check_dense, check_sides
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import check_labels, evaluate_product
-from fusepass.epilogue.kinds import GATHER, LABELS, ROW_REDUCTIONS
-from fusepass.epilogue.products import as_rows
+from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, LABELS, ROW_ENDS, ROW_REDUCTIONS
+from fusepass.epilogue.products import as_rows, check_ends
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.runtime import chunks, joins, library, settings, softmax
@@ -156,6 +156,8 @@ def _plan_gemm(
     plan = chosen_plan(problem)
     if LABELS in bound.epilogue.sides:
         plan = functools.partial(_with_checked_labels, bound.epilogue, plan)
+    for at in bound.epilogue.sides_of(ROW_ENDS, DEPTH_ENDS):
+        plan = functools.partial(_with_checked_ends, len(problem.operands) + at, plan)
     if GATHER in bound.epilogue.sides:
         plan = functools.partial(
             _with_checked_rows, len(problem.operands) + bound.epilogue.sides.index(GATHER), plan
@@ -181,6 +183,11 @@ def chosen_plan(problem: Problem) -> Plan:
     route, make = _route(problem), functools.partial(plan_for, problem)
     kernels = [] if route.is_library else fallback.kernels_for(problem, route)
     return fallback.first_working(problem, kernels, make, lambda: make(target_of(problem).library))
+
+
+def _with_checked_ends(at: int, plan: Plan, *tensors: torch.Tensor) -> Tensors:
+    check_ends(tensors[at])
+    return plan(*tensors)
 
 
 def _with_checked_rows(at: int, plan: Plan, *tensors: torch.Tensor) -> Tensors:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from fusepass._compat._torch import FakeTensor
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.kinds import GATHER, ROW_ENDS
 from fusepass.epilogue.products import product_shape
@@ -191,7 +192,9 @@ def _flattened(tensor: torch.Tensor, batch_dims: int) -> tuple[Matrix, bool]:
     if between is None or down is None or across is None:
         dense = Matrix.dense(tensor.dtype, rows, columns)
         return dense._replace(batch=batch, batch_stride=rows * columns if batch > 1 else 0), True
-    aligned = tensor.data_ptr() % ALIGNMENT == 0
+    # A fake tensor has no address. Its offset is aligned where the real one's is.
+    address = tensor.storage_offset() * tensor.itemsize if type(tensor) is FakeTensor else tensor.data_ptr()
+    aligned = address % ALIGNMENT == 0
     return Matrix(tensor.dtype, rows, columns, down, across, aligned, batch, between), False
 
 

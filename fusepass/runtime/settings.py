@@ -1,17 +1,20 @@
 """The settings of the process that a plan depends on."""
 
+import contextlib
+import contextvars
 import functools
 import hashlib
 import os
-import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 
 import torch
 
-from fusepass._compat._torch import fp32_precision, inductor_is_deterministic
+from fusepass._compat._torch import current_backward, fp32_precision, inductor_is_deterministic
 
-_stopped = False
+# Set while a graph runs that was compiled with Inductor's option `deterministic`, which its ops cannot see.
+_untimed = contextvars.ContextVar("untimed", default=False)
+_untimed_backward = contextvars.ContextVar[int | None]("untimed backward", default=None)
 
 
 def _is_on(variable: str, default: str = "0") -> bool:
@@ -37,14 +40,26 @@ def disabled() -> list[str]:
 
 def allows_timing() -> bool:
     """A timed choice may differ between two runs, and with it the last bits of a result."""
-    is_deterministic = _stopped or torch.are_deterministic_algorithms_enabled()
-    return _is_on("FUSEPASS_TIMING", "1") and not (is_deterministic or inductor_is_deterministic())
+    return _is_on("FUSEPASS_TIMING", "1") and not (_is_deterministic() or inductor_is_deterministic())
 
 
-def stop_timing() -> None:
-    """For a graph with Inductor's option `deterministic`, which its ops cannot see when they run."""
-    global _stopped
-    _stopped = True
+def _is_deterministic() -> bool:
+    is_untimed = _untimed.get() or _untimed_backward.get() == current_backward()
+    return is_untimed or torch.are_deterministic_algorithms_enabled()
+
+
+@contextlib.contextmanager
+def untimed() -> Iterator[None]:
+    token = _untimed.set(True)
+    try:
+        yield
+    finally:
+        _untimed.reset(token)
+
+
+def untime_backward() -> None:
+    """For the rest of the backward pass that this thread is running."""
+    _untimed_backward.set(current_backward())
 
 
 def allows_tf32() -> bool:
@@ -60,7 +75,7 @@ def for_operand(x: torch.Tensor) -> Hashable:
     """Those that can change how a product of this operand runs."""
     is_fp32 = x.dtype is torch.float32
     on_cpu = x.is_cpu and (interpreting(), is_fp32 and allows_bf16(), torch.get_num_threads())
-    return is_fp32 and allows_tf32(), torch.are_deterministic_algorithms_enabled(), on_cpu
+    return is_fp32 and allows_tf32(), _is_deterministic(), on_cpu
 
 
 def cache_folder() -> Path:
@@ -82,17 +97,3 @@ def source_digest(*folders: str) -> str:
 def exists(device: torch.device) -> bool:
     """A graph of fake CUDA tensors can be compiled on a machine with no card."""
     return device.type != "cuda" or torch.cuda.is_available()
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Then nothing may wait for the card."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def free_bytes(device: torch.device) -> float:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    info = Path("/proc/meminfo")
-    named = re.search(r"MemAvailable:\s*(\d+) kB", info.read_text()) if info.exists() else None
-    return 1024 * int(named[1]) if named else torch.inf

@@ -1,15 +1,22 @@
 """What a device has to provide. `fusepass.targets` has the implementations, and registers them here."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 
+from fusepass.epilogue.expr import walk
+from fusepass.epilogue.primitives import expand
+from fusepass.epilogue.program import Epilogue
 from fusepass.runtime.problem import Empty, Plan, Problem, Size
 
 POINTWISE = "pointwise"  # the name of the kernel that runs an epilogue on products that are in memory
+# A compiler inlines each of these several times over, and its time grows faster than their number.
+_FUNCTIONS = {"cos", "erf", "exp", "expm1", "log", "log1p", "sigmoid", "sin", "tanh"}
+MOST_FUNCTIONS = 48
 
 
 class Route(Protocol):
@@ -46,6 +53,8 @@ class Target(abc.ABC):
     library: Route
     has_kernels = True
     takes_bare_products = False  # whether a kernel may beat PyTorch's product with nothing to fuse
+
+    tanh_error = 0.0  # relative, of the instruction that the fast GELUs use
 
     timed_work = 2**41  # multiplications; a larger product is cut down for timing
     call_seconds = 0.0  # what calling a fused op adds to its kernel's time, and Inductor's code does not pay
@@ -90,6 +99,9 @@ class Target(abc.ABC):
     def compile_together(self, jobs: Sequence[tuple[Problem, Route]], threads: int) -> None:  # noqa: B027
         """Compiles side by side what `product_plan` will need. It leaves errors for that to raise."""
 
+    def finish_compiling(self) -> None:  # noqa: B027
+        """Waits for what `compile_together` has left running, which would disturb a timing."""
+
     def multiply(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return a @ b
 
@@ -109,7 +121,14 @@ def why_no_kernel(problem: Problem) -> str | None:
         return "the kernels do not compute in float64"
     if any(0 in (x.batch, x.rows, x.columns) for x in problem.inputs):
         return "the product is empty"
+    if _functions(problem.bound.epilogue) > MOST_FUNCTIONS:
+        return f"it takes over {MOST_FUNCTIONS} functions such as exp, and would compile for minutes"
     return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _functions(epilogue: Epilogue) -> int:
+    return sum(step.op in _FUNCTIONS for step in walk(expand(epilogue.values)))
 
 
 Finder = Callable[[torch.device], Target | None]

@@ -5,6 +5,7 @@ import math
 import platform
 import random
 import re
+import resource
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -19,6 +20,8 @@ Samples = dict[str, list[float]]  # for each name, the seconds of one call in ea
 SAMPLE_SECONDS = 0.005
 SETTLED_SECONDS = 0.1  # a call this long is not moved by what ran before it
 _WAKING_SECONDS = 0.025
+# For each thread and second. A thread that shares its core with another loses it over a hundred times.
+_IDLE_PREEMPTIONS = 25
 
 
 def race(calls: Mapping[str, Call], clock: Clock, rounds: int, seconds: float, fewest: int = 0) -> Samples:
@@ -56,6 +59,23 @@ def settle(calls: Mapping[str, Call], device: torch.device) -> None:
 def one_round(calls: Mapping[str, Call], device: torch.device) -> dict[str, float]:
     """The device's own seconds for each call. Choosing reads no other clock."""
     return {name: _on_device(calls[name], device) for name in turns(dict.fromkeys(calls, 1))}
+
+
+class Preemptions:
+    """Counts how often the system has taken a core from this process since it was made."""
+
+    def __init__(self) -> None:
+        self._start, self._before = time.perf_counter(), self._count()
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._start
+
+    def are_frequent(self) -> bool:
+        return self._count() - self._before > 1 + _IDLE_PREEMPTIONS * torch.get_num_threads() * self.seconds()
+
+    @staticmethod
+    def _count() -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
 def _on_device(call: Call, device: torch.device) -> float:

@@ -44,7 +44,7 @@ class Aten(Target):
 
 def find(device: torch.device) -> Aten:
     which = {
-        "cuda": "this card, only for NVIDIA's from sm_80 on and AMD's MI200, MI300 and MI350",
+        "cuda": "this GPU, only for NVIDIA's from sm_80 on and AMD's MI200, MI300 and MI350, with Triton",
         "cpu": "this CPU, only for those with AVX2, AVX-512 or NEON, where ATEN_CPU_CAPABILITY allows them",
     }
     return Aten(f"there are no kernels for {which.get(device.type, device.type)}")

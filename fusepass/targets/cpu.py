@@ -1,15 +1,13 @@
 """CPUs with AVX2, AVX-512 or NEON, in C++ that is compiled on first use."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fusepass.cpu_kernels import blocks, choice, plans
-from fusepass.cpu_kernels.compiler import CompileError
+from fusepass.cpu_kernels import blocks, choice, compiler, plans
 from fusepass.cpu_kernels.machine import Machine, this_machine
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.expr import ACC, side
@@ -19,15 +17,14 @@ from fusepass.runtime import launch, settings, timing
 from fusepass.runtime.choosing import fallback
 from fusepass.runtime.problem import Empty, Plan, Problem, Size, Tensors, describe
 from fusepass.runtime.target import Prior, Route, Target, target_of
-from fusepass.targets.aten import Aten
 
 KERNELS = [str(route) for route in choice.Route if not route.is_library]
 
 _PRODUCT = Epilogue((), (Output(STORE, ACC),))
 _ADDED = Epilogue((TILE,), (Output(STORE, ACC + side(0)),))
 
-# Why compiling failed. From then on the process runs new fused products in ATen.
-failures: list[str] = []
+
+fallback.on_forgetting.append(compiler.forget_errors)
 
 
 class Cpu(Target):
@@ -49,12 +46,10 @@ class Cpu(Target):
         return choice.prior(problem, self.machine)
 
     def product_plan(self, problem: Problem, route: Any, empty: Empty | None = None) -> Plan:
-        with _noting_failure():
-            return plans.product_plan(problem, route, self.machine, empty)
+        return plans.product_plan(problem, route, self.machine, empty)
 
     def pointwise_plan(self, problem: Problem, empty: Empty | None = None) -> Plan:
-        with _noting_failure():
-            return plans.pointwise_plan(problem, self.machine, empty)
+        return plans.pointwise_plan(problem, self.machine, empty)
 
     def sample_size(self, problem: Problem, route: Route | None) -> Size:
         """No size is compiled in. These end inside a tile, just past a block."""
@@ -68,6 +63,9 @@ class Cpu(Target):
         for problem, _ in jobs:
             plans.compile_later(problem, self.machine)
 
+    def finish_compiling(self) -> None:
+        compiler.finish_compiling()
+
     def multiply(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         if b.dim() > 2 and a.shape[:-2] != b.shape[:-2]:  # it broadcasts
             return a @ b
@@ -76,16 +74,6 @@ class Cpu(Target):
     def multiply_into(self, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, add: bool) -> None:
         inputs = a, b, *[out] * add
         launch.planned(_plain_plan, out.dtype, *inputs)(*inputs, out)
-
-
-@contextlib.contextmanager
-def _noting_failure() -> Iterator[None]:
-    try:
-        yield
-    except CompileError as error:
-        if not settings.is_strict():
-            failures.append(str(error))
-        raise
 
 
 def _plain_plan(dtype: torch.dtype, a: torch.Tensor, b: torch.Tensor, *total: torch.Tensor) -> Plan:
@@ -110,8 +98,8 @@ def _by_pytorch(a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> Tensor
 def find(device: torch.device) -> Target | None:
     if device.type != "cpu" or (machine := this_machine()) is None:
         return None
-    return Aten(failures[0]) if failures else Cpu(machine)
+    return Cpu(machine)
 
 
 def fingerprint() -> str:
-    return f"{this_machine()} {settings.allows_bf16()} {torch.get_num_threads()} {failures[:1]}"
+    return f"{this_machine()} {settings.allows_bf16()} {torch.get_num_threads()}"

@@ -13,6 +13,7 @@ from fusepass.epilogue.text import parse
 from fusepass.ops.gemm import OVERLOADS
 from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.runtime import chunks
+from fusepass.runtime.target import target_for
 
 
 class NodeCheck(TypedDict):
@@ -44,7 +45,8 @@ def check_node(func: Any, args: Any, kwargs: Any, returned: Any) -> NodeCheck | 
     for own, writes, reads in stages(epilogue):
         given = [*sides, *(results[at] for at in reads)]
         written = [results[at] for at in writes] if epilogue.has_stages else results
-        problems.append(Expected(bind(own, a, b, given, *c), a, b, given, *c).problem(written))
+        bound, tanh_error = bind(own, a, b, given, *c), target_for(a.device).tanh_error
+        problems.append(Expected(bound, a, b, given, *c, tanh_error=tanh_error).problem(written))
     if not (judged := [each for each in problems if each != NOTHING_TO_COMPARE]):
         return None
     return NodeCheck(label=label(epilogue), shape=shape, problem=next(filter(None, judged), None))

@@ -36,6 +36,11 @@ class Product:
     def is_plain(self) -> bool:
         return not (self.ends or self.channels_last)
 
+    @property
+    def form(self) -> "Product":
+        """All but its own weight and terms. Two products can share a kernel only if these are equal."""
+        return dataclasses.replace(self, a=None, weight=None, transposed=False, bias=None, alpha=1, beta=1)  # type: ignore[arg-type]
+
 
 def _addmm(bias: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Product:
     return Product(a, b, bias=bias, alpha=alpha, beta=beta)

@@ -31,5 +31,8 @@ def why_written(fused: Node) -> str | None:
         what = "the whole softmax, so that is" if epilogue.has_softmax else "all the logits, so they are"
         return f"{describe(ends[0])} reads {what} written; a head can only gather, sum or max each row"
     if ends and not epilogue.has_softmax:
-        return "the logits are returned, so they are written; return only the loss, as fusepass.prepare does"
+        return (
+            "the logits are returned, so they are written; return only the loss. "
+            "A prepared model does that in training mode, if it is given labels"
+        )
     return None

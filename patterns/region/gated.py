@@ -93,8 +93,7 @@ def _are_alike(node: Node, product: Product, partner: Node, other: Product, cont
     same_input = _source(product.a, node, context) == _source(other.a, node, context)
     return (
         same_input
-        and (shape(node), val(node).dtype, product.batched, product.ends, product.gather, product.backward)
-        == (shape(partner), val(partner).dtype, other.batched, other.ends, other.gather, other.backward)
+        and (shape(node), val(node).dtype, product.form) == (shape(partner), val(partner).dtype, other.form)
         and shape(product.a) == shape(other.a)
         and val(product.weight).dtype == val(other.weight).dtype
         and context.why_not_wait(node, partner) is None

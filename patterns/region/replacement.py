@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fusepass._compat._torch import size_key
-from fusepass.engine.nodes import op_name, shape, val
+from fusepass.engine.nodes import is_channels_last, op_name, shape, size_keys, val
 from fusepass.engine.pattern import Emit, Match
 from fusepass.engine.rewrite import FURTHER, PARTNER, erasable, origin
 from fusepass.epilogue.expr import Expr, inputs, leaf, side, substitute
@@ -193,8 +193,6 @@ class Replacement:
 
     def _build(self, emit: Emit) -> Sequence[Node]:
         results = self._emit_results(*self._emit_inputs(emit), emit)
-        if self._product.channels_last:
-            results = [permuted(each, [0, 3, 1, 2], emit) for each in results]
         results = [self._shaped_like(old, new, emit) for old, new in zip(self._results, results, strict=True)]
         sizes = [self._sizes.emit(size_key(node.meta["val"]), emit) for node in self._size_readers]
         results += [size for size in sizes if isinstance(size, Node)]
@@ -228,10 +226,18 @@ class Replacement:
         return *vals, *(a.new_empty((*a.shape[:-1], 1), dtype=torch.float32) for _ in self._head.outputs)
 
     def _shaped_like(self, old: Node, new: Node, emit: Emit) -> Node:
-        if shape(old) == shape(new):
-            return new
+        """With its strides too. Even that of a dimension of size 1 decides a later convolution's layout."""
+        if not is_channels_last(old):
+            is_alike = shape(old) == shape(new) and not self._product.channels_last
+            return new if is_alike else self._view(new, val(old), emit)
+        rank = len(shape(old))
+        if not self._product.channels_last:
+            new = self._view(new, val(old).movedim(1, -1), emit)
+        return permuted(new, [0, rank - 1, *range(1, rank - 1)], emit)
+
+    def _view(self, x: Node, like: torch.Tensor, emit: Emit) -> Node:
         return emit(
-            aten.view.default, new, [self._sizes.emit(size, emit) for size in shape(old)], val=val(old)
+            aten.view.default, x, [self._sizes.emit(size, emit) for size in size_keys(like.shape)], val=like
         )
 
     def _decide(self) -> Decision:

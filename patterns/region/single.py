@@ -10,7 +10,7 @@ All are one region and one op. They differ in what makes the region worth fusing
 import torch
 from torch.fx import Node
 
-from fusepass.engine.nodes import describe
+from fusepass.engine.nodes import describe, note_on
 from fusepass.engine.pattern import FROM_THE_PRODUCT, Blocked, Context, Match, Pattern, Refusal, Turn
 from fusepass.engine.search import users_up_to
 from fusepass.ops.gemm import is_fused
@@ -21,6 +21,9 @@ from fusepass.patterns.region.growth import REARRANGED, Region
 from fusepass.patterns.region.replacement import Replacement
 from fusepass.patterns.region.selection import selections
 from fusepass.patterns.region.steps import steps_of
+
+# The note on a product whose graph ends at a graph break: where that is.
+BEFORE_A_BREAK = "fusepass_before_a_break"
 
 
 def match_activation(node: Node, context: Context) -> Match | Refusal | None:
@@ -85,6 +88,11 @@ def _why_nothing(region: Region) -> Refusal:
                 "write it with simpler ops, such as exp, tanh and where"
             )
     readers = ", ".join(sorted({_reader(node) for node in region.foreign_readers})[:3]) or "other ops"
+    ends_there = region.foreign_readers and all(
+        _last_reader(x).op == "output" for x in region.foreign_readers
+    )
+    if ends_there and (place := note_on(region.root, BEFORE_A_BREAK)):
+        return Refusal(f"the graph break at {place} comes before whatever follows it; remove that or move it")
     if region.has("step") or region.has("colsum"):
         return Refusal(
             f"the arithmetic after it goes to {readers}, whose kernel can do it for free", is_miss=False
@@ -99,7 +107,12 @@ def _is_pointwise(node: Node) -> bool:
     )
 
 
-def _reader(node: Node) -> str:
+def _last_reader(node: Node) -> Node:
     while is_view(node) and len(node.users) == 1:
         (node,) = node.users
+    return node
+
+
+def _reader(node: Node) -> str:
+    node = _last_reader(node)
     return "another product" if is_product(node) else "a fused node" if is_fused(node) else describe(node)

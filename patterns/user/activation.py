@@ -32,7 +32,7 @@ def activation(
 
     Saved programs hold the function's steps, so they load without it. `triton` and `triton_slope` are
     optional `@triton.jit` functions of one fp32 tile, which kernels then call for the value and for the
-    derivative. Where a kernel can run, each is checked against the function now.
+    derivative. Each is checked against the function: now if a GPU is in use, or before the first kernel.
     """
     if not callable(function):
         raise PatternError(f"an activation is a function of one tensor, not {function!r}")

@@ -184,10 +184,10 @@ def test_a_product_into_fp32_is_never_rounded_to_16_bits(add):
 
 def test_a_new_row_count_compiles_nothing():
     launch.gemm(*arguments("gated+slopes", BF16, 5, 40, 24))
-    compiled = compiler.compile_later.cache_info().misses
+    compiled = compiler.load.cache_info().misses
     for rows in 1, 2, 33, 1000:
         launch.gemm(*arguments("gated+slopes", BF16, rows, 40, 24))
-    assert compiler.compile_later.cache_info().misses == compiled
+    assert compiler.load.cache_info().misses == compiled
 
 
 @pytest.mark.parametrize("threads", [1, 2, 6, 64])

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from fusepass._compat import _inductor
-from fusepass.runtime import launch, settings, timing
+from fusepass.runtime import launch, timing
 from fusepass.runtime.choosing import store
 
 
@@ -25,7 +25,7 @@ def lenient(monkeypatch):
 @pytest.fixture
 def clock(in_cpp, monkeypatch):
     """Allows timing, by a made-up clock. `ms` has each name's time, or its times in turn. Others take 1."""
-    made_up = SimpleNamespace(ms={}, rounds=[], compiled=_inductor.compiled)
+    made_up = SimpleNamespace(ms={}, rounds=[], is_busy=False, compiled=_inductor.compiled)
 
     def one_round(calls, device):
         made_up.rounds.append(set(calls))
@@ -34,7 +34,7 @@ def clock(in_cpp, monkeypatch):
         return {name: (ms[turn % len(ms)] if type(ms) is list else ms) / 1000 for name, ms in times.items()}
 
     monkeypatch.setenv("FUSEPASS_TIMING", "1")
-    monkeypatch.setattr(settings, "_stopped", False)
+    monkeypatch.setattr(timing.Preemptions, "are_frequent", lambda _: made_up.is_busy)
     monkeypatch.setattr(timing, "one_round", one_round)
     monkeypatch.setattr(timing, "settle", lambda calls, device: None)
     monkeypatch.setattr(_inductor, "compiled", lambda function, inputs: function)

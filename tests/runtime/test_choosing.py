@@ -14,7 +14,7 @@ import fusepass
 from fusepass import tuner
 from fusepass._compat import _inductor, _torch
 from fusepass.cpu_kernels.choice import Route
-from fusepass.runtime import launch, settings, timing
+from fusepass.runtime import launch, memory, timing
 from fusepass.runtime.choosing import ranks, store, tuning
 from fusepass.runtime.choosing.contest import EAGER, PRODUCT_ALONE
 from tests.helpers import export, mlp
@@ -125,11 +125,13 @@ def test_deterministic_mode_takes_the_prior_whatever_was_timed(clock):
         torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize(("name", "answer"), [("free_bytes", 2**16), ("is_capturing", True)])
-def test_where_timing_is_impossible_the_prior_holds_until_the_process_ends(name, answer, clock):
+@pytest.mark.parametrize(
+    ("module", "name", "answer"), [(memory, "free_bytes", 2**16), (_torch, "is_capturing", True)]
+)
+def test_where_timing_is_impossible_the_prior_holds_until_the_process_ends(module, name, answer, clock):
     assert not launch.decide(sketch("gelu", F32, 64, 256, 128)).failure  # too small to time, and checked
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(settings, name, lambda device: answer)
+        patch.setattr(module, name, lambda device: answer)
         assert route() is Route.TILES
     assert route() is Route.TILES and not clock.rounds
     launch.forget_plans()

@@ -11,8 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusepass
+from fusepass._compat import _torch
 from fusepass.cpu_kernels.choice import Route
-from fusepass.runtime import launch, settings
+from fusepass.runtime import launch
 from fusepass.runtime.choosing import fallback, samples, self_check
 from fusepass.runtime.problem import Size
 from fusepass.runtime.target import alike, target_for
@@ -140,7 +141,7 @@ def test_a_warm_start_checks_nothing_and_remembers_a_wrong_kernel(in_cpp, lenien
 
 def test_during_capture_only_a_kernel_that_was_checked_before_runs(in_cpp, lenient, monkeypatch):
     launch.gemm(*arguments("gelu", F32, 40, 40, 32))
-    monkeypatch.setattr(settings, "is_capturing", lambda device: True)
+    monkeypatch.setattr(_torch, "is_capturing", lambda device: True)
     monkeypatch.setattr(self_check, "wrong_result", lambda *args: pytest.fail("it waits for the card"))
     assert launch.decide(problem_of(*arguments("gelu", F32, 50, 40, 32))).route is Route.TILES
     call = arguments("gelu+slope", F32, 40, 40, 32)

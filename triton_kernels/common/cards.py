@@ -1,6 +1,7 @@
 """What runs the kernels for a device: a card, Triton's interpreter, or nothing."""
 
 import functools
+import importlib.util
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,12 @@ HOPPER, MI200 = "sm_90", "gfx90a"
 INTERPRETER = Card("Triton's interpreter", "interpreter", "", 2, 0)
 
 
+@functools.cache
+def triton_version() -> str | None:
+    """None without Triton. Each GPU build of torch brings its own, in a distribution of another name."""
+    return importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else None
+
+
 def card_of(device: torch.device) -> Card | None:
     if device.type in ("cpu", "cuda") and interpreting():
         return INTERPRETER
@@ -32,6 +39,8 @@ def card_of(device: torch.device) -> Card | None:
 
 @functools.cache
 def _card(index: int) -> Card | None:
+    if not triton_version():
+        return None
     found: Any = torch.cuda.get_device_properties(index)  # its stub lacks the last field
     if torch.version.hip:
         arch = found.gcnArchName.partition(":")[0]

@@ -55,12 +55,17 @@ def fitted(problem: Problem, route: Route, card: Card) -> Launch:
     tile = route.tile
     while tile.stages > 1:
         launch = route.kernel.launch(problem, tile, card)
-        if card is INTERPRETER or _triton.shared_bytes(launcher.compiled(launch)) <= card.shared_bytes:
+        if card is INTERPRETER or _fits(launcher.compiled(launch), card):
             return launch
         tile = tile.smaller()
     raise RuntimeError(
-        f"{route} does not fit in the {card.shared_bytes} bytes of shared memory of {card.name}"
+        f"{route} does not fit in the {card.shared_bytes} bytes of shared memory of {card.name}, "
+        "or in its tensor memory"
     )
+
+
+def _fits(kernel: object, card: Card) -> bool:
+    return _triton.shared_bytes(kernel) <= card.shared_bytes and _triton.fits_tensor_memory(kernel)
 
 
 @contextlib.contextmanager

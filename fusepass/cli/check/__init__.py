@@ -19,6 +19,7 @@ from fusepass.cli.check.parts import NOT_RUN, OK, Part, Row, run_alone
 from fusepass.cli.console import Problem, Result, progress
 from fusepass.runtime.target import Target, target_for
 from fusepass.runtime.timing import hardware
+from fusepass.triton_kernels.common.cards import triton_version
 
 _VARIABLES = "FUSEPASS_DISABLE", "FUSEPASS_TIMING", "FUSEPASS_SELF_CHECK", "TRITON_INTERPRET"
 
@@ -63,13 +64,11 @@ def _machine(device: torch.device) -> dict[str, Any]:
         found = importlib.metadata.distributions(name=package)
         return next((each.version for each in found), "(checkout)")
 
-    import triton  # its distribution has another name on ROCm
-
     return {
         "hardware": hardware(device),
         "fusepass": version("fusepass"),
         "torch": str(torch.__version__),
-        "triton": triton.__version__,
+        "triton": triton_version() or "(none)",
         "python": platform.python_version(),
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
     }

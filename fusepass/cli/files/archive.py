@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import os
+import re
 import warnings
 import zipfile
 from collections.abc import Collection, Iterator
@@ -55,7 +56,9 @@ def read(path: Path) -> Archive:
                 _check_fused(node)
     except Exception as error:  # a damaged archive can make PyTorch raise anything
         cause = first_line(error).rstrip(".")
-        hint = "; pass --import with the module that registers it" if "not registered" in cause else ""
+        # PyTorch names a class by its module, whose import registers it.
+        unknown = re.search(r"Deserializing ([\w.]+)\.\w+ in pytree is not registered", cause)
+        hint = f"; pass --import {unknown[1]}" if unknown else ""
         raise Problem(f"cannot read {path}: {cause}{hint}") from error
     return Archive(contents.exported_programs["model"], contents.extra_files)
 
@@ -125,6 +128,7 @@ def _check_op(name: str) -> None:
         functools.reduce(getattr, name.split("."), torch.ops)
     except AttributeError:
         fixes = {"fusepass": "upgrade fusepass", "aten": "upgrade PyTorch"}
+        fixes["transformers"] = "pass --import transformers.integrations.moe"
         fix = fixes.get(name.partition(".")[0], "pass --import with the module that defines it")
         raise Problem(f"it calls the unknown op {name}; {fix}") from None
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import logging
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch.fx import Graph, GraphModule
@@ -12,10 +14,12 @@ from fusepass import targets
 from fusepass._compat import _inductor
 from fusepass.engine.pattern import Pattern
 from fusepass.frontends.compile.heads import fuse_heads
+from fusepass.frontends.compile.heads.graph_breaks import note_graph_break
 from fusepass.frontends.passes import sketch_graph
 from fusepass.patterns.region.bare import BARE_PRODUCTS
 from fusepass.patterns.region.single import ARITHMETIC
 from fusepass.report.drawing.sketch import Sketch
+from fusepass.runtime.choosing.decisions import noting_provisional
 from fusepass.runtime.settings import source_digest
 
 log = logging.getLogger("fusepass")
@@ -28,6 +32,7 @@ class Fusion:
     patterns: tuple[Pattern, ...]
     always: bool
     prefer: str = "speed"
+    graph: str = ""  # names the graph of Dynamo's that it is for, if that is known
 
     def __post_init__(self) -> None:
         if not isinstance(self.always, bool):
@@ -39,10 +44,22 @@ class Fusion:
         """Bare products wait for the last run, because until then something may still fuse with them."""
         patterns = (*self.patterns, *[BARE_PRODUCTS] * (is_last and ARITHMETIC in self.patterns))
         name = "backward" if _inductor.is_backward(graph) else "forward"
-        return sketch_graph(graph, patterns, name, compiled=True, only_faster=not self.always)
+        with noting_provisional() as provisional:
+            sketch = sketch_graph(graph, patterns, name, compiled=True, only_faster=not self.always)
+        if provisional:
+            # Inductor has computed its key by now. A new salt keeps any later process from asking for that.
+            self._salt.parent.mkdir(parents=True, exist_ok=True)
+            self._salt.write_text(uuid.uuid4().hex)
+        return sketch
+
+    @property
+    def _salt(self) -> Path:
+        """It lies in Inductor's cache, so it can be written wherever the graph can."""
+        return Path(_inductor.cache_dir(), "fusepass", hashlib.sha256(self.graph.encode()).hexdigest())
 
     def run_early(self, module: GraphModule) -> Callable[[Any], Any]:
         """Fuses the heads of Dynamo's graph, in place. Pass what that is compiled to through the result."""
+        note_graph_break(module)
         return fuse_heads(
             module, self.patterns, only_faster=not self.always, for_memory=self.prefer == "memory"
         )
@@ -54,6 +71,7 @@ class Fusion:
         # A cache hit would skip the pass, and with it the log that the user asked for.
         if None in parts or log.isEnabledFor(logging.INFO):
             return None
+        parts += [self._salt.read_text()] if self._salt.exists() else []
         return hashlib.sha256(
             repr((source_digest(), targets.fingerprint(), self.always, self.prefer, parts)).encode()
         ).hexdigest()

@@ -67,6 +67,8 @@ def guard_saved_tensors(links: Links, by_eager: Collection[str]) -> None:
     """
     returned = {base_of(node): node for node in links.returned if isinstance(node, Node)}
     for saved, link in links.pairs():
+        if base_of(saved).target is SNAPSHOT:  # now that it is a result, Inductor keeps a plain copy
+            base_of(saved).target = aten.clone.default
         base, has_fused_reader = base_of(saved), any(map(is_fused, _readers(link)))
         if not is_tensor(saved) or _is_overwritten(base):
             continue

@@ -6,7 +6,8 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
-from fusepass.runtime import library, settings, timing
+from fusepass._compat import _torch
+from fusepass.runtime import library, memory, settings, timing
 from fusepass.runtime.choosing import cases, fallback, samples, self_check
 from fusepass.runtime.choosing.store import Choice
 from fusepass.runtime.problem import Plan, Problem
@@ -22,6 +23,10 @@ _CLEAR = 1.2  # noise seldom makes this much of a difference three times in a ro
 _SECONDS = 1.0  # after this long, the rounds so far have to do
 
 
+class Disturbed(Exception):
+    """Other programs kept taking the cores, so the times say nothing of the kernels."""
+
+
 def inductors_name() -> str:
     from fusepass._compat import _inductor  # the backend has imported it
 
@@ -29,17 +34,20 @@ def inductors_name() -> str:
 
 
 def can_time(problem: Problem) -> bool:
-    if not settings.exists(problem.device) or settings.is_capturing(problem.device):
+    if not settings.exists(problem.device) or _torch.is_capturing(problem.device):
         return False
     timed = samples.for_timing(problem, target_of(problem).timed_work)
-    return 2 * samples.bytes_of(timed) < settings.free_bytes(problem.device)
+    return 2 * samples.bytes_of(timed) < memory.free_bytes(problem.device)
 
 
 class Contest:
     """Make and use it inside `_torch.unobserved`. `kernels` holds those that passed their checks and ran."""
 
-    def __init__(self, problem: Problem, kernels: Sequence[Route], planner: Planner) -> None:
-        self._target, self._planner = target_of(problem), planner
+    def __init__(
+        self, problem: Problem, kernels: Sequence[Route], planner: Planner, patience: float = _SECONDS
+    ) -> None:
+        """`patience` is how many seconds of disturbed rounds it sits out."""
+        self._target, self._planner, self._patience = target_of(problem), planner, patience
         self._timed = timed = samples.for_timing(problem, self._target.timed_work)
         jobs = [(each, route) for route in kernels for each in (fallback.sample_of(problem, route), timed)]
         self._target.compile_together([(self_check.as_compiled(x), route) for x, route in jobs], len(jobs))
@@ -86,10 +94,11 @@ class Contest:
         """`call` is added to a kernel's time. With no plan, the fastest kernel wins."""
         calls = self.kernels | ({rival: self._warmed_up(plan)} if plan else {})
         times: timing.Samples = {name: [] for name in calls}
+        self._target.finish_compiling()
         timing.settle(calls, self._timed.device)
         end = time.monotonic() + _SECONDS
         for rounds in range(1, max(_MOST_ROUNDS, fewest_rounds) + 1):
-            for name, seconds in timing.one_round(calls, self._timed.device).items():
+            for name, seconds in self._undisturbed_round(calls).items():
                 times[name].append(seconds + call * (name != rival))
             self.seconds = {name: statistics.median(each) for name, each in times.items()}
             kernel = min(self.kernels, key=self.seconds.__getitem__)
@@ -98,6 +107,16 @@ class Contest:
                 break
         medians = self.seconds[kernel], rival, self.seconds.get(rival, 0.0)
         return Choice(kernel, _wins(own, other), *medians, str(self._timed.size))
+
+    def _undisturbed_round(self, calls: dict[str, timing.Call]) -> dict[str, float]:
+        while True:
+            watch = timing.Preemptions()
+            times = timing.one_round(calls, self._timed.device)
+            if self._timed.device.type != "cpu" or not watch.are_frequent():
+                return times
+            self._patience -= watch.seconds()
+            if self._patience < 0:
+                raise Disturbed
 
     def _warmed_up(self, plan: Plan) -> timing.Call:
         call = functools.partial(plan, *self._tensors)
@@ -112,7 +131,7 @@ def _gains(own: Sequence[float], other: Sequence[float]) -> list[float]:
 def _wins(own: Sequence[float], other: Sequence[float]) -> bool:
     """Beyond the noise: by the margin in the middle round, and in three rounds of four.
 
-    Other programs only ever add time. On a busy machine, a clear gain between the best times will do too.
+    Noise only ever adds time, so a clear gain between the best times will do too.
     """
     gains = _gains(own, other)
     is_steady = gains[(len(gains) - 1) // 4] > 1

@@ -1,8 +1,10 @@
 """The one decision on a product: the route that its op takes, and whether the backend should fuse it."""
 
+import contextlib
+import contextvars
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,6 +23,25 @@ class Decision(NamedTuple):
     route: Route | None = None  # None where it is not one product that will run
     choice: Choice | None = None  # with the times, if there are any
     failure: str | None = None  # of a kernel that would have been preferred
+
+
+_provisional = contextvars.ContextVar[list[Problem] | None]("provisional", default=None)
+
+
+@contextlib.contextmanager
+def noting_provisional() -> Iterator[list[Problem]]:
+    """Collects the problems that a later process may decide better: a kernel failed, or none was timed."""
+    problems: list[Problem] = []
+    token = _provisional.set(problems)
+    try:
+        yield problems
+    finally:
+        _provisional.reset(token)
+
+
+def _note_provisional(problem: Problem) -> None:
+    if (problems := _provisional.get()) is not None:
+        problems.append(problem)
 
 
 def prior_of(problem: Problem) -> Prior:
@@ -59,6 +80,8 @@ def decide(problem: Problem, planner: Planner, against_inductor: bool) -> Decisi
         return Decision(prior.reason or "FUSEPASS_DISABLE turns its kernels off", target.library)
     choice = _choice(problem, prior, kernels, planner, against_inductor)
     timed = choice if choice.seconds else None
+    if _is_timed(prior) and not timed:
+        _note_provisional(problem)
     if not choice.wins:
         return Decision(_why_lost(choice) if timed else prior.reason or _UNTIMED, target.library, timed)
     if against_inductor and prior.is_small:
@@ -69,6 +92,7 @@ def decide(problem: Problem, planner: Planner, against_inductor: bool) -> Decisi
             reason = prior.reason if prior.is_small else None
             return Decision(reason, route, timed if str(route) == choice.kernel else None, failure)
         failure = failure or cause
+        _note_provisional(problem)
     return Decision(failure, target.library, None, failure)
 
 
@@ -121,14 +145,14 @@ def _measured(
     kernels: Sequence[Route],
     race: Callable[[Contest], Choice],
 ) -> Choice:
-    if not contest.can_time(problem):
-        return guess
     try:
+        if not contest.can_time(problem):
+            return guess
         with _torch.unobserved():
             entered = Contest(problem, kernels, planner)
             # With no kernel left there is nothing to time, and the decision names their failure.
             return race(entered) if entered.kernels else guess._replace(wins=True)
-    except (torch.OutOfMemoryError, MemoryError):
+    except (torch.OutOfMemoryError, MemoryError, contest.Disturbed):
         return guess
     except Exception as error:  # the rival's, because a kernel's only ends that kernel's race
         if settings.is_strict() or isinstance(error, Warning):
@@ -143,4 +167,4 @@ def _why_lost(choice: Choice) -> str:
     reason = f"timed at {choice.timed_at}, the fused kernel takes {own} and {choice.rival} {other}"
     if choice.seconds >= choice.rival_seconds:
         return reason
-    return f"{reason}, which is within the noise; if the machine was busy, fusepass.tune times it again"
+    return f"{reason}, which is within the noise"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from fusepass._compat import _torch
 from fusepass.epilogue.text import to_text
 from fusepass.runtime import library, settings
 from fusepass.runtime.choosing import samples, self_check, store
@@ -28,6 +29,7 @@ PASSED_ON = KernelError, torch.OutOfMemoryError, MemoryError, Warning
 failures: dict[str, Failure] = {}  # by cause, so that kernels that fail alike make one warning
 _failed: dict[tuple[Problem, Route | None], str] = {}
 _faults: dict[tuple[str, Problem, Route | None], str] = {}  # of the self-check; empty for a pass
+on_forgetting: list[Callable[[], None]] = []  # for the failures that a target remembers by itself
 
 
 def name_of(route: Route | None) -> str:
@@ -73,7 +75,7 @@ def _fault(sample: Problem, route: Route | None) -> str:
         types = bound.dtype, bound.side_dtypes, bound.output_dtypes
         key = repr((known[0], name_of(route), to_text(bound.epilogue), types, sample.inputs, sample.tf32))
         if (fault := store.check(key)) is None:
-            if settings.is_capturing(sample.device):
+            if _torch.is_capturing(sample.device):
                 return "it cannot be checked during CUDA graph capture; run the model once before that"
             fault = self_check.wrong_result(sample, route) or ""
             store.add_check(key, fault)
@@ -143,3 +145,5 @@ def pointwise_plan(problem: Problem) -> Plan:
 def forget() -> None:
     for each in failures, _failed, _faults:
         each.clear()
+    for forget_own in on_forgetting:
+        forget_own()

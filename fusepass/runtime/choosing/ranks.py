@@ -13,7 +13,8 @@ from fusepass._compat import _torch
 
 def is_job() -> bool:
     started = dist.is_available() and dist.is_initialized()
-    return started and dist.get_world_size() > 1 and dist.get_backend() != "fake"
+    # An MPI job has no store.
+    return started and dist.get_world_size() > 1 and dist.get_backend() not in ("fake", "mpi")
 
 
 def agreed(key: str, offer: str = "") -> str:

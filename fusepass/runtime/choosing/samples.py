@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -16,12 +17,30 @@ from fusepass.epilogue.kinds import (
     ROW_ENDS,
     SideKind,
 )
-from fusepass.runtime.problem import Matrix, Problem, Size
+from fusepass.runtime.problem import Matrix, Problem, Size, Tensors
 
 _MOST_TIMED_BYTES = 2**29
 # Below these, a smaller product would no longer behave as the large one does.
 _FEWEST_GROUPS, _FEWEST_MATRICES, _SHORTEST_SIDE, _SHALLOWEST = 4, 16, 512, 1024
 _DRAWN = 2**16 + 1  # drawing is slow, so a large tensor repeats this many values
+
+
+class Draw(NamedTuple):
+    seed: int = 0
+    positive: bool = False  # whether all values are. Masks are then true.
+    scale: float = 1  # of the products
+
+
+# Each later one is for epilogues that the earlier ones leave constant or not finite.
+DRAWS = (
+    Draw(),
+    Draw(1, positive=True),
+    Draw(2),
+    Draw(3),
+    Draw(4, scale=2**7),
+    Draw(5, True, 2**7),
+    Draw(6, scale=2**-7),
+)
 
 
 def resized(problem: Problem, size: Size) -> Problem:
@@ -38,7 +57,8 @@ def resized(problem: Problem, size: Size) -> Problem:
         own = old.columns if kind is LEFT else weights if kind in INDICES else own
         shapes.append((1, *kind.shape(batch * height, columns, own)))
     matrices, count = tuple(map(_laid_out, problem.inputs, shapes)), len(problem.operands)
-    shape = (batch, height, columns) if batch > 1 else (height, columns)
+    is_batch = batch > 1 or DEPTH_ENDS in problem.bound.epilogue.sides  # even of a single group
+    shape = (batch, height, columns) if is_batch else (height, columns)
     return dataclasses.replace(
         problem, shape=shape, operands=matrices[:count], sides=matrices[count:], copied=()
     )
@@ -110,9 +130,9 @@ def bytes_of(problem: Problem) -> int:
     return read + 4 * problem.rows * problem.columns * (problem.products + 1)
 
 
-def inputs(problem: Problem, positive: bool = False) -> list[torch.Tensor]:
+def inputs(problem: Problem, draw: Draw = DRAWS[0]) -> Tensors:
     """Random tensors with the problem's strides, in the order that a plan takes them."""
-    generator, device = torch.Generator().manual_seed(0), problem.device
+    generator, device, positive = torch.Generator().manual_seed(draw.seed), problem.device, draw.positive
     kinds = [None] * len(problem.operands) + list(problem.bound.epilogue.sides)
     tensors = []
     for index, (kind, matrix) in enumerate(zip(kinds, problem.inputs, strict=True)):
@@ -124,7 +144,8 @@ def inputs(problem: Problem, positive: bool = False) -> list[torch.Tensor]:
             values = torch.randint(problem.columns, (count,), generator=generator, device="cpu")
         else:
             values = torch.randn(count, generator=generator, dtype=torch.float32, device="cpu")
-            values = values > 0 if matrix.dtype == torch.bool else values.abs() if positive else values
+            values = values.abs() if positive else values
+            values = values > 0 if matrix.dtype == torch.bool else values * (1 if index else draw.scale)
         if 0 < index < len(problem.operands) and not problem.is_pointwise:
             values /= problem.depth if positive else math.sqrt(problem.depth)
         if kind is RIGHT:
@@ -135,7 +156,7 @@ def inputs(problem: Problem, positive: bool = False) -> list[torch.Tensor]:
         # A single group is still a batch of weights.
         is_batch = kind is None and (DEPTH_ENDS in kinds or (index > 0 and ROW_ENDS in kinds))
         tensors.append(x if is_batch else x.squeeze(0))
-    return tensors
+    return tuple(tensors)
 
 
 def _indices(problem: Problem, kind: SideKind, matrix: Matrix, generator: torch.Generator) -> torch.Tensor:
@@ -143,10 +164,11 @@ def _indices(problem: Problem, kind: SideKind, matrix: Matrix, generator: torch.
         return torch.randint(problem.rows, (problem.rows,), generator=generator, device="cpu").to(
             problem.device
         )
-    # The groups are uneven, the first of several is empty, and the last place is in none.
+    # The groups are uneven, the first of several is empty, and the last of several places is in none.
     shares = torch.rand(matrix.columns, generator=generator, dtype=torch.float32, device="cpu") + 0.5
     shares[0] *= matrix.columns < 3
-    ends = shares.cumsum(0) / shares.sum() * ((problem.rows if kind is ROW_ENDS else problem.depth) - 1)
+    sums, places = shares.cumsum(0), problem.rows if kind is ROW_ENDS else problem.depth
+    ends = sums / sums[-1] * max(places - 1, 1)
     laid_out = _spread(torch.zeros(1, dtype=torch.int32, device=problem.device), matrix)[0, 0]
     # With a stride of 0, all are one.
     laid_out[: None if matrix.column_stride else 1].copy_(ends if matrix.column_stride else ends[-1])

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from fusepass._compat import _torch
 from fusepass.checking import NOTHING_TO_COMPARE, Expected
+from fusepass.epilogue.evaluate import evaluate_product
+from fusepass.epilogue.kinds import RIGHT
+from fusepass.epilogue.products import gathered, multiply
 from fusepass.runtime import softmax
 from fusepass.runtime.choosing import samples
-from fusepass.runtime.problem import Problem
+from fusepass.runtime.problem import Plan, Problem, Tensors
 from fusepass.runtime.target import Route, target_of
 
 _POISON = 0xFF  # NaN in every dtype, so a value that is never written shows too
@@ -40,22 +44,37 @@ def as_compiled(problem: Problem) -> Problem:
 
 @_torch.untraced
 def wrong_result(problem: Problem, route: Route | None, repeats: int = 1) -> str | None:
-    """As `fault`, but it raises what compiling and launching do."""
+    """As `fault`, but it raises what compiling and launching do.
+
+    A sample may hide a product, as a ReLU does that is shut everywhere. So samples are drawn until a kernel
+    that left any one product out would have failed on one of them.
+    """
+    problem, target = as_compiled(problem), target_of(problem)
+    bands, unseen, is_judged = _Bands(problem.device), _factors(problem), False
     with _torch.unobserved():
-        found = _wrong_result(as_compiled(problem), route, repeats, positive=False)
-        if found == NOTHING_TO_COMPARE:  # such as a sum of logarithms
-            found = _wrong_result(as_compiled(problem), route, repeats, positive=True)
-    return None if found == NOTHING_TO_COMPARE else found
+        if route is None:
+            plan = target.pointwise_plan(problem, bands.empty)
+        else:
+            plan = target.product_plan(problem, route, bands.empty)
+        for draw in samples.DRAWS:
+            inputs = samples.inputs(problem, draw)
+            if not _multiplies(problem, inputs):
+                return "its sample multiplies nothing"
+            expected = Expected(problem.bound, *_arguments(problem, inputs), tanh_error=target.tanh_error)
+            found = _wrong_result(plan, inputs, expected, bands, repeats)
+            if found == NOTHING_TO_COMPARE:  # such as a sum of logarithms
+                continue
+            unseen, is_judged = [at for at in unseen if _is_hidden(problem, inputs, at, expected)], True
+            if found or not unseen:
+                return found
+    # An epilogue may ignore a product for any inputs, as it does an adapter whose scale is 0.
+    return None if is_judged else "no sample gives a finite result to compare"
 
 
-def _wrong_result(problem: Problem, route: Route | None, repeats: int, positive: bool) -> str | None:
-    target, bands = target_of(problem), _Bands(problem.device)
-    if route is None:
-        plan = target.pointwise_plan(problem, bands.empty)
-    else:
-        plan = target.product_plan(problem, route, bands.empty)
-    inputs = samples.inputs(problem, positive)
-    expected, before = _expected(problem, inputs), [x.clone() for x in inputs]
+def _wrong_result(
+    plan: Plan, inputs: Tensors, expected: Expected, bands: "_Bands", repeats: int
+) -> str | None:
+    before = [x.clone() for x in inputs]
     for _ in range(repeats):
         results = plan(*inputs)
         if not bands.are_whole():
@@ -67,14 +86,36 @@ def _wrong_result(problem: Problem, route: Route | None, repeats: int, positive:
     return None
 
 
-def _expected(problem: Problem, inputs: Sequence[torch.Tensor]) -> Expected:
+def _factors(problem: Problem) -> list[int]:
+    """Among the inputs, the position of one factor of each product."""
+    count = len(problem.operands)
+    return [
+        *range(count - problem.products, count),
+        *(count + at for at in problem.bound.epilogue.sides_of(RIGHT)),
+    ]
+
+
+def _multiplies(problem: Problem, inputs: Tensors) -> bool:
+    (a, b, sides, *_), epilogue = _arguments(problem, inputs), problem.bound.epilogue
+    return not epilogue.has_ends or bool(
+        multiply(epilogue, gathered(epilogue, a, sides).float(), b.float(), sides).any()
+    )
+
+
+def _is_hidden(problem: Problem, inputs: Tensors, factor: int, expected: Expected) -> bool:
+    without = [torch.zeros_like(x) if at == factor else x for at, x in enumerate(inputs)]
+    return not expected.problem(evaluate_product(problem.bound, *_arguments(problem, without)))
+
+
+def _arguments(problem: Problem, inputs: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+    """a, b, the side inputs, and a gated op's second weight."""
     operands, sides = inputs[: len(problem.operands)], inputs[len(problem.operands) :]
     if problem.is_pointwise:  # as products with the identity
         a = torch.cat(list(operands), -1)
         weights = torch.eye(a.shape[-1], dtype=a.dtype, device=a.device).chunk(len(operands), -1)
         operands = a, *weights[: problem.products]
     a, b, *c = operands
-    return Expected(problem.bound, a, b, sides, *c)
+    return a, b, sides, *c
 
 
 class _Bands:

@@ -11,6 +11,7 @@ from fusepass.runtime.problem import Problem
 from fusepass.runtime.target import target_of
 
 ROUNDS = 9
+_PATIENCE = 30  # seconds
 
 
 class TuningError(RuntimeError):
@@ -36,9 +37,14 @@ def _tuned(key: str, problem: Problem, planner: Planner) -> list[dict[str, Any]]
     rivals = [] if prior.is_sure and prior.reason is None else [target.library]
     winner = str(target.library)
     with _torch.unobserved():
-        entered = Contest(problem, kernels, planner)
+        entered = Contest(problem, kernels, planner, _PATIENCE)
         if entered.kernels:
-            choice = entered.against_library(ROUNDS) if rivals else entered.against("", None, 0, ROUNDS)
+            try:
+                choice = entered.against_library(ROUNDS) if rivals else entered.against("", None, 0, ROUNDS)
+            except contest.Disturbed:
+                raise TuningError(
+                    f"other programs disturb the timing of {case}: tune when they have ended"
+                ) from None
             choice = _stored(key, choice._replace(is_tuned=True))
             winner = choice.kernel if choice.wins else winner
     times = {name: 1e6 * seconds for name, seconds in entered.seconds.items()}

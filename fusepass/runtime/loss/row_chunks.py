@@ -12,7 +12,7 @@ from fusepass.epilogue.expr import ACC, Expr, call
 from fusepass.epilogue.kinds import LEFT, ROW_REDUCTIONS, STORE
 from fusepass.epilogue.primitives import CAST_TO
 from fusepass.epilogue.program import Output
-from fusepass.epilogue.stages import Stage, in_stages
+from fusepass.epilogue.stages import Stage, in_stages, stages
 from fusepass.runtime import chunks, launch
 from fusepass.runtime.loss.gradients import Differential, Totals
 from fusepass.runtime.problem import Optionals, Plan, Problem, Tensors, describe
@@ -41,9 +41,13 @@ def parts_for(bound: Bound, parts: int, *dtypes: torch.dtype) -> int:
 def forward(bound: Bound, a: torch.Tensor, b: torch.Tensor, sides: Tensors) -> Tensors:
     """The logits are not rounded to 16 bits, because a backward that repeats the product will not."""
     logits = HeldLogits(bound, a, b, sides, chunks.wide(a.dtype))
-    for rows in row_chunks(len(a), parts_for(bound, ROW_PARTS, logits.dtype)):
+    for rows in forward_chunks(bound, a):
         logits.reduce(rows)
     return logits.results()
+
+
+def forward_chunks(bound: Bound, a: torch.Tensor) -> list[slice]:
+    return row_chunks(len(a), parts_for(bound, ROW_PARTS, chunks.wide(a.dtype)))
 
 
 def with_gradients(
@@ -89,8 +93,7 @@ class HeldLogits:
 
     def reduce(self, rows: slice) -> tuple[list[torch.Tensor], Sequence[Any]]:
         """The side inputs for these rows, and their results, with None for those that are stored."""
-        sides = chunks.in_rows(self._epilogue, self._sides, rows, len(self._a))
-        sides = chunks.multiplied_out(self._epilogue, sides, self._further)
+        sides = self._sides_in(rows)
         self._held.clear()
 
         def run(stage: Stage, read: list[Any]) -> list[Any]:
@@ -122,6 +125,19 @@ class HeldLogits:
     def results(self) -> Tensors:
         outputs = enumerate(zip(*self._reduced, strict=True))
         return tuple(self._stored[at] if at in self._stored else torch.cat(parts) for at, parts in outputs)
+
+    def products(self, rows: slice) -> list[Problem]:
+        """Those that `reduce` runs for these rows."""
+        first, sides = stages(self._bound.epilogue)[0], self._sides_in(rows)
+        work = _only(first.bound(self._bound), *ROW_REDUCTIONS), self._value, self.dtype
+        return [
+            holding(*work, self._a[rows], self._b[:, each], *chunks.in_columns(first.epilogue, sides, each))
+            for each in self._columns
+        ]
+
+    def _sides_in(self, rows: slice) -> list[torch.Tensor]:
+        sides = chunks.in_rows(self._epilogue, self._sides, rows, len(self._a))
+        return chunks.multiplied_out(self._epilogue, sides, self._further)
 
     def _multiply(self, bound: Bound, rows: slice, piece: int, sides: Sequence[torch.Tensor]) -> Tensors:
         inputs, work = (

@@ -16,7 +16,7 @@ from fusepass.runtime import chunks, launch
 from fusepass.runtime.loss import row_chunks
 from fusepass.runtime.loss.gradients import Differential, Totals
 from fusepass.runtime.loss.unread_rows import Rows, are_finite, rows_with_gradient
-from fusepass.runtime.problem import Optionals, Tensors
+from fusepass.runtime.problem import Optionals, Problem, Tensors
 from fusepass.runtime.target import target_for
 
 # Of the logits' bytes: the most that a loss may take where memory is preferred.
@@ -134,6 +134,21 @@ def _of_other_rows(bound: Bound, rows: Rows, inputs: Tensors, only_counted: bool
     if not are_finite(found):
         return None
     return tuple(x.new_empty(len(a), 1).index_copy_(0, rows.other_numbers, x) for x in found)
+
+
+def products_of_chunks(
+    epilogue: Epilogue, inputs: Tensors, differential: Differential | None = None, for_memory: bool = False
+) -> list[Problem]:
+    """Those that `forward` runs a few rows at a time, or with a `differential` those of `with_gradients`.
+
+    The inputs may be fake.
+    """
+    a, b, *sides = inputs
+    bound, a = bind(epilogue, a, b, sides), as_rows(a)
+    blocks = differential and _chunks_of_rows(bound, differential, (a, b, *sides), for_memory)
+    logits = row_chunks.HeldLogits(bound, a, b, sides, a.dtype if blocks else chunks.wide(a.dtype))
+    blocks = blocks or (row_chunks.forward_chunks(bound, a) if epilogue.has_stages else [])
+    return [problem for rows in blocks[:1] + blocks[1:][-1:] for problem in logits.products(rows)]
 
 
 def _like_rows(results: Sequence[torch.Tensor], a: torch.Tensor) -> Tensors:

@@ -1,6 +1,5 @@
 """Cards and Triton's interpreter. Triton itself is imported only when a kernel is needed."""
 
-import importlib
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +8,12 @@ import torch
 
 from fusepass.runtime.problem import Empty, Plan, Problem, Size
 from fusepass.runtime.target import Prior, Route, Target
-from fusepass.targets.triton import choice
+from fusepass.targets.triton import choice, user_check
 from fusepass.triton_kernels import catalog
 from fusepass.triton_kernels.codegen import user_forms
 from fusepass.triton_kernels.common import cards, routes
+
+TANH_APPROX_ERROR = 2**-11  # all that the PTX manual promises of `tanh.approx.f32`
 
 
 class Triton(Target):
@@ -26,12 +27,15 @@ class Triton(Target):
             self.few_logits, self.shortest_chunk = 0, 1
         else:
             self.deepest_repeated = choice.DEEPEST_REPEATED
+        if card.vendor == cards.NVIDIA:
+            self.tanh_error = TANH_APPROX_ERROR
 
     def fingerprint(self) -> str:
         forms = (f"{form.step!r} {inspect.getsource(form.function.fn)}" for form in user_forms.defined())
-        return f"{self.card} Triton {importlib.import_module('triton').__version__} {sorted(forms)}"
+        return f"{self.card} Triton {cards.triton_version()} {sorted(forms)}"
 
     def kernels(self, problem: Problem) -> Sequence[Route]:
+        user_check.catch_up(problem.device)
         plausible = choice.prior(problem, self.card).routes
         return [*plausible, *(each for each in catalog.routes(problem, self.card) if each not in plausible)]
 
@@ -45,6 +49,7 @@ class Triton(Target):
         return _plans().product_plan(problem, route, self.card, empty)
 
     def pointwise_plan(self, problem: Problem, empty: Empty | None = None) -> Plan:
+        user_check.catch_up(problem.device)
         return _plans().pointwise_plan(problem, self.card, empty)
 
     def sample_size(self, problem: Problem, route: Route | None) -> Size:

@@ -1,15 +1,17 @@
 """Puts a user's Triton forms in place, once they are found to compute what their formulas do."""
 
 import inspect
+import warnings
 from collections.abc import Sequence
 
 import torch
 
+from fusepass._compat._torch import is_capturing, unobserved
 from fusepass.epilogue.bind import bind_types
 from fusepass.epilogue.evaluate import evaluate
 from fusepass.epilogue.kinds import STORE
 from fusepass.epilogue.program import Epilogue, Output
-from fusepass.runtime import launch
+from fusepass.runtime import launch, settings
 from fusepass.runtime.problem import describe
 from fusepass.runtime.target import target_for
 from fusepass.triton_kernels.codegen import user_forms
@@ -21,6 +23,8 @@ TOLERANCE = 2e-3
 
 _ARGUMENTS = {"activation": "triton", "slope": "triton_slope"}
 
+_unchecked: dict[str, Sequence[UserForm]] = {}
+
 
 class FormError(ValueError):
     """A Triton form that is none, that does not compile, or that computes something else."""
@@ -31,15 +35,33 @@ def install(name: str, forms: Sequence[UserForm]) -> None:
     for form in forms:
         _check_type(form)
     before = _define(name, forms)
+    if not settings.interpreting() and not torch.cuda.is_initialized():
+        # Checking now would open GPU 0, even on a rank that is about to choose another.
+        _unchecked[name] = forms
+        return
     try:
         for form in forms:
-            _check_values(form)
+            _check_values(form, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     except FormError:
         _define(name, before)
         raise
 
 
+def catch_up(device: torch.device) -> None:
+    """Checks the forms that were installed before a GPU was in use. A wrong one gives way to its formula."""
+    while _unchecked and settings.exists(device) and not is_capturing(device):
+        name, forms = _unchecked.popitem()
+        try:
+            with unobserved():
+                for form in forms:
+                    _check_values(form, device)
+        except FormError as error:
+            _define(name, ())
+            warnings.warn(f"fusepass computes {name} from its function, because {error}", stacklevel=1)
+
+
 def _define(name: str, forms: Sequence[UserForm]) -> Sequence[UserForm]:
+    _unchecked.pop(name, None)
     before = user_forms.define(name, forms)
     if before or forms:
         launch.forget_plans()
@@ -57,8 +79,7 @@ def _check_type(form: UserForm) -> None:
         )
 
 
-def _check_values(form: UserForm) -> None:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def _check_values(form: UserForm, device: torch.device) -> None:
     if cards.card_of(device) is None:
         return
     argument, epilogue = _ARGUMENTS[form.step.op], Epilogue((), (Output(STORE, form.step),))
