@@ -191,21 +191,26 @@ def _pointwise_backward(plan: Backward, tensors: dict[Source, torch.Tensor]) -> 
 
 
 def _as_eager_reads(call: FusedCall) -> list[torch.Tensor]:
-    """The operands. Where eager's product saves a copy, the program may overwrite the original."""
-    if GATHER in call.epilogue.sides and any(x.requires_grad for x in call.weights):
-        return [call.a.clone(), *call.weights]
-    # Eager flattens the leading dimensions, and a kernel would have to make the same copy.
-    last = -3 if call.weights[0].dim() > 2 else -2
+    """The call's tensors. Where eager's product saves a copy, the program may overwrite the original."""
+    a, weights, sides, _ = call
+    if GATHER in call.epilogue.sides and any(x.requires_grad for x in weights):
+        a = a.clone()
+    lefts, kept = call.epilogue.sides_of(LEFT), 2 if weights[0].dim() > 2 else 1
     return [
-        x if x.dim() + last < 1 or x.is_contiguous() else x.flatten(0, last).view(x.shape)
-        for x in call.operands
+        *(_flattenable(x, kept) for x in (a, *weights)),
+        *(_flattenable(x, 1) if at in lefts else x for at, x in enumerate(sides)),
     ]
+
+
+def _flattenable(x: torch.Tensor, kept: int) -> torch.Tensor:
+    """Eager flattens all but the last dimensions, and a kernel would have to make the same copy."""
+    return x if x.dim() <= kept + 1 or x.is_contiguous() else x.flatten(0, -kept - 1).view(x.shape)
 
 
 @_torch.untraced
 def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.Tensor | Tensors:
     call = read_call(args)
-    side, text, tensors = call.sides, call.text, call.tensors
+    text, tensors = call.text, call.tensors
     if _torch.is_transformed(tensors):
         return in_aten(op, *args)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
@@ -217,10 +222,10 @@ def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.T
             from fusepass.ops.dtensor.sharding import on_shards  # imports DTensor
 
             return on_shards(op, *args)
-        a, b, *c = _as_eager_reads(call)
-        if parse(text).reduces_rows:
-            return as_returned(op, text, recomputed(text, a, b, tuple(side)))
-        return as_returned(op, text, FusedProduct.apply(text, a, b, c[0] if c else None, *side))
+        a, b, *rest = _as_eager_reads(call)
+        if call.epilogue.reduces_rows:
+            return as_returned(op, text, recomputed(text, a, b, tuple(rest[len(call.weights) - 1 :])))
+        return as_returned(op, text, FusedProduct.apply(text, a, b, *[None] * (2 - len(call.weights)), *rest))
     if not _torch.only_kernel_follows(keys):
         return _torch.redispatch(op, keys, *args)
     with _torch.below_autograd():  # saves a second trip through C++

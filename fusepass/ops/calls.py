@@ -49,7 +49,7 @@ class FusedCall(NamedTuple):
         return bind(self.epilogue, self.a, self.weights[0], self.sides, *self.weights[1:])
 
     def examples(self) -> "FusedCall | None":
-        """For nodes: fake tensors with the sizes and strides of their examples. None if those depend on data."""
+        """For nodes: fake tensors with their examples' sizes and strides. None if those depend on data."""
         layouts = [_layout(val(node)) for node in self.tensors]
         if any(None in (*shape, *strides, offset) for _, shape, strides, offset in layouts):
             return None

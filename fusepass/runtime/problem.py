@@ -194,7 +194,7 @@ def _flattened(tensor: torch.Tensor, batch_dims: int) -> tuple[Matrix, bool]:
         return dense._replace(batch=batch, batch_stride=rows * columns if batch > 1 else 0), True
     # A fake tensor has no address. Its offset is aligned where the real one's is.
     address = tensor.storage_offset() * tensor.itemsize if type(tensor) is FakeTensor else tensor.data_ptr()
-    aligned = address % ALIGNMENT == 0
+    aligned = int(address) % ALIGNMENT == 0
     return Matrix(tensor.dtype, rows, columns, down, across, aligned, batch, between), False
 
 

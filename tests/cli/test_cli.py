@@ -209,7 +209,7 @@ def test_a_real_process_prints_nothing_but_the_line(tmp_path):
     edited("model.pt2", b"builtins.tuple", b"unknown.Output")
     done = python("-m", "fusepass", "explain", "bad.pt2", cwd=tmp_path, check=False)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
-    assert "unknown.Output" in done.stderr and "pass --import" in done.stderr
+    assert "unknown.Output" in done.stderr and "pass --import unknown" in done.stderr
 
 
 def test_import_defines_a_custom_op(data, problem, monkeypatch):

@@ -142,9 +142,9 @@ def check_fused(case, question, fused):
     return FUSED if any(row["fused"] for row in report) else LEFT_ALONE
 
 
-def assert_agrees(question, model):
+def assert_agrees(question, model, same_layouts=True):
     unfused, fused = (appearance(question, each) for each in (question.model, model))
-    assert fused == unfused, f"layouts or aliases differ: {fused} for {unfused}"
+    assert fused == unfused or not same_layouts, f"layouts or aliases differ: {fused} for {unfused}"
     with contextlib.suppress(Incomparable):  # every result is empty
         if (wrong := problems(question, model)) and question.leave_out_flips():
             wrong = problems(question, model)

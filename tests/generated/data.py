@@ -36,6 +36,8 @@ VALUES = {
     "biased": lambda shape: 1 + torch.randn(shape) / 4,
     "cancelling": _cancelling,
 }
+# For factors that are exactly zero in some rows, or in all.
+SPARSE = {"zeros": torch.zeros, "some zeros": lambda shape: torch.rand(shape) * (torch.rand(shape) < 0.4)}
 EXACT = ("quarters", "whole", "kinks")
 
 LABELS = {
@@ -77,13 +79,15 @@ class Input:
     def make(self, device):
         if self.dtype == torch.int64:
             return LABELS[self.values](math.prod(self.shape), self.scale).view(self.shape).to(device)
-        x = VALUES[self.values](self.shape) * self.scale
+        x = (VALUES | SPARSE)[self.values](self.shape) * self.scale
         return (x > 0 if self.dtype == torch.bool else x.to(self.dtype)).to(device).requires_grad_(self.grad)
 
     def lay_out(self, x):
         """The same values with other strides. What lies between them would show in a result."""
         if self.layout == "transposed" and x.dim() > 1:
             return x.mT.contiguous().mT
+        if self.layout == "channels last" and x.dim() == 4:
+            return x.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format).permute(0, 3, 1, 2)
         if self.layout == "padded" and x.dim():
             return F.pad(x, (1, 2), value=7)[..., 1:-2]
         if self.layout == "stepped" and x.dim():

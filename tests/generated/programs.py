@@ -180,6 +180,12 @@ class Program:
     inputs: tuple
     seed: int
 
+    @staticmethod
+    def written(writer, sizes, outputs):
+        header = f"def program({', '.join(f'x{index}' for index in range(len(writer.inputs)))}):"
+        body = [*sizes, *writer.lines, f"return [{', '.join(outputs)}]"]
+        return Program("\n    ".join([header, *body]), tuple(writer.inputs), writer.random.getrandbits(32))
+
     def __repr__(self):
         return "\n".join([self.source, *(f"# x{index}: {each}" for index, each in enumerate(self.inputs))])
 
@@ -222,7 +228,7 @@ class Writer(dict):
 
     def __init__(self, random, largest, products=PRODUCTS):
         self.random, self.inputs, self.lines = random, [], []
-        self.rows, self.depth, self.columns = sizes(random, largest)
+        self.rows, self.depth, self.columns = self.draw_sizes(largest)
         self.dtype, self.trains = random.choice(FLOATS), random.random() < 0.75
         self.products, self.rank = products, 1 + self.depth % 5
         if products is GROUPED:  # PyTorch compiles no other grouped product
@@ -231,6 +237,9 @@ class Writer(dict):
         # Kinks are met only if all inputs are exact.
         self.kinds = random.choice([[kind] for kind in VALUES] + [EXACT, list(VALUES)])
         self["a"] = self.tensor((*self.rows, self.depth))
+
+    def draw_sizes(self, largest):
+        return sizes(self.random, largest)
 
     def tensor(self, shape, dtype=None, grad=True, summed=1):
         """A weight is scaled by a power of two, so that a sum of `summed` terms saturates no activation."""
@@ -322,6 +331,4 @@ def write(random, with_loss, largest, forms=False):
     writer = Writer(random, largest, random.choice([FORMS] * 3 + [GROUPED]) if forms else PRODUCTS)
     outputs = writer.head() if with_loss else writer.chain()
     constants = f"ROWS, M, K, N = {writer.rows}, {math.prod(writer.rows)}, {writer.depth}, {writer.columns}"
-    header = f"def program({', '.join(f'x{index}' for index in range(len(writer.inputs)))}):"
-    body = [constants, *writer.lines, f"return [{', '.join(outputs)}]"]
-    return Program("\n    ".join([header, *body]), tuple(writer.inputs), random.getrandbits(32))
+    return Program.written(writer, [constants], outputs)

@@ -20,7 +20,7 @@ def lines(report):
 def test_layers_fold_and_products_with_nothing_to_gain_are_counted():
     report = fusepass.explain(export(nn.Sequential(*(mlp() for _ in range(12))), torch.randn(4, 16)))
     assert lines(report)[:3] == ["Fused:", "matmul+bias+gelu", "forward *.0 4x16 @ 16x32 float32 12 times"]
-    assert lines(report)[4].startswith("12 products have nothing to gain")
+    assert lines(report)[4].startswith("12 products have nothing to fuse")
     assert len(lines(report)) == 7
     assert len(report) == 24 and report.full().count("4x16 @ 16x32") == 12
 

@@ -57,7 +57,7 @@ def read(path: Path) -> Archive:
     except Exception as error:  # a damaged archive can make PyTorch raise anything
         cause = first_line(error).rstrip(".")
         # PyTorch names a class by its module, whose import registers it.
-        unknown = re.search(r"Deserializing ([\w.]+)\.\w+ in pytree is not registered", cause)
+        unknown = re.search(r"Deserializing ([\w.]+)\.\w+ in pytree .*not registered", cause)
         hint = f"; pass --import {unknown[1]}" if unknown else ""
         raise Problem(f"cannot read {path}: {cause}{hint}") from error
     return Archive(contents.exported_programs["model"], contents.extra_files)

@@ -30,7 +30,7 @@ def precompile(*graphs: Graph) -> None:
 
 
 def choose_for_losses(graph: Graph) -> None:
-    """On a GPU their first call may be inside a CUDA graph's pool, which would keep timing's memory for good."""
+    """On a GPU their first call may be in a CUDA graph's pool, which would never free timing's memory."""
     for node in graph.nodes:
         is_loss = node.target in (WITH_GRADS, BACKWARD) or (
             is_fused(node) and call_of(node).epilogue.reduces_rows

@@ -94,7 +94,7 @@ def _inline(node: Node, traced: Graph, sources: list[Node]) -> None:
     with node.graph.inserting_before(node):
         results: Any = node.graph.graph_copy(traced, copies)
     for new in set(copies.values()) - set(sources):
-        new.meta = origin(node) | {"val": new.meta["val"]}
+        new.meta = origin(node) | {"val": new.meta.get("val")}  # an assertion has none
     readers: dict[Node, Any] = {node: 0} if is_tensor(node) else {user: user.args[1] for user in node.users}
     for old, index in readers.items():
         results[index].meta["val"] = val(old)
