@@ -1,5 +1,6 @@
 """The settings of the process that a plan depends on."""
 
+import collections
 import contextlib
 import contextvars
 import functools
@@ -14,7 +15,7 @@ from fusepass._compat._torch import current_backward, fp32_precision, inductor_i
 
 # Set while a graph runs that was compiled with Inductor's option `deterministic`, which its ops cannot see.
 _untimed = contextvars.ContextVar("untimed", default=False)
-_untimed_backward = contextvars.ContextVar[int | None]("untimed backward", default=None)
+_untimed_backwards = collections.deque[int](maxlen=16)  # the last few passes through such a graph
 
 
 def _is_on(variable: str, default: str = "0") -> bool:
@@ -44,7 +45,7 @@ def allows_timing() -> bool:
 
 
 def _is_deterministic() -> bool:
-    is_untimed = _untimed.get() or _untimed_backward.get() == current_backward()
+    is_untimed = _untimed.get() or current_backward() in _untimed_backwards
     return is_untimed or torch.are_deterministic_algorithms_enabled()
 
 
@@ -58,8 +59,8 @@ def untimed() -> Iterator[None]:
 
 
 def untime_backward() -> None:
-    """For the rest of the backward pass that this thread is running."""
-    _untimed_backward.set(current_backward())
+    """For the rest of the backward pass that is running."""
+    _untimed_backwards.append(current_backward())
 
 
 def allows_tf32() -> bool:

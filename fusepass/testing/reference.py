@@ -153,6 +153,8 @@ class Float64(_Mode):
         exact, unfused = torch.relu(x), next(self._unfused_relus, None)
         # Fusion reorders and reshapes, so the same ReLU of the other run is the one that looks most alike.
         candidates = [each.reshape(x.shape) > 0 for each in self._followed if each.numel() == x.numel()]
+        if x.dim() == 4:  # a fused convolution has its channels last
+            candidates += [each.reshape(x.movedim(1, -1).shape).movedim(-1, 1) for each in candidates]
         if unfused is None or unfused.shape != x.shape or not candidates or not x.numel():
             return None
         mask = min(candidates, key=lambda candidate: int((candidate != (x > 0)).sum()))

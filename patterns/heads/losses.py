@@ -26,7 +26,7 @@ from fusepass.patterns.heads.sides import PerClass, counted_labels
 from fusepass.patterns.heads.steps import MEAN, NO_REDUCTION, divergence, read_head_step
 from fusepass.patterns.heads.values import Finish, Value, among, normalised, picked, rowmax, rowsum, unwidened
 
-_MOST_RANKED = 2**23  # fp32 holds twice the number of each class exactly
+MOST_RANKED = 2**23  # fp32 holds twice the number of each class exactly
 
 
 def read_loss(reader: Reader, node: Node) -> Value | None:
@@ -193,7 +193,7 @@ def _kl_div(reader: Reader, node: Node, log_q: Node, target: Node, reduction: in
 def _maximum(reader: Reader, node: Node, source: Node, dim: Any, *_: Any) -> Value:
     """`argmax`, `amax`, or either result of `max`."""
     dims = [dim] if isinstance(dim, int) else dim or []
-    if len(dims) != 1 or (isinstance(reader.region.columns, int) and reader.region.columns > _MOST_RANKED):
+    if len(dims) != 1:
         raise Blocked(OTHER_DIMENSION)
     x, dtype = reader.tile(source, from_end(dims[0], source)), val(source).dtype
     # Ties are those of the logits as eager has rounded them.
@@ -204,6 +204,8 @@ def _maximum(reader: Reader, node: Node, source: Node, dim: Any, *_: Any) -> Val
         return _per_row(x, top)
     if op_name(node) == "aten.amax":
         raise Blocked("aten.amax shares its gradient among ties; detach the logits for it, or use max")
+    if not statically_known_true(val(reader.region.root).shape[-1] <= MOST_RANKED):
+        raise Blocked(f"{describe(node)} may have over {MOST_RANKED} classes; give their number a maximum")
     ranks = reader.region.sides.add(PerClass("rank"), ROW)
     first = _first_at(top, rounded, ranks, classes)
     if val(node).is_floating_point():
@@ -219,9 +221,9 @@ def _first_at(top: Expr, x: Expr, ranks: Expr, classes: Expr | None) -> Expr:
     """
     gap = x - top  # comparing x itself would round it to its dtype
     is_top = call("or", call("ne", x, x), call("and", call("eq", top, top), call("not", call("lt", gap, 0))))
-    close = where(call("ge", gap, call("abs", top) * -(2**-7) - 2**-16), ranks - _MOST_RANKED, -math.inf)
+    close = where(call("ge", gap, call("abs", top) * -(2**-7) - 2**-16), ranks - MOST_RANKED, -math.inf)
     first = rowmax(among(classes, where(is_top, ranks, close), -math.inf))
-    return where(call("le", first, -_MOST_RANKED), first + _MOST_RANKED, first)
+    return where(call("le", first, -MOST_RANKED), first + MOST_RANKED, first)
 
 
 _CLASSIFICATIONS = ("cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss_forward")

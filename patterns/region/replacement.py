@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fusepass._compat._torch import size_key
-from fusepass.engine.nodes import is_channels_last, op_name, shape, size_keys, val
+from fusepass.engine.nodes import is_channels_last, is_contiguous, is_tensor, op_name, shape, size_keys, val
 from fusepass.engine.pattern import Emit, Match
 from fusepass.engine.rewrite import FURTHER, PARTNER, erasable, origin
 from fusepass.epilogue.expr import Expr, inputs, leaf, side, substitute
@@ -24,6 +24,7 @@ from fusepass.patterns.aten.sizes import Sizes
 from fusepass.patterns.region.growth import MAX_TILES_READ, TOO_MANY_READ, Region
 from fusepass.patterns.region.operands import Operands, RightFactor, indices, nodes_behind, permuted
 from fusepass.patterns.region.other_gradients import emit_other_results, other_results
+from fusepass.patterns.region.selection import with_ancestors
 from fusepass.patterns.region.sides import Derived
 from fusepass.runtime import launch
 from fusepass.runtime.choosing.decisions import Decision, decide_in_chunks
@@ -227,13 +228,22 @@ class Replacement:
 
     def _shaped_like(self, old: Node, new: Node, emit: Emit) -> Node:
         """With its strides too. Even that of a dimension of size 1 decides a later convolution's layout."""
-        if not is_channels_last(old):
+        if not is_channels_last(old) or (is_contiguous(old) and self._follows_equal_shapes(old)):
             is_alike = shape(old) == shape(new) and not self._product.channels_last
             return new if is_alike else self._view(new, val(old), emit)
         rank = len(shape(old))
         if not self._product.channels_last:
             new = self._view(new, val(old).movedim(1, -1), emit)
         return permuted(new, [0, rank - 1, *range(1, rank - 1)], emit)
+
+    def _follows_equal_shapes(self, node: Node) -> bool:
+        """Eager's result is then contiguous if the operands are, whatever the graph's metadata says."""
+        steps = with_ancestors([node], self._region) if node in self._members else ()
+        return any(
+            _has_equal_shapes(each)
+            for each in steps
+            if self._region.members[each].role not in ("product", "view")
+        )
 
     def _view(self, x: Node, like: torch.Tensor, emit: Emit) -> Node:
         return emit(
@@ -250,6 +260,19 @@ class Replacement:
             if self.epilogue.has_stages
             else launch.decide(problem, against_inductor=True)
         )
+
+
+def _has_equal_shapes(step: Node) -> bool:
+    """Arithmetic takes a number as a tensor with no dimensions."""
+    shapes = [shape(each) for each in step.args if isinstance(each, Node) and is_tensor(each)]
+    has_number = len(shapes) == 1 and op_name(step) in (
+        "aten.add",
+        "aten.sub",
+        "aten.rsub",
+        "aten.mul",
+        "aten.div",
+    )
+    return len(set(shapes)) == 1 and not has_number
 
 
 def _emit_elsewhere(target: Any, *args: Any, val: Any, kwargs: Any = None) -> Node:

@@ -8,7 +8,7 @@ import fusepass
 from fusepass.cpu_kernels import choice
 from fusepass.cpu_kernels.machine import AVX2, AVX512, NEON, Machine, Unit
 from fusepass.testing import assert_node_counts, verify
-from tests.helpers import FUSED, export, mlp
+from tests.helpers import FUSED, export, mlp, ops_run
 from tests.triton_kernels.cases import BF16, F16, F32, sketch
 
 ZEN = Machine(AVX2, 2**19, (), True)
@@ -117,3 +117,22 @@ def test_the_cpu_is_part_of_the_cache_key(as_machine):
         as_machine(machine)
         keys.add(fusepass.inductor_pass().uuid())
     assert len(keys - {None}) == 3
+
+
+def test_the_report_says_why_a_bare_product_stays_pytorchs():
+    torch.compile(torch.mm, backend="fusepass")(torch.randn(32, 32), torch.randn(32, 32))
+    report = fusepass.backend_report()
+    assert "For 1 of them, fusepass's own product lost a timing or they are too small" in str(report)
+    assert "left on PyTorch's product: at M=32, N=32, K=32 calling the fused kernel takes" in report.full()
+
+
+def test_it_fuses_under_inductors_freezing():
+    model, x = (
+        torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.GELU(), torch.nn.Linear(96, 8)),
+        torch.randn(32, 64),
+    )
+    compiled = torch.compile(model, backend="fusepass", options={"freezing": True, "fusepass.always": True})
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True), ops_run() as names:
+        torch.testing.assert_close(compiled(x), model(x))
+    assert [row["fused"] for row in fusepass.backend_report()] == ["matmul+bias+gelu", None]
+    assert "fusepass::gemm_epilogue" in names

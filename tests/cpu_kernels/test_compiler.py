@@ -7,8 +7,9 @@ import pytest
 
 from fusepass.cpu_kernels import codegen, compiler
 from fusepass.cpu_kernels.machine import AVX512, this_machine
+from fusepass.runtime import launch
 from tests.helpers import python
-from tests.triton_kernels.cases import BF16, sketch
+from tests.triton_kernels.cases import BF16, F16, sketch
 
 SCRIPT = """
 import warnings, torch, fusepass
@@ -90,3 +91,75 @@ def test_avx512_compiles_to_whole_vectors(part):
     ).stdout.splitlines()
     arithmetic = [line for line in lines if line.lstrip().startswith("vfmadd")]
     assert arithmetic and all("zmm" in line for line in arithmetic)
+
+
+ONE = 'extern "C" __attribute__((visibility("default"))) int one() { return 1; }  // '
+
+
+def test_the_first_writer_of_a_library_wins(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEPASS_CACHE_DIR", str(tmp_path))
+    compiler._library(ONE, this_machine().vectors)
+    (path,) = tmp_path.glob("cpu/*.so")
+    first = path.stat().st_ino
+    compiler._build(ONE, tuple(compiler.FLAGS), path)
+    assert path.stat().st_ino == first
+
+
+def test_a_compiler_that_was_killed_in_the_background_costs_nothing(tmp_path, monkeypatch):
+    code, vectors = ONE + str(tmp_path), this_machine().vectors
+    monkeypatch.setenv("FUSEPASS_CACHE_DIR", str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", "false")
+        compiler.compile_later(code, vectors)
+        compiler.finish_compiling()
+    assert compiler.load(code, vectors).one() == 1
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, compiler.CompileError("no AMX")], ids=repr)
+def test_an_interrupt_costs_nothing_and_an_error_only_its_kernel(error, monkeypatch):
+    monkeypatch.delenv("FUSEPASS_STRICT")
+    narrow, wide = (sketch("gelu", dtype, 200, 200, 200) for dtype in (BF16, F16))
+    load = compiler.load
+
+    def failing(code, vectors):
+        if "ELEMENT bfloat16" in code:
+            raise error
+        return load(code, vectors)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "load", failing)
+        with (
+            pytest.raises(error) if error is KeyboardInterrupt else pytest.warns(UserWarning, match="no AMX")
+        ):
+            launch.chosen_plan(narrow)
+        assert not launch.decide(wide).route.is_library
+    assert launch.decide(narrow).route.is_library == (error is not KeyboardInterrupt)
+
+
+def test_a_thread_that_outlives_the_main_one_compiles_and_runs_kernels(tmp_path):
+    script = """
+import os, threading, torch, fusepass
+x = torch.randn(256, 256).half()
+def serve():
+    threading.main_thread().join()
+    torch.ops.fusepass.gemm_epilogue(x, x, [], "v1; t0 = gelu(acc); store t0")
+    print("served")
+threading.Thread(target=serve).start()
+"""
+    assert python("-c", script, TRITON_INTERPRET="0", FUSEPASS_CACHE_DIR=str(tmp_path)).stdout == "served\n"
+    assert len(list(tmp_path.glob("cpu/*.so"))) == 2
+
+
+def test_the_cpu_needs_no_triton():
+    script = """
+import sys
+sys.modules["triton"] = None
+import torch, fusepass
+model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU())
+x = torch.randn(32, 64)
+compiled = torch.compile(model, backend="fusepass", options={"fusepass.always": True})
+torch.testing.assert_close(compiled(x), model(x))
+print(fusepass.backend_report()[0]["fused"])
+"""
+    done = python("-c", script, TRITON_INTERPRET="0", FUSEPASS_DISABLE="few-rows")
+    assert done.stdout == "matmul+bias+gelu\n" and "fusepass" not in done.stderr.replace("/fusepass", "")

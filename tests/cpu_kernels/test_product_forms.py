@@ -5,6 +5,7 @@ import torch
 
 from fusepass.cpu_kernels.choice import Route
 from fusepass.runtime import launch
+from fusepass.runtime.target import target_for
 from tests import product_forms as forms
 from tests.product_forms import assert_exact, endings
 from tests.triton_kernels.cases import BF16, F16, F32
@@ -84,3 +85,31 @@ def test_same_bits_on_any_number_of_threads():
     for threads in 1, 2, 7:
         torch.set_num_threads(threads)
         assert torch.equal(launch.gemm(*call)[0], first)
+
+
+def test_few_rows_refuses_a_weight_that_it_cannot_read_where_it_lies():
+    (a, b, sides, text), _ = forms.grouped(F32, 1, 64, 16, [0, 1])
+    b = b[..., ::2, :1].repeat(1, 2, 2)[..., :1].expand(-1, -1, 64)
+    problem = forms.problem_of(a, b, sides, text)
+    assert target_for(a.device).kernels(problem) == [Route.TILES]
+    assert_exact(None, (a, b, sides, text), [a @ b[1] * sides[1] + 1])
+    with pytest.raises(ValueError, match="few-rows cannot read weights with the strides"):
+        launch.plan_for(problem, Route.FEW_ROWS)
+
+
+def test_all_threads_flush_subnormals_if_the_caller_does():
+    a, b = torch.full((4096, 8), 1e-30), torch.full((8, 256), 1e-10)
+    assert launch.gemm(a, b, [], "v1; t0 = mul(acc, 2); store t0")[0].view(torch.int32).all()
+    torch.set_flush_denormal(True)
+    try:
+        results = [launch.gemm(a, b, [], "v1; t0 = mul(acc, 2); store t0")[0] for _ in range(10)]
+    finally:
+        torch.set_flush_denormal(False)
+    assert not torch.stack(results).view(torch.int32).any()
+
+
+def test_an_epilogue_that_would_compile_for_minutes_runs_in_aten_with_a_reason():
+    steps = "; ".join(f"t{i} = mish_slope({f't{i - 1}' if i else 'acc'})" for i in range(128))
+    call = torch.randn(8, 8), torch.randn(8, 8), [], f"v1; {steps}; store t127"
+    assert launch.gemm(*call)[0].isfinite().all()
+    assert "over 48 functions" in launch.decide(forms.problem_of(*call), against_inductor=True).reason

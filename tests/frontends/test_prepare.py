@@ -3,13 +3,16 @@
 import copy
 import dataclasses
 import functools
+import gc
 import inspect
 import io
 import sys
 import types
+import weakref
 from typing import Any, NamedTuple
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -304,3 +307,56 @@ def test_given_only_keywords_it_is_a_decorator():
 
     torch.testing.assert_close(step(torch.eye(4)), torch.eye(4))
     assert [row["fused"] for row in recorder.report] == ["matmul+relu"]
+
+
+def test_a_hook_that_is_added_after_the_first_call_runs(x):
+    model = Model()
+    plain = copy.deepcopy(model)
+    fusepass.prepare(model, backend="eager")(x)
+    for each in model, plain:
+        each.embed.register_forward_hook(lambda module, args, y: 2 * y)
+    assert_close(model(x), plain(x))
+
+
+def test_each_row_goes_through_the_adapter_that_is_named_for_it():
+    def config(rank):
+        return peft.LoraConfig(r=rank, target_modules=["0"], init_lora_weights=False)
+
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(6, 8), nn.GELU()), config(4), "one")
+    model.add_adapter("two", config(2))
+    plain, x, names = copy.deepcopy(model.eval()), torch.randn(3, 5, 6), ["two", "__base__", "one"]
+    fusepass.prepare(model, backend="eager")(x)
+    assert_close(model(x, adapter_names=names), plain(x, adapter_names=names))
+
+
+def test_a_full_backward_hook_runs(x):
+    model = Model()
+    plain = copy.deepcopy(model)
+    for each in fusepass.prepare(model, backend=Recorder()), plain:
+        each.head.register_full_backward_hook(lambda module, grads, _: (3 * grads[0],))
+        each(x, x)["loss"].backward()
+    assert_close(gradients(model), gradients(plain))
+
+
+def test_a_shallow_copy_runs_its_own_layers(x):
+    other = copy.copy(fusepass.prepare(Model(), backend="eager"))
+    other._modules = other._modules | {"head": nn.Linear(8, CLASSES)}
+    assert_close(other(x)["logits"], other.head(other.embed(x)))
+    assert other(x, x)["logits"] is None
+
+
+def test_del_frees_the_weights_at_once():
+    model = fusepass.prepare(Model(), backend="eager")
+    weight = weakref.ref(model.head.weight)
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_it_keeps_its_class_for_those_who_ask_by_name_and_its_slices_work():
+    model, x = fusepass.prepare(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), backend="eager"), torch.randn(2, 4)
+    assert isinstance(model, nn.Sequential) and str(type(model)) == str(nn.Sequential)
+    assert_close(model[:1](x), model[0](x))

@@ -38,10 +38,19 @@ def pooled(extreme):
     return lambda x, w: extreme(F.gelu(F.linear(x, w)) * 1.1)
 
 
+def scattered(h):
+    index = (torch.arange(len(h)) % 5)[:, None].expand_as(h)
+    return torch.zeros_like(h[:5]).scatter_reduce(0, index, h, "amax", include_self=False)
+
+
+def indexed(h):
+    return torch.zeros_like(h[:5]).index_reduce(0, torch.arange(len(h)) % 5, h, "amin", include_self=False)
+
+
 @pytest.mark.parametrize(
     "extreme",
-    [lambda h: h.amax(0), lambda h: h.norm(torch.inf, dim=0), torch.median],
-    ids=["amax", "norm", "median"],
+    [lambda h: h.amax(0), lambda h: h.norm(torch.inf, dim=0), torch.median, scattered, indexed],
+    ids=["amax", "norm", "median", "scatter_reduce", "index_reduce"],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_the_gradient_of_an_extreme_finds_its_place(dtype, extreme, in_cpp):
@@ -58,8 +67,9 @@ def test_a_logsumexp_counts_though_the_backward_does_not_repeat_its_cast(in_cpp)
     assert_node_counts(result.forward, {"fusepass.gemm_epilogue": 0})
 
 
-def test_the_pass_alone_keeps_them_out_too(in_cpp):
-    (x, w, _), function = confident(torch.float32), pooled(lambda h: h.amax(0))
+@pytest.mark.parametrize("extreme", [lambda h: h.amax(0), scattered], ids=["amax", "scatter_reduce"])
+def test_the_pass_alone_keeps_them_out_too(extreme, in_cpp):
+    (x, w, _), function = confident(torch.float32), pooled(extreme)
     options = {"post_grad_custom_pre_pass": fusepass.inductor_pass(always=True)}
     models = torch.compile(function, options=options), function
     found, wanted = (torch.autograd.grad(each(x, w).sum(), w) for each in models)

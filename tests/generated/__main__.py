@@ -46,7 +46,7 @@ def cpu_seconds():
 if args.route not in (None, *SHARES):
     parser.error(f"the routes are {', '.join(SHARES)}")
 torch.set_num_threads(1)
-logging.disable(logging.WARNING)  # export remarks on each dynamic size of 0 or 1
+logging.disable(logging.ERROR)  # PyTorch logs each size of 0 or 1 that it refuses or specialises
 counts, seconds = Counter(), Counter()
 for number in trange(args.first, args.first + args.count, unit="program", disable=None):
     case, start = draw(number), cpu_seconds()

@@ -10,7 +10,7 @@ import fusepass
 from fusepass.runtime import launch, settings
 from fusepass.runtime.loss import row_chunks
 from tests.conftest import HAS_GPU
-from tests.generated import cases, routes
+from tests.generated import cases, routes, usage
 from tests.generated.data import Input
 from tests.generated.programs import Program
 
@@ -45,6 +45,19 @@ def test_generated_programs(route, target, count):
             raise AssertionError(f"python -m tests.generated 1 {again}\n{case}") from error
     assert outcomes[cases.FUSED] >= count / 3, outcomes
     assert outcomes[cases.INVALID] + outcomes[cases.AS_INDUCTOR] <= 1 + count / 6, outcomes
+
+
+@pytest.mark.parametrize(("route", "count"), [("exported", 60), ("backend", 6), ("prepared", 6)])
+def test_what_users_do_around_a_call(route, count, in_cpp):
+    outcomes = collections.Counter()
+    for number in range(count):
+        use = usage.draw(0, number, route)
+        try:
+            outcomes[usage.check(use)] += 1
+        except Exception as error:
+            again = f"--usage --first {number} --route {route}"
+            raise AssertionError(f"python -m tests.generated 1 {again}\n{use}") from error
+    assert outcomes[cases.FUSED] >= count / 3, outcomes
 
 
 # Programs of seed 1 that are right, and whose rounding one eager run does not show.

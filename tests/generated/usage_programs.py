@@ -55,6 +55,7 @@ EXTREMES = (
     "{h}.median()",
     "{h}.median(-1).values",
     "{h} - {h}.amax(-1, keepdim=True)",
+    "{h}.new_zeros(3, N).index_reduce(0, torch.arange(M) % 3, {h}.reshape(M, N), 'amax', include_self=False)",
 )
 # With eight experts, most programs have fewer rows than groups.
 _ENDS = "({labels}.reshape(M, 1) % 8 <= torch.arange(8)).sum(0).int()"

@@ -76,3 +76,33 @@ def test_other_convolutions_are_left_alone():
     ]
     for options in {"stride": 2}, {"padding": 1}, {"groups": 2}:
         assert reasons(nn.Sequential(nn.Conv2d(6, 20, 1, **options), nn.ReLU()), images(2, 6, 3, 5)) == []
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("linear_is_gate", [True, False])
+def test_a_linear_and_a_convolution_of_one_tensor_are_no_pair(linear_is_gate, route, in_cpp):
+    def mixer(x, along_width, along_channels):
+        pair = F.linear(x, along_width), F.conv2d(x, along_channels)
+        gate, value = pair if linear_is_gate else pair[::-1]
+        return F.silu(gate) * value
+
+    args = images(2, 8, 3, 8), torch.randn(8, 8), images(8, 8, 1, 1)
+    check(route, mixer, args, {"fusepass.gated_epilogue": 0})
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(("channels", "height"), [(1, 6), (5, 1)], ids=["one channel", "one pixel"])
+def test_a_later_convolution_keeps_its_layout(channels, height, layout, in_cpp):
+    def net(x, w, v):
+        return F.conv2d(F.conv2d(x, w).sigmoid(), v, padding=2)
+
+    x = torch.randn(2, 5, height, height).clone(memory_format=layout)
+    args = x, torch.randn(channels, 5, 1, 1), torch.randn(4, channels, 3, 3)
+    fused = fusepass.fuse(export(net, *args))
+    assert_node_counts(fused, {"matmul+sigmoid": 1})
+    torch.testing.assert_close(fused.module()(*args), net(*args), check_stride=True)
+
+
+def test_verify_follows_a_convolutions_relu_at_zero(in_cpp):
+    x, w = (each.detach().round().requires_grad_() for each in (images(2, 3, 4, 5), images(6, 3, 1, 1)))
+    check("export", lambda x, w: F.conv2d(x, w).relu(), (x.bfloat16(), w.bfloat16()), {"matmul+relu": 1})

@@ -135,3 +135,39 @@ def test_a_batch_of_left_operands_is_left_alone():
     assert reasons(lambda a, b: F.grouped_mm(a, b).relu(), a, b) == [
         "fused kernels take a grouped product only with a 2-D left operand, int32 offsets and no bias"
     ]
+
+
+@pytest.mark.parametrize("chosen", [1, 4])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_fewer_rows_than_experts(tokens, chosen, in_cpp):
+    config = transformers.GptOssConfig(
+        **SIZES | {"num_local_experts": 8}, experts_implementation="grouped_mm"
+    )
+    module = GptOssExperts(config)
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter, std=0.6)
+    x, weights = randn((tokens, 16), (tokens, chosen))
+    check("export", module, (x, torch.rand(tokens, 8).topk(chosen).indices, weights), {GATED: 1})
+
+
+def activated(x, w, ends):
+    return F.gelu(F.grouped_mm(x, w, offs=ends))
+
+
+def test_a_single_expert_trains(in_cpp):
+    args = *randn((40, 16), (1, 16, 24), dtype=BF16), torch.tensor([40], dtype=torch.int32)
+    check("export", activated, args, {"gelu": 0})
+
+
+@pytest.mark.parametrize("ends", [[32, 16, 48, 64], [-8, 16, 48, 64]], ids=["backwards", "negative"])
+def test_offsets_that_would_make_groups_overlap_are_an_error(ends, each_target):
+    args = (
+        *randn((64, 16), (4, 16, 24), dtype=BF16, device=each_target),
+        torch.tensor(ends).int().to(each_target),
+    )
+    if args[0].is_cuda:
+        pytest.skip("a failed assertion ends the GPU's context")
+    fused = fusepass.fuse(export(activated, *args))
+    for program in fused, fusepass.unfuse(fused):
+        with pytest.raises((ValueError, RuntimeError), match="must not go backwards"):
+            program.module()(*args)

@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fusepass
+import fusepass.testing
 from fusepass.testing import Recorder
 
 W = torch.eye(4)
@@ -118,3 +119,28 @@ def test_checkpointing_in_transformers_is_named_and_prepare_avoids_it():
     fusepass.prepare(model, backend=recorder)(tokens, labels=tokens)
     assert "matmul+silu+gate" in [row["fused"] for row in recorder.report]
     assert "checkpointed" not in str(fusepass.backend_report())
+
+
+def test_a_failed_count_names_the_graph_break_before_the_activation():
+    def model(x, w):
+        h = x @ w
+        print("between")
+        return h.relu()
+
+    recorder = fusepass.testing.Recorder()
+    torch.compile(model, backend=recorder)(torch.randn(4, 4), torch.randn(4, 4))
+    with pytest.raises(AssertionError, match=r"the graph break at test_graph_breaks.py:\d+ comes before"):
+        fusepass.testing.assert_node_counts(recorder, {"matmul+relu": 1})
+
+
+def test_the_report_says_when_nothing_was_compiled():
+    class Embedder(torch.nn.Linear):
+        def encode(self, x):
+            return self(x)
+
+    model = torch.compile(Embedder(4, 4), backend="fusepass")
+    model.encode(torch.randn(4))
+    for text in str(fusepass.backend_report()), fusepass.backend_report().full():
+        assert "has compiled nothing" in text and "fusepass.prepare(model)" in text
+    torch.compile(torch.sin, backend="fusepass")(torch.randn(4))
+    assert str(fusepass.backend_report()) == "no matrix products"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -17,7 +18,7 @@ from fusepass.cpu_kernels.choice import Route
 from fusepass.runtime import launch, memory, timing
 from fusepass.runtime.choosing import ranks, store, tuning
 from fusepass.runtime.choosing.contest import EAGER, PRODUCT_ALONE
-from tests.helpers import export, mlp
+from tests.helpers import ALWAYS, export, mlp
 from tests.ranks import group
 from tests.runtime.test_self_check import no_launch, one_value, spoil
 from tests.triton_kernels.cases import BF16, F32, arguments, assert_right, problem_of, sketch
@@ -282,3 +283,83 @@ def test_tuning_never_times_a_library_that_is_sure_to_lose(clock):
 def test_tune_says_when_nothing_fuses(device):
     with pytest.raises(tuning.TuningError, match="no fused product ran"):
         fusepass.tune(export(mlp(torch.nn.Identity(), device=device), torch.ones(4, 16, device=device)))
+
+
+def test_a_time_that_other_programs_disturbed_is_not_kept(clock, monkeypatch):
+    monkeypatch.setattr(timing.Preemptions, "seconds", lambda _: 20)
+    clock.is_busy = True
+    assert route() is Route.TILES and clock.rounds
+    with pytest.raises(tuning.TuningError, match="other programs disturb the timing"):
+        tuning.measure([sketch("gelu", F32, *SIZE)], launch.plan_for)
+    clock.is_busy = False
+    launch.forget_plans()
+    assert route() is Route.LIBRARY
+
+
+def test_inductors_deterministic_option_holds_for_its_own_graph_alone(clock):
+    def run(rows, **options):
+        x, w = (torch.randn(size, requires_grad=True) for size in [(rows, 128), (128, 256)])
+        step = torch.compile(
+            lambda x, w: F.gelu(F.gelu(x @ w) @ w.T), backend="fusepass", options=ALWAYS | options
+        )
+        step(x, w).sum().backward()
+
+    run(128, deterministic=True)
+    assert not clock.rounds
+    run(128)
+    assert clock.rounds
+
+
+@pytest.mark.parametrize("trouble", ["memory", "compiler", "busy"])
+def test_inductor_does_not_keep_a_graph_that_was_compiled_in_passing_trouble(
+    trouble, clock, lenient, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    clock.ms, x = {"tiles": 0.5}, torch.randn(256, 256)
+
+    def compiled():
+        torch.compiler.reset()
+        launch.forget_plans()
+        torch._dynamo.utils.counters.clear()
+        torch.compile(lambda x: F.gelu(x @ x), backend="fusepass")(x)
+        row = fusepass.backend_report()[0]
+        return bool(row["fused"] and row["microseconds"]), bool(
+            _inductor.replayed_counter()["fxgraph_cache_hit"]
+        )
+
+    with monkeypatch.context() as patch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        patch.setattr(timing.Preemptions, "seconds", lambda _: 20)
+        patch.setattr(clock, "is_busy", trouble == "busy")
+        if trouble == "memory":
+            patch.setattr(memory, "free_bytes", lambda device: 0)
+        if trouble == "compiler":
+            spoil(patch, no_launch)
+        assert compiled() == (False, False)
+    assert [compiled(), compiled()] == [(True, False), (True, True)]
+
+
+def test_an_mpi_job_chooses_alone(monkeypatch):
+    for name, answer in {"is_initialized": True, "get_world_size": 2, "get_backend": "mpi"}.items():
+        monkeypatch.setattr(dist, name, lambda answer=answer: answer)
+    assert ranks.agreed("key", "offer") == "offer"
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("0::/job/step", {"job/memory.max": 900, "job/memory.current": 700, "job/step/memory.max": "max"}),
+        ("4:memory:/docker/x", {"memory/memory.limit_in_bytes": 900, "memory/memory.usage_in_bytes": 700}),
+    ],
+    ids=["v2", "v1"],
+)
+def test_free_memory_is_within_the_containers_limit(line, files, tmp_path, monkeypatch):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    stat = os.path.join(os.path.dirname(next(iter(files))), "memory.stat")
+    files |= {"proc/meminfo": "MemAvailable:   5 kB", stat: "file 90\ninactive_file 50"}
+    monkeypatch.setattr(memory, "ROOT", tmp_path)
+    for groups, free in ("", 5120), (line, 250):
+        for name, text in (files | {"proc/self/cgroup": groups}).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+        assert memory.free_bytes(torch.device("cpu")) == free

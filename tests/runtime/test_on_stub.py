@@ -8,11 +8,14 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from bench import heads
 from fusepass._compat import _inductor
-from fusepass.runtime import launch, timing
+from fusepass.runtime import launch, memory, timing
 from fusepass.runtime.choosing import fallback, store
 from fusepass.triton_kernels.common import cards, launcher
+from tests import product_forms
 from tests.triton_kernels import routes
 from tests.triton_kernels.cases import BF16, arguments, sketch, unfilled
 from tests.triton_kernels.conftest import on_stub  # noqa: F401
@@ -92,3 +95,58 @@ def binaries(name, size, route):
 )
 def test_the_binary_that_is_checked_is_the_one_that_runs(name, size, route, on_stub):  # noqa: F811
     assert len(on_stub(binaries, name, size, route)) == 1
+
+
+def free_under_a_pluggable_allocator():
+    with (
+        mock.patch.object(torch.cuda, "get_allocator_backend", lambda: "pluggable"),
+        mock.patch.object(torch.cuda, "memory_reserved", side_effect=RuntimeError("no getDeviceStats")),
+    ):
+        return memory.free_bytes(torch.device("cuda", 0)) == torch.cuda.mem_get_info(0)[0]
+
+
+def test_a_pluggable_allocator_is_not_asked_what_it_holds(on_stub):  # noqa: F811
+    assert on_stub(free_under_a_pluggable_allocator)
+
+
+def captured_experts(name, dtype):
+    form = product_forms.by_depth if name == "by depth" else product_forms.grouped
+    (a, b, sides, text), _ = form(dtype, 64, 32, 48, [8, 16, 48])
+    a, b = (x[0].cuda().expand_as(x) if x.stride(0) == 0 else x.cuda() for x in (a, b))
+    call = a, b, [x.cuda() for x in sides], text
+    with mock.patch.dict(os.environ, FUSEPASS_DISABLE="portable"):
+        launch.forget_plans()
+        torch.ones(8, 8, device="cuda") @ torch.ones(8, 8, device="cuda")  # cuBLAS makes its handles
+        launch.gemm(*call)
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):
+            (y,) = launch.gemm(*call)
+    launch.forget_plans()
+    return tuple(y.shape)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+@pytest.mark.parametrize(("name", "shape"), [("by rows", (64, 32)), ("by depth", (3, 64, 32))])
+def test_experts_on_pytorchs_product_can_be_captured(name, shape, dtype, on_stub):  # noqa: F811
+    assert on_stub(captured_experts, name, dtype) == shape
+
+
+def timed_while_running(folder, name):
+    torch.compiler.reset()
+    x, w = (torch.empty(rows, 768, device="cuda", dtype=BF16, requires_grad=True) for rows in (4000, 32_001))
+    y, timed = torch.empty(4000, device="cuda", dtype=torch.int64), []
+
+    def one_round(calls, device):
+        timed.append(torch._guards.TracingContext.try_get() is None)
+        return dict.fromkeys(calls, 1e-3)
+
+    def step(x, w, y):
+        return heads.HEADS[name](F.linear(x, w), y)
+
+    with switched(folder, TIMING="1"), mock.patch.object(timing, "one_round", one_round):
+        torch.compile(step, backend="fusepass", options={"fusepass.prefer": "memory"})(x, w, y).backward()
+    return set(timed)
+
+
+@pytest.mark.parametrize("name", ["cross-entropy", "entropy trained", "clipped policy"])
+def test_a_head_is_timed_when_it_is_compiled_and_never_when_it_runs(name, on_stub, tmp_path):  # noqa: F811
+    assert on_stub(timed_while_running, tmp_path, name) == {False}

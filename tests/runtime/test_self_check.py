@@ -13,11 +13,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import fusepass
 from fusepass._compat import _torch
 from fusepass.cpu_kernels.choice import Route
-from fusepass.runtime import launch
+from fusepass.epilogue.expr import substitute, walk
+from fusepass.runtime import launch, settings
 from fusepass.runtime.choosing import fallback, samples, self_check
 from fusepass.runtime.problem import Size
 from fusepass.runtime.target import alike, target_for
 from fusepass.targets.cpu import Cpu
+from fusepass.targets.triton.target import TANH_APPROX_ERROR, Triton
+from fusepass.triton_kernels.codegen import forms
 from tests.helpers import export
 from tests.triton_kernels.cases import BF16, F32, arguments, assert_right, problem_of, sketch
 
@@ -222,3 +225,36 @@ def test_a_sample_keeps_what_a_compiler_may_specialise_on(name, size):
 )
 def test_a_large_product_is_cut_down_for_timing(size, timed):
     assert samples.for_timing(sketch("gelu", F32, *size), 2**30).size == timed
+
+
+def test_a_reset_forgets_failures(in_cpp, lenient, monkeypatch):
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="too many resources"):
+        spoil(patch, no_launch)
+        torch.compile(lambda x: (x @ x).relu(), backend="fusepass")(torch.randn(256, 256).half())
+    assert any(row["failure"] for row in fusepass.backend_report())
+    torch.compiler.reset()
+    assert not fusepass.backend_report() and not fallback.failures
+
+
+@pytest.mark.parametrize("error", [-(2**-11), 1.1e-5, 2**-11])
+def test_a_tanh_as_far_off_as_the_ptx_manual_allows_passes(error, monkeypatch):
+    if not settings.interpreting():
+        pytest.skip("only the interpreter's tanh can be changed")
+    exact = forms.FAST
+
+    def off(name):
+        def form(x):
+            root = exact[name](x)
+            (tanh,) = (step for step in walk([root]) if step.op == "fast_tanh")
+            return substitute(root, {tanh: tanh * (1 + error)})
+
+        return form
+
+    monkeypatch.setattr(forms, "FAST", exact | {name: off(name) for name in exact if name.startswith("gelu")})
+    # The constant keeps each of these from the kernels that were printed for another.
+    text = f"v1; t0 = mul(acc, {3 + error}); t1 = gelu(t0); t2 = gelu_tanh_slope(t0); store t1; store t2"
+    problem = problem_of(torch.ones(64, 9).half(), torch.ones(9, 64).half(), [], text)
+    (route,) = fallback.kernels_for(problem)[:1]
+    assert abs(error) < 1e-4 or "values are wrong" in self_check.fault(problem, route)
+    monkeypatch.setattr(Triton, "tanh_error", TANH_APPROX_ERROR)
+    assert self_check.fault(problem, route) is None

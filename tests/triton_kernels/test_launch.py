@@ -1,6 +1,7 @@
 """The entry points: checking arguments, reusing plans, and where ATen does the work."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.runtime import launch
 from fusepass.triton_kernels.common import plans
 from tests.helpers import python
-from tests.triton_kernels.cases import F16, F32, arguments, assert_right, text_of
+from tests.triton_kernels.cases import B200, F16, F32, arguments, assert_right, text_of
 
 
 @pytest.fixture
@@ -132,3 +133,8 @@ assert {route.name for route in able} == {"portable"}
 
 def test_a_triton_without_one_of_gluons_names_loses_only_the_hopper_kernel():
     python("-c", WITHOUT_A_NAME, TRITON_INTERPRET="1")
+
+
+def test_a_kernel_must_fit_blackwells_tensor_memory():
+    kernels = (SimpleNamespace(metadata=SimpleNamespace(shared=0, tmem_size=n)) for n in (None, 512, 1024))
+    assert [plans._fits(kernel, B200) for kernel in kernels] == [True, True, False]

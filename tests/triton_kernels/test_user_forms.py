@@ -114,3 +114,21 @@ def compile_with_each_value():
 def test_form_compiles_in_gluon_and_its_source_is_in_the_cache_key(offline):
     (first, second), (marked, _) = offline(compile_with_each_value)
     assert first != second and marked
+
+
+@triton.jit
+def wrong_far_out(x):
+    return tl.where(x > 20, 0, tl.where(x > 0.1, x, tl.sin(x)))
+
+
+def test_before_a_gpu_is_in_use_the_check_waits_for_the_first_kernel(device, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delenv("TRITON_INTERPRET", raising=False)
+        patch.setattr(torch.cuda, "is_initialized", lambda: False)
+        patch.setattr(user_check, "_check_values", lambda *_: pytest.fail("it opens a GPU"))
+        fusepass.activation(bent, triton=wrong_far_out)
+    a, b = torch.full((4, 4), 25.0, device=device), torch.eye(4, device=device)
+    with pytest.warns(
+        UserWarning, match="computes bent from its function, because triton= gives 0 at x = 20"
+    ):
+        assert launch.gemm(a, b, [], f"v1; {STEPS}")[0].equal(a)

@@ -16,8 +16,10 @@ from fusepass.patterns.aten.products import is_product
 from fusepass.patterns.aten.views import is_view
 from fusepass.patterns.region.growth import STAYS
 
-_REACH = 128
-_EXTREMES = {f"aten.{name}" for name in ("amax", "amin", "max", "min", "median", "nanmedian")}
+_EXTREMES = {
+    f"aten.{name}"
+    for name in ("amax", "amin", "max", "min", "median", "nanmedian", "scatter_reduce", "index_reduce")
+}
 _REASON = (
     "the backward computes these steps again and holds them to a saved maximum, so they must round alike"
 )
@@ -26,11 +28,21 @@ _REASON = (
 def keep_recomputed_steps(forward: Graph, backward: Graph) -> None:
     """The partitioner gives a node the same name in both graphs."""
     repeated = {node.name: node for node in backward.nodes if node.op == "call_function"}
-    for _, chain in _chains(forward, lambda node: node.name in repeated or op_name(node) in CAST_OPS):
-        twins = [repeated[node.name] for node in chain if node.name in repeated]
-        is_compared = any(op_name(user) == "aten.eq" for twin in twins for user in twin.users)
+    # Any test for equality counts, whichever op's gradient it serves.
+    tests = (x for x in backward.nodes if op_name(x) in ("aten.eq", "aten.ne") and len(x.all_input_nodes) > 1)
+    operands = (each for test in tests for each in test.all_input_nodes)
+    compared = {node.name for node in reached(operands, _sources)} & repeated.keys()
+
+    def is_repeated(node: Node) -> bool:
+        return node.name in repeated or op_name(node) in CAST_OPS
+
+    chains = [chain for _, chain in _chains(forward, is_repeated) if _is_narrow(chain)]
+    chains += [
+        _chain([node], is_repeated) for node in forward.nodes if node.name in compared and _is_reduced(node)
+    ]
+    for chain in chains:
         # Where a checkpoint repeats the product too, both graphs fuse it alike.
-        if (is_compared or _is_narrow(chain)) and not any(map(is_product, twins)):
+        if not any(is_product(node) for node in chain if node.name in repeated):
             _keep(node for node in chain if node.name in repeated)
 
 
@@ -49,12 +61,21 @@ def keep_steps_after_saved_tensors(graph: Graph) -> None:
 
 def _chains(graph: Graph, is_repeated: Callable[[Node], bool]) -> Iterator[tuple[Node, list[Node]]]:
     """Each extreme, with the repeated steps before it and what those start from."""
-
-    def sources(node: Node) -> list[Node]:
-        return node.all_input_nodes if is_repeated(node) and (is_view(node) or _is_step(node)) else []
-
     for extreme in (node for node in graph.nodes if op_name(node) in _EXTREMES):
-        yield extreme, list(filter(is_tensor, reached(extreme.all_input_nodes, sources, _REACH)))
+        yield extreme, _chain(extreme.all_input_nodes, is_repeated)
+
+
+def _chain(last: list[Node], is_repeated: Callable[[Node], bool]) -> list[Node]:
+    return list(filter(is_tensor, reached(last, lambda node: _sources(node) if is_repeated(node) else [])))
+
+
+def _sources(node: Node) -> list[Node]:
+    return node.all_input_nodes if is_view(node) or _is_step(node) else []
+
+
+def _is_reduced(node: Node) -> bool:
+    """And not only compared element by element, as for a tie in `maximum`, where either side will do."""
+    return any(user.op != "output" and not _sources(user) for user in node.users)
 
 
 def _is_step(node: Node) -> bool:

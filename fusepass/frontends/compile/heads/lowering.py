@@ -15,6 +15,7 @@ from fusepass.engine.nodes import describe, op_name, shape
 from fusepass.frontends.compile.heads.calls import Head, LeftWhole, computes_in_one_dtype, is_product
 from fusepass.frontends.compile.heads.indexing import counts_up, picks_by_index
 from fusepass.frontends.compile.heads.nodes import is_without_grad, name, tensors, value
+from fusepass.patterns.heads.losses import MOST_RANKED
 from fusepass.patterns.heads.picks import COUNTS_UP
 from fusepass.patterns.heads.rows import DISTINCT
 
@@ -56,7 +57,7 @@ def lower(head: Head) -> Graph:
     if len(products := list(filter(is_product, head.calls))) > 1:  # this tells the patterns which one trains
         detaching.update(node for node in products if not value(node).requires_grad)
     for node in head.calls:
-        _equate_rows(node)
+        _add_guards(node, head)
     with (
         outside_tracing(),
         _dtensor.local(value(head.calls[0])).fake_mode,
@@ -89,11 +90,14 @@ def _detached(x: torch.Tensor) -> torch.Tensor:
     return x.detach() if x.is_floating_point() else x
 
 
-def _equate_rows(node: Node) -> None:
-    """Unlike a loss's labels, an index may have fewer rows. This adds the guard that it does not."""
+def _add_guards(node: Node, head: Head) -> None:
+    """For what a pattern has to know of dynamic sizes, such as that an index has a row for each row."""
     if name(node) == "gather" and len(arguments := tensors(node)) == 2:
         for size, own in zip(*(x.shape[:-1] for x in arguments), strict=False):
             guard_or_false(size == own)
+    if name(node) in ("argmax", "max"):
+        for product in filter(is_product, head.calls):
+            guard_or_false(value(product).shape[-1] <= MOST_RANKED)
     if picks_by_index(node):
         for size, own in zip(tensors(node)[0].shape[:-1], value(node).shape, strict=False):
             guard_or_false(size == own)
