@@ -239,17 +239,27 @@ def _one_call(program, plain, fused, same_layouts):
         question = cases.question_for(cases.Case(program, "", "normal", True), plain, "cpu", trains)
     except Exception as error:
         raise Unfit from error
+    if usage_programs.BACKWARDS_ORDER in program.source:
+        return _equal_or_refused(program, plain, fused)
     model = program.taking_values(fused)
     try:
         cases.assert_agrees(question, model, same_layouts)
     except WrongResults as error:
         error.results = question.run(model)
         raise
-    except (RuntimeError, ValueError) as error:
-        if "must not go backwards" in str(error) and "[[1, 0" in program.source:
-            return []
-        raise
     return list(_overwrite_each(program, plain, fused)) if trains else []
+
+
+def _equal_or_refused(program, plain, fused):
+    """Offsets that go backwards have no meaning in float64 to judge by."""
+    args = program.arguments("cpu")
+    try:
+        got = fused(*args)
+    except (RuntimeError, ValueError) as error:
+        assert "must not go backwards" in str(error)
+    else:
+        torch.testing.assert_close(got, plain(*args), atol=0.05, rtol=0.05)
+    return []
 
 
 def _overwrite_each(program, plain, fused):

@@ -67,7 +67,8 @@ EXPERTS = (
     "F.gelu(F.grouped_mm({a}.reshape(M, K).contiguous(), {w}[None].contiguous(), "
     f"offs={_ENDS}[-1:])).view(*ROWS, N)",
 )
-BACKWARDS = f"F.silu({_EXPERTS % (_ENDS + '[[1, 0, 2, 3, 5, 4, 6, 7]]')})[:, :N].reshape(*ROWS, N)"
+BACKWARDS_ORDER = "[[1, 0, 2, 3, 5, 4, 6, 7]]"
+BACKWARDS = f"F.silu({_EXPERTS % (_ENDS + BACKWARDS_ORDER)})[:, :N].reshape(*ROWS, N)"
 # On an image with as many channels as pixels in a row, a Linear and a convolution have the same shapes.
 ON_IMAGES = ("F.linear({a}, {wt})", "F.linear({a}, {wt}, {row})", *["F.conv2d({a}, {filters})"] * 2)
 BESIDE = (

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fusepass.engine.effects import reads_metadata_only
-from fusepass.engine.nodes import is_tensor, size_keys, val
+from fusepass.engine.nodes import is_tensor, shape, size_keys, val
 from fusepass.engine.rewrite import origin
 from fusepass.engine.search import reached
 from fusepass.frontends.compile.links import Links, aliases, base_of, is_alias
@@ -70,7 +70,7 @@ def guard_saved_tensors(links: Links, by_eager: Collection[str]) -> None:
         if base_of(saved).target is SNAPSHOT:  # now that it is a result, Inductor keeps a plain copy
             base_of(saved).target = aten.clone.default
         base, has_fused_reader = base_of(saved), any(map(is_fused, _readers(link)))
-        if not is_tensor(saved) or _is_overwritten(base):
+        if not is_tensor(saved) or 0 in shape(saved) or _is_overwritten(base):
             continue
         if base.op == "placeholder":
             is_held, needs_copy = True, base.name not in by_eager and (saved is not base or has_fused_reader)

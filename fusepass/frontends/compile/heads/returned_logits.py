@@ -73,13 +73,14 @@ def _part(head: Head, logits: Node) -> Head:
 
 
 def _is_saved(node: Node, part: Head) -> bool:
-    """Whether it is a size, or a factor of a product whose other factor needs a gradient."""
+    """Whether it is a size, or a factor that a product saves as it is, for the other factor's gradient."""
     if not torch.is_tensor(value(node)):
         return True
     products = filter(is_product, part.calls)
     pairs = (tensors(call)[:2] if name(call) == "linear" else tensors(call)[-2:] for call in products)
     orders = (order for pair in pairs for order in itertools.permutations(pair, 2))
-    return any(is_alias_of(value(node), own) and other.requires_grad for own, other in orders)
+    saved = (own for own, other in orders if other.requires_grad and (own.dim() < 3 or own.is_contiguous()))
+    return any(is_alias_of(value(node), own) for own in saved)
 
 
 class _Rejoin(torch.autograd.Function):
