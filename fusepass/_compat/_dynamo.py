@@ -31,6 +31,17 @@ def tracing_whole_models() -> contextlib.AbstractContextManager[Any]:
     )
 
 
+_traced_without_global_hooks = False
+
+
+def would_miss_global_hooks() -> bool:
+    """Ask before each compiled call. No setting makes Dynamo guard on there being none."""
+    global _traced_without_global_hooks
+    has_some = bool(torch.nn.modules.module._has_any_global_hook())
+    _traced_without_global_hooks |= not has_some
+    return has_some and _traced_without_global_hooks
+
+
 def break_that_ends(module: Any) -> traceback.FrameSummary | None:
     """Where the graph break is that made Dynamo hand this graph to a backend, if one did."""
     reason = getattr(module, "compile_subgraph_reason", None)

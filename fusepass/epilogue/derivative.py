@@ -139,8 +139,12 @@ def plan_forward(epilogue: Epilogue, wanted: tuple[bool, ...], dtype: torch.dtyp
     read = [each.value for each in inputs(reading)]
     on_grad = downstream(reading, [grad for _, grad in seeds])
     repeated = inputs(step for step in walk(reading) if step.args and step not in on_grad)
+    # Eager keeps the halves of a joined result by themselves.
+    halves = {at for right in epilogue.joined for at in (right - 1, right)}
     returned = [
-        at for value, at in places.items() if at.position < len(epilogue.outputs) and value not in needs
+        at
+        for value, at in places.items()
+        if at.position < len(epilogue.outputs) and (value not in needs or at.position in halves)
     ]
     return Forward(
         dataclasses.replace(epilogue, outputs=tuple(outputs)),

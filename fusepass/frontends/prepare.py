@@ -5,11 +5,13 @@ import functools
 import inspect
 import sys
 import types
+import warnings
 from collections.abc import Callable, MutableMapping
 from typing import Any, NoReturn, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from fusepass._compat._torch import REPLICATE
 
@@ -83,21 +85,30 @@ def _prepare_module(model: nn.Module, keep_logits: bool, keywords: dict[str, Any
     if earlier := vars(model).get(_FORWARD):  # a trainer may have wrapped it since
         vars(model)[_FORWARD] = dataclasses.replace(earlier, compiled=compiled)
     else:
-        base, own = getattr(model, _BASE, type(model)), vars(model).get("forward")
-        signature = inspect.signature(own or types.MethodType(base.forward, model))
+        own = vars(model).get("forward")
+        signature = inspect.signature(model.forward)
         positional = [x.name for x in signature.parameters.values() if x.kind <= x.POSITIONAL_OR_KEYWORD]
         labels_at = positional.index("labels") if "labels" in positional else sys.maxsize
         is_method = inspect.ismethod(own) and own.__self__ is model
         vars(model)[_FORWARD] = _Forward(compiled, own.__func__ if is_method else own, is_method, labels_at)  # type: ignore[union-attr]
         vars(model).pop("forward", None)
-        object.__setattr__(model, "__class__", _prepared_class(base, signature))
+        _subclass(model, signature)
     for module in model.modules():
         if _FORWARD in vars(module):
             setattr(module, _KEEP_LOGITS, keep_logits)
 
 
+def _subclass(model: nn.Module, signature: inspect.Signature) -> None:
+    if is_parametrized(model):  # that class is the model's own, and removing its parametrizations drops it
+        type(model).__bases__ = (_prepared_class(type(model).__bases__[0], signature),)
+    else:
+        object.__setattr__(model, "__class__", _prepared_class(type(model), signature))
+
+
 def _prepared_class(base: Any, signature: inspect.Signature) -> type[nn.Module]:
     """It has its base's names, by which libraries look up and save a model."""
+    if _BASE in vars(base):
+        return base
 
     def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # A new instance of this class, such as a slice of a Sequential, has not been prepared.
@@ -111,6 +122,8 @@ def _prepared_class(base: Any, signature: inspect.Signature) -> type[nn.Module]:
     first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
     forward.__signature__ = signature.replace(parameters=[first, *signature.parameters.values()])  # type: ignore[attr-defined]
     names = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    if later := getattr(base, "cls_to_become", None):  # a lazy module changes its class at its first call
+        names["cls_to_become"] = _prepared_class(later, signature)
     methods = {"forward": forward, "__reduce_ex__": reduce, REPLICATE: _refuse_data_parallel}
     return type(base)(base.__name__, (base,), {**names, **methods, _BASE: base})
 
@@ -166,6 +179,10 @@ class _Compiled:
             return _call(*args)
         from fusepass._compat import _dynamo
 
+        if _dynamo.would_miss_global_hooks():
+            message = "fusepass runs a prepared model uncompiled while it has a late global hook"
+            warnings.warn(message, stacklevel=1)
+            return _call(*args)
         with _dynamo.tracing_whole_models():
             return self.call(*args)
 

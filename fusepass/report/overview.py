@@ -133,7 +133,7 @@ def _totals(rows: Sequence[Row], breaks: Sequence[GraphBreak]) -> list[str]:
         )
     if declined := sum(row["why_not_taken"] is not None for row in idle):
         lines.append(
-            f"For {declined} of them, fusepass's own product lost a timing or they are too small; "
+            f"Of those, PyTorch's product keeps {declined}, for their size or by a timing; "
             "report.full() says which."
         )
     if asked := [row["taken"] for row in rows if row["taken"] is not None]:

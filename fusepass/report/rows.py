@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
@@ -15,7 +16,10 @@ from fusepass.runtime.choosing.decisions import Decision
 from fusepass.runtime.problem import Problem
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*(?:\n {2,}(?!File ")(\S.*))?')
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+_NOT_THE_USERS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.join(Path(__file__).parents[1], "frontends"),
+)
 _MODULE_PATH = re.compile(r"\.(?:_modules|__dict__\['_modules'\])\[['\"](.+?)['\"]\]")
 # The model is `self`, or an argument or the function of a wrapper around it, also after a graph break.
 _MODEL_ITSELF = re.compile(r"^(self|fn|args\[0\]|__nested_frame_values(\[\d+\])+)(\.|$)")
@@ -101,7 +105,7 @@ def _shapes(node: Node, operands: list[Node]) -> list[list[int | str]]:
 
 
 def _users_frame(trace: str) -> tuple[str | None, str | None]:
-    frames = [frame for frame in _FRAME.findall(trace) if not frame[0].startswith(_TORCH)]
+    frames = [frame for frame in _FRAME.findall(trace) if not frame[0].startswith(_NOT_THE_USERS)]
     if not frames:
         return None, None
     path, line, code = frames[-1]

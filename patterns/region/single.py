@@ -80,6 +80,8 @@ def _why_nothing(region: Region) -> Refusal:
         return Refusal(REARRANGED, is_miss=False)
     if region.stops:
         return Refusal(region.stops[0], is_miss=not region.stops[0].endswith(FROM_THE_PRODUCT))
+    if region.products[region.root].channels_last and "aten.glu" in map(describe, region.foreign_readers):
+        return Refusal("a gate fuses only with a Linear; use one in place of the convolution")
     for node in filter(_is_pointwise, region.foreign_readers):
         # One that has to wait for another reader, such as a sum, is not what stands in the way.
         if node not in users_up_to([each for each in region.foreign_readers if each < node], node):

@@ -122,7 +122,7 @@ def test_the_cpu_is_part_of_the_cache_key(as_machine):
 def test_the_report_says_why_a_bare_product_stays_pytorchs():
     torch.compile(torch.mm, backend="fusepass")(torch.randn(32, 32), torch.randn(32, 32))
     report = fusepass.backend_report()
-    assert "For 1 of them, fusepass's own product lost a timing or they are too small" in str(report)
+    assert "Of those, PyTorch's product keeps 1, for their size or by a timing" in str(report)
     assert "left on PyTorch's product: at M=32, N=32, K=32 calling the fused kernel takes" in report.full()
 
 

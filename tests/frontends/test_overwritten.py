@@ -36,6 +36,7 @@ MODELS = {
     "frozen features": (lambda w, x: F.linear(x, w).logsumexp(-1).square(), [W, X], 1),
     "an MLP": (mlp, [X, W, W[:1]], 3),
     "a result that is saved": (lambda x, w: F.linear(x, w).tanh(), [X, W], 2),
+    "a joined result": (lambda x, w: (lambda h: torch.cat([h, h.relu()], -1))(F.linear(x, w)), [X, W], 2),
     "rows that do not flatten": (lambda x, w: F.gelu(F.linear(x.transpose(0, 1), w)), [X, W], 2),
 }
 

@@ -360,3 +360,38 @@ def test_it_keeps_its_class_for_those_who_ask_by_name_and_its_slices_work():
     model, x = fusepass.prepare(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), backend="eager"), torch.randn(2, 4)
     assert isinstance(model, nn.Sequential) and str(type(model)) == str(nn.Sequential)
     assert_close(model[:1](x), model[0](x))
+
+
+def test_a_late_global_hook_runs_and_the_model_is_compiled_again_after_it(x):
+    model, graphs = Model(), Graphs()
+    plain = copy.deepcopy(model)
+    fusepass.prepare(model, backend=graphs)(x)
+    doubling = nn.modules.module.register_module_forward_hook(
+        lambda _, args, y: 2 * y if torch.is_tensor(y) else y
+    )
+    with doubling, pytest.warns(UserWarning, match="late global hook"):
+        assert_close(model(x), plain(x))
+    assert_close(model(x), plain(x))
+    assert len(graphs) == 1
+
+
+def test_a_lazy_module_stays_prepared_once_it_has_its_sizes():
+    graphs, x = Graphs(), torch.randn(2, 4)
+    model = fusepass.prepare(nn.LazyLinear(8), backend=graphs)
+    assert_close(model(x), F.linear(x, model.weight, model.bias))
+    model(x[:1])
+    assert isinstance(model, nn.Linear) and len(graphs) == 2
+
+
+def test_parametrizations_can_be_removed():
+    model, x, graphs = nn.utils.parametrizations.weight_norm(nn.Linear(4, 8)), torch.randn(2, 4), Graphs()
+    expected = model(x)
+    assert_close(fusepass.prepare(model, backend=graphs)(x), expected)
+    assert_close(nn.utils.parametrize.remove_parametrizations(model, "weight")(x), expected)
+    assert len(graphs) == 2
+
+
+def test_the_report_names_no_line_of_fusepasss_own():
+    recorder = Recorder()
+    fusepass.prepare(nn.Linear(4, 4), backend=recorder)(torch.randn(2, 4))
+    assert recorder.report[0]["source"] is None

@@ -106,3 +106,8 @@ def test_a_later_convolution_keeps_its_layout(channels, height, layout, in_cpp):
 def test_verify_follows_a_convolutions_relu_at_zero(in_cpp):
     x, w = (each.detach().round().requires_grad_() for each in (images(2, 3, 4, 5), images(6, 3, 1, 1)))
     check("export", lambda x, w: F.conv2d(x, w).relu(), (x.bfloat16(), w.bfloat16()), {"matmul+relu": 1})
+
+
+def test_a_gate_after_a_convolution_is_left_with_its_own_reason():
+    (reason,) = reasons(lambda x, w: F.glu(F.conv2d(x, w), 1), images(2, 6, 3, 5), images(20, 6, 1, 1))
+    assert reason.startswith("a gate fuses only with a Linear")

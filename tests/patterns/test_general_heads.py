@@ -354,3 +354,16 @@ def test_dynamic_sizes_and_autocast(name, in_aten):
         grads = (torch.autograd.grad(each[0], args[:3]) for each in (got, wanted))
         assert all((x - y).norm() < 0.03 * y.norm() for x, y in zip(*grads, strict=True))
     assert_node_counts(recorder.forward, NOTHING_LEFT)
+
+
+def test_an_argmax_over_any_number_of_classes_is_left_until_they_have_a_maximum():
+    def model(x, w):
+        z = F.linear(x, w)
+        return z.logsumexp(-1), z.argmax(-1)
+
+    args = torch.randn(5, 8), torch.randn(30, 8)
+    rows = [
+        fusepass.explain(export(model, *args, dynamic_shapes=(({}, {0: torch.export.Dim("n", **limit)}),)))[0]
+        for limit in ({}, {"max": 2**20})
+    ]
+    assert "give their number a maximum" in rows[0]["why_not_more"] and rows[1]["why_not_more"] is None
