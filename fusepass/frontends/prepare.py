@@ -153,7 +153,7 @@ class _Forward:
         drops = model.training and labels is not None and not getattr(model, _KEEP_LOGITS)
         run = _call if _is_decoding(args, kwargs) else self.compiled
         if self.own is None:
-            return run(getattr(model, _BASE).forward, (model, *args), kwargs, drops)
+            return run(getattr(model, _BASE, type(model)).forward, (model, *args), kwargs, drops)
         return run(self.own, (model, *args) if self.takes_model else args, kwargs, drops)
 
 
