@@ -34,6 +34,7 @@ aten = torch.ops.aten
 # Below the format's limits, to leave room for what training adds, and to keep a kernel in its registers.
 _MAX_OUTPUTS, _MAX_OUTPUTS_OF_LOSS = 4, 16
 _MAX_STEPS = 64
+_ARITHMETIC = {f"aten.{name}" for name in ("add", "sub", "rsub", "mul", "div")}
 
 
 @dataclass
@@ -265,14 +266,7 @@ class Replacement:
 def _has_equal_shapes(step: Node) -> bool:
     """Arithmetic takes a number as a tensor with no dimensions."""
     shapes = [shape(each) for each in step.args if isinstance(each, Node) and is_tensor(each)]
-    has_number = len(shapes) == 1 and op_name(step) in (
-        "aten.add",
-        "aten.sub",
-        "aten.rsub",
-        "aten.mul",
-        "aten.div",
-    )
-    return len(set(shapes)) == 1 and not has_number
+    return len(set(shapes)) == 1 and not (len(shapes) == 1 and op_name(step) in _ARITHMETIC)
 
 
 def _emit_elsewhere(target: Any, *args: Any, val: Any, kwargs: Any = None) -> Node:

@@ -50,8 +50,13 @@ class Rows(NamedTuple):
         ]
 
 
-def rows_with_gradient(epilogue: Epilogue, inputs: Tensors, grads: Optionals) -> Rows | None:
-    """None if all rows are to be computed. With stages, the others' results must also be finite."""
+def rows_with_gradient(
+    epilogue: Epilogue, inputs: Tensors, grads: Optionals, results: Iterable[torch.Tensor] = ()
+) -> Rows | None:
+    """None if all rows are to be computed.
+
+    `results` are the forward's. If it has stages and has yet to run, the caller checks that they are finite.
+    """
     a, given = inputs[0], [x for x in grads if x is not None and x.is_floating_point()]
     if not a.is_cpu or len(a) <= row_chunks.TILE_ROWS or not given or any(x.numel() != len(a) for x in given):
         return None
@@ -61,7 +66,9 @@ def rows_with_gradient(epilogue: Epilogue, inputs: Tensors, grads: Optionals) ->
     # Whole tiles, so that there are few different sizes to plan for.
     count = max(len(a) - int(is_unread.sum()), 1)
     count += -count % row_chunks.TILE_ROWS
-    if count > (1 - _LEAST_SHARE) * len(a) or not has_finite_steps(epilogue, inputs):
+    if count > (1 - _LEAST_SHARE) * len(a) or not (
+        are_finite(results) and has_finite_steps(epilogue, inputs)
+    ):
         return None
     return Rows(epilogue, *is_unread.argsort(stable=True).split([count, len(a) - count]))
 

@@ -37,11 +37,11 @@ def backward(
 ) -> list[torch.Tensor]:
     """Computes the product again. `outputs` has the results that the forward saved, by their position."""
     (a, b, *sides), epilogue = inputs, differential.forward
-    # On the forward's route, and in its chunks if it had any, the product comes out bit for bit the same.
+    # On the route of a forward with one stage, the product comes out bit for bit the same. After several,
+    # its last bit may differ, so the gradient's epilogue caps each logit at the saved maximum.
     route = launch.route_of(bind(stages(epilogue)[0].epilogue, a, b, sides), a, b, sides)
     flat = as_rows(a), b, *sides
-    rows = rows_with_gradient(epilogue, flat, grads)
-    if rows := rows if rows and are_finite(outputs.values()) else None:
+    if rows := rows_with_gradient(epilogue, flat, grads, outputs.values()):
         flat, grads = rows.inputs(flat), rows.columns(grads)
         outputs = dict(zip(outputs, rows.columns(list(outputs.values())), strict=True))
     with torch.autocast(a.device.type, enabled=False):
