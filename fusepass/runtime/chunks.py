@@ -62,8 +62,8 @@ def forward(
 class Buffer:
     """Memory that one chunk after another is written to. On a CPU, new pages for each would cost time."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._memory = torch.empty(0, dtype=dtype, device=device)
+    def __init__(self, like: torch.Tensor, dtype: torch.dtype) -> None:
+        self._memory = like.new_empty(0, dtype=dtype)
 
     def matrix(self, rows: int, columns: int) -> torch.Tensor:
         if len(self._memory) < rows * columns:
@@ -86,11 +86,20 @@ def multiplied_out(
     epilogue: Epilogue, sides: Sequence[torch.Tensor], buffers: dict[int, Buffer]
 ) -> list[torch.Tensor]:
     """With each further product in the place of its left factor, and one unread row in that of its right."""
+    found = with_empty_tiles(epilogue, sides, buffers)
+    for at in epilogue.sides_of(LEFT):
+        target_for(sides[at].device).multiply_into(found[at], as_rows(sides[at]), sides[at + 1], False)
+    return found
+
+
+def with_empty_tiles(
+    epilogue: Epilogue, sides: Sequence[torch.Tensor], buffers: dict[int, Buffer]
+) -> list[torch.Tensor]:
+    """As `multiplied_out`, before anything is multiplied. The side inputs may be fake."""
     found = list(sides)
     for at in epilogue.sides_of(LEFT):
         left, right = as_rows(sides[at]), sides[at + 1]
-        tile = buffers.setdefault(at, Buffer(left.device, wide(left.dtype))).matrix(len(left), right.shape[1])
-        target_for(left.device).multiply_into(tile, left, right, False)
+        tile = buffers.setdefault(at, Buffer(left, wide(left.dtype))).matrix(len(left), right.shape[1])
         found[at : at + 2] = tile, right.new_empty(()).expand(right.shape[1])
     return found
 

@@ -8,7 +8,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from bench import heads
 from fusepass._compat import _inductor
@@ -139,14 +138,15 @@ def timed_while_running(folder, name):
         timed.append(torch._guards.TracingContext.try_get() is None)
         return dict.fromkeys(calls, 1e-3)
 
-    def step(x, w, y):
-        return heads.HEADS[name](F.linear(x, w), y)
-
+    step = torch.compile(heads.model_of(name), backend="fusepass", options={"fusepass.prefer": "memory"})
     with switched(folder, TIMING="1"), mock.patch.object(timing, "one_round", one_round):
-        torch.compile(step, backend="fusepass", options={"fusepass.prefer": "memory"})(x, w, y).backward()
+        loss = step(x, w, y, *(torch.empty_like(each) for each in (x, w)))
+        (loss[0] if isinstance(loss, tuple) else loss).backward()
     return set(timed)
 
 
-@pytest.mark.parametrize("name", ["cross-entropy", "entropy trained", "clipped policy"])
+@pytest.mark.parametrize(
+    "name", ["cross-entropy", "entropy trained", "clipped policy", "KL to a teacher", "Jensen-Shannon"]
+)
 def test_a_head_is_timed_when_it_is_compiled_and_never_when_it_runs(name, on_stub, tmp_path):  # noqa: F811
     assert on_stub(timed_while_running, tmp_path, name) == {False}

@@ -83,7 +83,7 @@ class HeldLogits:
         # A bias may cancel the product, so it is added before any rounding.
         self._value = bound.epilogue.linear(ACC) if dtype == a.dtype else ACC
         self._columns = _pieces(a, b.shape[1])
-        self._buffers = [chunks.Buffer(a.device, dtype) for _ in self._columns]
+        self._buffers = [chunks.Buffer(a, dtype) for _ in self._columns]
         self._held: list[torch.Tensor] = []
         self._reduced: list[Sequence[Any]] = []
         types = bound.result_types((len(a), b.shape[1]))
@@ -93,7 +93,7 @@ class HeldLogits:
 
     def reduce(self, rows: slice) -> tuple[list[torch.Tensor], Sequence[Any]]:
         """The side inputs for these rows, and their results, with None for those that are stored."""
-        sides = self._sides_in(rows)
+        sides = chunks.multiplied_out(self._epilogue, self._sides_in(rows), self._further)
         self._held.clear()
 
         def run(stage: Stage, read: list[Any]) -> list[Any]:
@@ -128,7 +128,8 @@ class HeldLogits:
 
     def products(self, rows: slice) -> list[Problem]:
         """Those that `reduce` runs for these rows."""
-        first, sides = stages(self._bound.epilogue)[0], self._sides_in(rows)
+        first = stages(self._bound.epilogue)[0]
+        sides = chunks.with_empty_tiles(self._epilogue, self._sides_in(rows), self._further)
         work = _only(first.bound(self._bound), *ROW_REDUCTIONS), self._value, self.dtype
         return [
             holding(*work, self._a[rows], self._b[:, each], *chunks.in_columns(first.epilogue, sides, each))
@@ -136,8 +137,7 @@ class HeldLogits:
         ]
 
     def _sides_in(self, rows: slice) -> list[torch.Tensor]:
-        sides = chunks.in_rows(self._epilogue, self._sides, rows, len(self._a))
-        return chunks.multiplied_out(self._epilogue, sides, self._further)
+        return chunks.in_rows(self._epilogue, self._sides, rows, len(self._a))
 
     def _multiply(self, bound: Bound, rows: slice, piece: int, sides: Sequence[torch.Tensor]) -> Tensors:
         inputs, work = (

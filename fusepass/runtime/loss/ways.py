@@ -64,7 +64,7 @@ def _repeated(
         else len(gradient.epilogue.positions(STORE))
     )
     buffer, parts = (
-        chunks.Buffer(a.device, a.dtype),
+        chunks.Buffer(a, a.dtype),
         chunks.PARTS_UNFUSED if route.is_library else chunks.PARTS,
     )
     for columns in chunks.column_chunks(a, b.shape[1], parts * max(tiles, 1)):
