@@ -102,7 +102,7 @@ def test_mixed_precision(dtype):
         assert 0 < error <= 2 * eager_error
     assert_no_logits(recorder)
     assert copy.deepcopy(model).forward.__self__ is not model
-    assert accelerator.unwrap_model(model, keep_fp32_wrapper=False).forward.__func__.compiled
+    assert accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**inputs).logits is None
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
