@@ -6,12 +6,13 @@ Sizes and row strides come with each call, so a new shape needs no new kernel.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from fusepass.cpu_kernels.machine import Unit
 from fusepass.epilogue.bind import Bound, round_to
+from fusepass.epilogue.dtypes import dtype_name
 from fusepass.epilogue.expr import ACCS, Expr, side, walk
 from fusepass.epilogue.kinds import (
     COLSUM,
@@ -19,14 +20,13 @@ from fusepass.epilogue.kinds import (
     LABELS,
     LEFT,
     ROWMAX,
-    ROWSHIFTED,
     ROWSUM,
     ROWSUMEXP,
     TILE,
     SideKind,
 )
 from fusepass.epilogue.primitives import expand
-from fusepass.runtime.problem import Matrix, Problem
+from fusepass.runtime.problem import Matrix, Problem, known
 
 TYPES = {torch.float32: "float", torch.bfloat16: "bfloat16", torch.float16: "float16", torch.bool: "bool"}
 
@@ -44,11 +44,15 @@ TEMPLATES = {
     "and": "steps::truth({}) & steps::truth({})",
     "or": "steps::truth({}) | steps::truth({})",
 }
-_WRITERS = {COLSUM: "ColumnSum", ROWSUM: "RowSum", ROWMAX: "RowMax", ROWSHIFTED: "RowShifted"}
+_WRITERS = {COLSUM: "ColumnSum", ROWSUM: "RowSum", ROWMAX: "RowMax"}
+
+_DTYPES = {dtype: f"Dtype::{dtype_name(dtype).upper()}" for dtype in (*TYPES, torch.int32, torch.int64)}
+
+POINTWISE = '#include "pointwise.cpp"\n'
 
 _FINISH = """#include "epilogue.h"
 
-void finish(const Call& call, const Block& block, const Sums& sums) {{
+static void finish(const Call& call, const Block& block, const Sums& sums) {{
   for (i64 i = 0; i < block.rows; i++) {{
     Row row{{call, block.row + i, block.column}};
 {before}
@@ -61,21 +65,24 @@ void finish(const Call& call, const Block& block, const Sums& sums) {{
 {after}
   }}
 }}
+
+constexpr InputType INPUTS[] = {{{inputs}}};
+constexpr OutputType OUTPUTS[] = {{{outputs}}};
+EXPORTED const fusepass::Epilogue epilogue = {{finish, {counts}, INPUTS, OUTPUTS}};
 """
 
 
-def product_source(dtype: torch.dtype, unit: Unit = Unit.VECTOR) -> str:
+def gemm_source(dtype: torch.dtype, unit: Unit = Unit.VECTOR) -> str:
     return (
         f'#define ELEMENT {TYPES[dtype]}\n#include "{unit.value}_unit.h"\n'
-        f'using Unit = {unit.value.title()}Unit;\n#include "product.cpp"\n'
+        f'using Unit = {unit.value.title()}Unit;\n#include "gemm.cpp"\n'
     )
 
 
-def epilogue_source(problem: Problem, in_memory: bool) -> str:
-    """With `in_memory`, the problem's operands are finished products."""
+def epilogue_source(problem: Problem) -> str:
     readers = [
         _reader(index, TILE, problem.operands[index])
-        if in_memory
+        if problem.is_pointwise
         else f"Product{{sums.first[{index}] + i * sums.stride}}"
         for index in range(problem.products)
     ]
@@ -88,25 +95,31 @@ def epilogue_source(problem: Problem, in_memory: bool) -> str:
             )
         else:
             readers.append(_reader(len(problem.operands) + index, kind, matrix) if kind.is_value else "")
-    return _source(problem.bound, tuple(readers), len(problem.inputs))
+    kinds = [TILE] * len(problem.operands) + list(epilogue.sides)
+    inputs = (
+        f"{{Reads::{'MATRIX' if kind is TILE else kind.name.upper()}, {_DTYPES[x.dtype]}}}"
+        for kind, x in zip(kinds, problem.inputs, strict=True)
+    )
+    return _source(problem.bound, tuple(readers), tuple(inputs))
 
 
 def _reader(tensor: int, kind: SideKind, matrix: Matrix) -> str:
     if kind is LABELS:
         return f"Labels(row, {tensor})"
-    spacing = {0: "REPEATED", 1: "ADJACENT"}.get(matrix.column_stride, "STRIDED")
+    stride = matrix.column_stride
+    spacing = "REPEATED" if known(stride == 0) else "ADJACENT" if known(stride == 1) else "STRIDED"
     return f"Input<{TYPES[matrix.dtype]}, {spacing}, {int(kind is GROUPS)}>(row, {tensor})"
 
 
 @functools.lru_cache(maxsize=1024)
-def _source(bound: Bound, readers: tuple[str, ...], first_output: int) -> str:
-    count = len(bound.side_dtypes)
+def _source(bound: Bound, readers: tuple[str, ...], input_types: tuple[str, ...]) -> str:
+    count, first_output = len(bound.side_dtypes), len(input_types)
     inputs = [*ACCS[: len(readers) - count], *map(side, range(count))]
     before = [
         f"auto {each.value} = {reader};" for each, reader in zip(inputs, readers, strict=True) if reader
     ]
     steps, values = _steps(bound.epilogue.values)
-    writes, after, logits = [], [], ""
+    writes, after = [], []
     for index, ((kind, _), dtype) in enumerate(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)):
         if kind is ROWSUMEXP:  # the rowmax before it writes it
             continue
@@ -117,16 +130,25 @@ def _source(bound: Bound, readers: tuple[str, ...], first_output: int) -> str:
         writes.append(
             f"{name}.put(at, steps::{'truth' if dtype == torch.bool else 'to_f32'}({values[index]}));"
         )
-        logits = name if kind is ROWMAX else logits
-        arguments = {ROWSUM: "", ROWMAX: "block.columns", ROWSHIFTED: f"block.columns, {logits}"}
-        after += [f"{name}.finish({arguments[kind]});"] if kind in arguments else []
+        after += {ROWSUM: [f"{name}.finish();"], ROWMAX: [f"{name}.finish(block.columns);"]}.get(kind, [])
+    counts = len(readers) - count, first_output, len(bound.output_dtypes), int(bound.epilogue.interleaved)
     return _FINISH.format(
         before=_indented(before, 4),
         steps=_indented(steps, 6),
         kept=", ".join(dict.fromkeys(values)),
         writes=_indented(writes, 8),
         after=_indented(after, 4),
+        inputs=", ".join(input_types),
+        outputs=", ".join(_output_types(bound)),
+        counts=", ".join(map(str, counts)),
     )
+
+
+def _output_types(bound: Bound) -> Iterator[str]:
+    for result, parts in enumerate(bound.epilogue.results):
+        for half, at in enumerate(parts):
+            kind, dtype = bound.epilogue.outputs[at].kind, _DTYPES[bound.output_dtypes[at]]
+            yield f"{{Writes::{kind.name.upper()}, {dtype}, {result}, {half}, {len(parts)}}}"
 
 
 def _steps(values: Sequence[Expr]) -> tuple[list[str], list[str]]:

@@ -13,12 +13,11 @@ from pathlib import Path
 
 import filelock
 
-from fusepass.cpu_kernels import blocks
 from fusepass.cpu_kernels.machine import Vectors
 from fusepass.runtime import settings
 
 SOURCE = Path(__file__).parent / "source"
-FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-math-errno"]
+FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-math-errno"]
 FLAGS += ["-ffp-contract=off", "-Wno-psabi"]
 _LOCK_SECONDS = 60
 
@@ -61,14 +60,7 @@ def forget_errors() -> None:
 
 
 def flags_for(vectors: Vectors) -> list[str]:
-    constants = {
-        "LANES": vectors.lanes,
-        "TILE_ROWS": vectors.tile_rows,
-        "TILE_VECTORS": vectors.tile_vectors,
-        "DEEPEST_BLOCK": blocks.DEEPEST_BLOCK,
-        "SUMMED_ROWS": blocks.SUMMED_ROWS,
-        "WIDEST_REDUCED": blocks.WIDEST_REDUCED,
-    }
+    constants = {"LANES": vectors.lanes, "TILE_ROWS": vectors.tile_rows, "TILE_VECTORS": vectors.tile_vectors}
     return [*vectors.flags, *(f"-D{name}={value}" for name, value in constants.items())]
 
 

@@ -58,6 +58,11 @@ class Machine(NamedTuple):
     def unit_for(self, dtype: torch.dtype) -> Unit:
         return self.bf16_unit if dtype == torch.bfloat16 else Unit.VECTOR
 
+    def instructions(self, unit: Unit) -> list[str]:
+        """Those that a kernel on this unit needs and that not every CPU of its family has, in GCC's words."""
+        own = {Unit.VECTOR: [], Unit.DOT: ["avx512bf16"], Unit.AMX: ["amx-bf16"]}[unit]
+        return [flag.removeprefix("-m") for flag in self.vectors.flags if flag.startswith("-mavx")] + own
+
     def multiplies_in_16_bits(self, dtype: torch.dtype) -> bool:
         """Then PyTorch's product is several times as fast as any in fp32."""
         narrowed = dtype == torch.float32 and settings.allows_bf16()

@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 
 from fusepass.frontends.api import example_inputs, fuse
 from fusepass.runtime import launch
-from fusepass.runtime.choosing import tuning
+from fusepass.runtime.dispatch import tuning
 from fusepass.runtime.problem import Problem
 
 
@@ -39,7 +39,7 @@ def tune(model: Any, /, *args: Any, backward: bool = False, **kwargs: Any) -> li
             "no fused product ran on a device that has kernels; explain shows what fuses"
         )
     try:
-        return tuning.measure(calls, launch.plan_for)
+        return tuning.measure(calls)
     finally:
         launch.forget_plans()
 

@@ -5,6 +5,8 @@
 #include "pair_unit.h"
 
 struct AmxUnit : PairUnit {
+  static constexpr Costs COSTS = {2 * SUMMED_ROWS, 32, 768, 2, 100, 50, 100, 8};
+
   AmxUnit() { amx::acquire(); }
   ~AmxUnit() { amx::release(); }
 

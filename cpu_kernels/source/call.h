@@ -1,11 +1,25 @@
-// What Python hands to a kernel, and how its blocks are shared among torch's threads. call.py mirrors the structs.
+// One call as its kernels see it, and how its blocks are shared among torch's threads.
 #pragma once
 
+#include "entry.h"
 #include "vector.h"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
+// A set of these says which kernels a call may take.
+enum Kernel { TILES = 1, FEW_ROWS = 2 };
+
+// What the caller passes first. arguments.py writes these two structs.
+struct Sizes {
+  i64 kernels, l2_bytes, checks_labels;
+  i64 batch, height, columns, depth, groups;
+};
+
 // Strides count elements.
+struct Argument {
+  i64 rows, columns, row_stride, column_stride, batch_stride;
+};
+
 struct Layout {
   i64 row_stride, column_stride, batch_stride;
   i64 group_rows;      // how many rows of the product share one row of this tensor
@@ -41,18 +55,46 @@ struct Further {
 using Finish = void(const Call&, const Block&, const Sums&);
 using Worker = void(i64 begin, i64 end, void* context);
 
-// The same for every call with these shapes and strides.
-struct Plan {
-  i64 batch, height, columns, depth, products, method;
+// These are the kinds of epilogue/kinds.py. An operand is a `MATRIX`.
+enum class Reads { SCALAR, ROW, COLUMN, MATRIX, GROUPS, LABELS, LEFT, RIGHT, GATHER, ROW_ENDS, DEPTH_ENDS };
+enum class Writes { STORE, COLSUM, ROWSUM, ROWMAX, ROWSUMEXP };
+enum class Dtype { FLOAT32, BFLOAT16, FLOAT16, BOOL, INT32, INT64 };
+
+struct InputType {
+  Reads kind;
+  Dtype dtype;
+};
+
+// An output is one of the `halves` that make up a result, of which most have only one.
+struct OutputType {
+  Writes kind;
+  Dtype dtype;
+  i64 result, half, halves;
+};
+
+struct fusepass::Epilogue {
+  Finish* finish;
+  i64 products, input_count, output_count;
+  bool interleaved;
+  const InputType* inputs;
+  const OutputType* outputs;
+};
+
+// How a call is cut into tasks.
+struct Blocking {
   i64 block_rows, block_columns, block_depth;
   i64 piece_columns;  // how many of a block's are finished at a time
-  i64 threads, tensors;
+  i64 threads;
+};
+
+struct Plan : Sizes, Blocking {
+  i64 products, tensors;
   i64 gather, row_ends, depth_ends;  // the number of that tensor, or 0 if there is none
-  i64 groups, further_count;
+  i64 further_count;
   const Further* further;
   const Layout* layouts;
   Finish* finish;
-  int32_t (*parallel_for)(i64 begin, i64 end, i64 grain, Worker*, void* context);
+  const fusepass::Threads* torch;
 };
 
 // Its tensors are the operands, the side inputs, and then one for each output.
@@ -105,7 +147,7 @@ class Blocks {
       i64 down = parts(end - start, plan.block_rows);
       if (index < down) {
         task.row = task.top = start + index * plan.block_rows, task.rows = least(plan.block_rows, end - task.row);
-        task.matrix = group % plan.groups, task.depth = group < plan.groups ? plan.depth : 0;
+        task.matrix = group < plan.groups ? group : 0, task.depth = group < plan.groups ? plan.depth : 0;
         return true;
       }
       index -= down;
@@ -138,6 +180,7 @@ struct FloatMode {
 template <class Work>
 bool on_threads(const Call& call, Work work) {
   Blocks blocks(call);
+  if (call.plan.threads == 1) return work(blocks), true;
   auto run = [&, callers = FloatMode::get()] {
     auto own = FloatMode::get();
     FloatMode::set(callers);
@@ -145,5 +188,5 @@ bool on_threads(const Call& call, Work work) {
     FloatMode::set(own);
   };
   Worker* worker = [](i64, i64, void* context) { (*static_cast<decltype(run)*>(context))(); };
-  return call.plan.parallel_for(0, call.plan.threads, 1, worker, &run) == 0;
+  return call.plan.torch->parallel_for(0, call.plan.threads, 1, worker, &run) == 0;
 }

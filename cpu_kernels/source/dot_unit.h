@@ -11,6 +11,8 @@ INLINE Vector add_pairs(Vector sum, Vector a, Vector b) {
 #endif
 
 struct DotUnit : PairUnit {
+  static constexpr Costs COSTS = {2 * SUMMED_ROWS, 32, 768, 2, 16, 8, 24, 8};
+
   void multiply(const Call& call, const Strip& strip) {
     Lookahead lookahead = what_follows(call, strip);
     i64 tiles = parts(strip.block.rows, HEIGHT) * parts(strip.block.columns, COLUMNS) * call.plan.products;

@@ -182,35 +182,3 @@ struct RowMax {
     result = total == total ? maximum : total;  // comparing drops a NaN, and PyTorch's maximum keeps it
   }
 };
-
-struct RowShifted {
-  float& result;
-  Vector weights[WIDEST_REDUCED / LANES];
-
-  INLINE RowShifted(const Row& row, i64 tensor) : result(row.partial(tensor)) {}
-
-  template <class At>
-  INLINE void put(At at, Vector x) {
-    weights[at.column / LANES] = x;
-  }
-
-  INLINE void finish(i64 columns, const RowMax& logits) {
-    Vector sum = {};
-    along_row(columns, [&](auto at) ALWAYS_INLINE {
-      Vector x = weights[at.column / LANES] * (logits.values[at.column / LANES] - logits.shift);
-      return [&, at, x]() ALWAYS_INLINE { sum += at.inside(x, 0); };
-    });
-    result = sum_of_lanes(sum);
-  }
-};
-
-// The generated code defines this.
-EXPORTED Finish finish;
-
-// Runs an epilogue whose products are in memory, and so among its inputs.
-EXPORTED bool pointwise(const Plan* plan, char* const* data) {
-  Call call{*plan, data};
-  return on_threads(call, [&](Blocks& blocks) {
-    for (Task task; blocks.take(task);) plan->finish(call, task, Sums{});
-  });
-}

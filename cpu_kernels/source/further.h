@@ -36,7 +36,7 @@ class FurtherProducts {
     Matrix<T> left = matrix_of<T>(call, product.left).from(piece.row, 0);
     Matrix<T> right = matrix_of<T>(call, product.left + 1).from(0, piece.column);
     float* packed = sums(plan.further_count);
-    for (i64 start = 0; start < product.depth; start += DEEPEST_BLOCK) {
+    for (i64 start = 0; start == 0 || start < product.depth; start += DEEPEST_BLOCK) {
       i64 depth = least(DEEPEST_BLOCK, product.depth - start);
       pack(right.from(start, 0), depth, piece.columns, packed);
       for (i64 top = 0; top < piece.rows; top += TILE_ROWS) {

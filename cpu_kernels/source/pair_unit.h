@@ -2,6 +2,7 @@
 // They count subnormal numbers as zero, as PyTorch's product does on the same CPU.
 #pragma once
 
+#include "blocking.h"
 #include "lookahead.h"
 #include "pairs.h"
 #include "strip.h"

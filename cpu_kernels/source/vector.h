@@ -23,6 +23,11 @@ typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef uint8_t Bytes __attribute__((vector_size(LANES)));
 
+// The depth of a block in fp32. A tile's rows then take under half of a small L1.
+constexpr i64 DEEPEST_BLOCK = 384;
+constexpr i64 SUMMED_ROWS = 48;      // of one partial column sum; no block of rows may cut one
+constexpr i64 WIDEST_REDUCED = 768;  // the columns of a block whose rows are reduced
+
 struct bfloat16 {
   uint16_t bits;
 };
@@ -33,6 +38,7 @@ struct float16 {
 constexpr float INF = __builtin_inff(), NOT_A_NUMBER = __builtin_nanf("");
 
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 parts(i64 size, i64 part) { return (size + part - 1) / part; }
 INLINE i64 round_up(i64 size, i64 part) { return parts(size, part) * part; }
 

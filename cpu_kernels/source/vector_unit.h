@@ -1,11 +1,13 @@
 // Multiplies a strip in fp32 vectors.
 #pragma once
 
+#include "blocking.h"
 #include "panels.h"
 #include "strip.h"
 
 struct VectorUnit {
   static constexpr i64 ROWS = TILE_ROWS, COLUMNS = TILE_COLUMNS, PADDING = 0;
+  static constexpr Costs COSTS = {SUMMED_ROWS, 16, DEEPEST_BLOCK, 4, 12, 6, 20, 32};
 
   // The floats that one copied row takes, and one packed column.
   static i64 row_size(i64) { return ROW_STRIDE; }

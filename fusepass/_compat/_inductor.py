@@ -17,7 +17,7 @@ from torch._dynamo.utils import counters
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor import config
+from torch._inductor import aoti_compile_and_package, config
 from torch._inductor.async_compile import get_compile_threads
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
@@ -36,6 +36,7 @@ from fusepass._compat._torch import in_memory
 __all__ = [
     "CustomGraphPass",
     "CustomPartitionerFn",
+    "aoti_compile_and_package",
     "cache_dir",
     "compile_fx",
     "get_donated_idxs",
@@ -128,7 +129,12 @@ def before_backward(compiled: Callable[..., Any], hook: Callable[..., Any]) -> C
     return run
 
 
-def resolved(grads: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...] | None:
+def with_resolved_gradients(compiled: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
+    trains = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
+    return before_backward(compiled, _resolved) if trains else compiled
+
+
+def _resolved(grads: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...] | None:
     """Autograd may only flag a gradient as negated or as zero, and generated code would read its memory."""
     # Compiled autograd traces hooks, and cannot trace these flags.
     return None if torch.compiler.is_compiling() else tuple(map(in_memory, grads))
@@ -159,7 +165,7 @@ def trace_only(
         return make_boxed_func(finish(graph, is_backward))
 
     # Eager's random numbers, and no padding that depends on timings of this card.
-    patches = {"fallback_random": True, "shape_padding": False, "freezing": False} | patches
+    patches = {"fallback_random": True, "shape_padding": False} | patches
     # On a CPU, Inductor writes very small products as sums.
     products = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)
     with config.patch(patches):

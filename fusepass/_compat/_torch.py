@@ -44,6 +44,10 @@ disable_dynamo = torch._disable_dynamo  # `torch.compiler.disable`, but it impor
 # These take the shape, strides and dtype, and skip the dispatcher as Inductor's code does.
 empty_on_card = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+# The address of the C function with which Inductor's kernels read a tensor's address.
+DATA_PTR: int = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
+# A view that autograd does not know of, so callers may overwrite it. Nothing else may hold the tensor.
+reshaped_result = torch.ops.aten._unsafe_view.default
 grouped_mm = torch._grouped_mm
 # Those in which every supported release can trace it.
 GROUPED_MM_DTYPES = (torch.bfloat16,)
@@ -154,9 +158,11 @@ def current_stream(device: int) -> int:
 
 
 @functools.cache
-def parallel_for() -> ctypes.c_void_p:
-    """The address of `at::parallel_for` in torch's stable C interface."""
-    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p)
+def thread_functions() -> tuple[int | None, ...]:
+    """The addresses of `at::parallel_for` and `at::get_num_threads` in torch's stable C interface."""
+    library = ctypes.CDLL(torch._C.__file__)
+    functions = library.torch_parallel_for, library.torch_get_num_threads
+    return tuple(ctypes.cast(each, ctypes.c_void_p).value for each in functions)
 
 
 def may_use_amx() -> bool:
@@ -194,6 +200,12 @@ def inductor_is_deterministic() -> bool:
     return config.deterministic if config else os.environ.get("TORCHINDUCTOR_DETERMINISTIC") == "1"
 
 
+def is_packaging() -> bool:
+    """Whether AOTInductor is compiling."""
+    virtualized = sys.modules.get("torch._inductor.virtualized")
+    return virtualized is not None and virtualized.V.aot_compilation is True
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
@@ -229,6 +241,14 @@ def size_key(size: int | torch.SymInt) -> Any:
 def size_hint(size: Any) -> int | None:
     """The size in the example that was traced, or None if it depends on data."""
     return size if isinstance(size, int) else size.node.hint
+
+
+def size_at(size: Any, value: int) -> int:
+    """The size where each of its symbols has this value, or the nearest that its range allows."""
+    if isinstance(size, int):
+        return size
+    expr, ranges = size.node.expr, size.node.shape_env.var_to_range
+    return int(expr.subs({x: max(ranges[x].lower, min(value, ranges[x].upper)) for x in expr.free_symbols}))
 
 
 def with_graph(

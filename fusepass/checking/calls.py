@@ -12,7 +12,7 @@ from fusepass.checking.intervals import Interval, Slack, enclose, point
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.evaluate import join
 from fusepass.epilogue.expr import ACCS, Expr, side
-from fusepass.epilogue.kinds import COLSUM, DEPTH_ENDS, LEFT, ROW_ENDS, ROWSHIFTED, STORE
+from fusepass.epilogue.kinds import COLSUM, DEPTH_ENDS, LEFT, ROW_ENDS, STORE
 from fusepass.epilogue.products import as_rows, edges, gathered, product_shape
 from fusepass.epilogue.program import Epilogue
 
@@ -80,7 +80,7 @@ def _bounds(
 
 def _outputs(bound: Bound, inputs: dict[Expr, Interval], tanh_error: float) -> Iterator[Interval]:
     """For one block of rows. A column sum is that of the block, and not yet rounded."""
-    shape, logits = inputs[ACCS[0]].low.shape, None
+    shape = inputs[ACCS[0]].low.shape
     values = enclose(bound.epilogue.values, inputs, bound.dtype, tanh_error)
     for (kind, _), value, dtype in zip(bound.epilogue.outputs, values, bound.output_dtypes, strict=True):
         tile = value.map(lambda x: x.expand(shape))
@@ -91,8 +91,7 @@ def _outputs(bound: Bound, inputs: dict[Expr, Interval], tanh_error: float) -> I
         else:
             # Logits may go through memory, in 16 bits, between the product and the work along their rows.
             tile = tile.or_rounded(bound.dtype).or_rounded(dtype)
-            logits = logits if kind is ROWSHIFTED and logits else tile
-            yield _stored(sums.along_rows(kind, tile, logits), dtype)
+            yield _stored(sums.along_rows(kind, tile), dtype)
 
 
 def _stored(value: Interval, dtype: torch.dtype) -> Interval:

@@ -5,7 +5,7 @@ import math
 import torch
 
 from fusepass.checking.intervals import EPS, Interval, Slack, point, step
-from fusepass.epilogue.kinds import LOG_SOFTMAX, ROWMAX, ROWSHIFTED, ROWSUM, ROWSUMEXP, OutputKind
+from fusepass.epilogue.kinds import LOG_SOFTMAX, ROWMAX, ROWSUM, ROWSUMEXP, OutputKind
 
 # No kernel adds more terms than this one after another, and a tensor core takes several at a time.
 _LONGEST_CHAIN = 4096
@@ -62,16 +62,14 @@ def total(x: Interval, dim: int) -> Interval:
     return Interval(low - _summing_error(count, size, low), high + _summing_error(count, size, high))
 
 
-def along_rows(kind: OutputKind, tile: Interval, logits: Interval) -> Interval:
-    """A row reduction or a softmax. `logits` is the tile itself, except for a `rowshifted`."""
+def along_rows(kind: OutputKind, logits: Interval) -> Interval:
+    """A row reduction or a softmax."""
     if kind is ROWSUM:
-        return total(tile, -1)
+        return total(logits, -1)
     maximum = logits.map(lambda x: x.amax(-1, keepdim=True))
     if kind is ROWMAX:
         return maximum
     shifted = _at_most(step("sub", logits, maximum), 0)
-    if kind is ROWSHIFTED:
-        return total(step("mul", tile, shifted), -1)
     if kind is ROWSUMEXP:
         # A row that may be all -inf may sum to NaN.
         return _sum_of_exp(shifted).map(lambda x: x.where(maximum.low != -torch.inf, torch.nan))

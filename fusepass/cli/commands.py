@@ -1,4 +1,4 @@
-"""`fusepass demo`, `explain`, `fuse` and `unfuse`."""
+"""`fusepass demo`, `explain`, `fuse`, `unfuse` and `package`."""
 
 import importlib
 from argparse import Namespace
@@ -6,8 +6,9 @@ from pathlib import Path
 
 from fusepass.cli.console import Problem, Result, first_line, progress
 from fusepass.cli.files import archive
-from fusepass.cli.files.outputs import written_whole
+from fusepass.cli.files.outputs import writing
 from fusepass.frontends import api
+from fusepass.frontends.export.files import written_whole
 from fusepass.frontends.export.programs import fused_nodes, rewritten
 from fusepass.frontends.passes import fuse_module
 from fusepass.patterns import DEFAULT_PATTERNS
@@ -53,6 +54,20 @@ def unfuse(options: Namespace) -> Result:
     return Result(text, {"output": str(options.output), "unfused": count})
 
 
+def package(options: Namespace) -> Result:
+    program = load(options).program
+    if options.output.exists() and options.output.samefile(options.file):
+        raise Problem(f"a package cannot be turned back into a program, so it may not replace {options.file}")
+    try:
+        api.check_package(program, options.output)
+    except ValueError as error:
+        raise Problem(str(error)) from error
+    with writing(options.output), progress("packaging"):
+        api.package(program, options.output)
+    report = api.backend_report()
+    return Result(f"{options.output}: {summary(report)}", {"output": str(options.output), "products": report})
+
+
 def load(options: Namespace) -> archive.Archive:
     for name in options.imports:
         try:
@@ -64,7 +79,7 @@ def load(options: Namespace) -> archive.Archive:
 
 def _draw(report: Report, path: Path) -> None:
     try:
-        with written_whole(path) as draft, progress("drawing"):
+        with writing(path), written_whole(path) as draft, progress("drawing"):
             report.draw(draft)
     except ModuleNotFoundError as error:
         raise Problem(str(error)) from error

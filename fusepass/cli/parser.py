@@ -46,6 +46,7 @@ def build_parser() -> ArgumentParser:
     command("explain", commands.explain, "say what fuses, and why the rest does not", _explain, _min_fused)
     command("fuse", commands.fuse, "write a fused copy of a program", _output, _min_fused)
     command("unfuse", commands.unfuse, "write a copy that loads without fusepass", _output)
+    command("package", commands.package, "write an AOTInductor package that holds the kernels", _package)
     command("verify", verify.run, "check fused results against unfused ones and float64", _verify)
     command("bench", bench.run, "time fused beside unfused on this machine", _bench)
     command(
@@ -88,6 +89,10 @@ def _min_fused(parser: ArgumentParser) -> None:
 
 def _output(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="may be FILE itself")
+
+
+def _package(parser: ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="a .pt2 file")
 
 
 def _inputs(add_argument: Callable[..., object]) -> None:

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from fusepass.engine.effects import is_barrier, is_movable, reads_metadata_only
 from fusepass.engine.search import SEARCH_LIMIT, users_up_to
-from fusepass.runtime.choosing.decisions import Decision
+from fusepass.runtime.dispatch.decisions import Decision
 
 T = TypeVar("T")
 

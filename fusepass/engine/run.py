@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from fusepass.engine.many_inputs import in_groups
 from fusepass.engine.pattern import Context, Match, Pattern, Refusal
 from fusepass.engine.rewrite import apply, why_unsafe
-from fusepass.runtime.choosing.decisions import Decision
+from fusepass.runtime.dispatch.decisions import Decision
 
 # On a fused node: why an earlier pattern, which would have fused more, did not.
 WHY_NOT_MORE = "fusepass_why_not_more"

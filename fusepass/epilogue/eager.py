@@ -11,7 +11,7 @@ from fusepass.epilogue.bind import round_to
 from fusepass.epilogue.dtypes import step_type, type_of
 from fusepass.epilogue.evaluate import join, run_step
 from fusepass.epilogue.expr import ACC, ACCS, Expr, leaf, substitute, walk
-from fusepass.epilogue.kinds import DEPTH_ENDS, ROW, ROW_ENDS, ROWMAX, SCALAR, STORE
+from fusepass.epilogue.kinds import DEPTH_ENDS, ROW, ROW_ENDS, SCALAR, STORE
 from fusepass.epilogue.primitives import CASTS, PRIMITIVES, activation_of, expand, is_gradient, is_slope
 from fusepass.epilogue.products import check_ends, gathered, multiply, side_values
 from fusepass.epilogue.program import Epilogue, result
@@ -51,16 +51,14 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
         """A copy, because autograd keeps what is reduced, and the program may overwrite stored logits."""
         return values[value].to(torch.float32, copy=True).expand(rows, columns)
 
-    outputs, logits = [], values[ACC]
+    outputs = []
     for index, output in enumerate(epilogue.outputs):
         kind, tile = output.kind, computed(output.value)
         if epilogue.is_pick(output):  # gather also checks the labels' range
             labels, value, _ = output.value.args
             tile = wide(value).gather(1, _reshaped(sides[labels], (rows, 1)))
         else:
-            tile = tile if kind.has_columns else wide(output.value)
-            logits = tile if kind is ROWMAX else logits
-            tile = kind.compute(tile, logits)
+            tile = kind.compute(tile if kind.has_columns else wide(output.value))
         values[result(index)] = tile
         tile = tile.clone() if kind is STORE and epilogue.outputs.count(output) > 1 else tile
         outputs.append(_reshaped(tile.contiguous(), kind.shape((*a.shape[:-1], columns))))

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from fusepass._compat._torch import are_plain, assert_on_device
 from fusepass.epilogue.bind import Bound, round_to
 from fusepass.epilogue.dtypes import promote, type_of
 from fusepass.epilogue.expr import ACC, ACC2, Expr, walk
-from fusepass.epilogue.kinds import LABELS, ROWMAX, STORE
+from fusepass.epilogue.kinds import DEPTH_ENDS, LABELS, ROW_ENDS, STORE
 from fusepass.epilogue.primitives import PRIMITIVES, expand
-from fusepass.epilogue.products import gathered, multiply, side_values
+from fusepass.epilogue.products import BadIndices, check_ends, gathered, multiply, side_values
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.stages import in_stages
 
@@ -27,13 +28,17 @@ def evaluate_product(
     return evaluate(bound, acc, sides, *acc2)
 
 
-def check_labels(epilogue: Epilogue, sides: Sequence[torch.Tensor], classes: int, at_once: bool) -> None:
-    """Without `at_once` the host reads no value, and a card asserts as it does in PyTorch's own losses."""
-    for labels in (x for kind, x in zip(epilogue.sides, sides, strict=True) if kind is LABELS):
-        if not at_once:
+def check_indices(epilogue: Epilogue, sides: Sequence[torch.Tensor], classes: int) -> None:
+    """For labels and offsets. Only a CPU reads them at once; a GPU asserts, as in PyTorch's own losses."""
+    for at in epilogue.sides_of(ROW_ENDS, DEPTH_ENDS):
+        check_ends(sides[at])
+    for labels in (sides[at] for at in epilogue.sides_of(LABELS)):
+        if not are_plain([labels]):  # a compiler would drop a gather that nothing reads
+            assert_on_device(((labels >= 0) & (labels < classes)).all(), "a target is out of bounds")
+        elif not labels.is_cpu:
             torch.empty(classes, dtype=torch.bool, device=labels.device).gather(0, labels.flatten())
         elif (wrong := labels[(labels < 0) | (labels >= classes)]).numel():
-            raise IndexError(f"Target {int(wrong[0])} is out of bounds: there are {classes} classes")
+            raise BadIndices(f"Target {int(wrong[0])} is out of bounds: there are {classes} classes")
 
 
 def join(epilogue: Epilogue, outputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -67,13 +72,12 @@ def evaluate(
     roots = expand(bound.epilogue.values, keep=lambda op: PRIMITIVES[op].aten is not None)
     values = _run(roots, known)
 
-    results, logits = [], values[roots[0]]
+    results = []
     for index, ((kind, _), dtype) in enumerate(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)):
         tile = values[roots[index]].expand(rows, columns)
-        logits = tile if kind is ROWMAX else logits
         # An output never shares memory with an input or with another output.
         shared = kind is STORE and (roots[index].op == "input" or roots[index] in roots[:index])
-        result = kind.compute(tile, logits).reshape(kind.shape(acc.shape))
+        result = kind.compute(tile).reshape(kind.shape(acc.shape))
         results.append(result.to(dtype, copy=shared).contiguous())
     return join(bound.epilogue, results)
 

@@ -175,8 +175,7 @@ SIDE_KINDS = {kind.name: kind for kind in (SCALAR, ROW, COLUMN, TILE, GROUPS, LA
 
 @dataclass(frozen=True, eq=False, repr=False)
 class OutputKind(Kind):
-    # Its meaning in ATen. It takes the value as a matrix, and the value of the last `rowmax`.
-    compute: Callable[[Tensor, Tensor], Tensor]
+    compute: Callable[[Tensor], Tensor]  # its meaning in ATen, for the value as a matrix
 
     def shape(self, product: Sequence[int], halves: int = 1) -> tuple[int, ...]:
         return *(product[:-1] if self.has_rows else ()), product[-1] * halves if self.has_columns else 1
@@ -195,7 +194,7 @@ def _row_sum(x: Tensor) -> Tensor:
     return x.sum(-1, keepdim=True)
 
 
-def _sum_of_exp(x: Tensor, _: Tensor) -> Tensor:
+def _sum_of_exp(x: Tensor) -> Tensor:
     # A row whose maximum is not finite sums to NaN anyway. Kept from `exp`, it gets zeros as its gradient
     # if no loss reads it.
     maximum = _maximum(x)
@@ -203,16 +202,16 @@ def _sum_of_exp(x: Tensor, _: Tensor) -> Tensor:
     return _row_sum(shifted.where(is_finite, 0).exp().where(is_finite, shifted))
 
 
-STORE = OutputKind("store", True, True, lambda x, _: x)
-COLSUM = OutputKind("colsum", False, True, lambda x, _: x.sum(0))
-ROWSUM = OutputKind("rowsum", True, False, lambda x, _: _row_sum(x))
-# After `rowmax x` comes `rowsumexp x`. Next may come `rowshifted w`, and then comes `rowsum w`.
-ROWMAX = OutputKind("rowmax", True, False, lambda x, _: _maximum(x))
+STORE = OutputKind("store", True, True, lambda x: x)
+COLSUM = OutputKind("colsum", False, True, lambda x: x.sum(0))
+ROWSUM = OutputKind("rowsum", True, False, _row_sum)
+# After `rowmax x` comes `rowsumexp x`.
+ROWMAX = OutputKind("rowmax", True, False, _maximum)
 ROWSUMEXP = OutputKind("rowsumexp", True, False, _sum_of_exp)
-ROWSHIFTED = OutputKind("rowshifted", True, False, lambda w, x: _row_sum(w * (x - _maximum(x))))
-SOFTMAX = OutputKind("softmax", True, True, lambda x, _: x.softmax(-1))
-LOG_SOFTMAX = OutputKind("log_softmax", True, True, lambda x, _: x.log_softmax(-1))
-ROW_REDUCTIONS, SOFTMAXES = (ROWSUM, ROWMAX, ROWSUMEXP, ROWSHIFTED), (SOFTMAX, LOG_SOFTMAX)
+SOFTMAX = OutputKind("softmax", True, True, lambda x: x.softmax(-1))
+LOG_SOFTMAX = OutputKind("log_softmax", True, True, lambda x: x.log_softmax(-1))
+
+ROW_REDUCTIONS, SOFTMAXES = (ROWSUM, ROWMAX, ROWSUMEXP), (SOFTMAX, LOG_SOFTMAX)
 OUTPUT_KINDS = {kind.name: kind for kind in (STORE, COLSUM, *ROW_REDUCTIONS, *SOFTMAXES)}
 
 

@@ -12,7 +12,6 @@ from fusepass.epilogue.kinds import (
     LEFT,
     ROW_ENDS,
     ROWMAX,
-    ROWSHIFTED,
     ROWSUM,
     ROWSUMEXP,
     SOFTMAXES,
@@ -53,7 +52,7 @@ FREE_WORDS = frozenset(("product", *_INDEX_WORDS.values(), *map(str, SOFTMAXES))
 
 def label(epilogue: Epilogue) -> str:
     # What only a row sum computes picks or weighs logits, and is a part of the loss.
-    values = [value for kind, value in epilogue.outputs if kind not in (ROWSUM, ROWSHIFTED)]
+    values = [value for kind, value in epilogue.outputs if kind is not ROWSUM]
     values = [value for value in values if not epilogue.results_read([value])]
     on_first, on_second = (downstream(values, [acc]) for acc in ACCS)
     if epilogue.is_gated and not any(map(activation_of, on_first)):

@@ -21,6 +21,10 @@ from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, LEFT, ROW_ENDS, TILE
 from fusepass.epilogue.program import Epilogue
 
 
+class BadIndices(IndexError, ValueError):
+    """Labels, row numbers or offsets that are out of range. No kernel is at fault."""
+
+
 def as_rows(x: Tensor) -> Tensor:
     """With its leading dimensions flattened. `reshape(-1, n)` would fail on an empty tensor."""
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
@@ -72,7 +76,7 @@ def check_ends(ends: Tensor) -> None:
     if not (ends.is_cpu and are_plain([ends])):
         assert_on_device((torch.nn.functional.pad(ends, (1, 0))[:-1] <= ends).all(), message)
     elif (numbers := [0, *ends.tolist()]) != sorted(numbers):
-        raise ValueError(f"{message}, as {numbers[1:]} do")
+        raise BadIndices(f"{message}, as {numbers[1:]} do")
 
 
 def edges(ends: Tensor, size: int) -> Tensor:

@@ -20,7 +20,6 @@ from fusepass.epilogue.kinds import (
     LEFT,
     ROW_REDUCTIONS,
     ROWMAX,
-    ROWSHIFTED,
     ROWSUM,
     ROWSUMEXP,
     STORE,
@@ -138,8 +137,6 @@ def _seeds(
             # Unlike `minimum` this drops a NaN. A row that has one and counts has it in its gradient already,
             # and a row that nothing read must get zeros. A limit of 0 would flatten the slope at the maximum.
             grad = grad * exp(where(call("lt", shifted, int(differentiable)), shifted, 0))
-        if kind is ROWSHIFTED:
-            value = value * (outputs[index - 2].value - result(index - 2))
         yield value, grad
 
 

@@ -18,12 +18,10 @@ from fusepass.epilogue.kinds import (
     RIGHT,
     ROW_REDUCTIONS,
     ROWMAX,
-    ROWSHIFTED,
     ROWSUM,
     ROWSUMEXP,
     SIDE_KINDS,
     STORE,
-    OutputKind,
     SideKind,
 )
 from fusepass.epilogue.primitives import CLAMPS, NAMED, PRIMITIVES
@@ -49,7 +47,7 @@ _ADDED_IN = {
 _VERSION = re.compile(r"v([0-9]{1,6})")
 _SIDE = re.compile(rf"(\w+): ({'|'.join(SIDE_KINDS)})", re.ASCII)
 _STEP = re.compile(r"(\w+) = (\w+)(?:\[(\w{1,64})\])?\(([^()]*)\)", re.ASCII)
-_OUTPUT = re.compile(rf"({'|'.join(OUTPUT_KINDS)}) (\w+|1\.0)(?:, (\w+))?", re.ASCII)
+_OUTPUT = re.compile(rf"({'|'.join(OUTPUT_KINDS)}|rowshifted) (\w+|1\.0)(?:, (\w+))?", re.ASCII)
 _RESULT = re.compile(r"r(0|[1-9][0-9]?)")
 _NUMBER = re.compile(r"nan|-?(inf|[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?)")
 
@@ -112,7 +110,7 @@ def parse(text: str) -> Epilogue:
     epilogue = Epilogue(
         tuple(reader.sides), tuple(reader.outputs), reader.autocast, tuple(reader.joined), reader.interleaved
     )
-    if version < (oldest := _oldest_version(epilogue)):
+    if version < (oldest := 2 if reader.is_migrated else _oldest_version(epilogue)):
         raise EpilogueError(f"{_ADDED_IN[oldest]} need format v{oldest}")
     _check_rows(epilogue)
     _check_stages(epilogue)
@@ -143,8 +141,6 @@ def _check_rows(epilogue: Epilogue) -> None:
             kind is ROWSUMEXP and before != (ROWMAX, value)
         ):
             raise EpilogueError("`rowmax x` and `rowsumexp x` stand together, in that order")
-        if kind is ROWSHIFTED and not (before and before.kind is ROWSUMEXP and after == (ROWSUM, value)):
-            raise EpilogueError("`rowshifted w` stands between a `rowsumexp` and `rowsum w`")
 
 
 def _check_stages(epilogue: Epilogue) -> None:
@@ -155,10 +151,8 @@ def _check_stages(epilogue: Epilogue) -> None:
             raise EpilogueError("only a row reduction can read a result, and only that of an earlier one")
         if kind in ROW_REDUCTIONS:
             earlier.add(result(index))
-    if epilogue.has_stages and epilogue.positions(ROWSHIFTED, COLSUM):
-        raise EpilogueError(
-            "`rowshifted` and `colsum` cannot stand in an epilogue that reads its own results"
-        )
+    if epilogue.has_stages and epilogue.positions(COLSUM):
+        raise EpilogueError("`colsum` cannot stand in an epilogue that reads its own results")
 
 
 def _check_products(epilogue: Epilogue) -> None:
@@ -192,7 +186,7 @@ class _Reader:
         self.sides: list[SideKind] = []
         self.outputs: list[Output] = []
         self.joined: list[int] = []
-        self.autocast, self.interleaved = True, False
+        self.autocast, self.interleaved, self.is_migrated = True, False, False
         self.steps = 0
         self.names = {"acc": ACC, "acc2": ACC2}
 
@@ -208,7 +202,7 @@ class _Reader:
             self._define(found[1], "t", self.steps, self.max_steps, self._step(*found.groups()[1:]))
             self.steps += 1
         elif found := _OUTPUT.fullmatch(statement):
-            self._output(OUTPUT_KINDS[found[1]], [name for name in found.groups()[1:] if name])
+            self._output(found[1], [name for name in found.groups()[1:] if name])
         else:
             raise EpilogueError("expected `s0: row`, `t0 = step(a, b)` with no nested call, or `store t0`")
 
@@ -219,13 +213,23 @@ class _Reader:
             raise EpilogueError(f"the next name is {prefix}{index}")
         self.names[name] = value
 
-    def _output(self, kind: OutputKind, names: list[str]) -> None:
-        is_one = names == ["1.0"] and kind in (ROWSHIFTED, ROWSUM)  # every class has the same weight
-        self.outputs += [Output(kind, const(1) if is_one else self._lookup(name)) for name in names]
+    def _output(self, word: str, names: list[str]) -> None:
+        is_one = names == ["1.0"] and word in ("rowshifted", ROWSUM.name)  # every class has the same weight
+        values = [const(1) if is_one else self._lookup(name) for name in names]
+        if word == "rowshifted":
+            word, values = ROWSUM.name, [self._shifted(weight) for weight in values]
+        self.outputs += [Output(OUTPUT_KINDS[word], value) for value in values]
         if len(self.outputs) > self.max_outputs:
             raise EpilogueError(f"the limit is {self.max_outputs} outputs")
         if len(names) == 2:
             self.joined.append(len(self.outputs) - 1)
+
+    def _shifted(self, weight: Expr) -> Expr:
+        """Version 2 had a word for this sum, which is a later stage like any other."""
+        if not self.outputs or self.outputs[-1].kind is not ROWSUMEXP:
+            raise EpilogueError("`rowshifted w` stands right after a `rowsumexp`")
+        self.is_migrated = True
+        return (self.outputs[-1].value - result(len(self.outputs) - 2)) * weight
 
     def _step(self, op: str, name: str | None, arguments: str) -> Expr:
         words = [word.strip() for word in arguments.split(",")]

@@ -1,6 +1,8 @@
-"""`fuse`, `unfuse` and `explain`."""
+"""The functions that `fusepass` exports."""
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -24,6 +26,31 @@ def fuse(program: Program, patterns: Iterable[Pattern] = DEFAULT_PATTERNS) -> Pr
 def unfuse(program: Program) -> Program:
     """A copy with ATen ops in place of the fused ones, for a runtime without fusepass."""
     return rewritten(program, unfuse_module)[0]
+
+
+def package(program: ExportedProgram, path: str | os.PathLike[str], **keywords: Any) -> str:
+    """Writes an AOTInductor package that holds the kernels of all that the backend would take on this machine.
+
+    It loads without fusepass and without a compiler. The keywords go to `aoti_compile_and_package`, and its
+    `inductor_configs` may also hold the backend's options. `backend_report` says what was taken.
+    """
+    check_package(program, Path(path))
+    from fusepass.frontends.packaging import write_package
+
+    write_package(program, Path(path), dict(keywords.pop("inductor_configs", None) or {}), **keywords)
+    return os.fspath(path)
+
+
+def check_package(program: ExportedProgram, path: Path) -> None:
+    if not isinstance(program, ExportedProgram):
+        raise TypeError(
+            f"expected an ExportedProgram, not a {type(program).__name__}; "
+            "pass torch.export.export(model, args) or torch.export.load(path)"
+        )
+    if program.example_inputs is None:
+        raise ValueError("this program stores no example inputs, and AOTInductor needs them: export it again")
+    if path.suffix != ".pt2":
+        raise ValueError(f"the name of a package must end in .pt2, and {path.name!r} does not")
 
 
 def explain(
@@ -59,8 +86,8 @@ def inductor_pass(patterns: Iterable[Pattern] = DEFAULT_PATTERNS, *, always: boo
 
     Unless `always` is set, it leaves a match to Inductor where the kernel would not win.
     """
-    from fusepass.frontends.compile.backend import PassAlone
     from fusepass.frontends.compile.fusion import Fusion
+    from fusepass.frontends.compile.pipeline import PassAlone
 
     return PassAlone(Fusion(checked_patterns(patterns), always))
 

@@ -20,7 +20,7 @@ from fusepass.patterns.heads.written import why_written
 from fusepass.report import Report
 from fusepass.report.drawing.sketch import ORIGIN, Product, Sketch, origin_of, steps_of
 from fusepass.report.rows import new_row, traffic, with_decision, with_origin
-from fusepass.runtime import launch
+from fusepass.runtime.dispatch.decisions import decide
 from fusepass.runtime.problem import Problem
 
 # The key under which a fused module's `meta` keeps its report, for the message of a failed count.
@@ -50,7 +50,7 @@ def sketch_graph(
     only_faster: bool = False,
 ) -> Sketch:
     """As `fuse_products`, with the graph as it is afterwards, and as it was before the first of its runs."""
-    first = graph.output_node().meta.get(_SKETCH) or Sketch(name, steps_of(graph), {}, [])
+    first = earlier_sketch(graph) or Sketch(name, steps_of(graph), {}, [])
     regions = {each.name: each.region for each in first.products}
     products = [
         each._replace(region=regions.get(each.name) or each.region)
@@ -58,6 +58,10 @@ def sketch_graph(
     ]
     sketch = graph.output_node().meta[_SKETCH] = Sketch(name, first.before, steps_of(graph), products)
     return sketch
+
+
+def earlier_sketch(graph: Graph) -> Sketch | None:
+    return graph.output_node().meta.get(_SKETCH)
 
 
 def fuse_products(
@@ -92,7 +96,7 @@ def fuse_products(
             row["bytes"] = traffic(node)
         # An earlier run may have fused it, and its decision has been known since.
         problem = problem_of(node) if only_faster and node not in outcomes else None
-        row = with_decision(row, launch.decide(problem) if problem else outcome.decision)
+        row = with_decision(row, decide(problem) if problem else outcome.decision)
         found.append(Product(origin_of(node), list(map(origin_of, outcome.nodes)), row))
         if partner := node.meta.get(PARTNER):
             found.append(Product(partner.get(ORIGIN, origin_of(node)), [], with_origin(row, partner)))
@@ -140,13 +144,11 @@ def _untouched(node: Node) -> Outcome:
     return Outcome(None, "none of the patterns that you passed applies to it; add fusepass.DEFAULT_PATTERNS")
 
 
-def fuse_module(
-    module: GraphModule, patterns: tuple[Pattern, ...], name: str = "forward", *, compiled: bool = False
-) -> Report:
+def fuse_module(module: GraphModule, patterns: tuple[Pattern, ...]) -> Report:
     """Rewrites a module and its subgraphs in place."""
     report = Report()
     for path, each in graph_modules(module):
-        products = fuse_products(each.graph, patterns, f"{name} {path}".strip(), compiled)
+        products = fuse_products(each.graph, patterns, f"forward {path}".strip())
         report += [product.row for product in products]
         each.recompile()
     module.meta[REPORT] = report

@@ -12,13 +12,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from fusepass._compat import _graph_breaks, _inductor
 from fusepass._compat._torch import pytree
-from fusepass.engine.nodes import graph_modules, leave_note, note_on
 from fusepass.engine.pattern import Pattern
-from fusepass.frontends.compile.heads import fuse_heads
-from fusepass.frontends.compile.heads.graph_breaks import note_graph_break
-from fusepass.frontends.explaining import NOT_TAKEN, explain_module
-from fusepass.frontends.export.programs import copy_module
-from fusepass.patterns.heads.matching import LEFT_WHOLE
+from fusepass.frontends.compile.fusion import Fusion
+from fusepass.frontends.compile.pipeline import compile_graph
+from fusepass.frontends.export.unfusing import unfuse_module
 from fusepass.report import Report, report_of
 from fusepass.report.drawing.sketch import Sketch
 from fusepass.report.graph_breaks import graph_breaks_of
@@ -116,18 +113,15 @@ def trace_report(
     check_call(model, args, kwargs)
     sketches: list[Sketch] = []
 
-    def finish(module: GraphModule, is_backward: bool) -> Callable[..., Any]:
-        name = "backward" if is_backward else "forward"
-        sketches.extend(explain_module(copy_module(module), patterns, name, compiled=True))
+    def finish(module: GraphModule, is_backward: bool, found: list[Sketch]) -> Callable[..., Any]:
+        sketches.extend(found)
         # The model runs only to reach its later graphs, and unfused it has no kernel to compile.
+        unfuse_module(module)
         return module.forward
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Any:
-        note_graph_break(module)
-        _mark_heads_not_taken(module, patterns)
-        finished = fuse_heads(module, patterns, only_faster=False)
         patches = {"fallback_random": _inductor.setting({}, "fallback_random")}
-        return finished(_inductor.trace_only(module, inputs, finish, patches))
+        return compile_graph(module, inputs, Fusion(patterns, always=True, explains=True), patches, finish)
 
     args, kwargs = writable(fresh_copy((args, kwargs)), (args, kwargs))
     with (
@@ -137,17 +131,3 @@ def trace_report(
     ):
         compiled(*args, **kwargs)
         return report_of(sketches, graph_breaks_of(_graph_breaks.stops()))
-
-
-def _mark_heads_not_taken(module: GraphModule, patterns: tuple[Pattern, ...]) -> None:
-    """The backend decides on heads in Dynamo's graph, so it is asked on a copy of that."""
-    twin = copy_module(module)
-    graphs = (
-        (each.graph, other.graph)
-        for (_, each), (_, other) in zip(graph_modules(module), graph_modules(twin), strict=True)
-    )
-    pairs = [pair for graph, other in graphs for pair in zip(graph.nodes, other.nodes, strict=True)]
-    fuse_heads(twin, patterns, only_faster=True)
-    for node, other in pairs:
-        if reason := note_on(other, LEFT_WHOLE):
-            leave_note(node, NOT_TAKEN, reason)

@@ -21,7 +21,7 @@ from fusepass.ops.gemm import LIBRARY, OVERLOADS, as_returned, in_aten, on_targe
 from fusepass.ops.gradients import savable
 from fusepass.ops.loss.repeated_product import recomputed
 from fusepass.ops.operand_gradients import input_gradient, kernels_may_read, weight_gradient
-from fusepass.runtime import launch
+from fusepass.runtime import plans
 from fusepass.runtime.problem import Optionals, Tensors
 
 _SUBCLASS = torch.DispatchKey.Python
@@ -181,7 +181,7 @@ def _pointwise_backward(plan: Backward, tensors: dict[Source, torch.Tensor]) -> 
     if plan.sources:
         first, *sides = (tensors[source] for source in plan.sources)
         if kernels_may_read(first, *sides):
-            outputs = launch.pointwise(first, sides, plan.epilogue)
+            outputs = plans.pointwise(first, sides, plan.epilogue)
         else:
             # If a compiler is tracing, it can fuse these ATen ops into the product before them.
             outputs = evaluate(
@@ -209,27 +209,29 @@ def _flattenable(x: torch.Tensor, kept: int) -> torch.Tensor:
 
 @_torch.untraced
 def _autograd(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.Tensor | Tensors:
-    call = read_call(args)
-    text, tensors = call.text, call.tensors
+    tensors = (*args[:-2], *args[-2])
     if _torch.is_transformed(tensors):
         return in_aten(op, *args)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        if (
-            DEPTH_ENDS in call.epilogue.sides
-        ):  # it is a gradient itself, so only a second derivative gets here
-            return in_aten(op, *args)
-        if keys.has(_SUBCLASS) and _dtensor.is_among(tensors):
-            from fusepass.ops.dtensor.sharding import on_shards  # imports DTensor
-
-            return on_shards(op, *args)
-        a, b, *rest = _as_eager_reads(call)
-        if call.epilogue.reduces_rows:
-            return as_returned(op, text, recomputed(text, a, b, tuple(rest[len(call.weights) - 1 :])))
-        return as_returned(op, text, FusedProduct.apply(text, a, b, *[None] * (2 - len(call.weights)), *rest))
+        return _trained(op, keys, *args)
     if not _torch.only_kernel_follows(keys):
         return _torch.redispatch(op, keys, *args)
     with _torch.below_autograd():  # saves a second trip through C++
-        return as_returned(op, text, on_target(call))
+        return on_target(op, *args)
+
+
+def _trained(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.Tensor | Tensors:
+    call = read_call(args)
+    if DEPTH_ENDS in call.epilogue.sides:  # it is a gradient itself, so only a second derivative gets here
+        return in_aten(op, *args)
+    if keys.has(_SUBCLASS) and _dtensor.is_among(call.tensors):
+        from fusepass.ops.dtensor.sharding import on_shards  # imports DTensor
+
+        return on_shards(op, *args)
+    (a, b, *rest), text = _as_eager_reads(call), call.text
+    if call.epilogue.reduces_rows:
+        return as_returned(op, text, recomputed(text, a, b, tuple(rest[len(call.weights) - 1 :])))
+    return as_returned(op, text, FusedProduct.apply(text, a, b, *[None] * (2 - len(call.weights)), *rest))
 
 
 for _op in OVERLOADS:

@@ -8,12 +8,14 @@ from torch.fx import Node
 
 from fusepass._compat import _torch
 from fusepass.engine.nodes import arguments, val
-from fusepass.epilogue.bind import Bound, bind
+from fusepass.epilogue.bind import Bound, bind, bind_types
+from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.products import product_shape
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.stages import stages
 from fusepass.epilogue.text import parse
-from fusepass.runtime.problem import Problem, describe
+from fusepass.runtime.dispatch.typical import with_typical_sizes
+from fusepass.runtime.problem import Layout, Problem, describe
 
 
 class FusedCall(NamedTuple):
@@ -49,30 +51,24 @@ class FusedCall(NamedTuple):
         return bind(self.epilogue, self.a, self.weights[0], self.sides, *self.weights[1:])
 
     def examples(self) -> "FusedCall | None":
-        """For nodes: fake tensors with their examples' sizes and strides. None if those depend on data."""
-        layouts = [_layout(val(node)) for node in self.tensors]
-        if any(None in (*shape, *strides, offset) for _, shape, strides, offset in layouts):
+        """For nodes: fake tensors with typical numbers for their dynamic sizes. None if those depend on data."""
+        layouts, count = [Layout.of(val(node)) for node in self.tensors], len(self.operands)
+        if any(_torch.size_hint(size) is None for x in layouts for size in (*x.shape, *x.strides, x.offset)):
             return None
         with _torch.unobserved():
             tensors = [
-                _torch.fake(torch.empty(0, dtype=dtype, device="meta").as_strided(*rest), val(self.a).device)
-                for dtype, *rest in layouts
+                _torch.fake(torch.empty(0, dtype=x.dtype, device="meta").as_strided(*x[:3]), x.device)
+                for x in with_typical_sizes(layouts, count)
             ]
-        count = len(self.operands)
         return FusedCall(tensors[0], tensors[1:count], tensors[count:], self.text)
 
     def foreseen(self) -> Problem | None:
         """For nodes: the problem of their examples. For an epilogue with stages it is that of the first."""
         if (call := self.examples()) is None:
             return None
-        with _torch.unobserved():
-            bound = call.bind()
-            return describe(stages(bound.epilogue)[0].bound(bound), call.operands, call.sides)
-
-
-def _layout(x: torch.Tensor) -> tuple[Any, ...]:
-    shape, strides = (tuple(map(_torch.size_hint, sizes)) for sizes in (x.shape, x.stride()))
-    return x.dtype, shape, strides, _torch.size_hint(x.storage_offset())
+        # Typical sizes need not agree where only a check at run time makes the real ones equal.
+        bound = bind_types(self.epilogue, call.a.dtype, tuple(map(type_of, call.sides)))
+        return describe(stages(bound.epilogue)[0].bound(bound), call.operands, call.sides)
 
 
 def read_call(args: Sequence[Any]) -> FusedCall:

@@ -17,9 +17,7 @@ from fusepass._compat._torch import (
     OpOverload,
     untraced,
 )
-from fusepass.epilogue.evaluate import check_labels, evaluate_product
-from fusepass.epilogue.kinds import DEPTH_ENDS, ROW_ENDS
-from fusepass.epilogue.products import check_ends
+from fusepass.epilogue.evaluate import check_indices, evaluate_product
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.ops.calls import FusedCall, read_call
 from fusepass.runtime import launch
@@ -79,17 +77,18 @@ def _implementation(run: Callable[[FusedCall], Tensors], op: OpOverload, *args: 
     return as_returned(op, call.text, run(call))
 
 
-def on_target(call: FusedCall) -> Tensors:
-    if call.epilogue.has_stages and len(call.weights) == 1:
-        return ways.forward(call.epilogue, call.a, call.weights[0], call.sides)
-    return launch.gemm(call.a, call.weights[0], call.sides, call.text, *call.weights[1:])
+@untraced
+def on_target(op: OpOverload, *args: Any) -> Any:
+    """Each microsecond here counts in a small call, so it does without a `FusedCall`."""
+    a, b, *c, sides, text = args
+    if parse(text).has_stages and not c:
+        return as_returned(op, text, ways.forward(parse(text), a, b, sides))
+    return as_returned(op, text, launch.gemm(a, b, sides, text, *c))
 
 
 def _evaluate(call: FusedCall) -> Tensors:
     bound = call.bind()
-    check_labels(bound.epilogue, call.sides, call.shape[-1], at_once=False)
-    for at in bound.epilogue.sides_of(ROW_ENDS, DEPTH_ENDS):
-        check_ends(call.sides[at])
+    check_indices(bound.epilogue, call.sides, call.shape[-1])
     return evaluate_product(bound, call.a, call.weights[0], call.sides, *call.weights[1:])
 
 
@@ -101,6 +100,6 @@ def allocate(call: FusedCall) -> Tensors:
 in_aten = functools.partial(_implementation, _evaluate)
 
 for _op in OVERLOADS:
-    LIBRARY.impl(_op, functools.partial(_implementation, on_target, _op), "CompositeExplicitAutograd")
+    LIBRARY.impl(_op, functools.partial(on_target, _op), "CompositeExplicitAutograd")
     LIBRARY.impl(_op, functools.partial(in_aten, _op), "FuncTorchBatchedDecomposition")
     torch.library.register_fake(_op, functools.partial(_implementation, allocate, _op), lib=LIBRARY)

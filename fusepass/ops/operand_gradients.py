@@ -7,9 +7,8 @@ from fusepass._compat._torch import are_plain
 from fusepass.epilogue.products import as_rows
 from fusepass.ops.gemm import run_fused
 from fusepass.ops.gradients import is_differentiated
-from fusepass.runtime import chunks
+from fusepass.runtime import launch
 from fusepass.runtime.problem import Optionals
-from fusepass.runtime.target import target_for
 
 _BY_ROWS = "v4; s0: row_ends; store acc"
 _UNROUNDED_BY_ROWS = "v4; s0: row_ends; t0 = to_f32(acc); store t0"
@@ -33,7 +32,7 @@ def input_gradient(grads: Optionals, weights: Optionals, ends: Tensor | None = N
         (first,) = run_fused((g, w), [ends], _UNROUNDED_BY_ROWS if g.dtype.itemsize == 2 else _BY_ROWS)
         return run_fused((g2, w2), [ends, first], _ADDED_BY_ROWS)[0].to(g.dtype)
     if w.dim() == 2 and kernels_may_read(g, w, g2, w2):
-        total = chunks.wide_product(as_rows(g2), w2, chunks.wide_product(as_rows(g), w))
+        total = launch.wide_product(as_rows(g2), w2, launch.wide_product(as_rows(g), w))
         return total.to(g.dtype).view(*g.shape[:-1], w.shape[1])
     return _product(torch.cat([g, g2], -1), torch.cat([w, w2], -2))
 
@@ -49,5 +48,4 @@ def weight_gradient(grad: Tensor, a: Tensor, batched: bool = False, ends: Tensor
 def _product(a: Tensor, b: Tensor) -> Tensor:
     if not kernels_may_read(a, b):
         return a @ b
-    multiply = target_for(a.device).multiply
-    return multiply(a, b) if b.dim() > 2 else multiply(as_rows(a), b).view(*a.shape[:-1], b.shape[1])
+    return launch.multiply(a, b)

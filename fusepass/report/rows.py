@@ -12,7 +12,7 @@ from fusepass._compat._torch import pytree, size_hint
 from fusepass.engine.nodes import is_tensor, op_name, shape, val
 from fusepass.epilogue.dtypes import dtype_name
 from fusepass.ops.gemm import is_fused
-from fusepass.runtime.choosing.decisions import Decision
+from fusepass.runtime.dispatch.decisions import Decision
 from fusepass.runtime.problem import Problem
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*(?:\n {2,}(?!File ")(\S.*))?')

@@ -12,10 +12,6 @@ from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.kinds import LEFT, RIGHT, ROW, TILE
 from fusepass.epilogue.products import as_rows
 from fusepass.epilogue.program import Epilogue
-from fusepass.runtime.problem import Tensors
-from fusepass.runtime.target import target_for
-
-Run = Callable[..., Tensors]  # takes a, some columns of b, and the side inputs for those
 
 # A kernel keeps the product in registers. A library writes it in fp32 too, so its chunks are narrower.
 PARTS, PARTS_UNFUSED = 8, 32
@@ -52,13 +48,6 @@ def in_rows(epilogue: Epilogue, sides: Sequence[torch.Tensor], chunk: Any, rows:
     return [kind.in_rows(x, chunk, rows) for kind, x in zip(epilogue.sides, sides, strict=True)]
 
 
-def forward(
-    run: Run, epilogue: Epilogue, chunks: list[slice], a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
-) -> list[Tensors]:
-    """The results of each chunk."""
-    return [run(a, b[:, chunk], *in_columns(epilogue, sides, chunk)) for chunk in chunks]
-
-
 class Buffer:
     """Memory that one chunk after another is written to. On a CPU, new pages for each would cost time."""
 
@@ -83,12 +72,15 @@ def reading_tiles(bound: Bound) -> Bound:
 
 
 def multiplied_out(
-    epilogue: Epilogue, sides: Sequence[torch.Tensor], buffers: dict[int, Buffer]
+    epilogue: Epilogue,
+    sides: Sequence[torch.Tensor],
+    buffers: dict[int, Buffer],
+    multiply_into: Callable[..., None],
 ) -> list[torch.Tensor]:
     """With each further product in the place of its left factor, and one unread row in that of its right."""
     found = with_empty_tiles(epilogue, sides, buffers)
     for at in epilogue.sides_of(LEFT):
-        target_for(sides[at].device).multiply_into(found[at], as_rows(sides[at]), sides[at + 1], False)
+        multiply_into(found[at], as_rows(sides[at]), sides[at + 1], False)
     return found
 
 
@@ -102,13 +94,6 @@ def with_empty_tiles(
         tile = buffers.setdefault(at, Buffer(left, wide(left.dtype))).matrix(len(left), right.shape[1])
         found[at : at + 2] = tile, right.new_empty(()).expand(right.shape[1])
     return found
-
-
-def wide_product(a: torch.Tensor, b: torch.Tensor, total: torch.Tensor | None = None) -> torch.Tensor:
-    """a @ b, not rounded to 16 bits. If there is a `total`, it is added to that in place."""
-    out = a.new_empty((len(a), b.shape[1]), dtype=wide(a.dtype)) if total is None else total
-    target_for(a.device).multiply_into(out, a, b, total is not None)
-    return out
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

@@ -1,4 +1,8 @@
-"""One call, described without its tensors: all that choosing and compiling a kernel may depend on."""
+"""One call, described without its tensors: all that choosing and compiling a kernel may depend on.
+
+Where Inductor writes the call, its sizes may be symbolic. Whatever reads such a problem takes a shortcut only
+where that is `known` to hold for all sizes, because a comparison would add a guard that no package checks.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +10,12 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
-from fusepass._compat._torch import FakeTensor
+from fusepass._compat._torch import FakeTensor, is_packaging
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.kinds import GATHER, ROW_ENDS
 from fusepass.epilogue.products import product_shape
@@ -38,6 +43,26 @@ class Size(NamedTuple):
         return f"{batch}M={self.rows // self.batch}, N={self.columns}, K={self.depth}"
 
 
+class Layout(NamedTuple):
+    """A tensor of a graph that is being compiled. It has enough of a tensor's methods to be described."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(x: torch.Tensor) -> Layout:
+        return Layout(tuple(x.shape), x.stride(), x.storage_offset(), x.dtype, x.device)  # type: ignore[arg-type]
+
+    def stride(self) -> tuple[int, ...]:
+        return self.strides
+
+    def storage_offset(self) -> int:
+        return self.offset
+
+
 class Matrix(NamedTuple):
     """A tensor flattened to a matrix, or to a batch of them. A dimension of size 1 has stride 0."""
 
@@ -52,7 +77,9 @@ class Matrix(NamedTuple):
 
     @staticmethod
     def dense(dtype: torch.dtype, rows: int, columns: int) -> Matrix:
-        return Matrix(dtype, rows, columns, columns if rows > 1 else 0, 1 if columns > 1 else 0)
+        return Matrix(
+            dtype, rows, columns, 0 if known(rows <= 1) else columns, 0 if known(columns <= 1) else 1
+        )
 
     @property
     def transposed(self) -> Matrix:
@@ -98,6 +125,10 @@ class Problem:
     tf32: bool = False
     holds_logits: bool = False  # whether it stores a chunk of logits, which its row reductions then read
     is_pointwise: bool = False  # whether its operands are finished products
+    gathered_from: int | None = None  # how many rows `a` has, if that is not as many as are gathered
+    checks_indices: bool = False  # whether its labels, row numbers and offsets are the user's, and unchecked
+    is_packaged: bool = False  # whether its kernel has to be one that Inductor can launch
+    is_dynamic: bool = False  # whether its kernel serves other sizes too, however large
 
     @property
     def rows(self) -> int:
@@ -157,50 +188,67 @@ class Problem:
 
     @property
     def overflows_int32(self) -> bool:
+        if self.is_dynamic or GATHER in self.bound.epilogue.sides:  # a gathered row may lie anywhere
+            return True
         widest = self.columns * (2 if self.bound.epilogue.joined else 1)
         output = Matrix.dense(self.bound.dtype, self.rows, widest)
-        # A gathered row may lie anywhere.
-        return GATHER in self.bound.epilogue.sides or any(
-            matrix.overflows_int32 for matrix in (*self.inputs, output)
-        )
+        return any(matrix.overflows_int32 for matrix in (*self.inputs, output))
 
 
-def describe(bound: Bound, operands: Sequence[torch.Tensor], sides: Sequence[torch.Tensor]) -> Problem:
-    """`operands` is a and the weights, which `bind` has checked, or one finished product."""
-    first, count = operands[0], len(operands)
-    shape = product_shape(bound.epilogue, first, operands[-1], sides)
-    batch_dims = operands[1].dim() - 2 if count > 1 else 0
-    flattened = [_flattened(first, 0 if ROW_ENDS in bound.epilogue.sides else batch_dims)]
-    flattened += [_flattened(each, batch_dims) for each in operands[1:]] + [
-        _flattened(each, 0) for each in sides
-    ]
-    matrices = tuple(matrix for matrix, _ in flattened)
-    if GATHER in bound.epilogue.sides:  # `a` is then described with the rows of the product
-        matrices = matrices[0]._replace(rows=shape[0]), *matrices[1:]
-    copied = tuple(index for index, (_, needs_copy) in enumerate(flattened) if needs_copy)
-    tf32 = bound.dtype == torch.float32 and settings.allows_tf32()
+def describe(
+    bound: Bound, operands: Sequence[Any], sides: Sequence[Any], is_pointwise: bool = False
+) -> Problem:
+    """`operands` is a and the weights, which `bind` has checked, or the finished products.
+
+    All are tensors or `Layout`s.
+    """
+    first, count, epilogue = operands[0], len(operands), bound.epilogue
+    shape = product_shape(epilogue, first, operands[-1], sides)
+    batch_dims = 0 if is_pointwise else len(operands[1].shape) - 2
+    flattened = [_flattened(first, 0 if ROW_ENDS in epilogue.sides else batch_dims)]
+    flattened += [_flattened(each, batch_dims) for each in operands[1:]]
+    flattened += [_flattened(each, 0) for each in sides]
+    matrices, gathered_from = tuple(matrix for matrix, _ in flattened), None
+    if GATHER in epilogue.sides:  # `a` is then described with the rows of the product
+        matrices, gathered_from = (matrices[0]._replace(rows=shape[0]), *matrices[1:]), first.shape[0]
     return Problem(
-        bound, first.device, shape, matrices[:count], matrices[count:], copied, tf32, is_pointwise=count == 1
+        bound,
+        first.device,
+        shape,
+        matrices[:count],
+        matrices[count:],
+        copied=tuple(index for index, (_, needs_copy) in enumerate(flattened) if needs_copy),
+        tf32=bound.dtype == torch.float32 and settings.allows_tf32(),
+        is_pointwise=is_pointwise,
+        gathered_from=gathered_from,
+        is_packaged=is_packaging(),
+        is_dynamic=not all(isinstance(n, int) for x in (*operands, *sides) for n in (*x.shape, *x.stride())),
     )
 
 
-def _flattened(tensor: torch.Tensor, batch_dims: int) -> tuple[Matrix, bool]:
+def parts(size: int, part: int) -> int:
+    """How many of this size it takes to cover the whole."""
+    return (size + part - 1) // part
+
+
+def _flattened(tensor: torch.Tensor | Layout, batch_dims: int) -> tuple[Matrix, bool]:
     """The matrix, and whether it is that of a contiguous copy because the tensor itself does not flatten."""
-    parts = slice(batch_dims), slice(batch_dims, -1), slice(-1, None)
-    batch, rows, columns = (math.prod(tensor.shape[part]) for part in parts)
-    between, down, across = (_stride(tensor.shape[part], tensor.stride()[part]) for part in parts)
+    dims = slice(batch_dims), slice(batch_dims, -1), slice(-1, None)
+    batch, rows, columns = (math.prod(tensor.shape[part]) for part in dims)
+    between, down, across = (_stride(tensor.shape[part], tensor.stride()[part]) for part in dims)
     if between is None or down is None or across is None:
         dense = Matrix.dense(tensor.dtype, rows, columns)
-        return dense._replace(batch=batch, batch_stride=rows * columns if batch > 1 else 0), True
+        return dense._replace(batch=batch, batch_stride=0 if known(batch <= 1) else rows * columns), True
     # A fake tensor has no address. Its offset is aligned where the real one's is.
-    address = tensor.storage_offset() * tensor.itemsize if type(tensor) is FakeTensor else tensor.data_ptr()
-    aligned = int(address) % ALIGNMENT == 0
+    is_real = not isinstance(tensor, Layout | FakeTensor)
+    address = tensor.data_ptr() if is_real else tensor.storage_offset() * tensor.dtype.itemsize  # type: ignore[union-attr]
+    aligned = known(address % ALIGNMENT == 0)
     return Matrix(tensor.dtype, rows, columns, down, across, aligned, batch, between), False
 
 
 def _stride(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
     """The one stride that steps through these dimensions, if there is one."""
-    steps = [(n, step) for n, step in zip(sizes, strides, strict=True) if n > 1]
-    if any(outer != n * step for (_, outer), (n, step) in itertools.pairwise(steps)):
+    steps = [(n, step) for n, step in zip(sizes, strides, strict=True) if not known(n <= 1)]
+    if not all(known(outer == n * step) for (_, outer), (n, step) in itertools.pairwise(steps)):
         return None
     return steps[-1][1] if steps else 0

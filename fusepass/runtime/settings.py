@@ -73,10 +73,10 @@ def allows_bf16() -> bool:
 
 
 def for_operand(x: torch.Tensor) -> Hashable:
-    """Those that can change how a product of this operand runs."""
-    is_fp32 = x.dtype is torch.float32
-    on_cpu = x.is_cpu and (interpreting(), is_fp32 and allows_bf16(), torch.get_num_threads())
-    return is_fp32 and allows_tf32(), _is_deterministic(), on_cpu
+    """Those that can change how a product of this operand runs. Every call of an op asks."""
+    if x.dtype is not torch.float32:
+        return _is_deterministic()
+    return _is_deterministic(), allows_tf32(), x.is_cpu and allows_bf16()
 
 
 def cache_folder() -> Path:

@@ -11,6 +11,7 @@ import torch
 from fusepass.epilogue.expr import walk
 from fusepass.epilogue.primitives import expand
 from fusepass.epilogue.program import Epilogue
+from fusepass.runtime.code import Code
 from fusepass.runtime.problem import Empty, Plan, Problem, Size
 
 POINTWISE = "pointwise"  # the name of the kernel that runs an epilogue on products that are in memory
@@ -30,6 +31,10 @@ class Route(Protocol):
     @property
     def is_library(self) -> bool:
         """Whether PyTorch's own product runs, and the epilogue after it."""
+
+    @property
+    def parts(self) -> Sequence["Route"]:
+        """One route for each kernel among which it chooses at each call. Most have only themselves."""
 
 
 class Prior(NamedTuple):
@@ -57,8 +62,8 @@ class Target(abc.ABC):
     tanh_error = 0.0  # relative, of the instruction that the fast GELUs use
 
     timed_work = 2**41  # multiplications; a larger product is cut down for timing
-    call_seconds = 0.0  # what calling a fused op adds to its kernel's time, and Inductor's code does not pay
-
+    checks_indices = False  # whether its kernels check labels, row numbers and offsets themselves
+    typical_size = 8192  # what a dynamic M, N or K counts as when a route is chosen
     few_logits = 2**24  # fewer stay in the cache, so a head is not worth the calls that finish it
     shortest_chunk = 1024  # the fewest rows of a loss that are worth a pass over the weight's gradient
     deepest_repeated = math.inf  # up to this depth, a loss's backward may as well repeat the product
@@ -88,6 +93,14 @@ class Target(abc.ABC):
         After the sides, the plan may be given a contiguous tensor that it may write its first result to.
         """
 
+    def can_emit(self, problem: Problem, route: Route | None, as_cpp: bool) -> bool:
+        """Whether Inductor's own code can call the kernel. With no route it is the pointwise one."""
+        return False
+
+    def code(self, problem: Problem, example: Problem, route: Route | None) -> Code:
+        """For a problem whose sizes may be symbolic. `example` has numbers in their place."""
+        raise NotImplementedError
+
     def sample_size(self, problem: Problem, route: Route | None) -> Size:
         """That of the self-check, which should run the very code that the problem compiles to.
 
@@ -101,9 +114,6 @@ class Target(abc.ABC):
 
     def finish_compiling(self) -> None:  # noqa: B027
         """Waits for what `compile_together` has left running, which would disturb a timing."""
-
-    def multiply(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        return a @ b
 
     def multiply_into(self, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, add: bool) -> None:
         """Writes a @ b to a contiguous matrix, or adds it. If that is fp32, nothing is rounded to 16 bits."""

@@ -11,6 +11,7 @@ from fusepass.runtime.target import Prior, Route, Target, why_no_kernel
 
 class _OnlyRoute(NamedTuple):
     is_library: bool = True
+    parts: tuple[()] = ()
 
     def __str__(self) -> str:
         return "ATen"

@@ -1,36 +1,27 @@
 """CPUs with AVX2, AVX-512 or NEON, in C++ that is compiled on first use."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fusepass.cpu_kernels import blocks, choice, compiler, plans
-from fusepass.cpu_kernels.machine import Machine, this_machine
-from fusepass.epilogue.bind import bind
-from fusepass.epilogue.expr import ACC, side
-from fusepass.epilogue.kinds import STORE, TILE
-from fusepass.epilogue.program import Epilogue, Output
-from fusepass.runtime import launch, settings, timing
-from fusepass.runtime.choosing import fallback
-from fusepass.runtime.problem import Empty, Plan, Problem, Size, Tensors, describe
-from fusepass.runtime.target import Prior, Route, Target, target_of
-
-KERNELS = [str(route) for route in choice.Route if not route.is_library]
-
-_PRODUCT = Epilogue((), (Output(STORE, ACC),))
-_ADDED = Epilogue((TILE,), (Output(STORE, ACC + side(0)),))
-
+from fusepass._compat import _torch
+from fusepass.cpu_kernels import choice, codegen, compiler, kernel
+from fusepass.cpu_kernels.arguments import numbers
+from fusepass.cpu_kernels.machine import Machine, Unit, this_machine
+from fusepass.runtime import settings, timing
+from fusepass.runtime.code import Buffers, Code, HostCall, Pointer, allocating
+from fusepass.runtime.problem import Empty, Plan, Problem, Size
+from fusepass.runtime.target import Prior, Route, Target
+from fusepass.runtime.verdicts import fallback
 
 fallback.on_forgetting.append(compiler.forget_errors)
 
 
 class Cpu(Target):
-    kind, library, takes_bare_products = "cpu", choice.Route.LIBRARY, True
-    few_logits, shortest_chunk, deepest_repeated = 2**20, 256, 128
-    call_seconds = 100e-6  # in a model, where other kernels have pushed it out of the caches
+    kind, library, takes_bare_products, checks_indices = "cpu", choice.LIBRARY, True, True
+    few_logits, shortest_chunk, deepest_repeated, typical_size = 2**20, 256, 128, 1024
 
     def __init__(self, machine: Machine) -> None:
         self.machine, self.name = machine, f"in C++ kernels for {machine.vectors.name}"
@@ -40,59 +31,62 @@ class Cpu(Target):
         return f"{timing.cpu_name()}, {torch.get_num_threads()} threads, {self.machine}"
 
     def kernels(self, problem: Problem) -> Sequence[Route]:
-        return choice.kernels(problem, self.machine)
+        return choice.kernels(problem)
 
     def prior(self, problem: Problem) -> Prior:
         return choice.prior(problem, self.machine)
 
     def product_plan(self, problem: Problem, route: Any, empty: Empty | None = None) -> Plan:
-        return plans.product_plan(problem, route, self.machine, empty)
+        given = numbers(problem, route, self.machine)
+        run = functools.partial(self._kernel(problem).function(), *given)
+        return allocating(problem, Buffers.of_results(problem), empty or _torch.empty_on_cpu, run)
 
     def pointwise_plan(self, problem: Problem, empty: Empty | None = None) -> Plan:
-        return plans.pointwise_plan(problem, self.machine, empty)
+        return self.product_plan(problem, self.library, empty)
+
+    def can_emit(self, problem: Problem, route: Route | None, as_cpp: bool) -> bool:
+        return True
+
+    def code(self, problem: Problem, example: Problem, route: Any) -> Code:
+        buffers, own = Buffers.of_results(problem), self._kernel(problem)
+        dtypes = [*(x.dtype for x in problem.inputs), *(dtype for _, dtype in buffers.fresh)]
+        given = [
+            *numbers(problem, route or self.library, self.machine),
+            *map(Pointer, range(len(dtypes)), dtypes),
+        ]
+        in_cpp = functools.partial(own.in_cpp, self.machine.instructions(self._unit(problem)))
+        return Code(
+            buffers, [HostCall(given, kernel.__name__, f"{kernel.__name__}.{own!r}.function()", in_cpp)]
+        )
 
     def sample_size(self, problem: Problem, route: Route | None) -> Size:
         """No size is compiled in. These end inside a tile, just past a block."""
-        batch, height = min(problem.batch, 2), 5 if route is choice.Route.FEW_ROWS else blocks.SUMMED_ROWS + 5
-        deepest = blocks.tiling_for(self.machine, problem.bound.dtype).deepest
-        wanted = {"height": height, "columns": 67, "depth": deepest + 17}
+        batch, deepest = min(problem.batch, 2), 384 if self._unit(problem) is Unit.VECTOR else 768
+        wanted = {"height": 5 if route == choice.FEW_ROWS else 53, "columns": 67, "depth": deepest + 17}
         height, columns, depth = (1 if getattr(problem, name) == 1 else n for name, n in wanted.items())
         return Size(batch * height, columns, depth, batch)
 
     def compile_together(self, jobs: Sequence[tuple[Problem, Route]], threads: int) -> None:
         for problem, _ in jobs:
-            plans.compile_later(problem, self.machine)
+            self._kernel(problem).compile_later()
 
     def finish_compiling(self) -> None:
         compiler.finish_compiling()
 
-    def multiply(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        if b.dim() > 2 and a.shape[:-2] != b.shape[:-2]:  # it broadcasts
-            return a @ b
-        return launch.planned(_plain_plan, a.dtype, a, b)(a, b)[0]
+    def _unit(self, problem: Problem) -> Unit:
+        return Unit.VECTOR if problem.is_pointwise else self.machine.unit_for(problem.bound.dtype)
 
-    def multiply_into(self, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, add: bool) -> None:
-        inputs = a, b, *[out] * add
-        launch.planned(_plain_plan, out.dtype, *inputs)(*inputs, out)
-
-
-def _plain_plan(dtype: torch.dtype, a: torch.Tensor, b: torch.Tensor, *total: torch.Tensor) -> Plan:
-    """For a @ b, added to `total` if there is one, and rounded only to `dtype`. It may be given a result."""
-    bound = bind(_ADDED if total else _PRODUCT, a, b, total)
-    problem = describe(dataclasses.replace(bound, output_dtypes=(dtype,)), (a, b), total)
-    kernels = fallback.kernels_for(problem)
-    if dtype == a.dtype:  # PyTorch would have to widen both operands for any other
-        decision = launch.decide(describe(bind(_PRODUCT, a, b, ()), (a, b), ()))
-        kernels = [] if decision.reason else fallback.kernels_for(problem, decision.route)
-    make = functools.partial(target_of(problem).product_plan, problem)
-    return fallback.first_working(problem, kernels, make, lambda: _by_pytorch)
-
-
-def _by_pytorch(a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> Tensors:
-    if not rest:
-        return (a @ b,)
-    *total, out = rest
-    return (out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=len(total)),)
+    def _kernel(self, problem: Problem) -> kernel.Kernel:
+        driver = (
+            codegen.POINTWISE
+            if problem.is_pointwise
+            else codegen.gemm_source(problem.bound.dtype, self._unit(problem))
+        )
+        counts = (
+            len(numbers(problem, self.library, self.machine)),
+            len(problem.inputs) + len(problem.bound.epilogue.results),
+        )
+        return kernel.Kernel(driver, codegen.epilogue_source(problem), tuple(self.machine.vectors), *counts)
 
 
 def find(device: torch.device) -> Target | None:

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fusepass._compat import _inductor
 from fusepass.engine.pattern import Pattern
 from fusepass.frontends.compile.fusion import Fusion
-from fusepass.frontends.compile.partitioner import Partitioner
-from fusepass.frontends.passes import checked_patterns, fuse_module
+from fusepass.frontends.compile.pipeline import compile_graph
+from fusepass.frontends.passes import REPORT, checked_patterns
 from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.report import Report
+from fusepass.report.drawing.sketch import Sketch
 
 
 class Recorder:
@@ -28,12 +28,10 @@ class Recorder:
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None) -> Any:
         """`mode` has no effect: it only steers code generation."""
-        finished = self._fusion.run_early(module)
-        patches = {"custom_partitioner_fn": Partitioner(self._fusion)}
-        return finished(_inductor.trace_only(module, inputs, self._record, patches))
+        return compile_graph(module, inputs, self._fusion, {}, self._record)
 
-    def _record(self, module: GraphModule, is_backward: bool) -> Callable[..., Any]:
-        name = "backward" if is_backward else "forward"
-        self.report += fuse_module(module, self._fusion.patterns, name, compiled=True)
+    def _record(self, module: GraphModule, is_backward: bool, sketches: list[Sketch]) -> Callable[..., Any]:
+        module.meta[REPORT] = Report(product.row for sketch in sketches for product in sketch.products)
+        self.report += module.meta[REPORT]
         (self.backward if is_backward else self.forward).append(module)
         return module.forward

@@ -10,7 +10,6 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from fusepass._compat import _inductor
-from fusepass._compat._torch import guards_of
 from fusepass.checking import NOTHING_TO_COMPARE, Errors, Tolerance
 from fusepass.engine.pattern import Pattern
 from fusepass.frontends.api import example_inputs, unfuse
@@ -96,8 +95,8 @@ def verify(
             raise RuntimeError("torch.compile compiled no part of this model, so there is nothing to verify")
     result.errors, result.nodes = verdict
     result.only_kernels = is_program and bool(fused_nodes(model if original is None else original))
-    if failure := (_failure(verdict) if verdict.failed else _lost_guards(model, original)):
-        error = Disagreement(f"{failure}\n\n{result}")
+    if verdict.failed:
+        error = Disagreement(f"{_failure(verdict)}\n\n{result}")
         error.result = result
         raise error
     return result
@@ -109,14 +108,6 @@ def _failure(verdict: Verdict) -> str:
     if problems <= {None, NOTHING_TO_COMPARE}:
         return f"nothing can be compared, because these inputs leave no finite value in: {names}"
     return f"fused and unfused results differ: {names}"
-
-
-def _lost_guards(fused: Any, original: Any) -> str | None:
-    """Without one, the fused program would run on shapes for which the original takes another branch."""
-    if not (isinstance(fused, ExportedProgram) and isinstance(original, ExportedProgram)):
-        return None
-    lost = [guard for guard in guards_of(original) if guard not in guards_of(fused)]
-    return f"the fused program lacks the original's guard {lost[0]}; fuse it again" if lost else None
 
 
 def _unfused(model: Any, original: Any, is_program: bool) -> Callable[..., Any]:

@@ -26,8 +26,7 @@ from fusepass.patterns.region.operands import Operands, RightFactor, indices, no
 from fusepass.patterns.region.other_gradients import emit_other_results, other_results
 from fusepass.patterns.region.selection import with_ancestors
 from fusepass.patterns.region.sides import Derived
-from fusepass.runtime import launch
-from fusepass.runtime.choosing.decisions import Decision, decide_in_chunks
+from fusepass.runtime.dispatch.decisions import Decision, decide, decide_in_chunks
 
 aten = torch.ops.aten
 
@@ -256,10 +255,12 @@ class Replacement:
         problem = FusedCall(a, weights, sides, to_text(self.epilogue)).foreseen()
         if problem is None:
             return Decision("its size depends on data, so no kernel can be expected to win")
+        if self.epilogue.has_stages and problem.is_packaged:
+            return Decision(
+                "its row reductions read each other, which takes a loop that a package cannot hold"
+            )
         return (
-            decide_in_chunks(problem)
-            if self.epilogue.has_stages
-            else launch.decide(problem, against_inductor=True)
+            decide_in_chunks(problem) if self.epilogue.has_stages else decide(problem, against_inductor=True)
         )
 
 

@@ -16,8 +16,8 @@ import torch
 from fusepass.cli import main, speed
 from fusepass.cli.check import headlines, kernels, parts
 from fusepass.cli.check.parts import Case, Part
-from fusepass.runtime.choosing import fallback
 from fusepass.runtime.target import target_for
+from fusepass.runtime.verdicts import fallback
 from fusepass.targets.triton.target import Triton
 from fusepass.triton_kernels.common import cards
 from tests.helpers import python

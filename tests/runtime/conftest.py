@@ -4,7 +4,7 @@ import pytest
 
 from fusepass._compat import _inductor
 from fusepass.runtime import launch, timing
-from fusepass.runtime.choosing import store
+from fusepass.runtime.verdicts import store
 
 
 @pytest.fixture(autouse=True)

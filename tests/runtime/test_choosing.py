@@ -16,8 +16,9 @@ from fusepass import tuner
 from fusepass._compat import _inductor, _torch
 from fusepass.cpu_kernels.choice import Route
 from fusepass.runtime import launch, memory, timing
-from fusepass.runtime.choosing import ranks, store, tuning
-from fusepass.runtime.choosing.contest import EAGER, PRODUCT_ALONE
+from fusepass.runtime.dispatch import tuning
+from fusepass.runtime.dispatch.autotune import EAGER, PRODUCT_ALONE
+from fusepass.runtime.verdicts import ranks, store
 from tests.helpers import ALWAYS, export, mlp
 from tests.ranks import group
 from tests.runtime.test_self_check import no_launch, one_value, spoil

@@ -12,7 +12,7 @@ import torch
 from bench import heads
 from fusepass._compat import _inductor
 from fusepass.runtime import launch, memory, timing
-from fusepass.runtime.choosing import fallback, store
+from fusepass.runtime.verdicts import fallback, store
 from fusepass.triton_kernels.common import cards, launcher
 from tests import product_forms
 from tests.triton_kernels import routes

@@ -7,7 +7,7 @@ import torch
 
 from fusepass.cpu_kernels.choice import Route
 from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, RIGHT, ROW_ENDS
-from fusepass.runtime.choosing import fallback, samples, self_check
+from fusepass.runtime.verdicts import fallback, samples, self_check
 from fusepass.targets.cpu import Cpu
 from tests import product_forms as forms
 from tests.triton_kernels.cases import BF16, F32, arguments, problem_of

@@ -15,9 +15,9 @@ from fusepass._compat import _torch
 from fusepass.cpu_kernels.choice import Route
 from fusepass.epilogue.expr import substitute, walk
 from fusepass.runtime import launch, settings
-from fusepass.runtime.choosing import fallback, samples, self_check
 from fusepass.runtime.problem import Size
 from fusepass.runtime.target import alike, target_for
+from fusepass.runtime.verdicts import fallback, samples, self_check
 from fusepass.targets.cpu import Cpu
 from fusepass.targets.triton.target import TANH_APPROX_ERROR, Triton
 from fusepass.triton_kernels.codegen import forms

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from fusepass import tuner
 from fusepass.runtime import launch
-from fusepass.runtime.choosing import tuning
+from fusepass.runtime.dispatch import tuning
 from fusepass.triton_kernels.common import cards, plans
 from tests.triton_kernels import routes
 from tests.triton_kernels.cases import (

@@ -16,8 +16,8 @@ from fusepass.epilogue.text import parse
 from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.ops.loss.repeated_product import BACKWARD
 from fusepass.runtime import chunks, launch
-from fusepass.runtime.choosing.cases import case_of
-from fusepass.runtime.choosing.decisions import Decision
+from fusepass.runtime.dispatch.cases import case_of
+from fusepass.runtime.dispatch.decisions import Decision
 from fusepass.runtime.loss import row_chunks
 from fusepass.runtime.loss.gradients import Totals
 from fusepass.runtime.softmax import with_reductions

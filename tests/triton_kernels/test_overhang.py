@@ -7,7 +7,7 @@ from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.ops.loss.repeated_product import BACKWARD
 from fusepass.runtime import launch
-from fusepass.runtime.choosing.decisions import Decision
+from fusepass.runtime.dispatch.decisions import Decision
 from fusepass.triton_kernels.common import cards
 from fusepass.triton_kernels.common.results import Results
 from tests.triton_kernels import routes

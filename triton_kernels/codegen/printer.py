@@ -101,9 +101,22 @@ def _number(value: float, as_tensor: bool) -> str:
     return f"tl.cast({bits}, tl.float32, bitcast=True)"
 
 
-def epilogue_function(bound: Bound) -> Any:
+def _users(bound: Bound) -> tuple[UserForm, ...]:
     named = {step.value for step in bound.epilogue.steps}
-    return _function(bound, tuple(form for form in user_forms.defined() if form.step.value in named))
+    return tuple(form for form in user_forms.defined() if form.step.value in named)
+
+
+def has_users_forms(bound: Bound) -> bool:
+    return bool(_users(bound))
+
+
+def definitions(bound: Bound) -> str:
+    """Python that defines `epilogue` in a module of its own. It calls no user's form."""
+    return f"from {steps.__package__} import steps\n@triton.jit\n{source(bound)}"
+
+
+def epilogue_function(bound: Bound) -> Any:
+    return _function(bound, _users(bound))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -113,12 +126,17 @@ def _function(bound: Bound, users: tuple[UserForm, ...]) -> Any:
 
 @functools.cache  # Triton keeps every function that it has compiled in any case
 def _defined(text: str, functions: tuple[Any, ...]) -> Any:
+    # Triton's cache key takes in the source of each function that it finds among these names.
+    users = {f"user{index}": function for index, function in enumerate(functions)}
+    return triton.jit(executed(text, steps=steps, **users)["epilogue"])
+
+
+def executed(text: str, **names: Any) -> dict[str, Any]:
+    """The names that this Python defines."""
     digest = hashlib.sha256(text.encode()).hexdigest()[:16]
     filename = f"<fusepass epilogue {digest}>"
     # Triton reads source through `inspect`. An entry with no timestamp is never dropped as stale.
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
-    namespace: dict[str, Any] = {"__name__": f"fusepass_epilogue_{digest}", "tl": tl, "steps": steps}
-    # Triton's cache key takes in the source of each function that it finds among these names.
-    namespace |= {f"user{index}": function for index, function in enumerate(functions)}
+    namespace = {"__name__": f"fusepass_epilogue_{digest}", "triton": triton, "tl": tl, **names}
     exec(compile(text, filename, "exec"), namespace)
-    return triton.jit(namespace["epilogue"])
+    return namespace

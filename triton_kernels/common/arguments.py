@@ -8,20 +8,9 @@ import torch
 
 from fusepass.epilogue.kinds import GROUPS, ROW_ENDS, SIDE_KINDS
 from fusepass.epilogue.program import Epilogue
-from fusepass.runtime.problem import Matrix, Problem
+from fusepass.runtime.code import Pointer
+from fusepass.runtime.problem import Matrix, Problem, known
 from fusepass.triton_kernels.codegen.printer import epilogue_function
-
-
-@dataclass(frozen=True)
-class Pointer:
-    """Stands for the address of a call's tensor. It looks enough like a tensor for Triton to compile."""
-
-    tensor: int
-    dtype: torch.dtype
-    aligned: bool = True
-
-    def data_ptr(self) -> int:
-        return 0 if self.aligned else self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -119,7 +108,7 @@ def epilogue_arguments(
         bound.epilogue.interleaved,
         tuple(staged.index(index) if index in staged else -1 for index in range(len(kinds))),
         ragged and "colsum" in kinds,
-        bound.epilogue.reduces_rows and problem.columns % piece[1] != 0,
+        bound.epilogue.reduces_rows and not known(problem.columns % piece[1] == 0),
         problem.overflows_int32,
     )
     return {
@@ -139,7 +128,8 @@ def _side(problem: Problem, index: int, tile_rows: int) -> tuple[str, Strided | 
         return kind.name if kind.is_value else "unread", argument
     group_rows = problem.rows // matrix.rows
     # Tiles start afresh with each matrix of a batch.
-    whole = group_rows % problem.height == 0 or group_rows % tile_rows == problem.height % tile_rows == 0
+    ends_with_tiles = known(group_rows % tile_rows == 0) and known(problem.height % tile_rows == 0)
+    whole = ends_with_tiles or known(group_rows % problem.height == 0)
     return "one group" if whole and ROW_ENDS not in problem.bound.epilogue.sides else kind.name, Grouped(
         *argument, group_rows
     )

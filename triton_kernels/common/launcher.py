@@ -20,14 +20,17 @@ import triton
 import triton.language as tl
 
 from fusepass._compat import _triton
+from fusepass.runtime.code import Pointer
 from fusepass.triton_kernels.codegen.steps import INTERPRETED
-from fusepass.triton_kernels.common.arguments import Grouped, Launch, Pointer, Strided, TensorMap
+from fusepass.triton_kernels.common.arguments import Grouped, Launch, Strided, TensorMap
 from fusepass.triton_kernels.common.cards import NVIDIA, Card
 
 Launcher = Callable[[int, Sequence[torch.Tensor]], None]  # takes a stream and the call's tensors
 
 # A plan serves every layer of its shape, and the caching allocator hands each the same addresses again.
 _MAPS_KEPT = 256
+
+OPTIONS = {"enable_fp_fusion": False}  # see forms.py
 
 _interpreter_lock = threading.Lock()  # it patches triton.language while it runs
 
@@ -50,7 +53,7 @@ def jit_arguments(launch: Launch, tensors: Sequence[torch.Tensor] | None = None)
         return tuple(map(filled, value)) if isinstance(value, tuple) else value
 
     arguments = {name: filled(value) for name, value in launch.arguments.items()}
-    return {**arguments, **launch.options, "enable_fp_fusion": False}  # see forms.py
+    return {**arguments, **launch.options, **OPTIONS}
 
 
 def _descriptor(tensor_map: TensorMap, tensors: Sequence[torch.Tensor] | None) -> Any:
@@ -63,10 +66,10 @@ def _descriptor(tensor_map: TensorMap, tensors: Sequence[torch.Tensor] | None) -
     return _gluon.descriptor(base, [matrix.rows, matrix.columns], [matrix.row_stride, 1], [*tensor_map.block])
 
 
-def interpret(launch: Launch, tensors: Sequence[torch.Tensor]) -> None:
+def interpret(kernel: Any, programs: int, /, *args: Any, **kwargs: Any) -> None:
     # Lanes past a tile's edge may overflow or divide by zero, and a card does not warn of that.
     with _interpreter_lock, numpy.errstate(all="ignore"):
-        launch.kernel[(launch.programs,)](**jit_arguments(launch, tensors))
+        kernel[(programs,)](*args, **kwargs)
 
 
 def compiled(launch: Launch) -> Any:

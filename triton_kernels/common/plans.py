@@ -8,14 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from fusepass._compat import _torch, _triton
+from fusepass.runtime.code import Code, allocating
 from fusepass.runtime.problem import Empty, Plan, Problem
-from fusepass.triton_kernels.common import launcher, pointwise
+from fusepass.triton_kernels.common import flat, launcher, pointwise
 from fusepass.triton_kernels.common.arguments import Launch
 from fusepass.triton_kernels.common.cards import INTERPRETER, Card
-from fusepass.triton_kernels.common.results import Results
+from fusepass.triton_kernels.common.results import results_of
 from fusepass.triton_kernels.common.routes import Route
-
-Runner = Callable[[Sequence[torch.Tensor]], None]
 
 _compiling = threading.RLock()
 
@@ -29,12 +28,25 @@ _thread = _Thread()
 
 def product_plan(problem: Problem, route: Route, card: Card, empty: Empty | None = None) -> Plan:
     with _preparing(problem.device, card):
-        return _kernel_plan(problem, card, fitted(problem, route, card), route.piece, empty)
+        return _kernel_plan(
+            problem, card, fitted(problem, route, card).launch(problem, card), route.piece, empty
+        )
 
 
 def pointwise_plan(problem: Problem, card: Card, empty: Empty | None = None) -> Plan:
     with _preparing(problem.device, card):
         return _kernel_plan(problem, card, *pointwise.launch(problem, card), empty)
+
+
+def code(problem: Problem, example: Problem, route: Route | None, card: Card) -> Code:
+    """As `Target.code`."""
+    if route is None:
+        launch, piece = pointwise.launch(problem, card)
+    else:
+        with _preparing(problem.device, card):
+            launch, piece = fitted(example, route, card).launch(problem, card), route.piece
+    buffers, launches = results_of(problem, piece)
+    return Code(buffers, [flat.as_call(each, problem.bound) for each in (launch, *launches)])
 
 
 def compile_together(jobs: Sequence[tuple[Problem, Route]], card: Card, threads: int) -> None:
@@ -43,21 +55,20 @@ def compile_together(jobs: Sequence[tuple[Problem, Route]], card: Card, threads:
     launches = [
         launch
         for problem, route in jobs
-        for launch in (route.launch(problem, card), *Results(problem, route.piece).launches)
+        for launch in (route.launch(problem, card), *results_of(problem, route.piece)[1])
     ]
     pool = ThreadPoolExecutor(threads, "fusepass-compile", torch.cuda.set_device, (device.index,))
     with _preparing(device, card), pool:
         launcher.compile_together(launches, pool)
 
 
-def fitted(problem: Problem, route: Route, card: Card) -> Launch:
-    """The route's launch, with its pipeline cut down until the compiled kernel fits in shared memory."""
-    tile = route.tile
-    while tile.stages > 1:
-        launch = route.kernel.launch(problem, tile, card)
-        if card is INTERPRETER or _fits(launcher.compiled(launch), card):
-            return launch
-        tile = tile.smaller()
+def fitted(problem: Problem, route: Route, card: Card) -> Route:
+    """The route with its pipeline cut down until the compiled kernel fits in shared memory."""
+    smaller = route
+    while smaller.tile.stages > 1:
+        if card is INTERPRETER or _fits(launcher.compiled(smaller.launch(problem, card)), card):
+            return smaller
+        smaller = smaller._replace(tile=smaller.tile.smaller())
     raise RuntimeError(
         f"{route} does not fit in the {card.shared_bytes} bytes of shared memory of {card.name}, "
         "or in its tensor memory"
@@ -88,56 +99,28 @@ def _made_current(index: int) -> Iterator[None]:
 def _kernel_plan(
     problem: Problem, card: Card, launch: Launch, piece: tuple[int, int], empty: Empty | None
 ) -> Plan:
-    """A contiguous tensor that is passed after the sides takes the place of a fresh first result."""
-    results = Results(problem, piece)
-    launches = [launch, *results.launches]
+    buffers, others = results_of(problem, piece)
+    launches, index = [launch, *others], problem.device.index
     if card is INTERPRETER:
-        return _with_results(problem, results, empty or _empty_on(problem.device), _interpreted(launches))
-    index = problem.device.index
-    return _on_card(
-        index,
-        _with_results(problem, results, empty or _torch.empty_on_card, _launched(launches, card, index)),
-    )
+        return allocating(problem, buffers, empty or _empty_on(problem.device), _interpreted(launches))
+    run = _launched([launcher.ready(each, card) for each in launches], index)
+    return _on_card(index, allocating(problem, buffers, empty or _torch.empty_on_card, run))
 
 
-def _with_results(
-    problem: Problem, results: Results, empty: Callable[..., torch.Tensor], run: Runner
-) -> Plan:
-    count, copied, returned = len(problem.inputs), problem.copied, results.returned
-    fresh = [
-        (tuple(shape), torch.empty(shape, device="meta").stride(), dtype) for shape, dtype in results.fresh
-    ]
-
-    def plan(*inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        tensors = list(inputs)
-        for index in copied:
-            tensors[index] = tensors[index].contiguous()
-        for shape, strides, dtype in fresh[len(inputs) - count :]:
-            tensors.append(empty(shape, strides, dtype))
-        for index in results.zeroed:
-            tensors[index].zero_()
-        run(tensors)
-        return tuple([tensors[index] for index in returned])
-
-    return plan
-
-
-def _empty_on(device: torch.device) -> Callable[..., torch.Tensor]:
+def _empty_on(device: torch.device) -> Empty:
     return lambda shape, strides, dtype: torch.empty(shape, dtype=dtype, device=device)
 
 
-def _interpreted(launches: list[Launch]) -> Runner:
-    def run(tensors: Sequence[torch.Tensor]) -> None:
+def _interpreted(launches: list[Launch]) -> Callable[..., None]:
+    def run(*tensors: torch.Tensor) -> None:
         for launch in launches:
-            launcher.interpret(launch, tensors)
+            launcher.interpret(launch.kernel, launch.programs, **launcher.jit_arguments(launch, tensors))
 
     return run
 
 
-def _launched(launches: list[Launch], card: Card, index: int) -> Runner:
-    kernels = [launcher.ready(launch, card) for launch in launches]
-
-    def run(tensors: Sequence[torch.Tensor]) -> None:
+def _launched(kernels: list[launcher.Launcher], index: int) -> Callable[..., None]:
+    def run(*tensors: torch.Tensor) -> None:
         stream = _torch.current_stream(index)
         for kernel in kernels:
             kernel(stream, tensors)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fusepass.epilogue.kinds import COLSUM
-from fusepass.runtime.problem import Problem
+from fusepass.runtime.problem import Problem, parts
 from fusepass.triton_kernels.codegen import steps
 from fusepass.triton_kernels.common import tiles
 from fusepass.triton_kernels.common.arguments import Launch, epilogue_arguments, strided
@@ -47,5 +47,5 @@ def launch(problem: Problem, card: Card) -> tuple[Launch, tuple[int, int]]:
         "BLOCK_M": height,
         "BLOCK_N": BLOCK_N,
     }
-    programs = -(-problem.rows // height) * -(-problem.columns // BLOCK_N)
+    programs = parts(problem.rows, height) * parts(problem.columns, BLOCK_N)
     return Launch(fusepass_pointwise, programs, arguments, {"num_warps": warps}), (height, BLOCK_N)

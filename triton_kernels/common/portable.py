@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fusepass.epilogue.kinds import DEPTH_ENDS, LEFT
-from fusepass.runtime.problem import Problem
+from fusepass.runtime.problem import Problem, known
 from fusepass.triton_kernels.codegen import steps
 from fusepass.triton_kernels.common import launcher, products, tiles
 from fusepass.triton_kernels.common.arguments import Launch, Strided, epilogue_arguments, strided
@@ -130,14 +130,16 @@ def launch(problem: Problem, tile: Tile, card: Card) -> Launch:
         "b": strided(1, problem.operands[1]),
         "c": strided(2, problem.operands[2]) if problem.products == 2 else None,
         "batch_strides": tuple(
-            each.batch_stride for each in problem.operands if problem.groups > 1 or epilogue.has_ends
+            each.batch_stride
+            for each in problem.operands
+            if not known(problem.groups == 1) or epilogue.has_ends
         ),
         **epilogue_arguments(problem, (tile.rows, tile.columns)),
         "M": problem.height,
         "K": launcher.loop_bound(problem.depth),
         "PRODUCTS": products.products_of(problem, _fp32_precision(problem, card)),
         "PRECISION": _fp32_precision(problem, card) if problem.bound.dtype == torch.float32 else None,
-        "EVEN_K": problem.depth % tile.depth == 0 and DEPTH_ENDS not in epilogue.sides,
+        "EVEN_K": known(problem.depth % tile.depth == 0) and DEPTH_ENDS not in epilogue.sides,
         "BLOCK_M": tile.rows,
         "BLOCK_N": tile.columns // problem.products,
         "BLOCK_K": tile.depth,

@@ -30,7 +30,7 @@ def products_of(problem: Problem, fp32_precision: str) -> Products:
     kinds = problem.bound.epilogue.sides
     gather, row_ends, depth_ends = (kinds.index(kind) if kind in kinds else -1 for kind in INDICES)
     groups = problem.groups if problem.bound.epilogue.has_ends else 0
-    depths = tuple(x.columns * (kind is LEFT) for kind, x in zip(kinds, problem.sides, strict=True))
+    depths = tuple(x.columns if kind is LEFT else 0 for kind, x in zip(kinds, problem.sides, strict=True))
     padded = max(1 << groups.bit_length(), 2)
     return Products(gather, row_ends, depth_ends, groups, padded, depths, fp32_precision)
 

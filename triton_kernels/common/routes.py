@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from fusepass.epilogue.kinds import ROW_ENDS
-from fusepass.runtime.problem import Problem
+from fusepass.runtime.problem import Problem, parts
 from fusepass.triton_kernels.common.cards import Card
 
 if TYPE_CHECKING:  # it imports Triton
@@ -19,7 +19,10 @@ class Tile(NamedTuple):
     stages: int
 
     def count_in(self, problem: Problem) -> int:
-        down, across = -(-problem.height // self.rows), -(-problem.products * problem.columns // self.columns)
+        down, across = (
+            parts(problem.height, self.rows),
+            parts(problem.products * problem.columns, self.columns),
+        )
         # Each group of rows may end in a short tile.
         return (problem.batch * down + problem.groups * (ROW_ENDS in problem.bound.epilogue.sides)) * across
 
@@ -55,6 +58,10 @@ class Route(NamedTuple):
         return False
 
     @property
+    def parts(self) -> tuple["Route"]:
+        return (self,)
+
+    @property
     def name(self) -> str:
         return self.kernel.name
 
@@ -72,6 +79,7 @@ class Library(NamedTuple):
 
     name: str = "library"
     is_library: bool = True
+    parts: tuple[()] = ()
 
     def __repr__(self) -> str:
         return "library + pointwise"

@@ -1,12 +1,12 @@
-"""Joins each row's maximum, and the sums that depend on it, from those of its pieces, in a fixed order."""
-
-from typing import Any
+"""Joins each row's maximum, and its sum of exponentials, from those of its pieces, in a fixed order."""
 
 import triton
 import triton.language as tl
 
-from fusepass.triton_kernels.common import launcher, tiles
-from fusepass.triton_kernels.common.arguments import Launch, Pointer
+from fusepass.runtime.code import Pointer
+from fusepass.runtime.problem import parts
+from fusepass.triton_kernels.common import launcher
+from fusepass.triton_kernels.common.arguments import Launch
 
 BLOCK_M, BLOCK_P = 32, 64
 
@@ -39,29 +39,6 @@ def fusepass_rows(
     tl.store(total + m, tl.sum(scaled, 0), m < M)
 
 
-@triton.jit(do_not_specialize=["M"])
-def fusepass_shifted(
-    maxima: tl.tensor,
-    sums: tl.tensor,
-    weights: tl.tensor,
-    maximum: tl.tensor,
-    total: tl.tensor,
-    M: tl.tensor,
-    PIECES: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_P: tl.constexpr,
-) -> None:
-    """Moves each piece's sum of w * (x - m) from its own maximum to the row's."""
-    m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    top = tl.load(maximum + m, m < M)
-    moved = tl.zeros((BLOCK_P, BLOCK_M), tl.float32)
-    for first in range(0, PIECES, BLOCK_P):
-        gap = tiles.finite(_load(maxima, first, m, M, PIECES, 0.0, BLOCK_P)) - top[None, :]
-        moved += _load(sums, first, m, M, PIECES, 0.0, BLOCK_P)
-        moved += _load(weights, first, m, M, PIECES, 0.0, BLOCK_P) * gap
-    tl.store(total + m, tl.sum(moved, 0), m < M)
-
-
 @triton.jit
 def _load(
     partials: tl.tensor,
@@ -76,6 +53,6 @@ def _load(
     return tl.load(partials + (p[:, None] * M + m[None, :]), (p[:, None] < PIECES) & (m[None, :] < M), OTHER)
 
 
-def launch(kernel: Any, pieces: int, rows: int, **pointers: Pointer) -> Launch:
+def launch(pieces: int, rows: int, **pointers: Pointer) -> Launch:
     arguments = {"M": rows, "PIECES": launcher.loop_bound(pieces), "BLOCK_M": BLOCK_M, "BLOCK_P": BLOCK_P}
-    return Launch(kernel, -(-rows // BLOCK_M), {**pointers, **arguments}, {"num_warps": 4})
+    return Launch(fusepass_rows, parts(rows, BLOCK_M), {**pointers, **arguments}, {"num_warps": 4})

@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
+from fusepass.runtime.code import Pointer
+from fusepass.runtime.problem import parts
 from fusepass.triton_kernels.codegen import steps
 from fusepass.triton_kernels.common import launcher
-from fusepass.triton_kernels.common.arguments import Launch, Pointer
+from fusepass.triton_kernels.common.arguments import Launch
 
 BLOCK_M, BLOCK_N = 64, 32
 
@@ -36,4 +38,4 @@ def launch(partials: Pointer, sums: Pointer, rows: int, columns: int) -> Launch:
         "BLOCK_M": BLOCK_M,
         "BLOCK_N": BLOCK_N,
     }
-    return Launch(fusepass_sums, -(-columns // BLOCK_N), arguments, {"num_warps": 4})
+    return Launch(fusepass_sums, parts(columns, BLOCK_N), arguments, {"num_warps": 4})

@@ -95,8 +95,6 @@ def write_all(
             shifted = x - finite(maximum)[:, None]
             _write_partial(first, maximum, j, m, n, M, N)
             _write_partial(outputs[o + 1], tl.sum(tl.exp(shifted), 1), j, m, n, M, N)
-        elif WIRING.outputs[o] == "rowshifted":
-            _write_partial(first, tl.sum(_inside(results[o] * shifted, n, N, 0.0, WIRING), 1), j, m, n, M, N)
         elif WIRING.outputs[o] == "store" and WIRING.slots[o] < 0:
             x = steps.narrow(results[o], outputs[o].dtype.element_ty)
             at = m[:, None] * WIRING.parts[o] * N + at_column[None, :]

@@ -401,6 +401,7 @@ def accepts(problem: Problem, card: Card) -> bool:
     crosses = problem.height % TILE.rows or (not problem.k_major and problem.depth % TILE.depth)
     return (
         card.arch == HOPPER
+        and not problem.is_packaged
         and problem.bound.epilogue.is_plain
         and not problem.bound.epilogue.interleaved
         and problem.bound.dtype.itemsize == 2

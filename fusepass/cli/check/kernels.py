@@ -13,9 +13,9 @@ from fusepass.epilogue.bind import bind
 from fusepass.epilogue.dtypes import dtype_name
 from fusepass.epilogue.kinds import GATHER, INDICES, LABELS, ROW_ENDS, SideKind
 from fusepass.epilogue.text import parse
-from fusepass.runtime.choosing import fallback, samples, self_check
 from fusepass.runtime.problem import Matrix, Problem, Size, describe
 from fusepass.runtime.target import Route, Target, target_of
+from fusepass.runtime.verdicts import fallback, samples, self_check
 
 
 class Work(NamedTuple):

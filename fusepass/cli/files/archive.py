@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import io
 import json
 import logging
-import os
 import re
 import warnings
 import zipfile
@@ -19,9 +17,10 @@ from torch.fx import Node
 
 from fusepass._compat._torch import load_pt2, pytree
 from fusepass.cli.console import Problem, first_line, progress
-from fusepass.cli.files.outputs import written_whole
+from fusepass.cli.files.outputs import writing
 from fusepass.engine.nodes import val
 from fusepass.epilogue.text import EpilogueError, parse
+from fusepass.frontends.export.files import write_whole
 from fusepass.frontends.export.programs import fused_nodes
 from fusepass.ops.calls import FusedCall, call_of
 from fusepass.ops.gemm import allocate, overload_for
@@ -64,15 +63,10 @@ def read(path: Path) -> Archive:
 
 
 def write(archive: Archive, path: Path) -> None:
-    with written_whole(path) as draft, progress(f"writing {path}"), draft.open("wb") as file:
-        # Through memory, because PyTorch's writer aborts the process when a write fails, as on a full disk.
-        buffer = io.BytesIO()
-        with _quiet():
-            torch.export.save(archive.program, buffer, extra_files=archive.extra_files)
-        file.write(buffer.getbuffer())
-        # The input may be replaced by this, so it must be on the disk first.
-        file.flush()
-        os.fsync(file.fileno())
+    with writing(path), progress(f"writing {path}"), _quiet():
+        write_whole(
+            path, functools.partial(torch.export.save, archive.program, extra_files=archive.extra_files)
+        )
 
 
 def _check(file: BinaryIO) -> None:

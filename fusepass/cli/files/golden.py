@@ -12,8 +12,9 @@ import torch
 from fusepass.checking import Errors, Run, Tolerance, compare
 from fusepass.cli.console import Problem
 from fusepass.cli.files.arrays import read_array, write_array
-from fusepass.cli.files.outputs import written_whole
+from fusepass.cli.files.outputs import writing
 from fusepass.epilogue.dtypes import dtype_name
+from fusepass.frontends.export.files import written_whole
 from fusepass.testing.runs import Runner
 from fusepass.testing.sampling import judge_stored
 
@@ -29,7 +30,7 @@ class Distance(TypedDict):
 
 def write_golden(folder: Path, inputs: Mapping[str, Any], outputs: Mapping[str, torch.Tensor]) -> None:
     manifest: dict[str, list[dict[str, Any]]] = {"inputs": [], "outputs": []}
-    with written_whole(folder) as draft:
+    with writing(folder), written_whole(folder) as draft:
         draft.mkdir()
         for kind, values in (("input", inputs), ("output", outputs)):
             for path, (name, value) in zip(_paths(draft, kind, len(values)), values.items(), strict=True):

@@ -1,9 +1,10 @@
-"""The pass with its options, as the backend and `Recorder` run it."""
+"""The pass with its options, as pipeline.py runs it."""
 
+import contextlib
 import hashlib
 import logging
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,24 @@ from torch.fx import Graph, GraphModule
 
 from fusepass import targets
 from fusepass._compat import _inductor
+from fusepass.engine.nodes import graph_modules, leave_note, note_on
 from fusepass.engine.pattern import Pattern
 from fusepass.frontends.compile.heads import fuse_heads
 from fusepass.frontends.compile.heads.graph_breaks import note_graph_break
+from fusepass.frontends.explaining import NOT_TAKEN, explain_graph
+from fusepass.frontends.export.programs import copy_module
 from fusepass.frontends.passes import sketch_graph
+from fusepass.patterns.heads.matching import LEFT_WHOLE
 from fusepass.patterns.region.bare import BARE_PRODUCTS
 from fusepass.patterns.region.single import ARITHMETIC
 from fusepass.report.drawing.sketch import Sketch
-from fusepass.runtime.choosing.decisions import noting_provisional
+from fusepass.runtime.dispatch.decisions import noting_provisional
 from fusepass.runtime.settings import source_digest
 
 log = logging.getLogger("fusepass")
+
+# In the `meta` of a fused node: the `Fusion` whose key the compiled graph is cached under.
+LOWERED_BY = "fusepass_lowered_by"
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,8 @@ class Fusion:
     always: bool
     prefer: str = "speed"
     graph: str = ""  # names the graph of Dynamo's that it is for, if that is known
+    generates_code: bool = True
+    explains: bool = False  # whether rows also say what would be taken without `always`
 
     def __post_init__(self) -> None:
         if not isinstance(self.always, bool):
@@ -40,17 +50,25 @@ class Fusion:
         if self.prefer not in ("speed", "memory"):
             raise ValueError(f"fusepass's option `prefer` is 'speed' or 'memory', not {self.prefer!r}")
 
-    def run(self, graph: Graph, is_last: bool = False) -> Sketch:
-        """Bare products wait for the last run, because until then something may still fuse with them."""
-        patterns = (*self.patterns, *[BARE_PRODUCTS] * (is_last and ARITHMETIC in self.patterns))
-        name = "backward" if _inductor.is_backward(graph) else "forward"
+    def run(self, graph: Graph, name: str | None = None, is_last: bool = False) -> Sketch:
+        name = name or ("backward" if _inductor.is_backward(graph) else "forward")
+        if self.explains:
+            return explain_graph(graph, self.patterns, name, compiled=True)
+        # Bare products wait for the last run, because until then something may still fuse with them.
+        takes_bare = is_last and self.generates_code and ARITHMETIC in self.patterns
+        patterns = (*self.patterns, *[BARE_PRODUCTS] * takes_bare)
+        with self.deciding():
+            return sketch_graph(graph, patterns, name, compiled=True, only_faster=not self.always)
+
+    @contextlib.contextmanager
+    def deciding(self) -> Iterator[None]:
+        """Keeps the graph out of the cache if a later process may decide better."""
         with noting_provisional() as provisional:
-            sketch = sketch_graph(graph, patterns, name, compiled=True, only_faster=not self.always)
+            yield
         if provisional:
             # Inductor has computed its key by now. A new salt keeps any later process from asking for that.
             self._salt.parent.mkdir(parents=True, exist_ok=True)
             self._salt.write_text(uuid.uuid4().hex)
-        return sketch
 
     @property
     def _salt(self) -> Path:
@@ -60,6 +78,8 @@ class Fusion:
     def run_early(self, module: GraphModule) -> Callable[[Any], Any]:
         """Fuses the heads of Dynamo's graph, in place. Pass what that is compiled to through the result."""
         note_graph_break(module)
+        if self.explains:
+            _mark_heads_not_taken(module, self.patterns)
         return fuse_heads(
             module, self.patterns, only_faster=not self.always, for_memory=self.prefer == "memory"
         )
@@ -75,3 +95,17 @@ class Fusion:
         return hashlib.sha256(
             repr((source_digest(), targets.fingerprint(), self.always, self.prefer, parts)).encode()
         ).hexdigest()
+
+
+def _mark_heads_not_taken(module: GraphModule, patterns: tuple[Pattern, ...]) -> None:
+    """The backend decides on heads in Dynamo's graph, so it is asked on a copy of that."""
+    twin = copy_module(module)
+    graphs = (
+        (each.graph, other.graph)
+        for (_, each), (_, other) in zip(graph_modules(module), graph_modules(twin), strict=True)
+    )
+    pairs = [pair for graph, other in graphs for pair in zip(graph.nodes, other.nodes, strict=True)]
+    fuse_heads(twin, patterns, only_faster=True)
+    for node, other in pairs:
+        if reason := note_on(other, LEFT_WHOLE):
+            leave_note(node, NOT_TAKEN, reason)

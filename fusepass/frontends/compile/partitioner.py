@@ -35,7 +35,8 @@ class Partitioner(_inductor.CustomPartitionerFn):
         trim_saved_tensors(backward.graph, links)
         scale_after_products(backward.graph)
         overwritten_inputs.guard_saved_tensors(links, by_eager)
-        precompile(forward.graph, backward.graph)
+        if self.fusion.generates_code:
+            precompile(forward.graph, backward.graph)
         for module in forward, backward:
             module.recompile()
         return forward, backward

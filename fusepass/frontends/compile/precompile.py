@@ -14,6 +14,7 @@ from fusepass.ops.gemm import is_fused
 from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.ops.loss.repeated_product import BACKWARD
 from fusepass.runtime import launch
+from fusepass.runtime.dispatch.decisions import decide
 from fusepass.runtime.loss import ways
 from fusepass.runtime.loss.gradients import Differential
 from fusepass.runtime.problem import Problem
@@ -37,7 +38,7 @@ def choose_for_losses(graph: Graph) -> None:
         )
         if is_loss and val(call_of(node).a).is_cuda:
             for problem in _products_of_loss(node):
-                launch.decide(problem)
+                decide(problem)
 
 
 def _products_of_loss(node: Node) -> list[Problem]:

@@ -1,19 +1,23 @@
 """What the backend did to each graph. Inductor stores it with the graph, so a cache hit reports it too."""
 
 import json
+import logging
 
 from fusepass._compat import _graph_breaks, _inductor
 from fusepass.report import Report, report_of
 from fusepass.report.drawing.sketch import Sketch, from_json
 from fusepass.report.graph_breaks import graph_breaks_of
 from fusepass.report.rows import failure_row
-from fusepass.runtime.choosing import fallback
+from fusepass.report.table import cells
+from fusepass.runtime.verdicts import fallback
 
 _REPORT_KEY, _COMPILED_KEY = "fusepass report ", "fusepass graphs"
 
 
 def add(sketch: Sketch) -> None:
     _inductor.replayed_counter()[_REPORT_KEY + json.dumps(sketch)] += 1
+    for product in sketch.products:
+        logging.getLogger("fusepass").info("%s", " | ".join(filter(None, cells(product.row))))
 
 
 def note_compile() -> None:

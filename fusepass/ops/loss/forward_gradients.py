@@ -25,7 +25,7 @@ import torch
 
 from fusepass._compat._torch import in_memory, untraced
 from fusepass.epilogue.bind import Bound, bind
-from fusepass.epilogue.evaluate import check_labels, evaluate_product
+from fusepass.epilogue.evaluate import check_indices, evaluate_product
 from fusepass.epilogue.kinds import COLSUM
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.ops.calls import FusedCall
@@ -110,7 +110,7 @@ def with_grads_in_aten(a: torch.Tensor, b: torch.Tensor, *rest: Any) -> list[tor
     """Takes the op's arguments."""
     sides, factors, wanted, text, *_ = rest
     bound = _bind(a, b, sides, factors, text)
-    check_labels(bound.epilogue, sides, b.shape[1], at_once=False)
+    check_indices(bound.epilogue, sides, b.shape[1])
     results = evaluate_product(bound, a, b, sides)
     differential = Differential(parse(text), a.dtype, factors, wanted, logarithmic=True)
     return [*results, *differential.at_once(a, b, sides, results, factors)]

@@ -12,9 +12,8 @@ from fusepass.epilogue.kinds import LEFT, RIGHT, ROWMAX, SideKind
 from fusepass.epilogue.products import as_rows
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.row_derivative import plan_recompute
-from fusepass.runtime import chunks
+from fusepass.runtime import chunks, launch
 from fusepass.runtime.problem import Optionals, Tensors
-from fusepass.runtime.target import target_for
 
 
 class Differential:
@@ -112,16 +111,16 @@ class Totals:
                     self._total(index, kind, rows != slice(0, self._rows)),
                     as_rows(self._inputs[index - 1]),
                 )
-                _multiply(total[:, columns].t(), outputs[at].t(), left[rows], rows.start > 0)
+                launch.multiply_into(total[:, columns].t(), outputs[at].t(), left[rows], rows.start > 0)
             else:
                 self._add_terms(index, kind, rows, columns, outputs[at])
 
     def _add_to_left(self, index: int, rows: slice, columns: slice, terms: torch.Tensor) -> None:
         right, is_summed = self._inputs[index + 1][:, columns].t(), columns != slice(0, self._columns)
         if not is_summed or rows == slice(0, self._rows):
-            _multiply(self._total(index, LEFT, is_summed)[rows], terms, right, columns.start > 0)
+            launch.multiply_into(self._total(index, LEFT, is_summed)[rows], terms, right, columns.start > 0)
             return
-        self._unfinished[index] = chunks.wide_product(terms, right, self._unfinished.get(index))
+        self._unfinished[index] = launch.wide_product(terms, right, self._unfinished.get(index))
         if columns.stop == self._columns:
             self._total(index, LEFT, False)[rows] = self._unfinished.pop(index)
 
@@ -141,10 +140,6 @@ class Totals:
             )
         block = self.terms[index][rows] if kind.has_rows else self.terms[index]
         (block if is_row_sum else block[:, columns]).add_(terms)
-
-
-def _multiply(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, add: bool) -> None:
-    target_for(a.device).multiply_into(out, a, b, add)
 
 
 def _products(epilogue: Epilogue) -> list[int]:

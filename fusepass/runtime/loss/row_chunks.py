@@ -13,10 +13,11 @@ from fusepass.epilogue.kinds import LEFT, ROW_REDUCTIONS, STORE
 from fusepass.epilogue.primitives import CAST_TO
 from fusepass.epilogue.program import Output
 from fusepass.epilogue.stages import Stage, in_stages, stages
-from fusepass.runtime import chunks, launch
+from fusepass.runtime import chunks, launch, plans
+from fusepass.runtime.dispatch.decisions import route_of
 from fusepass.runtime.loss.gradients import Differential, Totals
 from fusepass.runtime.problem import Optionals, Plan, Problem, Tensors, describe
-from fusepass.runtime.target import target_for, target_of
+from fusepass.runtime.target import target_for
 
 ROW_PARTS = 8  # the buffer takes this share of the logits' own bytes
 TILE_ROWS = 128
@@ -93,7 +94,9 @@ class HeldLogits:
 
     def reduce(self, rows: slice) -> tuple[list[torch.Tensor], Sequence[Any]]:
         """The side inputs for these rows, and their results, with None for those that are stored."""
-        sides = chunks.multiplied_out(self._epilogue, self._sides_in(rows), self._further)
+        sides = chunks.multiplied_out(
+            self._epilogue, self._sides_in(rows), self._further, launch.multiply_into
+        )
         self._held.clear()
 
         def run(stage: Stage, read: list[Any]) -> list[Any]:
@@ -104,7 +107,7 @@ class HeldLogits:
             else:
                 parts = [self._multiply(bound, rows, at, each) for at, each in enumerate(own)]
                 self._store(stage, rows, own)
-            found = iter(launch.joined(bound.epilogue, parts))
+            found = iter(plans.joined(bound.epilogue, parts))
             return [None if kind is STORE else next(found) for kind, _ in stage.epilogue.outputs]
 
         self._reduced.append(in_stages(self._bound.epilogue, run))
@@ -119,7 +122,7 @@ class HeldLogits:
         value = ACC if self._value is ACC else gradient.epilogue.linear(ACC)
         for held, columns in zip(self._held, self._columns, strict=True):
             sides = chunks.in_columns(gradient.epilogue, read, columns)
-            plan = launch.planned(_held_plan, (gradient, value), held, *sides)
+            plan = plans.planned(_held_plan, (gradient, value), held, *sides)
             totals.add(rows, columns, plan(held, *sides, *[held] * totals.has_product))
 
     def results(self) -> Tensors:
@@ -144,15 +147,15 @@ class HeldLogits:
             (self._a[rows], self._b[:, self._columns[piece]], *sides),
             (bound, self._value, self.dtype),
         )
-        if launch.observers and target_of(problem := holding(*work, *inputs)).has_kernels:
-            launch.announce(problem)
+        if launch.observers:
+            launch.announce(holding(*work, *inputs))
         buffer = self._buffers[piece].matrix(len(inputs[0]), inputs[1].shape[1])
-        held, *reductions = launch.planned(_holding_plan, work, *inputs)(*inputs, buffer)
+        held, *reductions = plans.planned(_holding_plan, work, *inputs)(*inputs, buffer)
         self._held.append(held)
         return tuple(reductions)
 
     def _on_held(self, bound: Bound, held: torch.Tensor, sides: Sequence[torch.Tensor]) -> Tensors:
-        return launch.planned(_held_plan, (bound, self._value), held, *sides)(held, *sides)
+        return plans.planned(_held_plan, (bound, self._value), held, *sides)(held, *sides)
 
     def _store(self, stage: Stage, rows: slice, sides: list[list[torch.Tensor]]) -> None:
         bound = _only(stage.bound(self._bound), STORE)
@@ -191,21 +194,19 @@ def holding(
 def _holding_plan(work: tuple[Bound, Expr, torch.dtype], *inputs: torch.Tensor) -> Plan:
     """It takes a buffer after the side inputs."""
     (bound, logits, _), problem = work, holding(*work, *inputs)
-    route = launch.decide(problem).route
-    if route and not route.is_library:
-        return launch.chosen_plan(problem)
-    if logits is ACC:
+    route = route_of(problem)
+    if route.is_library and logits is ACC:
         return functools.partial(_through_library, bound)
-    plan = launch.chosen_plan(problem)
-    return lambda *tensors: plan(*tensors[:-1])
+    plan = plans.working_plan(problem, route)
+    return (lambda *tensors: plan(*tensors[:-1])) if route.is_library else plan
 
 
 def _through_library(bound: Bound, a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> Tensors:
     *sides, held = rest
-    target_for(a.device).multiply_into(held, a, b, False)
-    return held, *launch.planned(_held_plan, (bound, ACC), held, *sides)(held, *sides)
+    launch.multiply_into(held, a, b, False)
+    return held, *plans.planned(_held_plan, (bound, ACC), held, *sides)(held, *sides)
 
 
 def _held_plan(work: tuple[Bound, Expr], held: torch.Tensor, *sides: torch.Tensor) -> Plan:
     bound, logits = work
-    return launch.plan_pointwise(bound.substituted(logits, ACC), held, *sides)
+    return plans.plan_pointwise(bound.substituted(logits, ACC), held, *sides)

@@ -6,17 +6,18 @@ from typing import Any
 import torch
 
 from fusepass.epilogue.bind import Bound, bind
-from fusepass.epilogue.evaluate import check_labels
+from fusepass.epilogue.evaluate import check_indices
 from fusepass.epilogue.kinds import LEFT, ROWSUMEXP, STORE
 from fusepass.epilogue.products import as_rows
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.stages import stages
 from fusepass.epilogue.text import to_text
-from fusepass.runtime import chunks, launch
+from fusepass.runtime import chunks, launch, plans
+from fusepass.runtime.dispatch.decisions import route_of
 from fusepass.runtime.loss import row_chunks
 from fusepass.runtime.loss.gradients import Differential, Totals
 from fusepass.runtime.loss.unread_rows import Rows, are_finite, rows_with_gradient
-from fusepass.runtime.problem import Optionals, Problem, Tensors
+from fusepass.runtime.problem import Optionals, Problem, Tensors, describe
 from fusepass.runtime.target import target_for
 
 # Of the logits' bytes: the most that a loss may take where memory is preferred.
@@ -27,7 +28,7 @@ def forward(epilogue: Epilogue, a: torch.Tensor, b: torch.Tensor, sides: Sequenc
     if not epilogue.has_stages:
         return launch.gemm(a, b, sides, to_text(epilogue))
     bound = bind(epilogue, a, b, sides)
-    check_labels(epilogue, sides, b.shape[1], at_once=a.is_cpu)
+    check_indices(epilogue, sides, b.shape[1])
     with torch.autocast(a.device.type, enabled=False):
         return _like_rows(row_chunks.forward(bound, as_rows(a), b, tuple(sides)), a)
 
@@ -39,7 +40,7 @@ def backward(
     (a, b, *sides), epilogue = inputs, differential.forward
     # On the route of a forward with one stage, the product comes out bit for bit the same. After several,
     # its last bit may differ, so the gradient's epilogue caps each logit at the saved maximum.
-    route = launch.route_of(bind(stages(epilogue)[0].epilogue, a, b, sides), a, b, sides)
+    route = route_of(describe(bind(stages(epilogue)[0].epilogue, a, b, sides), (a, b), sides))
     flat = as_rows(a), b, *sides
     if rows := rows_with_gradient(epilogue, flat, grads, outputs.values()):
         flat, grads = rows.inputs(flat), rows.columns(grads)
@@ -70,7 +71,7 @@ def _repeated(
     for columns in chunks.column_chunks(a, b.shape[1], parts * max(tiles, 1)):
         own, weight = chunks.in_columns(gradient.epilogue, read, columns), b[:, columns]
         out = [buffer.matrix(len(a), weight.shape[1])] if totals.has_product else []
-        totals.add(slice(0, len(a)), columns, launch.on_route(gradient, route, a, weight, *own, out=out))
+        totals.add(slice(0, len(a)), columns, plans.on_route(gradient, route, a, weight, *own, out=out))
     return totals.terms
 
 
@@ -80,7 +81,7 @@ def with_gradients(
     """As `gemm_epilogue.with_grads`."""
     (a, b, *sides), epilogue = inputs, differential.forward
     bound, flat = bind(epilogue, a, b, sides), (as_rows(a), b, *sides)
-    check_labels(epilogue, sides, b.shape[1], at_once=a.is_cpu)
+    check_indices(epilogue, sides, b.shape[1])
     factors = [None if x is None else x.reshape(-1, 1) for x in factors]
     rows = None if epilogue.positions(STORE) else rows_with_gradient(epilogue, flat, factors)
     with torch.autocast(a.device.type, enabled=False):
@@ -102,7 +103,7 @@ def _with_gradients(
     if blocks := _chunks_of_rows(bound, differential, inputs, for_memory):
         return row_chunks.with_gradients(bound, differential, blocks, inputs, factors)
     results = forward(differential.forward, a, b, sides)
-    route = launch.route_of(stages(bound.epilogue)[0].bound(bound), a, b, sides)
+    route = route_of(describe(stages(bound.epilogue)[0].bound(bound), (a, b), sides))
     return results, _repeated(differential, route, inputs, results, factors)
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from fusepass.epilogue.kinds import LEFT
+from fusepass.runtime.code import Code
 from fusepass.runtime.problem import Empty, Plan, Problem, Size
 from fusepass.runtime.target import Prior, Route, Target
 from fusepass.targets.triton import choice, user_check
@@ -51,6 +53,23 @@ class Triton(Target):
     def pointwise_plan(self, problem: Problem, empty: Empty | None = None) -> Plan:
         user_check.catch_up(problem.device)
         return _plans().pointwise_plan(problem, self.card, empty)
+
+    def can_emit(self, problem: Problem, route: Any, as_cpp: bool) -> bool:
+        """Inductor compiles in other processes, and cannot launch Gluon or pass it a tensor map."""
+        from fusepass.triton_kernels.codegen.printer import has_users_forms  # imports Triton
+
+        if as_cpp and self.card is cards.INTERPRETER:
+            return False
+        if has_users_forms(problem.bound) and not problem.is_packaged:  # a package takes their own steps
+            return False
+        epilogue = problem.bound.epilogue
+        compiled_in = [problem.sides[at].columns for at in epilogue.sides_of(LEFT)]
+        compiled_in += [problem.groups] * epilogue.has_ends
+        return route is None or (route.name == "portable" and all(isinstance(n, int) for n in compiled_in))
+
+    def code(self, problem: Problem, example: Problem, route: Any) -> Code:
+        user_check.catch_up(problem.device)
+        return _plans().code(problem, example, route, self.card)
 
     def sample_size(self, problem: Problem, route: Route | None) -> Size:
         if self.card is not cards.INTERPRETER:

@@ -8,10 +8,9 @@ from torch.fx import Node
 from fusepass._compat._torch import size_hint
 from fusepass.engine.nodes import shape, val
 from fusepass.ops.calls import FusedCall, call_of
-from fusepass.runtime import launch
-from fusepass.runtime.choosing import samples
-from fusepass.runtime.choosing.decisions import decide_in_chunks
+from fusepass.runtime.dispatch.decisions import decide, decide_in_chunks
 from fusepass.runtime.target import target_of
+from fusepass.runtime.verdicts import samples
 
 FEWEST_ROWS = 2048
 _DYNAMIC_ROWS = 8192
@@ -56,7 +55,7 @@ def _why_slower(call: FusedCall, is_trained_loss: bool, why_repeated: str | None
         return f"training this head fused would take one more product, because {why_repeated}"
     if call.epilogue.has_stages or (is_trained_loss and not why_repeated):
         return None
-    return launch.decide(problem, against_inductor=True).reason
+    return decide(problem, against_inductor=True).reason
 
 
 def _advice(call: FusedCall, logits: int) -> str:

@@ -56,11 +56,19 @@ def resized(problem: Problem, size: Size) -> Problem:
         own = groups if kind is GROUPS and old.rows > 1 else old.rows
         own = old.columns if kind is LEFT else weights if kind in INDICES else own
         shapes.append((1, *kind.shape(batch * height, columns, own)))
-    matrices, count = tuple(map(_laid_out, problem.inputs, shapes)), len(problem.operands)
+    matrices, count = list(map(_laid_out, problem.inputs, shapes)), len(problem.operands)
+    for at in problem.bound.epilogue.sides_of(GATHER):  # a GPU's kernel gets these contiguous
+        matrices[count + at] = Matrix.dense(torch.int64, 1, batch * height)
     is_batch = batch > 1 or DEPTH_ENDS in problem.bound.epilogue.sides  # even of a single group
     shape = (batch, height, columns) if is_batch else (height, columns)
     return dataclasses.replace(
-        problem, shape=shape, operands=matrices[:count], sides=matrices[count:], copied=()
+        problem,
+        shape=shape,
+        operands=tuple(matrices[:count]),
+        sides=tuple(matrices[count:]),
+        copied=(),
+        gathered_from=None,
+        checks_indices=False,
     )
 
 
@@ -160,7 +168,7 @@ def inputs(problem: Problem, draw: Draw = DRAWS[0]) -> Tensors:
 
 
 def _indices(problem: Problem, kind: SideKind, matrix: Matrix, generator: torch.Generator) -> torch.Tensor:
-    if kind is GATHER:  # a kernel gets these contiguous
+    if kind is GATHER:
         return torch.randint(problem.rows, (problem.rows,), generator=generator, device="cpu").to(
             problem.device
         )

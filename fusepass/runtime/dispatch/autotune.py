@@ -4,16 +4,17 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from fusepass._compat import _torch
 from fusepass.runtime import library, memory, settings, timing
-from fusepass.runtime.choosing import cases, fallback, samples, self_check
-from fusepass.runtime.choosing.store import Choice
+from fusepass.runtime.dispatch import cases
+from fusepass.runtime.plans import plan_for
 from fusepass.runtime.problem import Plan, Problem
+from fusepass.runtime.schedule import Map, as_compiled, schedule_for
 from fusepass.runtime.target import Route, target_of
-
-Planner = Callable[[Problem, Route], Plan]
+from fusepass.runtime.verdicts import fallback, samples
+from fusepass.runtime.verdicts.store import Choice
 
 PRODUCT_ALONE, EAGER = "PyTorch's product alone", "eager"
 
@@ -40,58 +41,57 @@ def can_time(problem: Problem) -> bool:
     return 2 * samples.bytes_of(timed) < memory.free_bytes(problem.device)
 
 
-class Contest:
+class Autotuner:
     """Make and use it inside `_torch.unobserved`. `kernels` holds those that passed their checks and ran."""
 
-    def __init__(
-        self, problem: Problem, kernels: Sequence[Route], planner: Planner, patience: float = _SECONDS
-    ) -> None:
+    def __init__(self, problem: Problem, kernels: Sequence[Route], patience: float = _SECONDS) -> None:
         """`patience` is how many seconds of disturbed rounds it sits out."""
-        self._target, self._planner, self._patience = target_of(problem), planner, patience
+        self._target, self._patience = target_of(problem), patience
         self._timed = timed = samples.for_timing(problem, self._target.timed_work)
         jobs = [(each, route) for route in kernels for each in (fallback.sample_of(problem, route), timed)]
-        self._target.compile_together([(self_check.as_compiled(x), route) for x, route in jobs], len(jobs))
+        self._target.compile_together([(as_compiled(x), route) for x, route in jobs], len(jobs))
         self._tensors = samples.inputs(timed)
         self.kernels: dict[str, timing.Call] = {}
         self.seconds: dict[str, float] = {}
         for route in kernels:
             try:
                 if fallback.why_failed(problem, route) is None:
-                    self.kernels[str(route)] = self._warmed_up(planner(timed, route))
+                    self.kernels[str(route)] = self._warmed_up(plan_for(timed, route))
             except fallback.PASSED_ON:
                 raise
             except Exception as error:
                 fallback.fail(problem, route, error)
+            # The later routes would only tie each call to one of the kernels that this chooses among.
+            if str(route) in self.kernels and len(route.parts) > 1:
+                break
 
     def against_library(self, fewest_rounds: int = _FEWEST_ROUNDS) -> Choice:
-        plan = self._planner(self._timed, self._target.library)
-        return self.against(str(self._target.library), plan, 0, fewest_rounds)
+        plan = plan_for(self._timed, self._target.library)
+        return self.against(str(self._target.library), plan, fewest_rounds)
 
     def against_inductor(self) -> Choice:
         """Inductor takes seconds to compile, so that waits until the bounds on its time leave a doubt."""
         from fusepass._compat import _inductor
 
-        timed, name, call = self._timed, inductors_name(), self._target.call_seconds
+        timed, name = self._timed, inductors_name()
         if timed.bound.epilogue.has_ends:  # it calls PyTorch's grouped product
-            return self.against(name, self._planner(timed, self._target.library), call)
+            return self.against(name, plan_for(timed, self._target.library))
         # It writes its own kernel for a product with a vector, and otherwise calls PyTorch's.
         if not _inductor.tunes_products() and min(timed.height, timed.columns, timed.depth) > 1:
             if cases.is_bare(timed.bound.epilogue):
-                return self.against(name, self._planner(timed, self._target.library), call)
-            least = self.against(PRODUCT_ALONE, library.products_alone(timed), call)
+                return self.against(name, plan_for(timed, self._target.library))
+            least = self.against(PRODUCT_ALONE, _products_alone(timed))
             if least.wins:
                 return least
             self.kernels = {least.kernel: self.kernels[least.kernel]}
             if least.seconds > _CLEAR * least.rival_seconds:
-                most = self.against(EAGER, library.unfused(timed), call)
+                most = self.against(EAGER, _unfused(timed))
                 if most.seconds > most.rival_seconds:
                     return most
-        return self.against(name, _inductor.compiled(library.unfused(timed), self._tensors), call)
+        return self.against(name, _inductor.compiled(_unfused(timed), self._tensors))
 
-    def against(
-        self, rival: str, plan: Plan | None, call: float, fewest_rounds: int = _FEWEST_ROUNDS
-    ) -> Choice:
-        """`call` is added to a kernel's time. With no plan, the fastest kernel wins."""
+    def against(self, rival: str, plan: Plan | None, fewest_rounds: int = _FEWEST_ROUNDS) -> Choice:
+        """With no plan, the fastest kernel wins."""
         calls = self.kernels | ({rival: self._warmed_up(plan)} if plan else {})
         times: timing.Samples = {name: [] for name in calls}
         self._target.finish_compiling()
@@ -99,7 +99,7 @@ class Contest:
         end = time.monotonic() + _SECONDS
         for rounds in range(1, max(_MOST_ROUNDS, fewest_rounds) + 1):
             for name, seconds in self._undisturbed_round(calls).items():
-                times[name].append(seconds + call * (name != rival))
+                times[name].append(seconds)
             self.seconds = {name: statistics.median(each) for name, each in times.items()}
             kernel = min(self.kernels, key=self.seconds.__getitem__)
             own, other = times[kernel], times.get(rival, [math.inf] * rounds)
@@ -122,6 +122,16 @@ class Contest:
         call = functools.partial(plan, *self._tensors)
         call()
         return call
+
+
+def _products_alone(problem: Problem) -> Plan:
+    return functools.partial(library.products, problem.bound.epilogue, [None] * problem.products)
+
+
+def _unfused(problem: Problem) -> Plan:
+    """The ATen ops that a fused node stands for."""
+    schedule = schedule_for(problem, target_of(problem).library)
+    return schedule.run(lambda op: op.in_aten if isinstance(op, Map) else op)
 
 
 def _gains(own: Sequence[float], other: Sequence[float]) -> list[float]:

@@ -18,7 +18,7 @@ import filelock
 import torch
 
 from fusepass.runtime import settings
-from fusepass.runtime.choosing import ranks
+from fusepass.runtime.verdicts import ranks
 
 _SOURCES = "epilogue", "runtime", "targets", "cpu_kernels", "triton_kernels"
 _LOCK_SECONDS = 10
@@ -90,9 +90,9 @@ def add_check(key: str, fault: str) -> None:
         _write(folder() / "checks" / _digest(key), json.dumps(fault))
 
 
-def edition(will_time: bool) -> str:
+def edition(will_store: bool) -> str:
     known = _known()
-    if will_time and not known.edition:
+    if will_store and not known.edition:
         with _saving(), _editing() as stored:
             known.edition = stored.edition
     return known.edition

@@ -11,11 +11,12 @@ import torch
 
 from fusepass._compat import _torch
 from fusepass.runtime import settings
-from fusepass.runtime.choosing import cases, contest, fallback, self_check, store
-from fusepass.runtime.choosing.contest import Contest, Planner
-from fusepass.runtime.choosing.store import Choice
+from fusepass.runtime.dispatch import autotune, cases
+from fusepass.runtime.dispatch.autotune import Autotuner
 from fusepass.runtime.problem import Problem
 from fusepass.runtime.target import Prior, Route, target_of
+from fusepass.runtime.verdicts import fallback, self_check, store
+from fusepass.runtime.verdicts.store import Choice
 
 
 class Decision(NamedTuple):
@@ -73,12 +74,15 @@ def decide_in_chunks(problem: Problem) -> Decision:
 
 
 @_torch.untraced
-def decide(problem: Problem, planner: Planner, against_inductor: bool) -> Decision:
-    """An op's rival is the library route, and the backend's is Inductor."""
+def decide(problem: Problem, against_inductor: bool = False) -> Decision:
+    """An op's rival is the library route, and the backend's is Inductor.
+
+    The first problem of a case may check and time kernels.
+    """
     target, prior, kernels = target_of(problem), prior_of(problem), fallback.kernels_for(problem)
     if not kernels:
         return Decision(prior.reason or "FUSEPASS_DISABLE turns its kernels off", target.library)
-    choice = _choice(problem, prior, kernels, planner, against_inductor)
+    choice = _choice(problem, prior, kernels, against_inductor)
     timed = choice if choice.seconds else None
     if _is_timed(prior) and not timed:
         _note_provisional(problem)
@@ -94,6 +98,13 @@ def decide(problem: Problem, planner: Planner, against_inductor: bool) -> Decisi
         failure = failure or cause
         _note_provisional(problem)
     return Decision(failure, target.library, None, failure)
+
+
+def route_of(problem: Problem) -> Route:
+    """The one that its op takes."""
+    route = decide(problem).route
+    assert route is not None
+    return route
 
 
 _UNTIMED = "a product much like it could not be timed, and was left to PyTorch's"
@@ -116,22 +127,20 @@ def _guess(prior: Prior, kernels: Sequence[Route]) -> Choice:
     return Choice(str(kernels[0]), prior.is_small or prior.reason is None)
 
 
-def _choice(
-    problem: Problem, prior: Prior, kernels: Sequence[Route], planner: Planner, against_inductor: bool
-) -> Choice:
+def _choice(problem: Problem, prior: Prior, kernels: Sequence[Route], against_inductor: bool) -> Choice:
     key, guess = cases.key_of(problem), _guess(prior, kernels)
     if not _is_timed(prior):
         return store.tuned(key) or guess
-    measure = functools.partial(_measured, problem, planner, guess)
+    measure = functools.partial(_measured, problem, guess)
     taken, plausible = store.find(key), kernels[: prior.plausible]
     if not against_inductor:
-        return taken or store.add(key, measure(plausible, Contest.against_library))
+        return taken or store.add(key, measure(plausible, Autotuner.against_library))
     if taken and not taken.wins:
         return taken
     # Once an op has taken a kernel, that is the one which would run.
     entered = [route for route in kernels if taken and str(route) == taken.kernel] or plausible
-    own_key = f"{key}; against {contest.inductors_name()}"
-    choice = store.find(own_key) or store.add(own_key, measure(entered, Contest.against_inductor))
+    own_key = f"{key}; against {autotune.inductors_name()}"
+    choice = store.find(own_key) or store.add(own_key, measure(entered, Autotuner.against_inductor))
     if not choice.wins:
         return choice
     taken = store.add(key, choice)
@@ -140,19 +149,18 @@ def _choice(
 
 def _measured(
     problem: Problem,
-    planner: Planner,
     guess: Choice,
     kernels: Sequence[Route],
-    race: Callable[[Contest], Choice],
+    race: Callable[[Autotuner], Choice],
 ) -> Choice:
     try:
-        if not contest.can_time(problem):
+        if not autotune.can_time(problem):
             return guess
         with _torch.unobserved():
-            entered = Contest(problem, kernels, planner)
+            entered = Autotuner(problem, kernels)
             # With no kernel left there is nothing to time, and the decision names their failure.
             return race(entered) if entered.kernels else guess._replace(wins=True)
-    except (torch.OutOfMemoryError, MemoryError, contest.Disturbed):
+    except (torch.OutOfMemoryError, MemoryError, autotune.Disturbed):
         return guess
     except Exception as error:  # the rival's, because a kernel's only ends that kernel's race
         if settings.is_strict() or isinstance(error, Warning):

@@ -5,10 +5,11 @@ from typing import Any
 
 from fusepass._compat import _torch
 from fusepass.runtime import timing
-from fusepass.runtime.choosing import cases, contest, fallback, store
-from fusepass.runtime.choosing.contest import Contest, Planner
+from fusepass.runtime.dispatch import autotune, cases
+from fusepass.runtime.dispatch.autotune import Autotuner
 from fusepass.runtime.problem import Problem
 from fusepass.runtime.target import target_of
+from fusepass.runtime.verdicts import fallback, store
 
 ROUNDS = 9
 _PATIENCE = 30  # seconds
@@ -18,30 +19,30 @@ class TuningError(RuntimeError):
     """Tuning that cannot run, or whose results cannot be stored."""
 
 
-def measure(problems: Iterable[Problem], planner: Planner) -> list[dict[str, Any]]:
+def measure(problems: Iterable[Problem]) -> list[dict[str, Any]]:
     """One row for each case and route: `card`, `case`, `route`, `microseconds` and `chosen`.
 
     The largest problem of a case stands for the rest. A route that failed has no time.
     """
     by_size = sorted(problems, key=lambda each: (each.rows, len(each.bound.output_dtypes)))
     largest = {cases.key_of(problem): problem for problem in by_size}
-    return [row for key, problem in largest.items() for row in _tuned(key, problem, planner)]
+    return [row for key, problem in largest.items() for row in _tuned(key, problem)]
 
 
-def _tuned(key: str, problem: Problem, planner: Planner) -> list[dict[str, Any]]:
+def _tuned(key: str, problem: Problem) -> list[dict[str, Any]]:
     target, kernels, case = target_of(problem), fallback.kernels_for(problem), cases.case_of(problem)
-    if not contest.can_time(problem):
+    if not autotune.can_time(problem):
         raise TuningError(f"{case} cannot be timed: free some memory, and tune outside CUDA graph capture")
     # A library that is sure to lose may take a hundred times as long.
     prior = target.prior(problem)
     rivals = [] if prior.is_sure and prior.reason is None else [target.library]
     winner = str(target.library)
     with _torch.unobserved():
-        entered = Contest(problem, kernels, planner, _PATIENCE)
+        entered = Autotuner(problem, kernels, _PATIENCE)
         if entered.kernels:
             try:
-                choice = entered.against_library(ROUNDS) if rivals else entered.against("", None, 0, ROUNDS)
-            except contest.Disturbed:
+                choice = entered.against_library(ROUNDS) if rivals else entered.against("", None, ROUNDS)
+            except autotune.Disturbed:
                 raise TuningError(
                     f"other programs disturb the timing of {case}: tune when they have ended"
                 ) from None
@@ -52,6 +53,7 @@ def _tuned(key: str, problem: Problem, planner: Planner) -> list[dict[str, Any]]
     return [
         where | {"route": name, "microseconds": times.get(name), "chosen": name == winner}
         for name in map(str, [*rivals, *kernels])
+        if name in times or not any(name in map(str, each.parts) and str(each) in times for each in kernels)
     ]
 
 

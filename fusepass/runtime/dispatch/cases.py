@@ -35,6 +35,7 @@ def case_of(problem: Problem) -> str:
         f"groups<={_power_of_two(problem.groups)}": epilogue.has_ends,
         "gathered": GATHER in epilogue.sides,
         f"further K<={_near(further)}": further > 0,
+        "packaged": problem.is_packaged and problem.device.type != "cpu",
         "gated": epilogue.is_gated,
         "bare": is_bare(epilogue),
         "softmax": epilogue.has_softmax,

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 
 from fusepass._compat import _torch
+from fusepass.epilogue.products import BadIndices
 from fusepass.epilogue.text import to_text
-from fusepass.runtime import library, settings
-from fusepass.runtime.choosing import samples, self_check, store
+from fusepass.runtime import settings
 from fusepass.runtime.problem import Plan, Problem, Tensors
 from fusepass.runtime.target import POINTWISE, Route, kernel_names, target_of
+from fusepass.runtime.verdicts import samples, self_check, store
 
 
 class KernelError(RuntimeError):
@@ -24,7 +25,7 @@ class Failure(NamedTuple):
 
 
 # These are no fault of a kernel's, and would stop any other route too.
-PASSED_ON = KernelError, torch.OutOfMemoryError, MemoryError, Warning
+PASSED_ON = KernelError, torch.OutOfMemoryError, MemoryError, BadIndices, Warning
 
 failures: dict[str, Failure] = {}  # by cause, so that kernels that fail alike make one warning
 _failed: dict[tuple[Problem, Route | None], str] = {}
@@ -40,13 +41,21 @@ def is_off(route: Route | None) -> bool:
     if unknown := [name for name in settings.disabled() if name not in kernel_names()]:
         known = ", ".join(sorted(kernel_names()))
         raise ValueError(f"FUSEPASS_DISABLE names no kernel in {unknown[0]!r}; there are {known}")
-    return name_of(route).split()[0] in settings.disabled()
+    return any(name_of(part).split()[0] in settings.disabled() for part in _parts(route))
 
 
-def kernels_for(problem: Problem, first: Route | None = None) -> list[Route]:
-    """Those that are not turned off, with the best guess first unless `first` is among them."""
-    kernels = (route for route in target_of(problem).kernels(problem) if not is_off(route))
-    return sorted(kernels, key=lambda route: route != first)
+def _parts(route: Route | None) -> Sequence[Route | None]:
+    return [None] if route is None else route.parts
+
+
+def kernels_for(problem: Problem) -> list[Route]:
+    """Those that are not turned off, with the best guess first."""
+    return [route for route in target_of(problem).kernels(problem) if not is_off(route)]
+
+
+def kernels_from(problem: Problem, first: Route) -> list[Route]:
+    """Those to try once `first` has been chosen."""
+    return [] if first.is_library else sorted(kernels_for(problem), key=lambda route: route != first)
 
 
 def sample_of(problem: Problem, route: Route | None) -> Problem:
@@ -55,6 +64,11 @@ def sample_of(problem: Problem, route: Route | None) -> Problem:
 
 def why_failed(problem: Problem, route: Route | None) -> str | None:
     """None if the kernel may serve the problem. It is checked now if it has never been."""
+    causes = (_why_failed(problem, part) for part in _parts(route))
+    return _failed.get((problem, route)) or next(filter(None, causes), None)
+
+
+def _why_failed(problem: Problem, route: Route | None) -> str | None:
     if (problem, route) not in _failed and settings.checks_kernels() and settings.exists(problem.device):
         try:
             cause = _fault(sample_of(problem, route), route)
@@ -73,7 +87,8 @@ def _fault(sample: Problem, route: Route | None) -> str:
     if known not in _faults:
         bound = sample.bound
         types = bound.dtype, bound.side_dtypes, bound.output_dtypes
-        key = repr((known[0], name_of(route), to_text(bound.epilogue), types, sample.inputs, sample.tf32))
+        flags = sample.tf32, sample.is_dynamic
+        key = repr((known[0], name_of(route), to_text(bound.epilogue), types, sample.inputs, flags))
         if (fault := store.check(key)) is None:
             if _torch.is_capturing(sample.device):
                 return "it cannot be checked during CUDA graph capture; run the model once before that"
@@ -131,15 +146,6 @@ def _guarded(problem: Problem, route: Route | None, first: Plan, make_next: Call
         return plan(*tensors)
 
     return run
-
-
-def pointwise_plan(problem: Problem) -> Plan:
-    """As a target's, with ATen ops in the place of a kernel that fails."""
-    target = target_of(problem)
-    routes = [None] if target.has_kernels and not is_off(None) else []
-    return first_working(
-        problem, routes, lambda _: target.pointwise_plan(problem), lambda: library.in_aten(problem)
-    )
 
 
 def forget() -> None:

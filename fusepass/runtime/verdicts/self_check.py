@@ -11,10 +11,10 @@ from fusepass.checking import NOTHING_TO_COMPARE, Expected
 from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.epilogue.kinds import RIGHT
 from fusepass.epilogue.products import gathered, multiply
-from fusepass.runtime import softmax
-from fusepass.runtime.choosing import samples
 from fusepass.runtime.problem import Plan, Problem, Tensors
+from fusepass.runtime.schedule import as_compiled
 from fusepass.runtime.target import Route, target_of
+from fusepass.runtime.verdicts import samples
 
 _POISON = 0xFF  # NaN in every dtype, so a value that is never written shows too
 _BAND_ROWS, _WIDEST_BAND = 256, 2**20  # a tile reaches no further past its matrix; in bytes
@@ -35,11 +35,6 @@ def described(error: BaseException) -> str:
         error = cause
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return lines[-1] if lines[0].startswith("at ") else lines[0]
-
-
-def as_compiled(problem: Problem) -> Problem:
-    """A kernel only prepares a softmax, and a pointwise kernel finishes it."""
-    return softmax.first_step(problem, False) if problem.bound.epilogue.has_softmax else problem
 
 
 @_torch.untraced

@@ -1,1 +1,0 @@
-"""Checks and times kernels on the user's device, and keeps the verdicts. docs/choosing.md has the rules."""
