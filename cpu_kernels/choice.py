@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusepass.cpu_kernels.machine import AVX512, Machine, Unit
+from fusepass.cpu_kernels.machine import Machine, Unit
 from fusepass.epilogue.kinds import LEFT
 from fusepass.runtime.dispatch.cases import is_bare
 from fusepass.runtime.problem import Problem
@@ -75,8 +75,8 @@ def prior(problem: Problem, machine: Machine) -> Prior:
     if dtype != torch.float32:  # PyTorch's product then takes up to a hundred times as long
         return Prior(is_sure=True)
     is_summed = LEFT in problem.bound.epilogue.sides and size.rows * size.columns >= _PAST_THE_CACHE
-    # On AMD's CPUs MKL leaves AVX-512 unused. And timed at a smaller size, a sum saves no trip to memory.
-    if has_slow_library and (is_summed or (machine.vectors == AVX512 and size.batch == 1)):
+    # Timed at a smaller size, a sum saves no trip to memory.
+    if has_slow_library and (is_summed or (machine.library_lacks_vectors and size.batch == 1)):
         return Prior(is_sure=True)
     is_long = is_bare(problem.bound.epilogue) and min(problem.height, size.columns) > _SHORT_SIDE
     if has_slow_library and (size.groups or (size.batch == 1 and not is_long)):

@@ -54,6 +54,7 @@ class Machine(NamedTuple):
     # PyTorch multiplies fp32 with MKL, which is tuned for Intel's CPUs and not for AMD's.
     has_slow_library: bool
     bf16_unit: Unit = Unit.VECTOR
+    library_lacks_vectors: bool = False  # on AMD's CPUs, MKL also leaves AVX-512 unused
 
     def unit_for(self, dtype: torch.dtype) -> Unit:
         return self.bf16_unit if dtype == torch.bfloat16 else Unit.VECTOR
@@ -80,7 +81,8 @@ def this_machine() -> Machine | None:
     native = [dtype for dtype, names in NATIVE.items() if vectors != AVX2 and any(map(facts.get, names))]
     slow = bool(facts.get("sse4a")) and torch.backends.mkl.is_available()  # only AMD has SSE4a
     unit = _bf16_unit(facts) if vectors == AVX512 else Unit.VECTOR
-    return Machine(vectors, max(facts.get("l2_cache_size", 0), _SMALLEST_L2), tuple(native), slow, unit)
+    l2_bytes = max(facts.get("l2_cache_size", 0), _SMALLEST_L2)
+    return Machine(vectors, l2_bytes, tuple(native), slow, unit, slow and vectors == AVX512)
 
 
 def _bf16_unit(facts: Mapping[str, Any]) -> Unit:

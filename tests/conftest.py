@@ -57,7 +57,8 @@ def in_aten(as_machine):
 @pytest.fixture
 def in_cpp(as_machine):
     """What this CPU would leave to PyTorch's product runs in the kernels too, so all CPUs test alike."""
-    machine = cpu.this_machine()._replace(native_dtypes=(), has_slow_library=True, bf16_unit=Unit.VECTOR)
+    alike = {"native_dtypes": (), "bf16_unit": Unit.VECTOR, "library_lacks_vectors": False}
+    machine = cpu.this_machine()._replace(has_slow_library=True, **alike)
     as_machine(machine)
     return machine
 

@@ -8,6 +8,7 @@ import itertools
 import torch
 
 from fusepass.runtime import launch
+from fusepass.runtime.plans import plan_for
 from tests.triton_kernels.cases import F32, grid, inputs_of, problem_of
 
 ADAPTED = "v4; s0: left; s1: right; s2: row; t0 = add(acc, s0); t1 = mul(t0, s2); store t1; colsum t0"
@@ -116,7 +117,7 @@ def assert_exact(route, call, wanted):
     else:
         a, b, sides, text, *c = call
         sides = [x % len(a) if x.dtype == torch.int64 else x for x in sides]  # as `gemm` hands them on
-        results = launch.plan_for(problem_of(a, b, sides, text, *c), route)(*inputs_of(a, b, sides, text, *c))
+        results = plan_for(problem_of(a, b, sides, text, *c), route)(*inputs_of(a, b, sides, text, *c))
     for got, want in zip(results, wanted, strict=True):
         # A column sum may add rounded values.
         is_sum = got.dim() == 1 and got.dtype != F32

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -34,7 +35,13 @@ def with_card(folder: Path) -> dict[str, str]:
     (types,) = (file for file in files("nvidia-cuda-runtime") or () if file.name == "driver_types.h")
     headers = f"-I{Path(types.locate()).parent}", f"-I{_TRITON_HEADERS}"
     _build("runtime.c", runtime, *headers, str(folder / "libcuda.so.1"))
-    return variables | {"LD_PRELOAD": str(runtime)}
+    # With these two, Inductor's C++ wrapper compiles and links.
+    shutil.copy(folder / "libcuda.so.1", folder / "libcuda.so")
+    paths = {
+        "CPATH": os.pathsep.join(each.removeprefix("-I") for each in headers),
+        "LIBRARY_PATH": str(folder),
+    }
+    return variables | paths | {"LD_PRELOAD": str(runtime)}
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import triton
+import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction
 
 # What the functions below raise once a new Triton has changed one of their names or signatures.
@@ -15,6 +16,12 @@ TENSOR_MAP_TYPES = ("nvTmaDesc", "i32", "i32", "i64", "i64")
 STREAM_AT = 3  # among what a launcher takes before the parameters
 
 _loaded: dict[tuple[str, int], tuple[Any, int]] = {}
+
+
+@tl.core.builtin
+def is_cuda(_semantic: Any = None) -> Any:
+    """For kernels. Triton's own asks the driver, which Inductor's compiling processes may not."""
+    return tl.constexpr(_semantic.builder.options.backend_name == "cuda")
 
 
 def python_function(function: Any) -> Callable[..., Any] | None:

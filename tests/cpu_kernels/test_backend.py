@@ -53,12 +53,11 @@ def test_a_loss_of_a_few_hundred_rows_takes_its_gradients_in_the_forward():
     assert [row["fused"] for row in fusepass.backend_report()] == ["matmul+cross_entropy+cross_entropy_grad"]
 
 
-def test_a_small_product_is_left_to_inductor_with_the_reason():
+def test_a_tiny_product_is_taken_too():
     model, x = mlp(), torch.randn(4, 16)
     with torch.no_grad():
         torch.testing.assert_close(torch.compile(model, backend="fusepass")(x), model(x))
-    assert [row["fused"] for row in fusepass.backend_report()] == [None, None]
-    assert "calling the fused kernel takes longer than it saves" in fusepass.backend_report()[0]["reason"]
+    assert [row["fused"] for row in fusepass.backend_report()] == ["matmul+bias+gelu", "matmul+bias"]
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
@@ -81,17 +80,19 @@ def test_an_exported_program_trains_with_a_users_activation(dtype):
     ("machine", "dtype", "size", "reason", "is_timed"),
     [
         (ZEN, F32, (1024, 3072, 768), None, True),
-        (ZEN, F32, (1, 1536, 384), "takes longer than it saves", False),
+        (ZEN, F32, (1, 1536, 384), None, True),
+        (XEON, F32, (8, 128, 128), None, False),
+        (ZEN._replace(library_lacks_vectors=True), F32, (1, 1536, 384), None, False),
         (ZEN, F32, (65536, 2, 768), "too narrow", False),
         (XEON, F32, (1024, 768, 3072), "PyTorch's product may gain more", True),
         (XEON._replace(vectors=NEON), F32, (1024, 3072, 768), "PyTorch's product may gain more", True),
-        (XEON, BF16, (1, 3072, 768), "takes longer than it saves", False),
+        (XEON, BF16, (1, 3072, 768), None, False),
         (XEON, BF16, (2, 3072, 768), None, False),
         (WITH_BF16, BF16, (1024, 3072, 768), "has 16-bit arithmetic", True),
         (WITH_AMX, BF16, (1024, 3072, 768), "PyTorch's product may gain more", True),
         (ZEN_4, BF16, (1024, 3072, 768), "PyTorch's product may gain more", True),
         (ZEN_4, F32, (1024, 3072, 768), None, True),
-        (WITH_AMX, BF16, (8, 512, 512), "takes longer than it saves", False),
+        (WITH_AMX, BF16, (8, 512, 512), "PyTorch's product may gain more", True),
         (WITH_BF16, F16, (1024, 3072, 768), None, False),
     ],
 )
@@ -120,10 +121,10 @@ def test_the_cpu_is_part_of_the_cache_key(as_machine):
 
 
 def test_the_report_says_why_a_bare_product_stays_pytorchs():
-    torch.compile(torch.mm, backend="fusepass")(torch.randn(32, 32), torch.randn(32, 32))
+    torch.compile(torch.mm, backend="fusepass")(torch.randn(512, 512), torch.randn(512, 4))
     report = fusepass.backend_report()
     assert "Of those, PyTorch's product keeps 1, for their size or by a timing" in str(report)
-    assert "left on PyTorch's product: at M=32, N=32, K=32 calling the fused kernel takes" in report.full()
+    assert "left on PyTorch's product: at M=512, N=4, K=512 the result is too narrow" in report.full()
 
 
 def test_it_fuses_under_inductors_freezing():
@@ -134,5 +135,5 @@ def test_it_fuses_under_inductors_freezing():
     compiled = torch.compile(model, backend="fusepass", options={"freezing": True, "fusepass.always": True})
     with torch.no_grad(), torch._inductor.config.patch(freezing=True), ops_run() as names:
         torch.testing.assert_close(compiled(x), model(x))
-    assert [row["fused"] for row in fusepass.backend_report()] == ["matmul+bias+gelu", None]
-    assert "fusepass::gemm_epilogue" in names
+    assert [row["fused"] for row in fusepass.backend_report()] == ["matmul+bias+gelu", "matmul+bias"]
+    assert not {"mkl::_mkl_linear", "mkldnn::_linear_pointwise", "fusepass::gemm_epilogue"} & set(names)

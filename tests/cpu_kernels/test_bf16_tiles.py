@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import fusepass
-from fusepass.cpu_kernels import codegen
-from fusepass.cpu_kernels.choice import Route
+from fusepass.cpu_kernels import choice, codegen
 from fusepass.cpu_kernels.machine import AVX512, Unit, this_machine
 from fusepass.runtime import launch
-from fusepass.runtime.target import target_for
+from fusepass.runtime.plans import plan_for
 from tests import product_forms as forms
 from tests.cpu_kernels.conftest import IS_SANITIZED, runnable
 from tests.cpu_kernels.test_backend import assert_as_accurate_as_eager
@@ -33,14 +32,14 @@ UNITS = [
 def unit(request, in_cpp, as_machine, monkeypatch):
     """With a small L2, so that small products span several blocks. A sanitizer cannot see into AMX."""
     if request.param not in PRESENT or (request.param is Unit.AMX and IS_SANITIZED):
-        source = codegen.product_source
-        monkeypatch.setattr(codegen, "product_source", lambda *given: EMULATION + source(*given))
+        source = codegen.gemm_source
+        monkeypatch.setattr(codegen, "gemm_source", lambda *given: EMULATION + source(*given))
     machine = in_cpp._replace(vectors=runnable(AVX512), l2_bytes=2**18, native_dtypes=(BF16,))
     as_machine(machine._replace(bf16_unit=request.param))
 
 
 def product(a, b):
-    return launch.plan_for(problem_of(a, b, [], "v1; store acc"), Route.TILES)(a, b)[0]
+    return plan_for(problem_of(a, b, [], "v1; store acc"), choice.TILES)(a, b)[0]
 
 
 def test_bf16_alone_is_multiplied_without_widening():
@@ -62,8 +61,8 @@ def test_every_size_up_to_two_tiles_and_around_the_blocks(flips_a, flips_b):
 
 @pytest.mark.parametrize("name", ["everything", "gated+slopes"])
 def test_epilogue(name):
-    check(Route.TILES, *arguments(name, BF16, 200, 450, 800))
-    check(Route.TILES, *arguments(name, BF16, 50, 40, 70, batch=(2, 3)))
+    check(choice.TILES, *arguments(name, BF16, 200, 450, 800))
+    check(choice.TILES, *arguments(name, BF16, 50, 40, 70, batch=(2, 3)))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -73,21 +72,21 @@ def test_strides(layout):
 
 
 def test_adapters():
-    forms.assert_exact(Route.TILES, *forms.adapted_gate(BF16, 500, 400, 800, 17, F32))
+    forms.assert_exact(choice.TILES, *forms.adapted_gate(BF16, 500, 400, 800, 17, F32))
 
 
 @pytest.mark.parametrize("name", forms.endings(1))
 def test_groups(name):
     for k_major in True, False:
         forms.assert_exact(
-            Route.TILES, *forms.gathered_gate(BF16, 210, 70, 90, forms.endings(210)[name], k_major)
+            choice.TILES, *forms.gathered_gate(BF16, 210, 70, 90, forms.endings(210)[name], k_major)
         )
-    forms.assert_exact(Route.TILES, *forms.by_depth(BF16, 100, 70, 1701, forms.endings(1701)[name]))
+    forms.assert_exact(choice.TILES, *forms.by_depth(BF16, 100, 70, 1701, forms.endings(1701)[name]))
 
 
 def test_row_reductions():
     a, b, sides, text = call = heads.call_of("loss", BF16, 130, 1001, 800)
-    heads.assert_right(launch.plan_for(problem_of(*call), Route.TILES)(a, b, *sides), a, b, sides, text)
+    heads.assert_right(plan_for(problem_of(*call), choice.TILES)(a, b, *sides), a, b, sides, text)
 
 
 def test_nothing_beside_the_operands_is_read_and_infinities_stay_in_their_own_row_and_column():
@@ -101,7 +100,7 @@ def test_nothing_beside_the_operands_is_read_and_infinities_stay_in_their_own_ro
 def test_a_product_into_fp32_is_never_rounded_to_16_bits():
     a, b, out = grid((70, 900), BF16, 9, 1.0), grid((900, 50), BF16, 9, 1.0), grid((70, 50), F32, 9, 0.25)
     want = a.float() @ b.float() + out
-    target_for(a.device).multiply_into(out, a, b, True)
+    launch.multiply_into(out, a, b, True)
     assert torch.equal(out, want)
 
 

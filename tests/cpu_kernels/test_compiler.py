@@ -7,7 +7,7 @@ import pytest
 
 from fusepass.cpu_kernels import codegen, compiler
 from fusepass.cpu_kernels.machine import AVX512, this_machine
-from fusepass.runtime import launch
+from fusepass.runtime.dispatch.decisions import decide
 from tests.helpers import python
 from tests.triton_kernels.cases import BF16, F16, sketch
 
@@ -52,7 +52,7 @@ def test_a_cache_folder_that_cannot_be_made_is_named(tmp_path):
 
 def test_a_warm_cache_needs_no_compiler(tmp_path):
     assert run(tmp_path / "a folder", 1)[1] == []
-    assert len(list(tmp_path.glob("a folder/cpu/*.so"))) == 2
+    assert len(list(tmp_path.glob("a folder/cpu/*.so"))) == 3
     where, warnings = run(tmp_path / "a folder", 1, CXX="false")
     assert "in C++ kernels" in where and warnings == []
 
@@ -74,7 +74,7 @@ def test_a_library_that_was_cut_short_is_compiled_again(tmp_path, monkeypatch):
 @pytest.mark.parametrize("part", ["product", "epilogue"])
 def test_avx512_compiles_to_whole_vectors(part):
     problem = sketch("gelu+slope", BF16, 100, 100, 100)
-    code = codegen.product_source(BF16) if part == "product" else codegen.epilogue_source(problem, False)
+    code = codegen.gemm_source(BF16) if part == "product" else codegen.epilogue_source(problem)
     flags = [
         *compiler.FLAGS,
         *compiler.flags_for(AVX512),
@@ -131,9 +131,9 @@ def test_an_interrupt_costs_nothing_and_an_error_only_its_kernel(error, monkeypa
         with (
             pytest.raises(error) if error is KeyboardInterrupt else pytest.warns(UserWarning, match="no AMX")
         ):
-            launch.chosen_plan(narrow)
-        assert not launch.decide(wide).route.is_library
-    assert launch.decide(narrow).route.is_library == (error is not KeyboardInterrupt)
+            decide(narrow)
+        assert not decide(wide).route.is_library
+    assert decide(narrow).route.is_library == (error is not KeyboardInterrupt)
 
 
 def test_a_thread_that_outlives_the_main_one_compiles_and_runs_kernels(tmp_path):
@@ -147,7 +147,7 @@ def serve():
 threading.Thread(target=serve).start()
 """
     assert python("-c", script, TRITON_INTERPRET="0", FUSEPASS_CACHE_DIR=str(tmp_path)).stdout == "served\n"
-    assert len(list(tmp_path.glob("cpu/*.so"))) == 2
+    assert len(list(tmp_path.glob("cpu/*.so"))) == 3
 
 
 def test_the_cpu_needs_no_triton():

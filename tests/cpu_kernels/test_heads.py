@@ -5,11 +5,12 @@ import math
 import pytest
 import torch
 
-from fusepass.cpu_kernels.choice import Route
+from fusepass.cpu_kernels import choice
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.epilogue.text import parse
 from fusepass.runtime import launch
+from fusepass.runtime.plans import plan_for
 from tests.triton_kernels.cases import BF16, F32, problem_of
 from tests.triton_kernels.test_heads import (
     TEXTS,
@@ -31,16 +32,16 @@ def test_head(name, machine):
 def test_head_after_pytorchs_product(name, monkeypatch):
     small_chunks(monkeypatch)
     call = call_of(name, F32, 70, 2001, 24)
-    assert_right(launch.plan_for(problem_of(*call), Route.LIBRARY)(*call[:2], *call[2]), *call)
+    assert_right(plan_for(problem_of(*call), choice.LIBRARY)(*call[:2], *call[2]), *call)
 
 
-@pytest.mark.parametrize("route", Route, ids=str)
+@pytest.mark.parametrize("route", [choice.TILES, choice.FEW_ROWS, choice.LIBRARY], ids=str)
 def test_a_label_in_any_column_counts_once(route, machine):
     for columns in [*range(1, 2 * machine.vectors.tile_columns + 2), 383, 384, 385, 767, 768, 769]:
         a, b, (bias, _), text = call_of("loss", F32, 3, columns, 8)
         # Far below zero, so that a lane past the edge would be the maximum.
         sides = [bias - 100, torch.tensor([[0], [columns // 2], [columns - 1]])]
-        assert_right(launch.plan_for(problem_of(a, b, sides, text), route)(a, b, *sides), a, b, sides, text)
+        assert_right(plan_for(problem_of(a, b, sides, text), route)(a, b, *sides), a, b, sides, text)
 
 
 @pytest.mark.parametrize("name", ["loss", "softmax"])

@@ -3,15 +3,16 @@
 import pytest
 import torch
 
-from fusepass.cpu_kernels.choice import Route
+from fusepass.cpu_kernels import choice
 from fusepass.runtime import launch
+from fusepass.runtime.dispatch.decisions import decide
 from fusepass.runtime.target import target_for
 from tests import product_forms as forms
 from tests.product_forms import assert_exact, endings
 from tests.triton_kernels.cases import BF16, F16, F32
 from tests.triton_kernels.test_kernels import LAYOUTS
 
-each_route = pytest.mark.parametrize("route", Route, ids=str)
+each_route = pytest.mark.parametrize("route", [choice.TILES, choice.FEW_ROWS, choice.LIBRARY], ids=str)
 
 
 @each_route
@@ -28,9 +29,9 @@ def test_an_adapter_of_every_rank_and_size(dtype, factors, route, machine):
 
 @pytest.mark.parametrize("size", [(200, 900, 800, 16), (100, 70, 30, 1100), (1537, 17, 40, 385)], ids=str)
 def test_adapters_over_several_blocks(size, machine):
-    assert_exact(Route.TILES, *forms.adapted(F32, *size))
-    assert_exact(Route.TILES, *forms.adapted_gate(BF16, *size, F32))
-    assert_exact(Route.FEW_ROWS, *forms.adapted_gate(BF16, 5, *size[1:], F32))
+    assert_exact(choice.TILES, *forms.adapted(F32, *size))
+    assert_exact(choice.TILES, *forms.adapted_gate(BF16, *size, F32))
+    assert_exact(choice.FEW_ROWS, *forms.adapted_gate(BF16, 5, *size[1:], F32))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -45,7 +46,7 @@ def test_strides_of_an_adapter(layout):
 def test_an_adapter_in_the_other_16_bit_dtype_is_multiplied_by_pytorch():
     call, wanted = forms.adapted(BF16, 50, 45, 67, 5, F16)
     assert_exact(None, call, wanted)
-    assert launch.decide(forms.problem_of(*call)).route is Route.LIBRARY
+    assert decide(forms.problem_of(*call)).route == choice.LIBRARY
 
 
 @each_route
@@ -54,7 +55,7 @@ def test_groups(name, route, machine):
     for size in (23, 35, 19), (410, 70, 400):
         for k_major in True, False:
             assert_exact(route, *forms.grouped(F32, *size, endings(size[0])[name], k_major))
-            if k_major or route is not Route.FEW_ROWS:  # which needs a stride of 1
+            if k_major or route != choice.FEW_ROWS:  # which needs a stride of 1
                 assert_exact(route, *forms.gathered_gate(BF16, *size, endings(size[0])[name], k_major))
 
 
@@ -87,14 +88,13 @@ def test_same_bits_on_any_number_of_threads():
         assert torch.equal(launch.gemm(*call)[0], first)
 
 
-def test_few_rows_refuses_a_weight_that_it_cannot_read_where_it_lies():
+def test_few_rows_leaves_a_weight_that_it_cannot_read_where_it_lies():
     (a, b, sides, text), _ = forms.grouped(F32, 1, 64, 16, [0, 1])
     b = b[..., ::2, :1].repeat(1, 2, 2)[..., :1].expand(-1, -1, 64)
     problem = forms.problem_of(a, b, sides, text)
-    assert target_for(a.device).kernels(problem) == [Route.TILES]
+    assert target_for(a.device).kernels(problem) == [choice.TILES]
     assert_exact(None, (a, b, sides, text), [a @ b[1] * sides[1] + 1])
-    with pytest.raises(ValueError, match="few-rows cannot read weights with the strides"):
-        launch.plan_for(problem, Route.FEW_ROWS)
+    assert_exact(choice.EITHER, (a, b, sides, text), [a @ b[1] * sides[1] + 1])
 
 
 def test_all_threads_flush_subnormals_if_the_caller_does():
@@ -112,4 +112,4 @@ def test_an_epilogue_that_would_compile_for_minutes_runs_in_aten_with_a_reason()
     steps = "; ".join(f"t{i} = mish_slope({f't{i - 1}' if i else 'acc'})" for i in range(128))
     call = torch.randn(8, 8), torch.randn(8, 8), [], f"v1; {steps}; store t127"
     assert launch.gemm(*call)[0].isfinite().all()
-    assert "over 48 functions" in launch.decide(forms.problem_of(*call), against_inductor=True).reason
+    assert "over 48 functions" in decide(forms.problem_of(*call), against_inductor=True).reason

@@ -7,15 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fusepass.cpu_kernels import blocks, compiler, plans
-from fusepass.cpu_kernels.choice import Route
-from fusepass.cpu_kernels.machine import Unit
+from fusepass.cpu_kernels import choice, compiler
 from fusepass.epilogue.expr import ACC, side
 from fusepass.epilogue.kinds import STORE, TILE
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse
 from fusepass.runtime import launch
-from fusepass.runtime.target import target_for
+from fusepass.runtime.plans import plan_for, pointwise
 from tests.triton_kernels import cases
 from tests.triton_kernels.cases import BF16, CASES, F16, F32, arguments, grid, inputs_of, problem_of, text_of
 from tests.triton_kernels.test_kernels import BATCH_LAYOUTS, LAYOUTS, padded
@@ -24,7 +22,7 @@ assert_right = functools.partial(cases.assert_right, fast_forms=False)
 
 
 def check(route, *call):
-    assert_right(launch.plan_for(problem_of(*call), route)(*inputs_of(*call)), *call)
+    assert_right(plan_for(problem_of(*call), route)(*inputs_of(*call)), *call)
 
 
 def other_way_round(x):
@@ -33,11 +31,11 @@ def other_way_round(x):
 
 @pytest.mark.parametrize(("name", "dtype"), list(zip(CASES, itertools.cycle([F16, BF16, F32]), strict=False)))
 def test_epilogue(name, dtype, machine):
-    for route, size in (Route.TILES, (100, 450, 530)), (Route.FEW_ROWS, (7, 210, 67)):
+    for route, size in (choice.TILES, (100, 450, 530)), (choice.FEW_ROWS, (7, 210, 67)):
         check(route, *arguments(name, dtype, *size))
 
 
-@pytest.mark.parametrize("route", [Route.TILES, Route.FEW_ROWS], ids=str)
+@pytest.mark.parametrize("route", [choice.TILES, choice.FEW_ROWS], ids=str)
 @pytest.mark.parametrize(("flips_a", "flips_b"), list(itertools.product([False, True], repeat=2)))
 @pytest.mark.parametrize("dtype", [F16, BF16, F32])
 def test_every_size_up_to_two_tiles(dtype, flips_a, flips_b, route, machine):
@@ -46,7 +44,7 @@ def test_every_size_up_to_two_tiles(dtype, flips_a, flips_b, route, machine):
     for size in sizes + [(17, 35, depth) for depth in range(1, 66)]:
         a, b, _, _ = arguments("no sides", dtype, *size)
         a, b = other_way_round(a) if flips_a else a, other_way_round(b) if flips_b else b
-        (got,) = launch.plan_for(problem_of(a, b, [], "v1; store acc"), route)(a, b)
+        (got,) = plan_for(problem_of(a, b, [], "v1; store acc"), route)(a, b)
         assert torch.equal(got, (a.double() @ b.double()).to(dtype)), size
 
 
@@ -58,15 +56,15 @@ def test_every_size_up_to_two_tiles(dtype, flips_a, flips_b, route, machine):
 )
 def test_sizes_around_the_blocks(size, flips_a, machine):
     a, b, sides, text, c = arguments("gated+slopes", BF16, *size)
-    check(Route.TILES, other_way_round(a) if flips_a else a, b, sides, text, c)
+    check(choice.TILES, other_way_round(a) if flips_a else a, b, sides, text, c)
     a, *rest = arguments("two tiles", F32, *size)
-    check(Route.TILES, other_way_round(a) if flips_a else a, *rest)
+    check(choice.TILES, other_way_round(a) if flips_a else a, *rest)
 
 
 @pytest.mark.parametrize("name", ["gelu", "gated backward"])
 @pytest.mark.parametrize("size", [(1, 5000, 70), (3, 50, 4097), (8, 1100, 4096), (32, 100, 8200)], ids=str)
 def test_few_rows_over_several_blocks(size, name, machine):
-    check(Route.FEW_ROWS, *arguments(name, F16, *size))
+    check(choice.FEW_ROWS, *arguments(name, F16, *size))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -107,7 +105,7 @@ def test_a_million_rows():
     assert_right(launch.gemm(*call), *call)
 
 
-@pytest.mark.parametrize("route", [Route.TILES, Route.FEW_ROWS], ids=str)
+@pytest.mark.parametrize("route", [choice.TILES, choice.FEW_ROWS], ids=str)
 def test_offsets_past_int32(route):
     def far_apart(x):  # pages that are never touched take no memory
         return x.new_empty(3, 2**30 + 16)[:, : x.shape[1]].copy_(x)
@@ -129,13 +127,13 @@ def test_infinities_stay_in_their_own_row_and_column(rows, machine):
 @pytest.mark.parametrize("name", ["times slope of", "everything", "gated backward", "groups"])
 def test_pointwise_reads_any_strides(name, machine):
     a, b, sides, text = arguments(name, F16, 150, 430, 8)
-    assert_right(launch.pointwise(padded(a @ b), sides, parse(text)), a, b, sides, text)
+    assert_right(pointwise(padded(a @ b), sides, parse(text)), a, b, sides, text)
 
 
 def test_pointwise_takes_more_sides_and_outputs_than_a_text_may():
     x, *sides = (torch.randn(2, 3, 5) for _ in range(11))
     epilogue = Epilogue((TILE,) * 10, tuple(Output(STORE, ACC * side(index)) for index in range(10)))
-    for got, factor in zip(launch.pointwise(x, sides, epilogue), sides, strict=True):
+    for got, factor in zip(pointwise(x, sides, epilogue), sides, strict=True):
         assert torch.equal(got, x * factor)
 
 
@@ -178,7 +176,7 @@ def test_a_long_biased_sum_is_as_accurate_as_pytorchs(rows, flips_b):
 def test_a_product_into_fp32_is_never_rounded_to_16_bits(add):
     a, b, out = grid((70, 900), BF16, 9, 1.0), grid((900, 50), BF16, 9, 1.0), grid((70, 50), F32, 9, 0.25)
     want = a.float() @ b.float() + out * add
-    target_for(a.device).multiply_into(out, a, b, add)
+    launch.multiply_into(out, a, b, add)
     assert torch.equal(out, want)
 
 
@@ -190,18 +188,14 @@ def test_a_new_row_count_compiles_nothing():
     assert compiler.load.cache_info().misses == compiled
 
 
-@pytest.mark.parametrize("threads", [1, 2, 6, 64])
-@pytest.mark.parametrize("unit", Unit)
-def test_blocks_keep_what_the_cpp_relies_on(unit, threads, in_cpp):
-    machine = in_cpp._replace(bf16_unit=unit)
-    deepest = blocks.tiling_for(machine, BF16).deepest
-    for size in itertools.product([1, 47, 5000], [1, 100, 50_257], [1, 513, 20_000]):
-        cut = blocks.for_tiles(cases.sketch("gated", BF16, *size), machine, threads)
-        assert cut.depth <= deepest and cut.piece_columns <= blocks.WIDEST_REDUCED
-        assert cut.rows % blocks.SUMMED_ROWS == cut.columns % cut.piece_columns == 0
+@pytest.mark.parametrize("threads", [2, 6, 64])
+@pytest.mark.parametrize("size", [(1, 5000, 13), (47, 100, 513), (3100, 900, 9), (49, 1, 2000)], ids=str)
+def test_blocks_cover_a_product_once_on_any_number_of_threads(size, threads):
+    torch.set_num_threads(threads)
+    check(choice.EITHER, *arguments("times slope", F32, *size))
 
 
 def test_no_result_is_a_view_so_callers_may_overwrite_them(in_cpp):
     a, b, sides, text = arguments("times slope", F32, 50, 20, 8)
-    plan = plans.product_plan(problem_of(a, b, sides, text), Route.TILES, in_cpp)
+    plan = plan_for(problem_of(a, b, sides, text), choice.TILES)
     assert not any(x._is_view() for x in plan(a, b, *sides))

@@ -9,7 +9,7 @@ from fusepass.epilogue import primitives
 from fusepass.epilogue.expr import ACC, call
 from fusepass.epilogue.kinds import ROW
 from fusepass.epilogue.primitives import PRIMITIVES
-from fusepass.runtime import launch
+from fusepass.runtime.plans import pointwise
 from tests.triton_kernels import test_steps as in_triton
 from tests.triton_kernels.cases import BF16, F16, F32
 from tests.triton_kernels.test_steps import SPECIAL, VALUES, float64_outputs, stores, uses_of
@@ -27,7 +27,7 @@ def test_steps_agree_with_float64(group, machine):
     uses = [(op, use) for op in list(PRIMITIVES)[group::GROUPS] for use in uses_of(op)]
     row = torch.tensor(VALUES + SPECIAL)
     x, epilogue = row[:, None].expand(-1, len(row)), stores(*(use for _, use in uses), sides=[ROW])
-    results = launch.pointwise(x, [row], epilogue), float64_outputs(epilogue, x, [row])
+    results = pointwise(x, [row], epilogue), float64_outputs(epilogue, x, [row])
     for (op, use), got, want in zip(uses, *results, strict=True):
         # ATen's own smooth activations give inf or NaN at infinity, depending on the code path.
         judged = ~(x.isinf() | row.isinf()) if is_smooth(op) else ...
@@ -49,9 +49,7 @@ def many_numbers():
 def test_functions_are_within_three_units_in_the_last_place(machine):
     names = ["exp", "expm1", "log", "log1p", "sin", "cos", "sqrt", "erf", "tanh", "sigmoid"]
     x, epilogue = many_numbers(), stores(*(call(name, ACC) for name in names))
-    for name, got, want in zip(
-        names, launch.pointwise(x, [], epilogue), float64_outputs(epilogue, x), strict=True
-    ):
+    for name, got, want in zip(names, pointwise(x, [], epilogue), float64_outputs(epilogue, x), strict=True):
         # The sigmoid's denominator overflows where its result would be subnormal, as in PyTorch.
         atol = torch.finfo(F32).smallest_normal * (1 if name == "sigmoid" else EPS)
         torch.testing.assert_close(
@@ -61,14 +59,14 @@ def test_functions_are_within_three_units_in_the_last_place(machine):
 
 def test_functions_keep_the_sign_of_zero():
     x, names = torch.tensor([[0.0, -0.0]]), ["expm1", "log1p", "sin", "sqrt", "erf", "tanh", "gelu"]
-    for got in launch.pointwise(x, [], stores(*(call(name, ACC) for name in names))):
+    for got in pointwise(x, [], stores(*(call(name, ACC) for name in names))):
         assert torch.equal(got.view(torch.int32), x.view(torch.int32))
 
 
 def test_gelu_and_its_slope_are_as_accurate_as_pytorchs(machine):
     x, epilogue = many_numbers(), stores(call("gelu", ACC), call("gelu_slope", ACC))
     x = x.where(x.abs() < 1e18, 0)
-    for got, want in zip(launch.pointwise(x, [], epilogue), float64_outputs(epilogue, x), strict=True):
+    for got, want in zip(pointwise(x, [], epilogue), float64_outputs(epilogue, x), strict=True):
         assert ((got - want).abs() / want.abs().clamp(min=1)).max() <= 2 * EPS
 
 
@@ -80,18 +78,18 @@ def test_rounding_is_to_nearest_even(dtype, machine):
 @pytest.mark.parametrize("dtype", [F16, BF16])
 def test_every_16_bit_number_is_read_exactly(dtype, machine):
     x = torch.arange(-(2**15), 2**15).short().view(dtype).view(-1, 128)
-    (got,) = launch.pointwise(x, [], stores(call("to_f32", ACC)))
+    (got,) = pointwise(x, [], stores(call("to_f32", ACC)))
     torch.testing.assert_close(got, x.float(), rtol=0, atol=0, equal_nan=True)
 
 
 def test_numbers_keep_their_fp32_bits():
     numbers, x = [-0.0, 0.0, 1e-40, 1e-60, 1e60, 0.1, *SPECIAL], torch.ones(1, 1)
-    got = launch.pointwise(x, [], stores(*(call("where", call("gt", ACC, 0), each, ACC) for each in numbers)))
+    got = pointwise(x, [], stores(*(call("where", call("gt", ACC, 0), each, ACC) for each in numbers)))
     want = torch.tensor(numbers, dtype=torch.float64).float()
     assert str(torch.cat(got).flatten().tolist()) == str(want.tolist())
 
 
 def test_a_product_and_a_sum_round_separately():
     x = torch.randn(4, 100)
-    (got,) = launch.pointwise(x, [], stores(ACC * 1.1 - ACC))
+    (got,) = pointwise(x, [], stores(ACC * 1.1 - ACC))
     assert torch.equal(got, x * 1.1 - x)

@@ -22,15 +22,14 @@ def step(run, model, x):
     return out, torch.autograd.grad(out, list(model.parameters()), torch.ones_like(out))
 
 
-def test_inference_runs_the_fused_op(device):
+def test_inference_runs_the_fused_kernel(device):
     model, x = mlp(device=device), torch.randn(2, 4, 16, device=device)
     compiled = torch.compile(model, backend="fusepass", options=ALWAYS)
     with torch.no_grad():
         torch.testing.assert_close(compiled(x), model(x))
         with ops_run() as names:
             compiled(x)
-    assert "fusepass::gemm_epilogue" in names
-    assert labels() == ["matmul+bias+gelu"]
+    assert names.count("aten::addmm") == 1 and labels() == ["matmul+bias+gelu"]
 
 
 @pytest.mark.parametrize("act", [torch.nn.GELU, torch.nn.ReLU])
@@ -111,7 +110,7 @@ def test_the_log_shows_each_rewrite_and_refusal_even_after_a_cached_compile(monk
     with torch.no_grad():
         torch.compile(model, backend="fusepass", options=ALWAYS)(x)
         torch.compiler.reset()
-        monkeypatch.setattr("fusepass.frontends.compile.backend.log", logger)
+        monkeypatch.setattr("fusepass.frontends.compile.recorded.log", logger)
         monkeypatch.setattr("fusepass.frontends.compile.fusion.log", logger)
         torch.compile(model, backend="fusepass", options=ALWAYS)(x)
     fused, refused = log.getvalue().splitlines()

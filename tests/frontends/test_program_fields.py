@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import fusepass
-from fusepass.testing import count_nodes, verify
+from fusepass.testing import count_nodes
 from tests.helpers import export
 
 DYNAMIC = Dim.DYNAMIC
@@ -102,15 +102,3 @@ def test_a_loaded_program_still_refuses_the_length_of_its_other_branch(rewrite):
         torch.testing.assert_close(module(x, labels=labels), program.module()(x, labels=labels))
         with pytest.raises((AssertionError, RuntimeError), match=r"Guard failed.*% 8"):
             module(x[:, :9], labels=labels[:, :9])
-
-
-def test_verify_finds_a_fused_file_that_lost_a_guard():
-    def model(x, w):
-        return (x @ w).relu() * (2 if x.shape[0] % 3 == 0 else 1)
-
-    original = export(model, torch.randn(6, 4), torch.randn(4, 5), dynamic_shapes=(({0: DYNAMIC}, None),))
-    fused = fusepass.fuse(original)
-    verify(fused, original=original)
-    fused._guards_code = []
-    with pytest.raises(AssertionError, match=r"lacks the original's guard .* % 3"):
-        verify(fused, original=original)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fusepass
-from fusepass.runtime import launch, settings
+from fusepass.runtime import plans, settings
 from fusepass.runtime.loss import row_chunks
 from tests.conftest import HAS_GPU
 from tests.generated import cases, routes, usage
@@ -128,9 +128,9 @@ def test_a_crash_of_ours_is_not_blamed_on_pytorch(route):
 
 
 def test_a_wrong_result_of_ours_is_not_excused_by_another_of_inductors():
-    def doubled(*args, right=launch.evaluate_product):
+    def doubled(*args, right=plans.evaluate_product):
         return tuple(2 * y for y in right(*args))
 
     wrong_too = mock.patch.object(routes, "by_inductor", lambda f: lambda *xs: [3 * y for y in f(*xs)])
-    with wrong_too, mock.patch.object(launch, "evaluate_product", doubled), pytest.raises(cases.WrongResults):
+    with wrong_too, mock.patch.object(plans, "evaluate_product", doubled), pytest.raises(cases.WrongResults):
         cases.check(case_of("F.gelu(x @ w)", "recorder"), "aten")

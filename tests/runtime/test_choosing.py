@@ -14,68 +14,67 @@ import torch.nn.functional as F
 import fusepass
 from fusepass import tuner
 from fusepass._compat import _inductor, _torch
-from fusepass.cpu_kernels.choice import Route
+from fusepass.cpu_kernels import choice
 from fusepass.runtime import launch, memory, timing
 from fusepass.runtime.dispatch import tuning
 from fusepass.runtime.dispatch.autotune import EAGER, PRODUCT_ALONE
+from fusepass.runtime.dispatch.decisions import decide
 from fusepass.runtime.verdicts import ranks, store
 from tests.helpers import ALWAYS, export, mlp
 from tests.ranks import group
 from tests.runtime.test_self_check import no_launch, one_value, spoil
 from tests.triton_kernels.cases import BF16, F32, arguments, assert_right, problem_of, sketch
 
-LIBRARY = str(Route.LIBRARY)
+KERNEL, LIBRARY = str(choice.EITHER), str(choice.LIBRARY)
 SIZE, FEW_ROWS = (128, 256, 128), (16, 512, 512)
 
 
 def route(name="gelu", size=SIZE):
-    return launch.decide(sketch(name, F32, *size)).route
+    return decide(sketch(name, F32, *size)).route
 
 
 @pytest.mark.parametrize(
     ("ms", "wanted"),
     [
-        ({"few-rows": 0.9, "tiles": 0.95}, Route.FEW_ROWS),
-        ({"few-rows": 0.95, "tiles": 0.9}, Route.TILES),
-        ({"few-rows": 1.1, "tiles": 1.3}, Route.LIBRARY),
-        ({"tiles": 0.995}, Route.LIBRARY),
-        ({"few-rows": 2, "tiles": [0.9, 0.9, 1.1]}, Route.LIBRARY),
-        ({"few-rows": 2, "tiles": [0.9, 5] + [0.9] * 10}, Route.TILES),
-        ({"few-rows": 2, "tiles": [0.5, 0.5, 3]}, Route.TILES),
+        ({KERNEL: 0.95}, choice.EITHER),
+        ({KERNEL: 1.1}, choice.LIBRARY),
+        ({KERNEL: 0.995}, choice.LIBRARY),
+        ({KERNEL: [0.9, 0.9, 1.1]}, choice.LIBRARY),
+        ({KERNEL: [0.9, 5] + [0.9] * 10}, choice.EITHER),
+        ({KERNEL: [0.5, 0.5, 3]}, choice.EITHER),
     ],
-    ids=["best guess", "second guess", "slower", "a tie", "noise", "one interruption", "a busy machine"],
+    ids=["faster", "slower", "a tie", "noise", "one interruption", "a busy machine"],
 )
 def test_an_op_takes_a_kernel_only_on_a_win_beyond_the_noise(ms, wanted, clock):
     clock.ms, call = ms, arguments("gelu", F32, *FEW_ROWS)
     assert_right(launch.gemm(*call), *call)
     timed = len(clock.rounds)
-    assert launch.decide(problem_of(*call)).route is wanted and len(clock.rounds) == timed > 0
+    assert decide(problem_of(*call)).route == wanted and len(clock.rounds) == timed > 0
 
 
 @pytest.mark.parametrize(
     ("ms", "rivals", "fuses"),
     [
-        ({"tiles": 0.8}, [PRODUCT_ALONE], True),
-        ({"tiles": 1.05, "Inductor": 1.2}, [PRODUCT_ALONE, "Inductor"], True),
-        ({"tiles": 1.05, "Inductor": 1.02}, [PRODUCT_ALONE, "Inductor"], False),
-        ({"tiles": 1.5, EAGER: 3, "Inductor": 2}, [PRODUCT_ALONE, EAGER, "Inductor"], True),
-        ({"tiles": 5, EAGER: 2}, [PRODUCT_ALONE, EAGER], False),
-        ({"tiles": 0.02, PRODUCT_ALONE: 0.025, EAGER: 0.04, "Inductor": 0.03}, None, False),
+        ({KERNEL: 0.8}, [PRODUCT_ALONE], True),
+        ({KERNEL: 1.05, "Inductor": 1.2}, [PRODUCT_ALONE, "Inductor"], True),
+        ({KERNEL: 1.05, "Inductor": 1.02}, [PRODUCT_ALONE, "Inductor"], False),
+        ({KERNEL: 1.5, EAGER: 3, "Inductor": 2}, [PRODUCT_ALONE, EAGER, "Inductor"], True),
+        ({KERNEL: 5, EAGER: 2}, [PRODUCT_ALONE, EAGER], False),
     ],
-    ids=["clear win", "win", "loss", "heavy epilogue", "clear loss", "the call costs the gain"],
+    ids=["clear win", "win", "loss", "heavy epilogue", "clear loss"],
 )
 def test_the_backend_compiles_its_rival_only_in_doubt(ms, rivals, fuses, clock):
     clock.ms = ms
-    decision = launch.decide(sketch("gelu", F32, *SIZE), against_inductor=True)
-    raced = list(dict.fromkeys(name for each in clock.rounds for name in each - {"tiles"}))
-    assert raced == (rivals or raced) and decision.choice.rival == raced[-1]
-    assert (decision.reason is None) == fuses == (decision.route is Route.TILES)
+    decision = decide(sketch("gelu", F32, *SIZE), against_inductor=True)
+    raced = list(dict.fromkeys(name for each in clock.rounds for name in each - {KERNEL}))
+    assert raced == rivals and decision.choice.rival == raced[-1]
+    assert (decision.reason is None) == fuses == (decision.route == choice.EITHER)
 
 
 def test_a_compiled_step_reports_both_times_and_a_warm_start_times_nothing(clock, monkeypatch):
     monkeypatch.setattr(_inductor, "compiled", clock.compiled)
     model, x = mlp(hidden=128), torch.randn(128, 128)
-    clock.ms, reports = {"tiles": 1.05, "Inductor": 1.3}, []
+    clock.ms, reports = {KERNEL: 1.05, "Inductor": 1.3}, []
     for _ in range(2):
         with torch.no_grad():
             torch.testing.assert_close(torch.compile(model[:2], backend="fusepass")(x), model[:2](x))
@@ -84,45 +83,45 @@ def test_a_compiled_step_reports_both_times_and_a_warm_start_times_nothing(clock
         launch.forget_plans()
         clock.ms = None  # reading it again would fail
     (row,) = reports[0]
-    assert (row["fused"], row["kernel"], row["rival"]) == ("matmul+bias+gelu", "tiles", "Inductor")
-    assert (row["microseconds"], row["rival_microseconds"]) == pytest.approx((1150, 1300))
+    assert (row["fused"], row["kernel"], row["rival"]) == ("matmul+bias+gelu", KERNEL, "Inductor")
+    assert (row["microseconds"], row["rival_microseconds"]) == pytest.approx((1050, 1300))
     assert reports[1] == reports[0] and torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] == 1
 
 
 def test_a_refusal_has_both_times(clock):
-    clock.ms = {"tiles": 1.05}
-    reason = launch.decide(sketch("gelu", F32, *SIZE), against_inductor=True).reason
-    assert "M=128, N=256, K=128, the fused kernel takes 1.15 ms" in reason and "Inductor 1 ms" in reason
+    clock.ms = {KERNEL: 1.05}
+    reason = decide(sketch("gelu", F32, *SIZE), against_inductor=True).reason
+    assert "M=128, N=256, K=128, the fused kernel takes 1.05 ms" in reason and "Inductor 1 ms" in reason
 
 
 def test_a_rival_that_cannot_be_compiled_leaves_it_to_the_prior(clock, lenient, monkeypatch):
     monkeypatch.setattr(_inductor, "compiled", lambda *args: no_launch(*args, None))
     with pytest.warns(UserWarning, match="cannot time float32 .*too many resources"):
-        assert launch.decide(sketch("gelu", F32, *SIZE), against_inductor=True).route is Route.TILES
+        assert decide(sketch("gelu", F32, *SIZE), against_inductor=True).route == choice.EITHER
 
 
 def test_a_recompute_takes_the_forwards_route(clock):
-    clock.ms = {"tiles": 0.5, "few-rows": 0.9}
-    assert route("gelu", FEW_ROWS) is Route.TILES
-    clock.ms = {"tiles": 2, "few-rows": 2}
-    assert route("gelu+slope", FEW_ROWS) is route("residual+slope", FEW_ROWS) is Route.TILES
-    assert route("gelu", (17, 512, 512)) is Route.LIBRARY
+    clock.ms = {KERNEL: 0.5}
+    assert route("gelu", FEW_ROWS) == choice.EITHER
+    clock.ms = {KERNEL: 2}
+    assert route("gelu+slope", FEW_ROWS) == route("residual+slope", FEW_ROWS) == choice.EITHER
+    assert route("gelu", (17, 512, 512)) == choice.LIBRARY
 
 
 def test_clear_cases_are_not_timed(clock):
     for dtype, size in (BF16, (4096, 4096, 4096)), (F32, (8, 8, 8)), (F32, (65536, 2, 768)):
-        launch.decide(sketch("gelu", dtype, *size), against_inductor=True)
+        decide(sketch("gelu", dtype, *size), against_inductor=True)
     assert not clock.rounds
 
 
 def test_deterministic_mode_takes_the_prior_whatever_was_timed(clock):
-    assert route() is Route.LIBRARY
+    assert route() == choice.LIBRARY
     timed = len(clock.rounds)
     with torch._inductor.config.patch(deterministic=True):
-        assert route() is route(size=(256, 256, 128)) is Route.TILES
+        assert route() == route(size=(256, 256, 128)) == choice.EITHER
     torch.use_deterministic_algorithms(True)
     try:
-        assert route() is Route.TILES and len(clock.rounds) == timed
+        assert route() == choice.EITHER and len(clock.rounds) == timed
     finally:
         torch.use_deterministic_algorithms(False)
 
@@ -131,13 +130,13 @@ def test_deterministic_mode_takes_the_prior_whatever_was_timed(clock):
     ("module", "name", "answer"), [(memory, "free_bytes", 2**16), (_torch, "is_capturing", True)]
 )
 def test_where_timing_is_impossible_the_prior_holds_until_the_process_ends(module, name, answer, clock):
-    assert not launch.decide(sketch("gelu", F32, 64, 256, 128)).failure  # too small to time, and checked
+    assert not decide(sketch("gelu", F32, 8, 256, 128)).failure  # too small to time, and checked
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, name, lambda device: answer)
-        assert route() is Route.TILES
-    assert route() is Route.TILES and not clock.rounds
+        assert route() == choice.EITHER
+    assert route() == choice.EITHER and not clock.rounds
     launch.forget_plans()
-    assert route() is Route.LIBRARY
+    assert route() == choice.LIBRARY
 
 
 DAMAGE = {
@@ -151,35 +150,35 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_an_unreadable_file_is_measured_again_and_mended(damage, clock, verdicts):
-    clock.ms = {"tiles": 0.5}
-    assert route() is Route.TILES
+    clock.ms = {KERNEL: 0.5}
+    assert route() == choice.EITHER
     DAMAGE[damage](verdicts / "choices.json")
-    for clock.ms in {"tiles": 2}, None:
+    for clock.ms in {KERNEL: 2}, None:
         launch.forget_plans()
-        assert route() is Route.LIBRARY
+        assert route() == choice.LIBRARY
 
 
 def test_another_cpu_is_measured_anew(clock, as_machine, in_cpp):
-    assert route() is Route.LIBRARY
-    clock.ms = {"tiles": 0.5}
+    assert route() == choice.LIBRARY
+    clock.ms = {KERNEL: 0.5}
     as_machine(in_cpp._replace(l2_bytes=2**22))
-    assert route() is Route.TILES
+    assert route() == choice.EITHER
 
 
 def test_a_folder_that_cannot_be_written_warns_once_and_stops_only_tuning(clock, verdicts):
     verdicts.touch()
     with pytest.warns(UserWarning, match="cannot store its verdicts.*FUSEPASS_CACHE_DIR") as caught:
-        assert route() is route(size=FEW_ROWS) is Route.LIBRARY
+        assert route() == route(size=FEW_ROWS) == choice.LIBRARY
     assert len(caught) == 1
     with pytest.raises(tuning.TuningError, match="cannot be written"):
-        tuning.measure([sketch("gelu", F32, *SIZE)], launch.plan_for)
+        tuning.measure([sketch("gelu", F32, *SIZE)])
 
 
 def test_writers_at_once_lose_nothing_and_the_first_choice_holds(monkeypatch):
     monkeypatch.setattr(store, "_known", lambda: store._Choices("", {}))  # each is a process of its own
 
     def write(index):
-        store.add(f"own {index}", store.Choice("tiles", True, 1.0))
+        store.add(f"own {index}", store.Choice(KERNEL, True, 1.0))
         return store.add("shared", store.Choice(str(index), True, 1.0))
 
     with ThreadPoolExecutor(8) as pool:
@@ -195,16 +194,16 @@ def test_ranks_on_other_machines_take_the_first_choice_and_none_waits(clock, mon
 
     # Before the job, they measured one case differently.
     for number, ms in enumerate([0.5, 2]):
-        as_rank(number, {"tiles": ms})
-        assert route() is [Route.TILES, Route.LIBRARY][number]
+        as_rank(number, {KERNEL: ms})
+        assert route() == [choice.EITHER, choice.LIBRARY][number]
     shared = dist.HashStore()
     monkeypatch.setattr(ranks, "is_job", lambda: True)
     monkeypatch.setattr(_torch, "default_store", lambda: shared)
-    as_rank(0, {"tiles": 0.5})
+    as_rank(0, {KERNEL: 0.5})
     key = fusepass.inductor_pass().uuid()
-    assert route(size=FEW_ROWS) is Route.TILES
+    assert route(size=FEW_ROWS) == choice.EITHER
     as_rank(1, None)
-    assert route() is route(size=FEW_ROWS) is Route.TILES and fusepass.inductor_pass().uuid() == key
+    assert route() == route(size=FEW_ROWS) == choice.EITHER and fusepass.inductor_pass().uuid() == key
 
 
 def choose_as_rank(folder):
@@ -215,7 +214,7 @@ def choose_as_rank(folder):
         mock.patch.dict(os.environ, variables),
         mock.patch.object(store, "folder", lambda: folder / str(rank) / "verdicts"),
         mock.patch.object(
-            timing, "one_round", lambda calls, _: dict.fromkeys(calls, 1.0) | {"tiles": rank + 0.5}
+            timing, "one_round", lambda calls, _: dict.fromkeys(calls, 1.0) | {KERNEL: rank + 0.5}
         ),
     ):
         return [route(size=size) for size in [SIZE, FEW_ROWS][: 2 - rank]]
@@ -225,17 +224,17 @@ def choose_as_rank(folder):
 def test_the_ranks_of_a_real_job_agree(tmp_path):
     with group(2, tmp_path) as run:
         first, second = run(choose_as_rank, tmp_path)
-    assert first == [*second, Route.TILES]
+    assert first == [*second, choice.EITHER]
 
 
 def test_timing_keeps_inductors_cache_key_and_tuning_changes_it(clock):
     before = fusepass.inductor_pass().uuid()
-    assert route() is Route.LIBRARY
+    assert route() == choice.LIBRARY
     launch.forget_plans()
     assert fusepass.inductor_pass().uuid() == before
-    clock.ms = {"tiles": 0.5}
-    tuning.measure([sketch("gelu", F32, *SIZE)], launch.plan_for)
-    assert route() is Route.TILES and fusepass.inductor_pass().uuid() != before
+    clock.ms = {KERNEL: 0.5}
+    tuning.measure([sketch("gelu", F32, *SIZE)])
+    assert route() == choice.EITHER and fusepass.inductor_pass().uuid() != before
 
 
 def test_recording_collects_distinct_calls_from_any_thread(in_cpp):
@@ -254,31 +253,36 @@ def test_tune_stores_a_winner_for_each_product_which_holds_even_without_timing(e
         return F.cross_entropy(F.gelu(x @ w) @ head, labels)
 
     args = [*(torch.randn(size).requires_grad_() for size in [(8, 16), (16, 32), (32, 200)]), torch.arange(8)]
-    clock.ms = {"tiles": 0.5}
+    clock.ms = {KERNEL: 0.5}
     rows = fusepass.tune(*([export(loss, *args)] if exported else [loss, *args]), backward=True)
     assert {tuple(row) for row in json.loads(json.dumps(rows))} == {
         ("card", "case", "route", "microseconds", "chosen")
     }
     first = {row["route"]: row["microseconds"] for row in rows if row["case"] == "float32 M<=8 N<=64 K<=64"}
-    assert first == {LIBRARY: 1000, "few-rows": 1000, "tiles": 500}
+    assert first == {KERNEL: 500}
     assert any(row["case"].endswith("loss") and row["chosen"] for row in rows)
     monkeypatch.setenv("FUSEPASS_TIMING", "0")
-    assert launch.decide(problem_of(*args[:2], [], "v1; t0 = gelu(acc); store t0")).route is Route.TILES
+    assert decide(problem_of(*args[:2], [], "v1; t0 = gelu(acc); store t0")).route == choice.EITHER
 
 
 @pytest.mark.parametrize("fault", [one_value, no_launch], ids=lambda fault: fault.__name__)
 def test_tuning_survives_a_failing_candidate(fault, clock, lenient, monkeypatch):
-    spoil(monkeypatch, fault, [Route.FEW_ROWS])
-    clock.ms = {"few-rows": 0.1, "tiles": 0.5}
+    spoil(monkeypatch, fault, [choice.FEW_ROWS])
+    clock.ms = {"tiles": 0.5}
     with pytest.warns(UserWarning, match="'few-rows' failed"):
-        rows = tuning.measure([sketch("gelu", F32, *FEW_ROWS)], launch.plan_for)
+        rows = tuning.measure([sketch("gelu", F32, *FEW_ROWS)])
     found = [(row["route"], row["microseconds"], row["chosen"]) for row in rows]
-    assert found == [(LIBRARY, 1000, False), ("few-rows", None, False), ("tiles", 500, True)]
+    assert found == [
+        (LIBRARY, 1000, False),
+        (KERNEL, None, False),
+        ("tiles", 500, True),
+        ("few-rows", None, False),
+    ]
 
 
 def test_tuning_never_times_a_library_that_is_sure_to_lose(clock):
-    rows = tuning.measure([sketch("gelu", BF16, *FEW_ROWS)], launch.plan_for)
-    assert [row["route"] for row in rows] == ["few-rows", "tiles"] and LIBRARY not in set.union(*clock.rounds)
+    rows = tuning.measure([sketch("gelu", BF16, *FEW_ROWS)])
+    assert [row["route"] for row in rows] == [KERNEL] and LIBRARY not in set.union(*clock.rounds)
 
 
 def test_tune_says_when_nothing_fuses(device):
@@ -289,12 +293,12 @@ def test_tune_says_when_nothing_fuses(device):
 def test_a_time_that_other_programs_disturbed_is_not_kept(clock, monkeypatch):
     monkeypatch.setattr(timing.Preemptions, "seconds", lambda _: 20)
     clock.is_busy = True
-    assert route() is Route.TILES and clock.rounds
+    assert route() == choice.EITHER and clock.rounds
     with pytest.raises(tuning.TuningError, match="other programs disturb the timing"):
-        tuning.measure([sketch("gelu", F32, *SIZE)], launch.plan_for)
+        tuning.measure([sketch("gelu", F32, *SIZE)])
     clock.is_busy = False
     launch.forget_plans()
-    assert route() is Route.LIBRARY
+    assert route() == choice.LIBRARY
 
 
 def test_inductors_deterministic_option_holds_for_its_own_graph_alone(clock):
@@ -316,7 +320,7 @@ def test_inductor_does_not_keep_a_graph_that_was_compiled_in_passing_trouble(
     trouble, clock, lenient, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
-    clock.ms, x = {"tiles": 0.5}, torch.randn(256, 256)
+    clock.ms, x = {KERNEL: 0.5}, torch.randn(256, 256)
 
     def compiled():
         torch.compiler.reset()

@@ -12,6 +12,7 @@ import torch
 from bench import heads
 from fusepass._compat import _inductor
 from fusepass.runtime import launch, memory, timing
+from fusepass.runtime.dispatch.decisions import decide
 from fusepass.runtime.verdicts import fallback, store
 from fusepass.triton_kernels.common import cards, launcher
 from tests import product_forms
@@ -68,7 +69,7 @@ def timed_against_inductor(folder):
         mock.patch.object(timing, "one_round", one_round),
         mock.patch.object(_inductor, "compiled", wraps=_inductor.compiled) as compiled,
     ):
-        decision = launch.decide(on_card("gelu", BF16, 16, 4096, 4096), against_inductor=True)
+        decision = decide(on_card("gelu", BF16, 16, 4096, 4096), against_inductor=True)
     return str(decision.route), decision.choice.rival, compiled.call_count
 
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from fusepass.cpu_kernels.choice import Route
+from fusepass.cpu_kernels import choice
 from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, RIGHT, ROW_ENDS
 from fusepass.runtime.verdicts import fallback, samples, self_check
 from fusepass.targets.cpu import Cpu
@@ -82,7 +82,7 @@ def plant(monkeypatch, at, change):
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("form", FORMS)
 def test_each_wrong_kernel_is_caught_and_no_right_one(form, dtype, monkeypatch):
-    for size, route in itertools.product(SIZES, [Route.TILES, Route.FEW_ROWS]):
+    for size, route in itertools.product(SIZES, [choice.TILES, choice.FEW_ROWS]):
         problem = problem_of(*FORMS[form](dtype, *size))
         if not route.accepts(problem):
             continue
@@ -103,11 +103,11 @@ def test_a_sample_whose_groups_are_all_empty_fails(monkeypatch):
         samples, "_indices", lambda problem, kind, matrix, _: torch.zeros(8, dtype=torch.int32)
     )
     problem = problem_of(*FORMS["eight experts"](F32, 4, 40, 24))
-    assert self_check.wrong_result(problem, Route.TILES) == "its sample multiplies nothing"
+    assert self_check.wrong_result(problem, choice.TILES) == "its sample multiplies nothing"
 
 
 def test_an_epilogue_that_is_never_finite_fails():
     problem = problem_of(
         *with_text("v1; t0 = abs(acc); t1 = sub(-1, t0); t2 = log(t1); store t2")(F32, 4, 40, 24)
     )
-    assert self_check.wrong_result(problem, Route.TILES) == "no sample gives a finite result to compare"
+    assert self_check.wrong_result(problem, choice.TILES) == "no sample gives a finite result to compare"

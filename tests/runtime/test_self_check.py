@@ -12,9 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusepass
 from fusepass._compat import _torch
-from fusepass.cpu_kernels.choice import Route
+from fusepass.cpu_kernels import choice
 from fusepass.epilogue.expr import substitute, walk
 from fusepass.runtime import launch, settings
+from fusepass.runtime.dispatch.decisions import decide
 from fusepass.runtime.problem import Size
 from fusepass.runtime.target import alike, target_for
 from fusepass.runtime.verdicts import fallback, samples, self_check
@@ -73,12 +74,12 @@ def spoil(monkeypatch, fault, routes=None, method="product_plan", kind=Cpu):
 
 @pytest.mark.parametrize("fault", CAUSES, ids=lambda fault: fault.__name__)
 def test_the_next_kernel_runs_with_one_warning_and_a_row(fault, in_cpp, lenient, monkeypatch):
-    spoil(monkeypatch, fault, [Route.FEW_ROWS])
+    spoil(monkeypatch, fault, [choice.FEW_ROWS])
     with pytest.warns(UserWarning, match=f"'few-rows' failed: .*{CAUSES[fault]}") as caught:
         for name in "gelu", "gelu+slope":
             call = arguments(name, F32, 2, 40, 32)
             assert_right(launch.gemm(*call), *call)
-    assert len(caught) == 1 and launch.decide(problem_of(*call)).route is Route.TILES
+    assert len(caught) == 1 and decide(problem_of(*call)).route == choice.TILES
     (row,) = fusepass.backend_report()
     assert row["failure"] in str(caught[0].message)
 
@@ -115,19 +116,19 @@ def test_a_launch_that_fails_only_at_the_real_size_falls_back(in_cpp, lenient, m
     with pytest.warns(UserWarning, match="too many resources") as caught:
         for _ in range(2):
             assert_right(launch.gemm(*call), *call)
-    assert len(caught) == 1 and launch.decide(problem_of(*call)).route.is_library
+    assert len(caught) == 1 and decide(problem_of(*call)).route.is_library
 
 
 def test_the_backend_leaves_a_product_whose_kernels_fail_and_says_why(in_cpp, lenient, monkeypatch):
     spoil(monkeypatch, one_value)
     problem = sketch("gelu", BF16, 100, 100, 100)
     with pytest.warns(UserWarning, match="self-check"):
-        decision = launch.decide(problem, against_inductor=True)
+        decision = decide(problem, against_inductor=True)
     assert decision.reason == decision.failure and "'tiles' failed" in decision.reason
 
 
 def test_a_warm_start_checks_nothing_and_remembers_a_wrong_kernel(in_cpp, lenient, monkeypatch, verdicts):
-    spoil(monkeypatch, one_value, [Route.FEW_ROWS])
+    spoil(monkeypatch, one_value, [choice.FEW_ROWS])
     counts = []
     for rows, damage in (2, None), (3, None), (2, b"\xff"), (2, b"[]"):
         for path in verdicts.glob("checks/*") if damage else ():
@@ -146,7 +147,7 @@ def test_during_capture_only_a_kernel_that_was_checked_before_runs(in_cpp, lenie
     launch.gemm(*arguments("gelu", F32, 40, 40, 32))
     monkeypatch.setattr(_torch, "is_capturing", lambda device: True)
     monkeypatch.setattr(self_check, "wrong_result", lambda *args: pytest.fail("it waits for the card"))
-    assert launch.decide(problem_of(*arguments("gelu", F32, 50, 40, 32))).route is Route.TILES
+    assert decide(problem_of(*arguments("gelu", F32, 50, 40, 32))).route == choice.EITHER
     call = arguments("gelu+slope", F32, 40, 40, 32)
     with pytest.warns(UserWarning, match="run the model once before"):
         assert_right(launch.gemm(*call), *call)
@@ -154,16 +155,16 @@ def test_during_capture_only_a_kernel_that_was_checked_before_runs(in_cpp, lenie
 
 def test_a_switch_turns_kernels_off_before_they_ever_run(in_cpp, monkeypatch):
     call = arguments("gelu", F32, 2, 40, 32)
-    spoil(monkeypatch, no_launch, [Route.FEW_ROWS])
+    spoil(monkeypatch, no_launch, [choice.FEW_ROWS])
     spoil(monkeypatch, no_launch, method="pointwise_plan")
-    for names, route in ("few-rows", Route.TILES), ("few-rows, tiles,pointwise", Route.LIBRARY):
+    for names, route in ("few-rows", choice.TILES), ("few-rows, tiles,pointwise", choice.LIBRARY):
         monkeypatch.setenv("FUSEPASS_DISABLE", names)
         launch.forget_plans()
         assert_right(launch.gemm(*call), *call)
-        assert launch.decide(problem_of(*call)).route is route
+        assert decide(problem_of(*call)).route == route
     monkeypatch.setenv("FUSEPASS_DISABLE", "tile")
     with pytest.raises(ValueError, match=r"names no kernel in 'tile'; there are .*tiles"):
-        launch.decide(problem_of(*call))
+        decide(problem_of(*call))
 
 
 class Factories(TorchFunctionMode):
@@ -186,7 +187,7 @@ def test_checking_and_timing_are_invisible(clock):
         torch.inference_mode(),
         Factories() as functions,
     ):
-        decision = launch.decide(problem)
+        decision = decide(problem)
     assert decision.choice and not decision.failure
     assert (flops.get_total_flops(), functions.seen) == (0, [])
     assert (torch.get_rng_state().tolist(), random.getstate()) == states
@@ -195,7 +196,7 @@ def test_checking_and_timing_are_invisible(clock):
 def test_a_sum_of_logarithms_is_checked_too(in_cpp, monkeypatch):
     spoil(monkeypatch, one_value)
     problem = problem_of(torch.ones(30, 9), torch.ones(9, 7), [], "v1; t0 = log(acc); colsum t0")
-    assert "1 of 7 values are wrong" in self_check.fault(problem, Route.TILES)
+    assert "1 of 7 values are wrong" in self_check.fault(problem, choice.TILES)
 
 
 @pytest.mark.parametrize("name", ["gated dropout", "times slope", "everything", "groups"])

@@ -117,7 +117,7 @@ def chain(steps):
         ("v4; s0: row_ends; colsum acc", "every output is a store"),
         ("v2; rowmax acc", "stand together"),
         ("v2; t0 = relu(acc); rowmax acc; rowsumexp t0", "stand together"),
-        ("v2; rowmax acc; rowsumexp acc; rowshifted 1.0", "between a `rowsumexp` and `rowsum w`"),
+        ("v2; rowsum acc; rowshifted 1.0", "right after a `rowsumexp`"),
         ("v2; store 1.0", "'1.0' is not defined"),
         ("v2; softmax acc; rowsum acc", "either softmaxes or row reductions"),
         ("v2; rowsum acc, acc", "no result in halves"),

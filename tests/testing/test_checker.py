@@ -8,7 +8,7 @@ from bench import cpu_cases
 from bench.check import Check, WrongResult
 from bench.trial import Trial
 from fusepass.checking import Run, compare
-from fusepass.runtime import launch
+from fusepass.runtime import launch, plans
 from fusepass.testing import assert_node_counts, verify
 from tests.helpers import FUSED, export
 
@@ -32,10 +32,10 @@ def plant(monkeypatch):
 
     def plant(fault):
         def faulty(*args):
-            kernel, problem = plan_gemm(*args)
-            return lambda *inputs: fault(kernel, *inputs), problem
+            kernel = plan_gemm(*args)
+            return lambda *inputs: fault(kernel, *inputs)
 
-        monkeypatch.setattr(launch, "_plans", {})
+        monkeypatch.setattr(plans, "_plans", {})
         monkeypatch.setattr(launch, "_plan_gemm", faulty)
 
     return plant

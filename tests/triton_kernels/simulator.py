@@ -16,8 +16,9 @@ from types import FunctionType, SimpleNamespace
 
 import torch
 
+from fusepass.runtime.code import Pointer
 from fusepass.triton_kernels.common import tiles
-from fusepass.triton_kernels.common.arguments import Grouped, Pointer, Strided, TensorMap
+from fusepass.triton_kernels.common.arguments import Grouped, Strided, TensorMap
 from fusepass.triton_kernels.nvidia import hopper
 
 

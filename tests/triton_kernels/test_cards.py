@@ -11,7 +11,7 @@ from fusepass.runtime.problem import Matrix
 from fusepass.targets.triton import choice
 from fusepass.triton_kernels import catalog
 from fusepass.triton_kernels.common import launcher, plans, pointwise
-from fusepass.triton_kernels.common.results import Results
+from fusepass.triton_kernels.common.results import results_of
 from tests.triton_kernels import stub_card
 from tests.triton_kernels.cases import BF16, CARDS, F16, F32, H100, MI250, MI300, MI350, sketch
 from tests.triton_kernels.test_compiled import SIZE, every_step
@@ -44,7 +44,13 @@ def assembly(card, launches):
 
 def product(card, route, problem):
     with stub_card.pretending(card=card):
-        return assembly(card, [plans.fitted(problem, route, card), *Results(problem, route.piece).launches])
+        return assembly(
+            card,
+            [
+                plans.fitted(problem, route, card).launch(problem, card),
+                *results_of(problem, route.piece)[1],
+            ],
+        )
 
 
 def assert_uses_matrix_cores(card, route, problem, offline):

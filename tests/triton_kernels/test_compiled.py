@@ -16,9 +16,9 @@ from fusepass.epilogue.expr import ACC, call, side
 from fusepass.epilogue.kinds import SCALAR, STORE
 from fusepass.epilogue.primitives import CAST_TO, LOGIC, PRIMITIVES
 from fusepass.epilogue.program import Epilogue, Output
+from fusepass.runtime.code import Pointer
 from fusepass.runtime.problem import Matrix
 from fusepass.triton_kernels.common import launcher, plans, pointwise, sums
-from fusepass.triton_kernels.common.arguments import Pointer
 from tests.triton_kernels import routes, shared_memory, stub_card
 from tests.triton_kernels.cases import A100, B200, BF16, CASES, F16, F32, H100, RTX4090, sketch, slow_but
 
@@ -50,7 +50,7 @@ def summary(launch):
 
 def compile_product(card, route, problem):
     with stub_card.pretending(card=card):
-        return summary(plans.fitted(problem, route, card))
+        return summary(plans.fitted(problem, route, card).launch(problem, card))
 
 
 def compile_pointwise(card, problem):

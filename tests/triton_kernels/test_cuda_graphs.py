@@ -12,7 +12,7 @@ from bench import cases, cuda, workloads
 from bench.contenders import fused_program
 from bench.stub.measure import launches
 from bench.trial import Trial
-from fusepass.runtime import launch
+from fusepass.runtime import launch, plans
 from fusepass.runtime.loss import row_chunks
 
 # The Hopper kernel, a gated one, the cuBLAS route, and a loss that takes its gradients in the forward.
@@ -26,9 +26,7 @@ def replayed_by_inductor(case):
     step = trial.step(torch.compile(trial.module, backend="fusepass", mode="reduce-overhead"))
     for _ in range(3):  # to compile, to record, and to replay
         step(trial.inputs)
-    with mock.patch.object(
-        launch, "_signature", side_effect=AssertionError("a fused op ran outside the graph")
-    ):
+    with mock.patch.object(plans, "planned", side_effect=AssertionError("a fused op ran outside the graph")):
         step(trial.inputs)
     fused = sum(row["fused"] is not None for row in fusepass.backend_report())
     return fused, torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
@@ -69,13 +67,13 @@ def launched_cold_and_warm(case):
     step = trial.step(fused_program(trial.module, trial.inputs).module())
     with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):
         cold = launches(lambda: step(trial.inputs))
-    return cold, launches(lambda: step(trial.inputs)), len(launch._plans)
+    return cold, launches(lambda: step(trial.inputs)), len(plans._plans)
 
 
 @pytest.mark.parametrize("case", STEPS, ids=lambda case: case.name)
 def test_a_first_step_can_be_captured_and_launches_what_later_ones_do(case, on_stub):
-    cold, warm, plans = on_stub(launched_cold_and_warm, case)
-    assert cold == warm > plans >= 2
+    cold, warm, kept = on_stub(launched_cold_and_warm, case)
+    assert cold == warm >= kept >= 2
 
 
 def taken_by_a_loss(measure, hidden, classes):

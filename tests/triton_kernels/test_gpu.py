@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from fusepass import tuner
 from fusepass.runtime import launch
 from fusepass.runtime.dispatch import tuning
+from fusepass.runtime.dispatch.decisions import decide
+from fusepass.runtime.plans import plan_for
 from fusepass.triton_kernels.common import cards, plans
 from tests.triton_kernels import routes
 from tests.triton_kernels.cases import (
@@ -32,11 +34,11 @@ RELU = "v1; s0: row; t0 = bias(acc, s0); t1 = relu(t0); store t1"
 KERNELS = [*routes.PORTABLE, routes.TURNS]
 
 
-def plan_for(route, call, card=None):
+def planned(route, call, card=None):
     problem, card = problem_of(*call), card or cards.card_of(call[0].device)
     if not route.is_library and not route.kernel.accepts(problem, card):
         pytest.skip(f"{card.name} does not run this on {route}")
-    plan = launch.plan_for(problem, route) if route.is_library else plans.product_plan(problem, route, card)
+    plan = plan_for(problem, route) if route.is_library else plans.product_plan(problem, route, card)
     return lambda: plan(*inputs_of(*call))
 
 
@@ -54,7 +56,7 @@ def ones(*shape):
 def test_large_tile_is_right_and_repeats_itself(route, name, dtype):
     for size in [(2, 16, 8), (200, 144, 72), (4099, 1000, 520), (20000, 2064, 64), (8192, 3072, 768)]:
         call = arguments(name, dtype, *size, "cuda")
-        run = plan_for(route, call)
+        run = planned(route, call)
         first = run()
         assert_right(first, *call)
         for _ in range(20):  # a race need not show every time
@@ -65,7 +67,7 @@ def test_large_tile_is_right_and_repeats_itself(route, name, dtype):
 @pytest.mark.parametrize("route", KERNELS, ids=str)
 def test_every_tile(route, name):
     call = arguments(name, dtype_for(route), 3000, 2064, 784, "cuda")
-    assert_right(plan_for(route, call)(), *call)
+    assert_right(planned(route, call)(), *call)
 
 
 @pytest.mark.parametrize("route", [*KERNELS, routes.LIBRARY], ids=str)
@@ -76,7 +78,7 @@ def test_accuracy_rule_and_same_bits_with_a_stored_slope(route):
     )
     weight /= 768**0.5
     got, again = (
-        plan_for(route, (a, weight.T, [bias], text_of(name, dtype)))()[0] for name in ("gelu", "gelu+slope")
+        planned(route, (a, weight.T, [bias], text_of(name, dtype)))()[0] for name in ("gelu", "gelu+slope")
     )
     want, eager = (
         F.gelu(F.linear(a.double(), weight.double(), bias.double())),
@@ -90,7 +92,7 @@ def test_accuracy_rule_and_same_bits_with_a_stored_slope(route):
 def test_relu_keeps_nan(route):
     a = ones(3, 8).to(dtype_for(route))
     a[:, 0] = torch.tensor([torch.nan, torch.inf, -torch.inf])
-    (got,) = plan_for(route, (a, a.new_ones(8, 8), [], text_of("no sides", a.dtype)))()
+    (got,) = planned(route, (a, a.new_ones(8, 8), [], text_of("no sides", a.dtype)))()
     torch.testing.assert_close(got, a[:, :1].relu().expand(3, 8), rtol=0, atol=0, equal_nan=True)
 
 
@@ -120,7 +122,7 @@ def test_more_than_two_billion_elements(route):
         pytest.skip("needs 12 GiB")
     x = ones(2**19 + 1, 16) * 0
     x[-1] = 1
-    (y,) = plan_for(route, (x, ones(4096, 16).T, [ones(4096)], RELU))()
+    (y,) = planned(route, (x, ones(4096, 16).T, [ones(4096)], RELU))()
     assert [each.item() for each in (*y[:-1].aminmax(), *y[-1].aminmax())] == [1, 1, 17, 17]
 
 
@@ -128,16 +130,16 @@ def test_more_than_two_billion_elements(route):
 @pytest.mark.parametrize("route", [*KERNELS, routes.LIBRARY], ids=str)
 def test_batch(route, name):
     call = arguments(name, dtype_for(route), 384, 1000, 192, "cuda", batch=(9,))
-    assert_right(plan_for(route, call)(), *call)
+    assert_right(planned(route, call)(), *call)
 
 
 def test_batch_of_more_than_65535():
     call = arguments("groups", F16, 2, 3, 4, "cuda", batch=(65537,))
-    assert_right(plan_for(routes.DECODE, call)(), *call)
+    assert_right(planned(routes.DECODE, call)(), *call)
 
 
 def test_more_than_65535_programs():
-    (y,) = plan_for(routes.DECODE, (ones(65537, 16, 4), ones(4, 2), [ones(2)], RELU))()
+    (y,) = planned(routes.DECODE, (ones(65537, 16, 4), ones(4, 2), [ones(2)], RELU))()
     assert (y == 5).all()
 
 
@@ -145,7 +147,7 @@ def test_more_than_65535_programs():
 def test_card_with_99_kib_of_shared_memory(route, dtype):
     call = arguments("gelu", dtype, 512, 4096, 4096, "cuda")
     card = cards.card_of(call[0].device)._replace(shared_bytes=101376)
-    assert_right(plan_for(route, call, card)(), *call)
+    assert_right(planned(route, call, card)(), *call)
 
 
 @pytest.mark.parametrize("size", [(8192, 3072, 768), (40, 48, 56)], ids=str)
@@ -212,9 +214,9 @@ def test_tuning_times_every_route_and_its_choice_is_used():
     call = arguments("times slope", F16, 2048, 1024, 192, "cuda")
     with tuner.recording() as calls:
         launch.gemm(*call)
-    rows = tuning.measure(calls, launch.plan_for)
+    rows = tuning.measure(calls)
     launch.forget_plans()
     assert all(row["microseconds"] > 0 for row in rows)
-    chosen = launch.decide(calls[0]).route
+    chosen = decide(calls[0]).route
     assert [row["route"] for row in rows if row["chosen"]] == [str(chosen)]
     assert_right(launch.gemm(*call), *call)

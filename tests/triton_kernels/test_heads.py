@@ -11,18 +11,21 @@ from fusepass import tuner
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.epilogue.expr import ACC
-from fusepass.epilogue.kinds import ROWMAX, ROWSHIFTED, ROWSUMEXP, STORE
+from fusepass.epilogue.kinds import ROWMAX, ROWSUMEXP, STORE
 from fusepass.epilogue.text import parse
 from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.ops.loss.repeated_product import BACKWARD
 from fusepass.runtime import chunks, launch
+from fusepass.runtime import plans as runtime_plans
+from fusepass.runtime.dispatch import decisions
 from fusepass.runtime.dispatch.cases import case_of
 from fusepass.runtime.dispatch.decisions import Decision
 from fusepass.runtime.loss import row_chunks
 from fusepass.runtime.loss.gradients import Totals
-from fusepass.runtime.softmax import with_reductions
+from fusepass.runtime.plans import plan_for
+from fusepass.runtime.schedule import as_compiled
 from fusepass.triton_kernels.common import cards, launcher
-from fusepass.triton_kernels.common.results import Results
+from fusepass.triton_kernels.common.results import results_of
 from tests.triton_kernels import routes, stub_card
 from tests.triton_kernels.cases import (
     A100,
@@ -44,7 +47,7 @@ _PICK = "t1 = where(s1, t0, 0); rowmax t0; rowsumexp t0"
 TEXTS = {
     "loss": f"v2; s0: row; s1: labels; t0 = bias(acc, s0); {_PICK}; rowsum t1",
     "bare": "v2; s0: row; s1: labels; t0 = where(s1, acc, 0); rowmax acc; rowsumexp acc; rowsum t0",
-    "smoothed": f"v2; s0: row; s1: labels; t0 = tanh(acc); {_PICK}; rowshifted s0; rowsum s0; rowsum t1",
+    "smoothed": f"v2; s0: row; s1: labels; t0 = tanh(acc); {_PICK}; rowsum s0; rowsum t1",
     "with logits": f"v2; s0: row; s1: labels; t0 = bias(acc, s0); {_PICK}; rowsum t1; store t0; colsum t0",
     "softmax": "v2; s0: row; t0 = bias(acc, s0); softmax t0",
     "log_softmax": "v2; s0: row; t0 = bias(acc, s0); t1 = relu(t0); log_softmax t0; store t1",
@@ -89,7 +92,7 @@ def test_route(route, size, name, device, monkeypatch):
     problem, card = problem_of(*call), cards.card_of(torch.device(device))
     if route not in routes.candidates(problem, card):
         pytest.skip(f"{card.name} does not run {route}")
-    assert_right(launch.plan_for(problem, route)(*call[:2], *call[2]), *call)
+    assert_right(plan_for(problem, route)(*call[:2], *call[2]), *call)
 
 
 @pytest.mark.parametrize("name", ["loss", "smoothed", "with logits", "softmax", "held"])
@@ -102,8 +105,8 @@ def test_hopper_kernel_in_the_simulator(size, name):
         if name == "held"
         else problem
     )
-    problem = with_reductions(problem, [0]) if name == "softmax" else problem
-    results = Results(problem, routes.TURNS.piece)
+    problem = as_compiled(problem)
+    results = results_of(problem, routes.TURNS.piece)[0]
     tensors = [a, b, *sides, *(torch.full(shape, torch.nan, dtype=dtype) for shape, dtype in results.fresh)]
     for index in results.zeroed:
         tensors[index].zero_()
@@ -115,8 +118,6 @@ def test_hopper_kernel_in_the_simulator(size, name):
         got = written[index]
         if output.kind is ROWSUMEXP:
             got = got * (written[index - 1] - written[index - 1].amax(0)).exp()
-        if output.kind is ROWSHIFTED:
-            got = got + written[index + 1] * (written[index - 2] - written[index - 2].amax(0))
         if output.kind is not STORE and not problem.bound.epilogue.is_pick(output):
             got = got.amax(0) if output.kind is ROWMAX else got.sum(0)
         torch.testing.assert_close(got.view(want.shape).to(want.dtype), want, rtol=1e-3, atol=1e-4)
@@ -135,10 +136,10 @@ def test_backward_takes_the_forwards_route_in_chunks(route, device, monkeypatch)
     a, b, sides, text = call_of("loss", BF16, 40, 769, 16, device)
     if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
         pytest.skip(f"this card does not run {route}")
-    monkeypatch.setattr(launch, "decide", lambda problem: Decision(route=route))
+    monkeypatch.setattr(decisions, "decide", lambda problem: Decision(route=route))
     maximum, *_ = launch.gemm(a, b, sides, text)
     grads = [None, *torch.randn(2, 40, 1, device=device)]
-    with mock.patch.object(launch, "on_route", wraps=launch.on_route) as run:
+    with mock.patch.object(runtime_plans, "on_route", wraps=runtime_plans.on_route) as run:
         found = BACKWARD(a, b, sides, [maximum], grads, [True, True, True, False], text)
     assert [each.args[1] for each in run.call_args_list] == [route] * 4
 
@@ -155,7 +156,7 @@ def test_forward_gradients_on_every_route(route, name, device, monkeypatch):
     a, b, sides, text = call_of(name, BF16, 300, 145, 16, device)
     if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
         pytest.skip(f"this card does not run {route}")
-    monkeypatch.setattr(launch, "decide", lambda problem: Decision(route=route))
+    monkeypatch.setattr(decisions, "decide", lambda problem: Decision(route=route))
     assert_forward_gradients(a, b, sides, text)
 
 
@@ -191,7 +192,7 @@ def sketch(name, dtype, *size):
 def test_a_language_models_loss_runs_on_the_hopper_kernel_in_a_tenth_of_the_memory(size):
     problem = sketch("loss", BF16, *size)
     assert routes.chosen(problem, H100) == routes.TURNS
-    fresh = Results(problem, routes.TURNS.piece).fresh
+    fresh = results_of(problem, routes.TURNS.piece)[0].fresh
     assert (
         sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in fresh) < 2 * size[0] * size[1] / 10
     )
@@ -271,7 +272,7 @@ def test_at_full_size_and_repeats_itself(route, name, dtype):
     problem, card = problem_of(*call), cards.card_of(call[0].device)
     if route not in routes.candidates(problem, card):
         pytest.skip(f"{card.name} does not run {route}")
-    run = functools.partial(launch.plan_for(problem, route), *call[:2], *call[2])
+    run = functools.partial(plan_for(problem, route), *call[:2], *call[2])
     first = run()
     assert_right(first, *call)
     for _ in range(5):

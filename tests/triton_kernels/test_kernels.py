@@ -9,6 +9,7 @@ from fusepass.epilogue.kinds import STORE, TILE
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse
 from fusepass.runtime import launch
+from fusepass.runtime.plans import plan_for, pointwise
 from fusepass.runtime.problem import Matrix, Problem
 from fusepass.triton_kernels.common.arguments import epilogue_arguments
 from tests.triton_kernels import routes
@@ -28,7 +29,7 @@ from tests.triton_kernels.cases import (
 
 
 def run(route, *call):
-    return launch.plan_for(problem_of(*call), route)(*inputs_of(*call))
+    return plan_for(problem_of(*call), route)(*inputs_of(*call))
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32])
@@ -302,11 +303,11 @@ def test_cublas_runs_a_batch_of_packed_weights_as_one_product(device):
 @pytest.mark.parametrize("name", ["times slope of", "everything", "gated backward", "groups"])
 def test_pointwise_reads_any_strides(name, device):
     a, b, sides, text = arguments(name, F16, 70, 130, 8, device)
-    assert_right(launch.pointwise(padded(a @ b), sides, parse(text)), a, b, sides, text)
+    assert_right(pointwise(padded(a @ b), sides, parse(text)), a, b, sides, text)
 
 
 def test_pointwise_takes_more_sides_and_outputs_than_a_text_may(device):
     x, *sides = (torch.randn(2, 3, 5, device=device) for _ in range(11))
     epilogue = Epilogue((TILE,) * 10, tuple(Output(STORE, ACC * side(index)) for index in range(10)))
-    for got, factor in zip(launch.pointwise(x, sides, epilogue), sides, strict=True):
+    for got, factor in zip(pointwise(x, sides, epilogue), sides, strict=True):
         assert torch.equal(got, x * factor)

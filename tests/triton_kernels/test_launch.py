@@ -9,6 +9,7 @@ import torch
 
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.runtime import launch
+from fusepass.runtime.plans import pointwise
 from fusepass.triton_kernels.common import plans
 from tests.helpers import python
 from tests.triton_kernels.cases import B200, F16, F32, arguments, assert_right, text_of
@@ -98,7 +99,7 @@ def test_bad_arguments_are_refused_after_good_ones(change, message, device):
 def test_pointwise_refuses_sides_that_do_not_fit(shapes, message, device):
     x, *sides = (torch.ones(shape, device=device) for shape in [(4, 8), *shapes])
     with pytest.raises(EpilogueError, match=message):
-        launch.pointwise(x, sides, parse(text_of("sum only", F32)))
+        pointwise(x, sides, parse(text_of("sum only", F32)))
 
 
 def test_a_cpu_needs_neither_triton_nor_cuda():

@@ -123,7 +123,9 @@ def test_tensor_maps_describe_the_right_tensors(offline):
 
 def maps_for_old_and_new_addresses():
     a, b, sides, text = call_of("gelu", F16)
-    step = plans.fitted(problem_of(a, b, sides, text), routes.TURNS, H100)
+    step = plans.fitted(problem_of(a, b, sides, text), routes.TURNS, H100).launch(
+        problem_of(a, b, sides, text), H100
+    )
     torch.cuda.set_device(0)
     run, counts = launcher.ready(step, H100), []
     with stub_card.launches([launcher.compiled(step)]) as seen:

@@ -8,8 +8,9 @@ from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.ops.loss.repeated_product import BACKWARD
 from fusepass.runtime import launch
 from fusepass.runtime.dispatch.decisions import Decision
+from fusepass.runtime.plans import plan_for
 from fusepass.triton_kernels.common import cards
-from fusepass.triton_kernels.common.results import Results
+from fusepass.triton_kernels.common.results import results_of
 from tests.triton_kernels import routes
 from tests.triton_kernels.cases import F16, F32, H100, problem_of
 from tests.triton_kernels.simulator import simulate
@@ -18,7 +19,7 @@ from tests.triton_kernels.test_heads import TEXTS, small_chunks
 # All logits are negative and all shares count, so one column of the overhang would change a result.
 TEXT = (
     "v2; s0: row; s1: labels; t0 = add(acc, 0.5); t1 = where(s1, t0, 0); "
-    "rowmax t0; rowsumexp t0; rowshifted s0; rowsum s0; rowsum t1; store t1"
+    "rowmax t0; rowsumexp t0; rowsum s0; rowsum t1; store t1"
 )
 TILES = {routes.LIBRARY: 128, routes.DECODE: 32, routes.LARGE: 128, routes.TURNS: 128}
 
@@ -37,7 +38,7 @@ def check_chunk(route, columns, device):
     if simulated:
         found = in_the_simulator(problem, a, b, *sides)
     elif device == "cpu" or route in routes.candidates(problem, card):
-        found = launch.plan_for(problem, route)(a, b, *sides)
+        found = plan_for(problem, route)(a, b, *sides)
     else:
         pytest.skip(f"{card.name} does not run {route}")
     wanted = evaluate_product(problem.bound, a, b, sides)
@@ -45,14 +46,14 @@ def check_chunk(route, columns, device):
 
 
 def in_the_simulator(problem, *inputs):
-    results = Results(problem, routes.TURNS.piece)
+    results = results_of(problem, routes.TURNS.piece)[0]
     tensors = [*inputs, *(torch.full(shape, torch.nan, dtype=dtype) for shape, dtype in results.fresh)]
     for index in results.zeroed:
         tensors[index].zero_()
     simulate(routes.TURNS.launch(problem, H100._replace(processors=1)), tensors)
-    maxima, sums, shifted, shares, picked, stored = tensors[len(inputs) :][:6]
+    maxima, sums, shares, picked, stored = tensors[len(inputs) :][:5]
     gap = maxima - maxima.amax(0)
-    joined = maxima.amax(0), (sums * gap.exp()).sum(0), (shifted + shares * gap).sum(0), shares.sum(0)
+    joined = maxima.amax(0), (sums * gap.exp()).sum(0), shares.sum(0)
     return *(x[:, None] for x in joined), picked, stored
 
 

@@ -13,8 +13,8 @@ import triton
 from bench import cases
 from bench.trial import Trial
 from fusepass.runtime import launch
+from fusepass.runtime.code import Pointer
 from fusepass.triton_kernels.common import launcher, portable, rows, sums
-from fusepass.triton_kernels.common.arguments import Pointer
 from fusepass.triton_kernels.nvidia import hopper
 from tests.triton_kernels.cases import F32
 

@@ -14,7 +14,7 @@ from fusepass.epilogue.kinds import ROW, STORE
 from fusepass.epilogue.primitives import LOGIC, PRIMITIVES
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse
-from fusepass.runtime import launch
+from fusepass.runtime.plans import pointwise
 from fusepass.triton_kernels.codegen import printer
 from tests.triton_kernels.cases import BF16, F16, F32, FAST_SLOPE_ERROR, FAST_VALUE_ERROR, text_of, unrounded
 
@@ -49,7 +49,7 @@ def test_step_agrees_with_float64(op, dtype, device):
     values = torch.tensor(VALUES + ([math.nan] if smooth else SPECIAL), dtype=dtype, device=device)
     x, row = values[:, None].expand(-1, len(values)), values
     epilogue = stores(*uses_of(op), sides=[ROW])
-    outputs = launch.pointwise(x, [row], epilogue)
+    outputs = pointwise(x, [row], epilogue)
     for got, want in zip(outputs, float64_outputs(epilogue, x, [row]), strict=True):
         if got.dtype == torch.bool:
             assert torch.equal(got, want)
@@ -62,7 +62,7 @@ def test_step_agrees_with_float64(op, dtype, device):
 @pytest.mark.parametrize("number", [-0.0, 0.0, 1e-40, 1e-60, 1e60, 0.1, *SPECIAL])
 def test_number_keeps_its_fp32_bits(number, device):
     x = torch.ones(1, 1, device=device)
-    (got,) = launch.pointwise(x, [], stores(call("where", call("gt", ACC, 0), number, ACC)))
+    (got,) = pointwise(x, [], stores(call("where", call("gt", ACC, 0), number, ACC)))
     want = torch.tensor(number, dtype=torch.float64).float()
     assert got.isnan() if math.isnan(number) else got.cpu().view(torch.int32) == want.view(torch.int32)
 
@@ -70,12 +70,12 @@ def test_number_keeps_its_fp32_bits(number, device):
 def test_step_on_numbers_alone(device):
     # The text form has none, but writing out a formula can leave one.
     x = torch.ones(2, 3, device=device)
-    (got,) = launch.pointwise(x, [], stores(ACC * call("tanh", 0.5) + call("sub", 3, 1)))
+    (got,) = pointwise(x, [], stores(ACC * call("tanh", 0.5) + call("sub", 3, 1)))
     torch.testing.assert_close(got, x * math.tanh(0.5) + 2)
 
 
 def test_negating_zero_flips_its_sign(device):
-    (got,) = launch.pointwise(torch.zeros(1, 1, device=device), [], stores(1 / -ACC))
+    (got,) = pointwise(torch.zeros(1, 1, device=device), [], stores(1 / -ACC))
     assert got.item() == -math.inf
 
 
@@ -92,7 +92,7 @@ def test_rounding_is_to_nearest_even(dtype, device):
     x = torch.cat(
         [exact, ties, ties.nextafter(exact), ties.nextafter(above), torch.full_like(exact[:1], math.nan)]
     )
-    (got,) = launch.pointwise(x, [], stores(call(primitives.CAST_TO[dtype], ACC)))
+    (got,) = pointwise(x, [], stores(call(primitives.CAST_TO[dtype], ACC)))
     torch.testing.assert_close(got, x.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
@@ -104,7 +104,7 @@ def test_fast_form_on_every_finite_value(name, dtype, device, monkeypatch):
     x = every_finite(dtype, device)
     epilogue = stores(*(call("to_f32", call(op, ACC)) for op in (name, f"{name}_slope")))
     assert "fast_tanh" in printer.source(bind_types(epilogue, dtype, ()))
-    value, slope = launch.pointwise(x, [], epilogue)
+    value, slope = pointwise(x, [], epilogue)
     want, want_slope = float64_outputs(epilogue, x)
     assert ((value - want).abs() / want.abs().clamp(min=1)).max() <= FAST_VALUE_ERROR
     assert (slope - want_slope).abs().max() <= FAST_SLOPE_ERROR
@@ -144,7 +144,7 @@ def test_fast_form_has_a_relative_error_on_every_finite_value(name, device, monk
     epilogue = stores(*(call(op, *args) * 1 for op in (name, f"{name}_slope")))
     source = printer.source(bind_types(epilogue, F32, ()))
     assert source.count("exp2") == source.count("reciprocal") <= 1 and "steps.tanh" not in source
-    value, slope = launch.pointwise(x, [], epilogue)
+    value, slope = pointwise(x, [], epilogue)
     torch.testing.assert_close(value, float64_outputs(epilogue, x)[0].float(), rtol=1e-5, atol=1e-35)
     torch.testing.assert_close(slope, exact_slope(x.double()).float(), rtol=1e-5, atol=crossing or 1e-35)
 
@@ -169,5 +169,5 @@ def test_activation_with_only_a_formula_gets_a_kernel(monkeypatch, device):
     softsign = primitives.Primitive(1, None, None, lambda x: x / (1 + call("abs", x)))
     monkeypatch.setitem(PRIMITIVES, "test_softsign", softsign)
     x = torch.randn(5, 7, device=device)
-    (got,) = launch.pointwise(x, [], stores(call("test_softsign", ACC)))
+    (got,) = pointwise(x, [], stores(call("test_softsign", ACC)))
     assert torch.equal(got, torch.nn.functional.softsign(x))

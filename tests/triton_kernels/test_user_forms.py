@@ -107,7 +107,9 @@ def compile_with_each_value():
     problem, kernels = problem_of(a, b, sides, f"v1; {STEPS}"), []
     for function in (value, other_value):
         user_forms.define("bent", [user_forms.UserForm(parse(f"v1; {STEPS}").values[0], function)])
-        kernels.append(launcher.compiled(plans.fitted(problem, routes.SMALL_TURNS, H100)))
+        kernels.append(
+            launcher.compiled(plans.fitted(problem, routes.SMALL_TURNS, H100).launch(problem, H100))
+        )
     return [kernel.hash for kernel in kernels], ["3A800000" in kernel.asm["ptx"] for kernel in kernels]
 
 

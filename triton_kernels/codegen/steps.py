@@ -11,8 +11,8 @@ import math
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
-from triton.language.target_info import is_cuda
 
+from fusepass._compat._triton import is_cuda
 from fusepass.runtime.settings import interpreting
 
 INTERPRETED = tl.constexpr(interpreting())

@@ -11,13 +11,15 @@ from fusepass.report.rows import failure_row
 from fusepass.report.table import cells
 from fusepass.runtime.verdicts import fallback
 
+log = logging.getLogger("fusepass")
+
 _REPORT_KEY, _COMPILED_KEY = "fusepass report ", "fusepass graphs"
 
 
 def add(sketch: Sketch) -> None:
     _inductor.replayed_counter()[_REPORT_KEY + json.dumps(sketch)] += 1
     for product in sketch.products:
-        logging.getLogger("fusepass").info("%s", " | ".join(filter(None, cells(product.row))))
+        log.info("%s", " | ".join(filter(None, cells(product.row))))
 
 
 def note_compile() -> None:
