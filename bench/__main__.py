@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import random
 import sys
 import time
 from collections.abc import Sequence
@@ -13,11 +14,12 @@ from unittest import mock
 
 import torch
 
-from bench import cases, contenders, cpu, cpu_cases, onnx_runtime, timing
+from bench import cpu
 from bench.results import Results, load, save
 from bench.run import Settings, run
 from bench.stub import libraries
 from bench.table import tables
+from fusepass.benchmark import cases, contenders, onnx_runtime, runner
 
 TIMEOUTS = {"cuda": 300, "stub": 300, "cpu": 900}
 
@@ -26,6 +28,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     add = parser.add_argument
     add("cases", nargs="*", help="names or patterns, such as 'bert-*' (default: the quick set)")
+    add("--random", type=int, default=0, metavar="N", help="add layers of random kinds, sizes and dtypes")
+    add("--seed", type=int, default=0, help="of those")
     add("--list", action="store_true", help="print the selected cases' names and stop")
     add(
         "--contenders",
@@ -46,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--seconds",
         type=float,
-        default=timing.BUDGET_SECONDS,
+        default=runner.BUDGET_SECONDS,
         help="a contender gets fewer rounds if they would take longer than this (default: %(default)s)",
     )
     add("--timeout", type=float, help="seconds before a case fails (default: 300, and 900 on a CPU)")
@@ -56,7 +60,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="keep compiled code here between runs (default: start empty)",
     )
-    add("--no-cold", action="store_true", help="leave out the cold first calls, which take a process each")
+    add(
+        "--no-cold", action="store_true", help="leave out the cold first calls, which take two processes each"
+    )
     add(
         "--out",
         type=Path,
@@ -98,9 +104,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _select(args: argparse.Namespace) -> list[cases.Case]:
-    suite = cpu_cases if args.device == "cpu" else cases
-    known = cases.CASES | suite.CASES if args.tiny else suite.CASES
-    return cases.select(args.cases, known) or suite.QUICK
+    kind, generator = "cpu" if args.device == "cpu" else "gpu", random.Random(args.seed)
+    drawn = [cases.drawn(generator, kind) for _ in range(args.random)]
+    return cases.select(args.cases) + drawn or cases.QUICK[kind]
 
 
 def _as_asked(case: cases.Case, args: argparse.Namespace) -> cases.Case:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bench.workloads import with_adapters
+from fusepass.benchmark.models import with_adapters
 
 LAYERS, HIDDEN, INNER, HEADS, WORDS = 2, 32, 64, 2, 100
 ENCODER = {

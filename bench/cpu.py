@@ -1,12 +1,11 @@
 """All that is special to measuring on a CPU."""
 
 import itertools
-import os
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
+from fusepass.benchmark.contenders import onednn_runs
 from fusepass.cpu_kernels.machine import NATIVE
 
 # ATen, MKL and oneDNN each read their own variable as they load. Inductor and fusepass follow ATen.
@@ -22,17 +21,6 @@ def describe() -> dict[str, str]:
         "16-bit instructions": " and ".join(filter(_has_arithmetic, _ARITHMETIC)) or "none",
         "threads": str(torch.get_num_threads()),
     }
-
-
-def is_held() -> bool:
-    return "ATEN_CPU_CAPABILITY" in os.environ
-
-
-def onednn_runs(dtype: str) -> bool:
-    """It also runs bf16 on any CPU with AVX-512, by converting."""
-    if not torch.backends.mkldnn.is_available():
-        return False
-    return dtype == "fp32" or getattr(torch.ops.mkldnn, f"_is_mkldnn_{dtype}_supported")()
 
 
 def _has_arithmetic(dtype: str) -> bool:
@@ -51,7 +39,3 @@ def peak_of(profile: torch.autograd.profiler.profile) -> int:
     events = (event for event in profile.kineto_results.events() if event.name() == "[memory]")
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     return max(itertools.accumulate(changes, initial=0))
-
-
-def compiled_kernels() -> int:
-    return len(list(Path(os.environ["FUSEPASS_CACHE_DIR"], "cpu").rglob("*.so")))

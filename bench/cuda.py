@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from bench.workloads import Tensors
+from fusepass.benchmark.workloads import Tensors
 
 ATTEMPTS = 5
 
@@ -25,16 +25,6 @@ def capture(run: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
         result.fill_(torch.nan)
     graph.replay()
     return graph.replay, results
-
-
-def seconds(run: Callable[[], object]) -> float:
-    """Work queued earlier is not counted, and hides the latency of the first launch."""
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    start.record()
-    run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
 
 
 def peak_bytes(run: Callable[[], object]) -> int:

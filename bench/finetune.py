@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fusepass
 from bench import cpu, cuda
-from bench.pretrained import SMOLLM2
+from fusepass.benchmark.models import SMOLLM2
 
 ALLOWED = 1e-3
 

@@ -1,122 +1,61 @@
-"""Takes all the figures of one case."""
+"""Adds to the runner's figures those that only this benchmark takes: memory, CUDA graphs and compile times."""
 
-import gc
-from collections.abc import Callable, Mapping, Sequence
+import ctypes
+from collections.abc import Callable
 from functools import partial
 from statistics import median
-from typing import Any
 
 import torch
 
-import fusepass
-from bench import contenders, cpu, cuda, timing
-from bench.cases import LINEAR, Case
-from bench.check import Check
-from bench.contenders import BACKEND, BARE_PRODUCTS, EAGER, EXPORTED, ONNX_RUNTIME
-from bench.results import Figures
-from bench.trial import Step, Trial
-from bench.workloads import Tensors
+from bench import cpu, cuda
+from fusepass.benchmark import runner
+from fusepass.benchmark.cases import Case
+from fusepass.benchmark.contenders import BARE_PRODUCTS, EAGER, ONNX_RUNTIME
+from fusepass.benchmark.trial import Trial
+from fusepass.runtime import timing
 
 
-def measure(case: Case, wanted: Sequence[str], device: str, budget: float = timing.BUDGET_SECONDS) -> Figures:
-    trial, figures = start(case, wanted, device)
+def measure(case: Case, device: str, budget: float = runner.BUDGET_SECONDS) -> runner.Figures:
+    run = runner.run(case, "cpu" if device == "cpu" else "cuda", budget, computes=device != "stub")
+    calls = {name: partial(step, run.trial.inputs) for name, step in run.steps.items()}
     with torch.set_grad_enabled(case.train):
-        steps, check = _checked_steps(trial, figures)
-        if device == "cpu":
-            _measure_on_cpu(figures, steps, trial, budget)
+        if device == "cpu":  # ONNX Runtime does not allocate through torch, and a slow step is not repeated
+            quick = [name for name in calls if median(run.figures[name]["plain_us"]) < budget * 1e6]
+            peaks = {name: cpu.peak_bytes(calls[name]) for name in quick if name != ONNX_RUNTIME}
         else:
-            _measure_on_card(figures, steps, trial, budget, check)
-    return figures
+            peaks = {name: cuda.peak_bytes(call) for name, call in calls.items()}
+        returned = sum(x.nbytes for x in calls[next(reversed(peaks), EAGER)]()) if peaks else 0
+        run.add("peak_bytes", peaks)
+        run.add("extra_bytes", {name: peak - returned for name, peak in peaks.items()})
+        if device == "stub":
+            run.add("launches", {name: launches(call) for name, call in calls.items()})
+        if device == "cuda":
+            replays = {
+                name: _replay(name, each, run) for name, each in run.trial.rotations(run.steps).items()
+            }
+            run.add("graph_us", runner.race(replays, device, budget, 1 + len(run.trial.others)))
+    return run.figures
 
 
-def start(case: Case, wanted: Sequence[str], device: str) -> tuple[Trial, Figures]:
-    forget_earlier_cases()
-    trial = Trial(case, device)
-    names = contenders.applicable(wanted, trial.module, case.dtype, case.train, device)
-    return trial, {name: {} for name in names}
-
-
-def _measure_on_card(
-    figures: Figures, steps: Mapping[str, Step], trial: Trial, budget: float, check: Check
-) -> None:
-    runs = {name: partial(trial.rotate, step) for name, step in steps.items()}
-    calls = 1 + len(trial.others)
-    add(figures, "plain_us", timing.race(runs, calls, trial.device, budget))
-    if trial.case.name == LINEAR.name and EXPORTED in steps:
-        add(figures, "host_us", host_times(trial))
-    add_memory(figures, steps, trial)
-    replays = {name: _checked_replay(name, run, check) for name, run in runs.items()}
-    add(figures, "graph_us", timing.race(replays, calls, trial.device, budget))
-
-
-def _measure_on_cpu(figures: Figures, steps: Mapping[str, Step], trial: Trial, budget: float) -> None:
-    """Without 16-bit instructions one of torch's steps can take minutes, so none is repeated needlessly."""
-    runs = {name: partial(step, trial.inputs) for name, step in steps.items()}
-    if (first := figures[EAGER]["first_call_s"]) > budget:  # it compiled nothing, so that call is a sample
-        figures[EAGER]["plain_us"] = [first * 1e6]
-        del runs[EAGER]
-    add(figures, "plain_us", timing.race(runs, 1, "cpu", budget))
-    for name, run in runs.items():
-        # ONNX Runtime does not allocate through torch.
-        if name != ONNX_RUNTIME and median(figures[name]["plain_us"]) < budget * 1e6:
-            figures[name]["peak_bytes"] = cpu.peak_bytes(run)
-
-
-def cold_start(case: Case, contender: str, device: str) -> dict[str, float]:
-    """For a process with empty caches."""
-    with torch.set_grad_enabled(case.train):
-        figures = {"cold_s": Trial(case, device).first_call(contender)[2]}
-    return figures | ({"kernels": cpu.compiled_kernels()} if (device, contender) == ("cpu", BACKEND) else {})
-
-
-def forget_earlier_cases() -> None:
-    torch.compiler.reset()  # the cases share their code, and with it Dynamo's recompile limit
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def _checked_steps(trial: Trial, figures: Figures) -> tuple[dict[str, Step], Check]:
-    steps = {}
-    for name, own in figures.items():
-        steps[name], results = first_step(trial, name, own)
-        if name == EAGER:
-            check = Check(trial.exact(), results, trial.jittered())
-        if name not in BARE_PRODUCTS:
-            own["error"] = check(name, results)
-    return steps, check
-
-
-def first_step(trial: Trial, name: str, own: dict[str, Any]) -> tuple[Step, Tensors]:
-    """The contender's step and its first results. Notes how long those took, and what was fused."""
-    forward, results, own["first_call_s"] = trial.first_call(name)
-    if name in (BACKEND, EXPORTED):
-        report = fusepass.backend_report() if name == BACKEND else fusepass.explain(forward)
-        own["fused"] = [row["fused"] for row in report if row["fused"]]
-        own["not_fused"] = [row["reason"] for row in report if not row["fused"]]
-    return trial.step(forward), results
-
-
-def add_memory(figures: Figures, steps: Mapping[str, Step], trial: Trial) -> None:
-    peaks = {name: cuda.peak_bytes(partial(step, trial.inputs)) for name, step in steps.items()}
-    returned = sum(result.nbytes for result in steps[EAGER](trial.inputs))
-    add(figures, "peak_bytes", peaks)
-    add(figures, "extra_bytes", {name: peak - returned for name, peak in peaks.items()})
-
-
-def _checked_replay(name: str, run: Callable[[], Tensors], check: Check) -> timing.Run:
+def _replay(name: str, call: Callable[[], tuple], run: runner.Run) -> timing.Call:
     """A kernel that escaped the capture would make a fast graph with wrong results."""
-    replay, results = cuda.capture(run)
+    replay, results = cuda.capture(call)
     if name not in BARE_PRODUCTS:
-        check(f"{name} as a CUDA graph", results)
+        run.check(f"{name} as a CUDA graph", results)
     return replay
 
 
-def host_times(trial: Trial) -> dict[str, list[float]]:
-    eager = partial(trial.module.forward, *trial.inputs)
-    fused = contenders.fused_call(trial.module, trial.inputs)
-    return timing.host_race({EAGER: eager, EXPORTED: fused}, trial.device)
+def launches(call: Callable[[], object]) -> int:
+    """On the stub: kernels, cuBLAS calls, copies and fills. A CUDA graph's replay counts as one."""
+    counter = ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), "launches")
+    before = counter.value
+    call()
+    return counter.value - before
 
 
-def add(figures: Figures, key: str, values: Mapping[str, object]) -> None:
-    for name, value in values.items():
-        figures[name][key] = value
+def compile_seconds(case: Case, contender: str, device: str) -> float:
+    """Those of the first step in this process, less those of the second."""
+    trial = Trial(case, device)
+    with torch.set_grad_enabled(case.train):
+        forward, _, first = trial.first_call(contender)
+        return first - timing.waited_for(torch.device(device), partial(trial.step(forward), trial.inputs))

@@ -5,9 +5,9 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bench import contenders
 from bench.results import Results, describe, is_on_cpu, speedup
 from bench.table import warning
+from fusepass.benchmark import contenders
 
 PANELS = {"graph_us": "CUDA graphs", "plain_us": "plain calls"}
 STYLES = {
@@ -22,6 +22,7 @@ STYLES = {
     contenders.OWN_PRODUCT: ("|", "tab:red"),
     contenders.UNFUSED_EXPORT: ("1", "tab:gray"),
     contenders.EXPORTED: ("v", "tab:orange"),
+    contenders.PACKAGE: ("p", "tab:pink"),
     contenders.BACKEND: ("o", "tab:red"),
 }
 

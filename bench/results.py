@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from statistics import median
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import torch
 
 from bench import cpu
-from bench.contenders import EAGER, INDUCTOR
+from fusepass.benchmark.contenders import EAGER, INDUCTOR
+from fusepass.benchmark.runner import Figures
 from fusepass.runtime.timing import cpu_name
-
-Figures = dict[str, dict[str, Any]]  # by contender, then by figure; a time in microseconds has every round
 
 
 class Results(TypedDict):

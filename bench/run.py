@@ -1,5 +1,6 @@
 """Runs cases one after another, and keeps going when one fails."""
 
+import tempfile
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -8,12 +9,12 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from bench.cases import Case
-from bench.contenders import BACKEND, INDUCTOR
-from bench.measure import cold_start, measure
-from bench.results import Figures, Results, machine
-from bench.stub.measure import measure as measure_on_stub
+from bench.measure import compile_seconds, measure
+from bench.results import Results, machine
 from bench.worker import Worker, start_compiler
+from fusepass.benchmark.cases import Case
+from fusepass.benchmark.contenders import BACKEND, INDUCTOR
+from fusepass.benchmark.runner import Figures
 
 
 class Settings(NamedTuple):
@@ -31,12 +32,11 @@ class Settings(NamedTuple):
 def run(cases: Sequence[Case], settings: Settings, keep: Callable[[Results], None]) -> Results:
     """Calls `keep` with the results so far after each case."""
     worker = _worker(settings, settings.caches)
-    take = measure_on_stub if settings.device == "stub" else measure
     results = Results(machine=worker.run(machine, settings.device, settings.tiny), cases={}, failed={})
     for case in (progress := tqdm(cases, unit="case")):
         progress.set_description(case.name)
         try:
-            figures = worker.run(take, case, case.contenders, settings.in_torch, settings.budget)
+            figures = worker.run(measure, case, settings.device, settings.budget)
             if case.cold:
                 _add_cold_starts(figures, case, settings)
             results["cases"][case.name] = figures
@@ -59,8 +59,9 @@ def _worker(settings: Settings, caches: Path | None) -> Worker:
 
 
 def _add_cold_starts(figures: Figures, case: Case, settings: Settings) -> None:
-    """Compiled kernels also stay in memory, so only a new process is cold."""
-    for name in (INDUCTOR, BACKEND):
-        if name in figures:
-            with closing(_worker(settings, caches=None)) as worker:
-                figures[name] |= worker.run(cold_start, case, name, settings.in_torch)
+    """Compiled kernels also stay in memory, so each start is a process. The warm one has the cold one's caches."""
+    for name in figures.keys() & {INDUCTOR, BACKEND}:
+        with tempfile.TemporaryDirectory() as caches:
+            for start in "cold_s", "warm_s":
+                with closing(_worker(settings, Path(caches))) as worker:
+                    figures[name][start] = worker.run(compile_seconds, case, name, settings.in_torch)

@@ -6,18 +6,20 @@ from typing import Any
 
 from tabulate import tabulate
 
-from bench.contenders import BACKEND, EAGER, INDUCTOR
 from bench.results import Figures, Results, describe, is_on_cpu, is_tiny, speedup
 from bench.targets import CARD_TARGETS, CPU_SPEEDUP, CPU_TARGETS, EXPORT_SPEEDUP, Target, Verdict, judge
+from fusepass.benchmark.contenders import BACKEND, EAGER, INDUCTOR
 
 
 def tables(results: Results) -> str:
-    """The targets for the run's device come last, where a terminal still shows them."""
+    """The targets come last, where a terminal still shows them."""
     parts = [describe(results["machine"]), warning(results)]
     parts += [_case(name, figures) for name, figures in results["cases"].items()]
     parts += [f"## {name}: FAILED\n\n```\n{error}```" for name, error in results["failed"].items()]
-    card, cpu = _verdicts("an H100", CARD_TARGETS, results), _verdicts("two CPU cores", CPU_TARGETS, results)
-    parts += [card, _summary(results), cpu] if is_on_cpu(results) else [cpu, card]
+    if is_on_cpu(results):
+        parts += [_summary(results), _verdicts("two CPU cores", CPU_TARGETS, results)]
+    else:
+        parts.append(_verdicts("an H100", CARD_TARGETS, results))
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -66,13 +68,10 @@ def _row(name: str, figures: Figures) -> dict[str, str]:
         "plain, us": cell("plain_us", _time),
         "rounds": cell("plain_us", lambda samples: str(len(samples))),
         "plain gain": gain("plain_us"),
-        "host, us": cell("host_us", _time),
-        "CPU per step, us": cell("step_host_us", _time),
-        "CPU per op, us": cell("op_host_us", _time),
         "launches": cell("launches", str),
         "first call, s": cell("first_call_s", "{:.1f}".format),
         "cold, s": cell("cold_s", "{:.1f}".format),
-        "kernels": cell("kernels", str),
+        "warm, s": cell("warm_s", "{:.1f}".format),
         "peak, MiB": cell("peak_bytes", lambda size: f"{size / 2**20:.1f}"),
         "extra, MiB": cell("extra_bytes", lambda size: f"{size / 2**20:.1f}"),
         "error": cell("error", "{:.1e}".format),

@@ -5,8 +5,9 @@ from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-from bench import cases, cpu_cases
-from bench.contenders import (
+from bench.results import Figures, Results, is_on_cpu, is_tiny
+from fusepass.benchmark import cases
+from fusepass.benchmark.contenders import (
     BACKEND,
     CUBLASLT,
     EAGER,
@@ -14,12 +15,12 @@ from bench.contenders import (
     INDUCTOR,
     ONEDNN,
     ONNX_RUNTIME,
+    PACKAGE,
     PRODUCT,
     UNFUSED_EXPORT,
     WIDENED,
 )
-from bench.results import Figures, Results, is_on_cpu, is_tiny
-from bench.workloads import DTYPE_NAMES
+from fusepass.benchmark.workloads import DTYPE_NAMES
 
 MET, MISSED, NOT_MEASURED, DOES_NOT_APPLY = "met", "missed", "not measured", "not for this CPU"
 
@@ -33,15 +34,13 @@ class Figure(NamedTuple):
     compare: Callable[[float, float], float]
     unit: str = "x"
     ours: str = BACKEND
-    per: str | None = None  # another figure of ours, to divide by
 
     def of(self, figures: Figures) -> float | None:
         values = [figures.get(name, {}).get(self.key) for name in (self.ours, *self.peers)]
         if None in values:
             return None
         ours, *peers = (median(value) if isinstance(value, list) else value for value in values)
-        count = figures[self.ours].get(self.per) if self.per else 1
-        return self.compare(ours, min(peers)) / count if count else None
+        return self.compare(ours, min(peers))
 
 
 class Target(NamedTuple):
@@ -71,7 +70,8 @@ def _ratio(ours: float, peer: float) -> float:
 SPEEDUP = _speedup(EAGER, INDUCTOR)
 OVER_PRODUCT = Figure("time over the bare product's", "graph_us", (PRODUCT,), _ratio)
 ERROR = Figure("error over eager's", "error", (EAGER,), _ratio)
-HOST = Figure("host time of the fused op over eager's", "host_us", (EAGER,), _ratio, ours=EXPORTED)
+CALL = Figure("time of a tiny call over inductor's", "plain_us", (INDUCTOR,), _ratio)
+OP_CALL = Figure("exported, time of a tiny call over eager's", "plain_us", (EAGER,), _ratio, ours=EXPORTED)
 COLD = Figure("cold first call minus inductor's", "cold_s", (INDUCTOR,), lambda ours, peer: ours - peer, " s")
 MEMORY = Figure(
     "peak memory minus inductor's",
@@ -86,7 +86,7 @@ CARD_TARGETS = [
     Target(cases.LINEAR, SPEEDUP, at_least=1.45),
     Target(cases.LINEAR, _speedup(CUBLASLT), at_least=1),
     Target(cases.LINEAR, OVER_PRODUCT, at_most=1.2),
-    Target(cases.LINEAR, HOST, at_most=35 / 24),  # 35 us on a host where eager's two ops take 24
+    Target(cases.CALLS["fp16"], CALL, at_most=1.2),
     Target(cases.LINEAR_FP32, SPEEDUP, at_least=1.7),
     Target(cases.LINEAR_FP32, ERROR, at_most=1),
     Target(cases.GELU_MLP, _speedup(INDUCTOR), at_least=1.1),
@@ -110,40 +110,42 @@ _on_cpu, _cpu_speedup = partial(Target, on_cpu=True), partial(_speedup, key="pla
 CPU_SPEEDUP = _cpu_speedup(EAGER, INDUCTOR)
 EXPORT_SPEEDUP = _cpu_speedup(UNFUSED_EXPORT)._replace(words="exported, speed-up over unfused", ours=EXPORTED)
 PEAK = Figure("peak memory over the least of eager and inductor", "peak_bytes", (EAGER, INDUCTOR), _ratio)
-COLD_KERNEL = COLD._replace(words=f"{COLD.words}, for each kernel", per="kernels")
+COMPILING = Figure("cold compile over inductor's", "cold_s", (INDUCTOR,), _ratio)
+PACKAGED = _cpu_speedup(BACKEND)._replace(words="packaged, speed-up over the backend", ours=PACKAGE)
 
 CPU_TARGETS = [
-    _on_cpu(cpu_cases.LINEAR, OVER_PRODUCT._replace(key="plain_us"), at_most=1.04),
-    _on_cpu(cpu_cases.LINEAR, _cpu_speedup(ONEDNN), at_least=1),
-    _on_cpu(cpu_cases.LINEAR, _cpu_speedup(ONNX_RUNTIME), at_least=1),
-    _on_cpu(cpu_cases.SHALLOW_MLP, CPU_SPEEDUP, at_least=1.4),
-    _on_cpu(cpu_cases.TRAINED_SHALLOW_MLP, CPU_SPEEDUP, at_least=1.3),
-    *(_on_cpu(case, CPU_SPEEDUP, at_least=4.5) for case in cpu_cases.MLPS_IN_16_BITS),
-    *(_on_cpu(case, _cpu_speedup(WIDENED), at_least=1.1) for case in cpu_cases.MLPS_IN_16_BITS),
-    _on_cpu(cpu_cases.TRAINED_LOSS, CPU_SPEEDUP, at_least=1.2),
-    _on_cpu(cpu_cases.TRAINED_LOSS, PEAK, at_most=0.5),
-    *(_on_cpu(case, CPU_SPEEDUP, at_least=3.5) for case in cpu_cases.SMOLLM2),
-    *(_on_cpu(case, CPU_SPEEDUP, at_least=1.05) for case in cpu_cases.MODELS),
-    _on_cpu(cpu_cases.ADAPTED_MLP, CPU_SPEEDUP, at_least=1.15),
-    _on_cpu(cpu_cases.ADAPTED_MLP, PEAK, at_most=0.7),
-    _on_cpu(cpu_cases.ADAPTED_SMOLLM2, CPU_SPEEDUP, at_least=3.5),
-    _on_cpu(cpu_cases.EXPERTS, CPU_SPEEDUP, at_least=1.2),
-    _on_cpu(cpu_cases.EXPERTS_IN_16_BITS, CPU_SPEEDUP, at_least=4),
+    _on_cpu(cases.CPU_LINEAR, OVER_PRODUCT._replace(key="plain_us"), at_most=1.04),
+    _on_cpu(cases.CPU_LINEAR, _cpu_speedup(ONEDNN), at_least=1),
+    _on_cpu(cases.CPU_LINEAR, _cpu_speedup(ONNX_RUNTIME), at_least=1),
+    _on_cpu(cases.SHALLOW_MLP, CPU_SPEEDUP, at_least=1.4),
+    _on_cpu(cases.TRAINED_SHALLOW_MLP, CPU_SPEEDUP, at_least=1.3),
+    *(_on_cpu(case, CPU_SPEEDUP, at_least=4.5) for case in cases.MLPS_IN_16_BITS),
+    *(_on_cpu(case, _cpu_speedup(WIDENED), at_least=1.1) for case in cases.MLPS_IN_16_BITS),
+    _on_cpu(cases.CPU_LOSS, CPU_SPEEDUP, at_least=1.2),
+    _on_cpu(cases.CPU_LOSS, PEAK, at_most=0.5),
+    *(_on_cpu(case, CPU_SPEEDUP, at_least=3.5) for case in cases.SMOLLM2),
+    *(_on_cpu(case, CPU_SPEEDUP, at_least=1.05) for case in cases.CPU_MODELS),
+    _on_cpu(cases.ADAPTED_MLP, CPU_SPEEDUP, at_least=1.15),
+    _on_cpu(cases.ADAPTED_MLP, PEAK, at_most=0.7),
+    _on_cpu(cases.EXPERTS[0], CPU_SPEEDUP, at_least=1.2),
+    _on_cpu(cases.EXPERTS[1], CPU_SPEEDUP, at_least=4),
     _on_cpu(None, CPU_SPEEDUP, at_least=0.97),
     _on_cpu(
         None,
         EXPORT_SPEEDUP,
         at_least=0.97,
-        apart_from=[case for case in cpu_cases.CASES.values() if EXPORTED not in case.contenders],
+        apart_from=[case for case in cases.CASES.values() if EXPORTED not in case.contenders],
     ),
-    _on_cpu(cpu_cases.TRAINED_SHALLOW_MLP, COLD_KERNEL, at_most=2),
+    *(_on_cpu(cases.CALLS["fp32"], figure, at_most=1) for figure in (CALL, OP_CALL)),
+    *(_on_cpu(case, PACKAGED, at_least=1) for case in cases.MINILM),
+    *(_on_cpu(case, COMPILING, at_most=1.2) for case in (cases.CPU_BERT, cases.DECODING)),
 ]
 TARGETS = CARD_TARGETS + CPU_TARGETS
 
 
 def judge(target: Target, results: Results) -> Verdict:
     """One case is enough to miss a target, but meeting it takes all of its cases."""
-    quick = cpu_cases.QUICK if target.on_cpu else cases.QUICK
+    quick = cases.QUICK["cpu" if target.on_cpu else "gpu"]
     every = {case.name for case in quick} | results["cases"].keys() | results["failed"].keys()
     names = [target.case.name] if target.case else sorted(every - {case.name for case in target.apart_from})
     measured = results["cases"] if is_on_cpu(results) == target.on_cpu and not is_tiny(results) else {}
@@ -166,6 +168,6 @@ def judge(target: Target, results: Results) -> Verdict:
 
 def _applies(target: Target, results: Results) -> bool:
     """A 16-bit case's own targets are for CPUs on which torch has no instructions for its dtype."""
-    if not (target.on_cpu and target.case):
+    if not (target.on_cpu and target.case) or target.figure is COMPILING:
         return True
     return DTYPE_NAMES[target.case.dtype] not in results["machine"]["16-bit instructions"]

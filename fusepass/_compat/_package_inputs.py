@@ -83,7 +83,7 @@ def _ranges(shapes: Sequence[Sequence[Any]], sizes: ShapeEnv) -> Iterator[tuple[
 
 def _guards(program: Any, shapes: Sequence[Sequence[Any]]) -> Iterator[tuple[str, str]]:
     """The guards are Python. Run on sizes of which nothing is known, they leave their conditions behind."""
-    sizes, real, remaining = ShapeEnv(), {}, iter(shapes)
+    sizes, real, remaining = ShapeEnv(), dict[Any, Any](), iter(shapes)
 
     def unknown(hint: int, size: Any) -> Any:
         if not sympy.sympify(size).free_symbols:

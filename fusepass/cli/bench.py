@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from tabulate import tabulate
 
+from fusepass.benchmark.runner import race
 from fusepass.cli.commands import load
 from fusepass.cli.console import Result, kernels_on, progress
 from fusepass.cli.files.inputs import device_of, eager_outputs, read_inputs
@@ -15,7 +16,7 @@ from fusepass.frontends.export.programs import rewritten
 from fusepass.frontends.passes import fuse_module
 from fusepass.patterns import DEFAULT_PATTERNS
 from fusepass.report.table import summary
-from fusepass.runtime.timing import hardware, interleaved
+from fusepass.runtime.timing import hardware
 
 _QUARTILES = {"median_ms": 50, "lower_quartile_ms": 25, "upper_quartile_ms": 75}
 
@@ -31,9 +32,12 @@ def run(options: Namespace) -> Result:
         for name, each in programs.items()
     }
     with progress("timing"), torch.no_grad():
-        samples = interleaved(calls, device, options.seconds)
+        for call in calls.values():
+            call()  # compiles the kernels
+        # Each sample follows one that settles the caches, and there are two contenders.
+        samples = race(calls, str(device), options.seconds / 4, rounds=1000, fewest=5)
     times = {
-        name: {key: 1000 * float(np.percentile(each, percent)) for key, percent in _QUARTILES.items()}
+        name: {key: float(np.percentile(each, percent)) / 1000 for key, percent in _QUARTILES.items()}
         for name, each in samples.items()
     }
     speedup = times["unfused"]["median_ms"] / times["fused"]["median_ms"]

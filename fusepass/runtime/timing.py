@@ -41,19 +41,12 @@ def race(calls: Mapping[str, Call], clock: Clock, rounds: int, seconds: float, f
     return samples
 
 
-def interleaved(calls: Mapping[str, Call], device: torch.device, seconds: float) -> Samples:
-    """A race of about this many seconds, as the caller waits for each call."""
-    for call in calls.values():
-        call()  # compiles the kernels
-    return race(calls, functools.partial(_waited_for, device), 1000, seconds / (2 * len(calls)), fewest=5)
-
-
 def settle(calls: Mapping[str, Call], device: torch.device) -> None:
     """After a wait for a compiler, threads have to find their cores again, and clocks have to rise."""
     end = time.perf_counter() + _WAKING_SECONDS
     while time.perf_counter() < end:
         for call in calls.values():
-            _waited_for(device, call)
+            waited_for(device, call)
 
 
 def one_round(calls: Mapping[str, Call], device: torch.device) -> dict[str, float]:
@@ -95,7 +88,7 @@ def host_seconds(call: Call) -> float:
     return time.perf_counter() - start
 
 
-def _waited_for(device: torch.device, call: Call) -> float:
+def waited_for(device: torch.device, call: Call) -> float:
     wait = functools.partial(torch.get_device_module(device).synchronize, device)
     wait()
     return host_seconds(lambda: (call(), wait()))

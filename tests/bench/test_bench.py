@@ -1,4 +1,5 @@
 import json
+import random
 import sys
 from functools import partial
 
@@ -6,9 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bench import cases, contenders, cpu, cpu_cases, onnx_runtime, pass_time, timing
+from bench import cpu, pass_time
 from bench.__main__ import main
-from bench.check import Check, WrongResult
 from bench.measure import measure
 from bench.results import load, save
 from bench.targets import (
@@ -23,8 +23,10 @@ from bench.targets import (
     Target,
     judge,
 )
-from bench.trial import Trial
 from fusepass import explain
+from fusepass.benchmark import cases, contenders, heads, onnx_runtime, runner
+from fusepass.benchmark.check import Check, WrongResult
+from fusepass.benchmark.trial import Trial
 
 
 def on_a_card(figures_by_case, failed=()):
@@ -62,20 +64,20 @@ def test_a_run_writes_its_files_and_outlives_a_failed_case(tmp_path, monkeypatch
         "fusepass-export",
     ]
 
-    assert main([cases.LINEAR.name, "broken", cpu_cases.LINEAR.name, *options]) == 1
+    assert main([cases.LINEAR.name, "broken", cases.CPU_LINEAR.name, *options]) == 1
 
     results = json.loads((tmp_path / "results.json").read_text())
-    assert list(results["cases"]) == [cases.LINEAR.name, cpu_cases.LINEAR.name]
+    assert list(results["cases"]) == [cases.LINEAR.name, cases.CPU_LINEAR.name]
     assert "torch.int8" in results["failed"]["broken"]
     linear = results["cases"][cases.LINEAR.name]
     assert list(linear) == ["eager", "widened", "fusepass-export"]
     assert linear["fusepass-export"]["fused"] == ["matmul+bias+gelu"]
-    assert len(linear["fusepass-export"]["plain_us"]) == timing.CPU_ROUNDS
+    assert len(linear["fusepass-export"]["plain_us"]) == runner.ROUNDS
     if torch.cpu.get_capabilities().get("avx2"):
         assert (results["machine"]["vectors"], results["machine"]["16-bit instructions"]) == ("AVX2", "none")
     table = (tmp_path / "results.md").read_text()
     assert "no measure of the kernels" in table and "broken: FAILED" in table
-    assert table.count(NOT_MEASURED) == len(TARGETS)
+    assert table.count(NOT_MEASURED) == len(CPU_TARGETS)
     assert "--redraw" in capsys.readouterr().out
 
 
@@ -89,7 +91,7 @@ def test_the_stub_card_gives_memory_and_launches_and_judges_no_speed(tmp_path):
     found = {name: (own["launches"], own["peak_bytes"]) for name, own in figures.items()}
     assert found == {"eager": (2, 2 * tile), "fusepass-export": (1, tile)}
     table = (tmp_path / "results.md").read_text()
-    assert "No kernel ran" in table and table.count(NOT_MEASURED) == len(TARGETS)
+    assert "No kernel ran" in table and table.count(NOT_MEASURED) == len(TARGETS) - len(CPU_TARGETS)
 
 
 def test_runs_are_joined_and_redrawn_from_json(tmp_path):
@@ -127,9 +129,9 @@ def not_a_number(module, inputs):
 )
 def test_a_wrong_contender_is_refused_before_timing(contender, message, monkeypatch):
     monkeypatch.setitem(contenders.CONTENDERS, "wrong", contender)
-    monkeypatch.setattr(timing, "race", lambda *args: pytest.fail("timed before the check"))
+    monkeypatch.setattr(runner, "race", lambda *args: pytest.fail("timed before the check"))
     with pytest.raises(WrongResult, match=f"wrong.*{message}"):
-        measure(tiny(cases.RELU_MLP), ["wrong"], "cpu")
+        measure(tiny(cases.RELU_MLP)._replace(contenders=["wrong"]), "cpu")
 
 
 def test_the_check_refuses_tf32_accuracy_in_fp32():
@@ -163,7 +165,7 @@ def test_an_upper_bound_is_judged(extra, status):
 
 def test_a_target_for_every_case_needs_them_all_and_names_the_worst():
     target = Target(None, SPEEDUP, at_least=0.97)
-    quick = {case.name: timed(100.0) for case in cases.QUICK}
+    quick = {case.name: timed(100.0) for case in cases.QUICK["gpu"]}
     assert judge(target, on_a_card(quick)).status == MET
     assert judge(target, on_a_card(quick, failed=["another"])).status == NOT_MEASURED
     assert judge(target, on_a_card({cases.BERT.name: timed(100.0)})).status == NOT_MEASURED
@@ -173,7 +175,7 @@ def test_a_target_for_every_case_needs_them_all_and_names_the_worst():
 
 def test_a_head_is_checked_with_its_gradients_and_judged_by_its_extra_memory():
     case = cases.TRAINED_LOSSES[0]
-    figures = measure(tiny(case), ["fusepass-export"], "cpu")
+    figures = measure(tiny(case)._replace(contenders=["fusepass-export"]), "cpu")
     assert figures["fusepass-export"]["fused"] == ["matmul+cross_entropy"]
     results = on_a_card({case.name: {"inductor": {"extra_bytes": 1000}, "fusepass": {"extra_bytes": 150}}})
     verdicts = [judge(target, results) for target in TARGETS if target.case == case]
@@ -182,19 +184,36 @@ def test_a_head_is_checked_with_its_gradients_and_judged_by_its_extra_memory():
 
 def test_the_quick_sets_hold_every_target():
     for target in TARGETS:
-        assert target.case in [None, *(cpu_cases if target.on_cpu else cases).QUICK]
+        assert target.case in [None, *cases.QUICK["cpu" if target.on_cpu else "gpu"]]
     for target in CPU_TARGETS:
         needed = {target.figure.ours, *target.figure.peers} - {"eager"}
-        for case in [target.case] if target.case else set(cpu_cases.QUICK) - set(target.apart_from):
+        for case in [target.case] if target.case else set(cases.QUICK["cpu"]) - set(target.apart_from):
             assert needed <= set(case.contenders)
 
 
-def test_each_device_lists_its_own_cases(capsys):
-    assert main(["--device", "cpu", "--list", "smollm2-bf16-*"]) == 0
-    assert capsys.readouterr().out.split() == ["smollm2-bf16-1", "smollm2-bf16-256", "smollm2-bf16-256-train"]
+def test_cases_are_listed_by_pattern(capsys):
+    assert main(["--list", "smollm2-*"]) == 0
+    assert capsys.readouterr().out.split() == ["smollm2-bf16-1", "smollm2-bf16-256"]
     with pytest.raises(SystemExit):
-        main(["--device", "stub", "--list", "smollm2-*"])
-    assert "no case for this device matches 'smollm2-*'" in capsys.readouterr().err
+        main(["--list", "smollm3-*"])
+    assert "no case matches 'smollm3-*'" in capsys.readouterr().err
+
+
+def test_every_command_takes_its_cases_from_the_one_table():
+    for sets in cases.QUICK, cases.HEADLINES, cases.DEMO:
+        assert {case.name for each in sets.values() for case in each} <= cases.CASES.keys()
+
+
+def test_a_seed_draws_the_same_varied_cases():
+    first, second = ([cases.drawn(own, "cpu") for _ in range(100)] for own in map(random.Random, (0, 0)))
+    assert [case.name for case in first] == [case.name for case in second]
+    assert len({(case.dtype, case.train, case.name.split("-")[0]) for case in first}) == 18
+
+
+@pytest.mark.parametrize("kind", heads.LOSSES)
+def test_each_head_trains_and_agrees_with_float64(kind):
+    figures = measure(tiny(cases.head(kind, "fp32", 1, 1, 1, train=True, contenders=())), "cpu", budget=0.01)
+    assert 0 < figures["eager"]["error"] < 1e-5
 
 
 def verdicts_on_a_cpu(case, figures, **machine):
@@ -204,20 +223,18 @@ def verdicts_on_a_cpu(case, figures, **machine):
 
 @pytest.mark.parametrize(("instructions", "status"), [("none", MET), ("fp16", MET), ("bf16", DOES_NOT_APPLY)])
 def test_a_16_bit_target_is_for_a_cpu_without_such_instructions(instructions, status):
-    verdicts = verdicts_on_a_cpu(cpu_cases.SMOLLM2[0], timed(25.0), instructions=instructions)
+    verdicts = verdicts_on_a_cpu(cases.SMOLLM2[0], timed(25.0), instructions=instructions)
     assert verdicts == [("4.000x", status)]
 
 
-@pytest.mark.parametrize(
-    ("kernels", "verdict"), [(3, ("1.500 s", MET)), (2, ("2.250 s", MISSED)), (0, ("", NOT_MEASURED))]
-)
-def test_a_cold_start_is_judged_for_each_kernel(kernels, verdict):
-    figures = {"inductor": {"cold_s": 2.0}, "fusepass": {"cold_s": 6.5, "kernels": kernels}}
-    assert verdicts_on_a_cpu(cpu_cases.TRAINED_SHALLOW_MLP, figures)[-1] == verdict
+@pytest.mark.parametrize(("seconds", "verdict"), [(23.0, ("1.150x", MET)), (25.0, ("1.250x", MISSED))])
+def test_a_cold_start_is_judged_on_any_cpu(seconds, verdict):
+    figures = {"inductor": {"cold_s": 20.0}, "fusepass": {"cold_s": seconds}}
+    assert verdicts_on_a_cpu(cases.DECODING, figures, instructions="bf16") == [verdict]
 
 
 def test_a_run_judges_only_its_own_devices_targets():
-    figures = {case.name: timed(10.0) for case in (*cases.QUICK, *cpu_cases.QUICK)}
+    figures = {case.name: timed(10.0) for case in (*cases.QUICK["gpu"], *cases.QUICK["cpu"])}
     for results, on_cpu in [(on_a_cpu(figures), True), (on_a_card(figures), False)]:
         assert {target.on_cpu for target in TARGETS if judge(target, results).figure} == {on_cpu}
 
@@ -231,9 +248,9 @@ def test_a_slow_contender_gets_fewer_rounds(monkeypatch):
 
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
     lengths = {"quick": 2**-6, "slow": 1, "endless": 64}
-    samples = timing.race({name: partial(run, name, each) for name, each in lengths.items()}, 1, "cpu", 3)
+    samples = runner.race({name: partial(run, name, each) for name, each in lengths.items()}, "cpu", 3)
 
-    assert samples == {"quick": [15625] * timing.CPU_ROUNDS, "slow": [1e6] * 3, "endless": [64e6]}
+    assert samples == {"quick": [15625] * runner.ROUNDS, "slow": [1e6] * 3, "endless": [64e6]}
     assert (calls.count("slow"), calls.count("endless")) == (4, 1)
     assert calls[len(calls) // 2 :].count("slow") == 1  # its turns are spread over the whole race
 
@@ -250,7 +267,7 @@ def test_peak_memory_on_the_cpu_counts_what_is_held_at_once():
 
 def test_the_rivals_of_a_single_layer_pass_the_check():
     rivals = ["onednn", *["onnxruntime"] * onnx_runtime.installed(), "product", "fusepass-product", "export"]
-    figures = measure(tiny(cpu_cases.LINEAR), rivals, "cpu", budget=0.01)
+    figures = measure(tiny(cases.CPU_LINEAR)._replace(contenders=rivals), "cpu", budget=0.01)
     assert list(figures) == ["eager", *rivals]
     assert [name for name, own in figures.items() if "error" not in own] == ["product", "fusepass-product"]
 
@@ -264,7 +281,7 @@ def test_widening_by_hand_multiplies_in_fp32_and_leaves_torch_as_it_was():
     assert product.dtypes() == ["float", "float"] and F.linear is linear
 
 
-@pytest.mark.parametrize("case", [*cpu_cases.MODELS, *cpu_cases.SMOLLM2], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*cases.CPU_MODELS, *cases.SMOLLM2[:2]], ids=lambda case: case.name)
 def test_a_model_for_the_cpu_runs_and_fuses(case):
     trial = Trial(tiny(case), "cpu")
     results = trial.step(trial.module)(trial.inputs)

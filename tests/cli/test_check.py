@@ -13,7 +13,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from fusepass.cli import main, speed
+from fusepass.benchmark import cases, contenders
+from fusepass.benchmark.check import WrongResult
+from fusepass.cli import main
 from fusepass.cli.check import headlines, kernels, parts
 from fusepass.cli.check.parts import Case, Part
 from fusepass.runtime.target import target_for
@@ -156,17 +158,19 @@ def test_each_epilogue_passes_on_each_kernel(device):
     assert len(cases) >= 10 and [case.run() for case in cases.values()] == [{"problem": None}] * len(cases)
 
 
-@pytest.mark.parametrize(("factor", "problem"), [(1, None), (1.001, "the output is wrong")])
-@pytest.mark.parametrize("headline", headlines.HEADLINES["gpu"], ids=lambda headline: headline.name)
-def test_a_headline_case_is_held_to_float64(headline, factor, problem, monkeypatch):
-    def contenders(model):
-        return {"eager": model, "inductor": model, "fusepass": lambda x: model(x) * factor}
+@pytest.mark.parametrize("case", cases.HEADLINES["gpu"], ids=lambda case: case.name)
+def test_a_headline_case_is_held_to_float64(case, monkeypatch):
+    def measured(factor):
+        monkeypatch.setitem(contenders.CONTENDERS, "inductor", lambda model, _: model)
+        monkeypatch.setitem(
+            contenders.CONTENDERS, "fusepass", lambda model, _, **__: lambda *x: model(*x) * factor
+        )
+        return headlines.measure(case._replace(dtype=torch.float32, tiny=True), CPU)
 
-    monkeypatch.setattr(speed, "contenders", contenders)
     monkeypatch.setattr(headlines, "_SECONDS", 0)
-    row = headlines.measure(headline._replace(dtype=torch.float32, size=(16, 8, 32)), CPU)
-    assert problem in row["problem"] if problem else row["problem"] is None
-    assert list(row["milliseconds"]) == ["eager", "inductor", "fusepass"]
+    assert list(measured(1)["milliseconds"]) == ["eager", "inductor", "fusepass"]
+    with pytest.raises(WrongResult, match="fusepass: result 0 is off"):
+        measured(1.001)
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusepass
-from fusepass.cli.reference_network import ReferenceNetwork, reference_inputs
+from fusepass.benchmark.reference_network import ReferenceNetwork, reference_inputs
 from fusepass.testing import assert_node_counts, verify
 from tests.helpers import ALWAYS, FUSED, check
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fusepass
-from fusepass.cli.reference_network import ReferenceNetwork, reference_inputs
+from fusepass.benchmark.reference_network import ReferenceNetwork, reference_inputs
 from fusepass.engine.pattern import Pattern
 from fusepass.testing import Recorder, count_nodes
 from tests.helpers import FUSED, export, mlp

@@ -9,7 +9,7 @@ from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusepass
-from fusepass.cli.reference_network import ReferenceNetwork, reference_inputs
+from fusepass.benchmark.reference_network import ReferenceNetwork, reference_inputs
 from fusepass.testing import assert_node_counts, count_nodes, verify
 from tests.helpers import FUSED, export, mlp, ops_run, randn
 from tests.metadata import wrong_metadata

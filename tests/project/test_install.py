@@ -7,7 +7,8 @@ import subprocess
 import pytest
 import torch
 
-from fusepass.cli import demo, speed
+from fusepass.benchmark import cases, runner
+from fusepass.cli import demo
 from tests.helpers import ROOT, python
 
 
@@ -26,21 +27,21 @@ def test_demo_in_the_interpreter():
 
 
 def test_the_demo_divides_the_times_that_it_measured(monkeypatch):
-    def made_up(calls, device, seconds):
-        assert len(calls["eager"]()) == 6  # a gradient for each parameter
-        return {"eager": [0.006, 0.006, 1], "inductor": [0.003], "fusepass": [0.002]}
+    def made_up(calls, *_):
+        assert len(calls["eager"]()) == 1 + 6  # the output, and a gradient for each parameter
+        return {"eager": [6000, 6000, 1e6], "inductor": [3000], "fusepass": [2000]}
 
-    monkeypatch.setattr(speed, "interleaved", made_up)
-    table = demo.timings(demo.Size(1, 2, 8), [demo.Step(torch.float32, True)], torch.device("cpu"), 0)
-    assert re.search(r"float32 training +6.00 +3.00 +2.00 +3.00x +1.50x", table)
+    monkeypatch.setattr(runner, "race", made_up)
+    table = demo.timings([cases.DEMO["cpu"][1]._replace(tiny=True)], torch.device("cpu"))
+    assert re.search(r"fp32-4x3136x96-train +6.00 +3.00 +2.00 +3.00x +1.50x", table)
 
 
 @pytest.mark.slow
 def test_demo_measures_a_speedup():
     output = python("-m", "fusepass", "demo", TRITON_INTERPRET="0").stdout
     assert_is_the_demo(output)
-    assert re.search(r"== Milliseconds at input .*, on \w", output)
-    assert re.search(r"training( +\d+\.\d\d){3}( +\d+\.\d\dx){2}", output)
+    assert re.search(r"== Milliseconds on \w", output)
+    assert re.search(r"train( +\d+\.\d\d){3}( +\d+\.\d\dx){2}", output)
 
 
 @pytest.mark.slow

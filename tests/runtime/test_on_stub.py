@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 import torch
 
-from bench import heads
 from fusepass._compat import _inductor
+from fusepass.benchmark import heads
 from fusepass.runtime import launch, memory, timing
 from fusepass.runtime.dispatch.decisions import decide
 from fusepass.runtime.verdicts import fallback, store
@@ -132,22 +132,22 @@ def test_experts_on_pytorchs_product_can_be_captured(name, shape, dtype, on_stub
 
 def timed_while_running(folder, name):
     torch.compiler.reset()
-    x, w = (torch.empty(rows, 768, device="cuda", dtype=BF16, requires_grad=True) for rows in (4000, 32_001))
+    with torch.device("cuda"):
+        head = heads.Head(name, 4000, 768, 32_001).to(BF16)
+        x = torch.empty(4000, 768, dtype=BF16, requires_grad=True)
     y, timed = torch.empty(4000, device="cuda", dtype=torch.int64), []
 
     def one_round(calls, device):
         timed.append(torch._guards.TracingContext.try_get() is None)
         return dict.fromkeys(calls, 1e-3)
 
-    step = torch.compile(heads.model_of(name), backend="fusepass", options={"fusepass.prefer": "memory"})
+    step = torch.compile(head, backend="fusepass", options={"fusepass.prefer": "memory"})
     with switched(folder, TIMING="1"), mock.patch.object(timing, "one_round", one_round):
-        loss = step(x, w, y, *(torch.empty_like(each) for each in (x, w)))
+        loss = step(x, y)
         (loss[0] if isinstance(loss, tuple) else loss).backward()
     return set(timed)
 
 
-@pytest.mark.parametrize(
-    "name", ["cross-entropy", "entropy trained", "clipped policy", "KL to a teacher", "Jensen-Shannon"]
-)
+@pytest.mark.parametrize("name", ["loss", "entropy", "policy", "kl", "jensen_shannon"])
 def test_a_head_is_timed_when_it_is_compiled_and_never_when_it_runs(name, on_stub, tmp_path):  # noqa: F811
     assert on_stub(timed_while_running, tmp_path, name) == {False}

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bench import cpu_cases
-from bench.check import Check, WrongResult
-from bench.trial import Trial
+from fusepass.benchmark import cases
+from fusepass.benchmark.check import Check, WrongResult
+from fusepass.benchmark.trial import Trial
 from fusepass.checking import Run, compare
 from fusepass.runtime import launch, plans
 from fusepass.testing import assert_node_counts, verify
@@ -95,7 +95,7 @@ def test_the_benchmark_finds_a_wrong_result(fault, dtype):
 
 
 def test_the_benchmark_runs_eager_again_only_when_in_doubt_and_still_finds_a_bias():
-    trial = Trial(cpu_cases.CASES["mlp-gelu-bf16-1024x768x3072-train"]._replace(tiny=True), "cpu")
+    trial = Trial(cases.CASES["mlp-gelu-bf16-1024x768x3072-train"]._replace(tiny=True), "cpu")
     exact, eager = trial.exact(), trial.step(trial.module)(trial.inputs)
     lucky = tuple(x.to(torch.bfloat16) for x in exact)
     unlucky = (lucky[0], lucky[1] * 1.02, *lucky[2:])

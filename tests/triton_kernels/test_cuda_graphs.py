@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import fusepass
-from bench import cases, cuda, workloads
-from bench.contenders import fused_program
-from bench.stub.measure import launches
-from bench.trial import Trial
+from bench import cuda
+from bench.measure import launches
+from fusepass.benchmark import cases
+from fusepass.benchmark.contenders import fused_program
+from fusepass.benchmark.trial import Trial
 from fusepass.runtime import launch, plans
 from fusepass.runtime.loss import row_chunks
 
@@ -78,9 +79,7 @@ def test_a_first_step_can_be_captured_and_launches_what_later_ones_do(case, on_s
 
 def taken_by_a_loss(measure, hidden, classes):
     torch.compiler.reset()
-    trial = Trial(
-        cases.TRAINED_LOSSES[0]._replace(build=partial(workloads.head, "loss", 8192, hidden, classes)), "cuda"
-    )
+    trial = Trial(cases.head("loss", "bf16", 8192, hidden, classes, train=True), "cuda")
     step = partial(trial.step(torch.compile(trial.module, backend="fusepass", dynamic=False)), trial.inputs)
     step()
     return measure(step)

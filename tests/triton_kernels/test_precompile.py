@@ -10,8 +10,8 @@ import pytest
 import torch
 import triton
 
-from bench import cases
-from bench.trial import Trial
+from fusepass.benchmark import cases
+from fusepass.benchmark.trial import Trial
 from fusepass.runtime import launch
 from fusepass.runtime.code import Pointer
 from fusepass.triton_kernels.common import launcher, portable, rows, sums

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from fusepass.cli import speed
+from fusepass.benchmark import runner
 from fusepass.cli.check import headlines, kernels
 from fusepass.cli.check.parts import NOT_RUN, OK, Part, Row, run_alone
 from fusepass.cli.console import Problem, Result, progress
@@ -91,7 +91,7 @@ def _kernel_table(checks: Sequence[Row]) -> str:
 def _speed_table(cases: Sequence[Row]) -> str:
     lines = [
         [f"{row['subject']}, {row['case']}", row["status"], row.get("fused")]
-        + (speed.cells(row["milliseconds"]) if "milliseconds" in row else [])
+        + (runner.cells(row["milliseconds"]) if "milliseconds" in row else [])
         for row in cases
     ]
-    return tabulate(lines, ["milliseconds", "result", "fused", *speed.HEADERS], "github", floatfmt=".3g")
+    return tabulate(lines, ["milliseconds", "result", "fused", *runner.HEADERS], "github", floatfmt=".3g")

@@ -94,7 +94,7 @@ def _jobs(sizes: Sizes, device: torch.device) -> Iterator[tuple[Problem, Route |
 
 def _in_turn(problem: Problem, turn: int) -> Iterator[Route]:
     """Of each kernel, the tiles whose turn it is. All have had one after as many turns as there are works."""
-    routes = sorted(fallback.kernels_for(problem), key=str)
+    routes = sorted((each for each in fallback.kernels_for(problem) if len(each.parts) == 1), key=str)
     for kernel in dict.fromkeys(map(_kernel_of, routes)):
         tiles = [route for route in routes if _kernel_of(route) == kernel]
         yield from tiles[turn % min(len(tiles), len(WORKS)) :: len(WORKS)]

@@ -1,16 +1,20 @@
 """The ways to run a module that are compared."""
 
+import os
+import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-import fusepass
-from bench import cpu, onnx_runtime
-from bench.workloads import DTYPE_NAMES, Linear, Tensors
+from fusepass.benchmark import heads, onnx_runtime
+from fusepass.benchmark.workloads import DTYPE_NAMES, Linear, Tensors
+from fusepass.frontends.api import fuse, package
 
 Forward = Callable[..., Tensor]
 
@@ -18,20 +22,21 @@ EAGER, INDUCTOR, AUTOTUNE, CUBLASLT = "eager", "inductor", "max-autotune", "cubl
 PRODUCT, BACKEND, EXPORTED = "product", "fusepass", "fusepass-export"
 ONEDNN, ONNX_RUNTIME, WIDENED = "onednn", "onnxruntime", "widened"
 OWN_PRODUCT, UNFUSED_EXPORT = "fusepass-product", "export"
+PACKAGE, CHUNKED_LOSSES = "fusepass-package", ("linear_cross_entropy", "trl")
 BARE_PRODUCTS = {PRODUCT, OWN_PRODUCT}  # they leave out the bias and the activation
 
 
-def _compiled(module: nn.Module, inputs: Tensors, **settings: object) -> Forward:
+def _compiled(module: nn.Module, inputs: Tensors, **settings: Any) -> Forward:
     # With fullgraph, a graph break or the recompile limit is an error rather than a quiet return to eager.
     return torch.compile(module, fullgraph=True, dynamic=False, **settings)
 
 
-def _cublaslt(module: nn.Module, inputs: Tensors) -> Forward:
+def _cublaslt(module: Any, inputs: Tensors) -> Forward:
     gelu = module.act is F.gelu
     return lambda x, weight, bias: torch._addmm_activation(bias, x, weight.t(), use_gelu=gelu)
 
 
-def _onednn(module: nn.Module, inputs: Tensors) -> Forward:
+def _onednn(module: Any, inputs: Tensors) -> Forward:
     act, form = ("gelu", "none") if module.act is F.gelu else (module.act.__name__, "")
     return lambda x, weight, bias: torch.ops.mkldnn._linear_pointwise(x, weight, bias, act, [], form)
 
@@ -48,7 +53,7 @@ def _widened(module: nn.Module, inputs: Tensors) -> Forward:
         return linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
     def forward(*args: Tensor) -> Tensor:
-        F.linear = in_fp32  # a TorchFunctionMode would slow every other op
+        F.linear = in_fp32  # type: ignore[assignment]  # a TorchFunctionMode would slow every other op
         try:
             return module(*args)
         finally:
@@ -58,10 +63,17 @@ def _widened(module: nn.Module, inputs: Tensors) -> Forward:
 
 
 def fused_program(module: nn.Module, inputs: Tensors) -> ExportedProgram:
-    return fusepass.fuse(torch.export.export(module, inputs))
+    return fuse(torch.export.export(module, inputs))
 
 
-CONTENDERS: dict[str, Callable[[nn.Module, Tensors], Forward]] = {
+def _packaged(module: nn.Module, inputs: Tensors) -> Forward:
+    with tempfile.TemporaryDirectory() as folder:
+        return torch._inductor.aoti_load_package(
+            package(torch.export.export(module, inputs), f"{folder}/model.pt2")
+        )
+
+
+CONTENDERS: dict[str, Callable[..., Forward]] = {
     EAGER: lambda module, inputs: module,
     INDUCTOR: _compiled,
     # The mode of that name would add CUDA graphs of its own, and leave out the TMA templates.
@@ -75,8 +87,10 @@ CONTENDERS: dict[str, Callable[[nn.Module, Tensors], Forward]] = {
     BACKEND: partial(_compiled, backend="fusepass"),
     UNFUSED_EXPORT: lambda module, inputs: torch.export.export(module, inputs).module(),
     EXPORTED: lambda module, inputs: fused_program(module, inputs).module(),
+    PACKAGE: _packaged,
+    CHUNKED_LOSSES[0]: lambda module, inputs: partial(heads.by_torch, module),
+    CHUNKED_LOSSES[1]: lambda module, inputs: partial(heads.by_trl, module),
 }
-DEFAULT = tuple(name for name in CONTENDERS if name != AUTOTUNE)
 
 
 def applicable(
@@ -84,26 +98,30 @@ def applicable(
 ) -> list[str]:
     """Eager comes first and always runs, because its error sets the tolerance for the others."""
     on_cpu, single, fp32 = device == "cpu", isinstance(module, Linear), dtype == torch.float32
+    is_loss = isinstance(module, heads.Head) and module.kind == "loss"
     applies = {
         # Its GELU is the tanh form, which passes for the exact one only in 16 bits.
         CUBLASLT: not on_cpu and single and not fp32,
-        ONEDNN: on_cpu and single and cpu.onednn_runs(DTYPE_NAMES[dtype]),
+        ONEDNN: on_cpu and single and onednn_runs(DTYPE_NAMES[dtype]),
         # It cannot be held to narrower vectors, as the others are.
-        ONNX_RUNTIME: on_cpu and fp32 and not train and not cpu.is_held() and onnx_runtime.installed(),
+        ONNX_RUNTIME: on_cpu
+        and fp32
+        and not train
+        and "ATEN_CPU_CAPABILITY" not in os.environ
+        and onnx_runtime.installed(),
         WIDENED: on_cpu and not fp32,
         PRODUCT: single,
         OWN_PRODUCT: on_cpu and single,
         UNFUSED_EXPORT: on_cpu,
+        PACKAGE: not train,
+        CHUNKED_LOSSES[0]: is_loss and hasattr(F, "linear_cross_entropy"),
+        CHUNKED_LOSSES[1]: is_loss and find_spec("trl") is not None,
     }
     return [name for name in CONTENDERS if name in (EAGER, *wanted) and applies.get(name, True)]
 
 
-def fused_call(module: nn.Module, inputs: Tensors) -> Callable[[], object]:
-    """The one fused op of a layer with its arguments ready, without the module around it."""
-    interpreter = torch.fx.Interpreter(
-        fused_program(module, inputs).graph_module, garbage_collect_values=False
-    )
-    interpreter.run(*inputs)
-    (node,) = (node for node in interpreter.graph.nodes if str(node.target).startswith("fusepass."))
-    args, kwargs = interpreter.fetch_args_kwargs_from_env(node)
-    return partial(node.target, *args, **kwargs)
+def onednn_runs(dtype: str) -> bool:
+    """It also runs bf16 on any CPU with AVX-512, by converting."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == "fp32" or getattr(torch.ops.mkldnn, f"_is_mkldnn_{dtype}_supported")()

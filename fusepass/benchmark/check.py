@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from bench.workloads import Tensors
+from fusepass.benchmark.workloads import Tensors
 from fusepass.checking import Errors, Noise, Run, compare, noise_of
 
 # Looser than `verify`, because Inductor and cuBLASLt must pass too, with sums in their own order.

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bench.workloads import Tensors
+from fusepass.benchmark.workloads import Tensors
 
 OPSET = 20  # the first with a GELU op
 
@@ -30,7 +31,9 @@ def contender(module: nn.Module, inputs: Tensors) -> Callable[..., Tensor]:
     import onnxruntime
 
     whole = WithWeights(module, inputs[1:]).eval()
-    exported = torch.onnx.export(whole, inputs[:1], input_names=["x"], opset_version=OPSET, verbose=False)
+    exported: Any = torch.onnx.export(
+        whole, inputs[:1], input_names=["x"], opset_version=OPSET, verbose=False
+    )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads spin between the ops of a call, as torch's do, but not into another contender's turn.

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bench.cases import Case
-from bench.contenders import CONTENDERS, Forward
-from bench.timing import synchronize
-from bench.workloads import Tensors
 from fusepass._compat._torch import TorchDispatchMode
+from fusepass.benchmark.cases import Case
+from fusepass.benchmark.contenders import BACKEND, CONTENDERS, Forward
+from fusepass.benchmark.workloads import Tensors
 from fusepass.testing.jitter import PRODUCTS, Jitter
 from fusepass.testing.reference import grouped_in_float64
 
@@ -53,6 +52,10 @@ def _in_dtype(module: nn.Module, dtype: torch.dtype) -> nn.Module:
     return module
 
 
+def _first(results: Tensor | Tensors) -> Tensor:
+    return results if isinstance(results, Tensor) else results[0]
+
+
 class Trial:
     def __init__(self, case: Case, device: str) -> None:
         self.case, self.device = case, device
@@ -63,18 +66,22 @@ class Trial:
             self.inputs = self._cast(draw(), case.dtype)
             self.others = [self._cast(draw(), case.dtype) for _ in range(self._sets() - 1)]
         with torch.no_grad():
-            self.upstream = torch.randn_like(self.module(*self.inputs)) if case.train else torch.empty(0)
+            self.upstream = (
+                torch.randn_like(_first(self.module(*self.inputs))) if case.train else torch.empty(0)
+            )
 
     def step(self, forward: Forward) -> Step:
         return partial(self._run, forward, list(self.module.parameters()), self.upstream)
 
     def first_call(self, contender: str) -> tuple[Forward, Tensors, float]:
         """The contender, the results of its first step, and the seconds to them, compiling included."""
-        synchronize(self.device)
+        synchronize = torch.get_device_module(self.device).synchronize
+        settings = {"options": {"fusepass.prefer": self.case.prefer}} if contender == BACKEND else {}
+        synchronize()
         start = time.perf_counter()
-        forward = CONTENDERS[contender](self.module, self.inputs)
+        forward = CONTENDERS[contender](self.module, self.inputs, **settings)
         results = self.step(forward)(self.inputs)
-        synchronize(self.device)
+        synchronize()
         return forward, results, time.perf_counter() - start
 
     def exact(self) -> Tensors:
@@ -89,14 +96,17 @@ class Trial:
                 results = self.step(self.module)(self.inputs)
             yield results
 
-    def rotate(self, step: Step) -> Tensors:
+    def rotations(self, steps: dict[str, Step]) -> dict[str, Callable[[], Tensors]]:
+        return {name: partial(self._rotate, step) for name, step in steps.items()}
+
+    def _rotate(self, step: Step) -> Tensors:
         """One step on each set of inputs. The set that `exact` used comes last, and gives the results."""
         for inputs in self.others:
             step(inputs)
         return step(self.inputs)
 
     def _run(self, forward: Forward, parameters: list[Tensor], upstream: Tensor, inputs: Tensors) -> Tensors:
-        output = forward(*inputs)
+        output = _first(forward(*inputs))
         if not self.case.train:
             return (output,)
         trained = [x for x in (*parameters, *inputs) if x.requires_grad]
@@ -112,4 +122,4 @@ class Trial:
         if self.device == "cpu":  # there the cases' sizes decide what stays in the caches
             return 1
         size = sum(tensor.nbytes for tensor in (*self.inputs, *self.module.parameters()))
-        return max(2, math.ceil(ROTATED_BYTES / size))
+        return min(max(2, math.ceil(ROTATED_BYTES / size)), 64)

@@ -1,0 +1,209 @@
+"""The table of cases, and the sets of them that each command runs on each kind of device."""
+
+import fnmatch
+import itertools
+import random
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from fusepass.benchmark import heads, models, workloads
+from fusepass.benchmark.contenders import (
+    BACKEND,
+    CHUNKED_LOSSES,
+    CUBLASLT,
+    EXPORTED,
+    INDUCTOR,
+    ONEDNN,
+    ONNX_RUNTIME,
+    OWN_PRODUCT,
+    PACKAGE,
+    PRODUCT,
+    UNFUSED_EXPORT,
+    WIDENED,
+)
+from fusepass.benchmark.workloads import DTYPES, Workload
+
+COMPILED = INDUCTOR, BACKEND
+# A case gets those of these that apply to it and to its device.
+_ALL = *COMPILED, UNFUSED_EXPORT, EXPORTED, CUBLASLT, ONEDNN, ONNX_RUNTIME, WIDENED, PRODUCT, OWN_PRODUCT
+
+
+class Case(NamedTuple):
+    name: str
+    build: Callable[[bool], Workload]  # given True, at a tiny size
+    dtype: torch.dtype
+    train: bool
+    contenders: tuple[str, ...] = _ALL  # beside eager
+    cold: bool = False  # whether its first call is also timed in processes of its own
+    tiny: bool = False
+    prefer: str = "speed"  # the backend's option
+
+
+def _case(
+    stem: str, build: Callable[..., Workload], dtype: str, *size: int, train: bool = False, **more: Any
+) -> Case:
+    name = "-".join(filter(None, [stem, dtype, "x".join(map(str, size)), "train" * train]))
+    return Case(name, partial(build, *size), DTYPES[dtype], train, **more)
+
+
+def layer(kind: str, activation: str, dtype: str, *size: int, **more: Any) -> Case:
+    """`size` is the rows, the hidden size and the inner size."""
+    return _case(f"{kind}-{activation}", partial(workloads.layer, kind, activation), dtype, *size, **more)
+
+
+def head(kind: str, dtype: str, *size: int, **more: Any) -> Case:
+    """`size` is the rows, the hidden size and the classes."""
+    return _case(f"head-{kind}", partial(heads.workload, kind), dtype, *size, **more)
+
+
+def model(build: Callable[..., Workload], dtype: str, *size: int, **more: Any) -> Case:
+    return _case(build.__name__, build, dtype, *size, **more)
+
+
+LINEAR = layer("linear", "gelu", "fp16", 8192, 768, 3072)
+LINEAR_FP32 = layer("linear", "gelu", "fp32", 8192, 768, 3072)
+GELU_MLP = layer("mlp", "gelu", "fp16", 8192, 768, 3072, train=True, cold=True)
+RELU_MLP = layer("mlp", "relu", "bf16", 16384, 1024, 4096, train=True)
+GATED = layer("gated", "silu", "bf16", 8192, 1024, 2816, train=True)
+GATED_LARGE = layer("gated", "silu", "bf16", 8192, 4096, 14336, train=True)
+BERT, VIT = model(models.bert, "bf16", 64, train=True), model(models.vit, "bf16", 64, train=True)
+LOSSES, TRAINED_LOSSES = (
+    [head("loss", "bf16", 8192, *size, train=train) for size in [(768, 50_257), (2048, 128_256)]]
+    for train in (False, True)
+)
+# Where fusing is most likely to lose: decoding, few tiles, and a deep product.
+_EXTREMES = [
+    layer("linear", "gelu", "bf16", rows, hidden, 4 * hidden)
+    for rows, hidden in [(1, 4096), (16, 768), (512, 768), (8192, 4096)]
+]
+
+CPU_LINEAR = layer("linear", "gelu", "fp32", 1024, 768, 3072)
+SHALLOW_MLP = layer("mlp", "gelu", "fp32", 12544, 96, 384)
+TRAINED_SHALLOW_MLP = layer("mlp", "gelu", "fp32", 12544, 96, 384, train=True)
+CPU_LOSS = head("loss", "fp32", 1024, 384, 32_000, train=True)
+ADAPTED_MLP = model(models.lora, "fp32", 4096, 576, 1536, train=True, contenders=COMPILED)
+EXPERTS = [
+    model(models.experts, each, 2048, 512, 256, train=True, contenders=COMPILED) for each in ("fp32", "bf16")
+]
+MLPS_IN_16_BITS = [
+    layer(kind, activation, dtype, 1024, 768, inner, train=True, contenders=(*COMPILED, WIDENED))
+    for dtype in ("bf16", "fp16")
+    for kind, activation, inner in [("mlp", "gelu", 3072), ("gated", "silu", 2048)]
+]
+# Twenty layers that are so small that their time is that of the calls.
+CALLS = {dtype: model(workloads.stack, dtype, 20, 8, 32) for dtype in ("fp32", "fp16")}
+MINILM = [
+    model(models.minilm, "fp32", *size, contenders=(*COMPILED, PACKAGE)) for size in [(1, 16), (8, 128)]
+]
+CPU_MODELS = [
+    *MINILM,
+    model(models.vit_classifier, "fp32", 2, contenders=COMPILED),
+    model(models.convnext, "fp32", 4, train=True, contenders=COMPILED),
+]
+CPU_BERT = model(models.bert, "fp32", 4, train=True, contenders=COMPILED, cold=True)
+DECODING = model(models.smollm2, "bf16", 1, contenders=COMPILED, cold=True)
+SMOLLM2 = [
+    model(models.smollm2, "bf16", 256, contenders=(*COMPILED, WIDENED)),
+    model(models.smollm2_loss, "bf16", 256, train=True, contenders=(*COMPILED, WIDENED)),
+    model(models.smollm2_lora, "bf16", 256, train=True, contenders=COMPILED),
+]
+
+# The models come last: compiling them takes longest, and a run that is cut short keeps all the rest.
+QUICK = {
+    "gpu": [
+        LINEAR,
+        LINEAR_FP32,
+        GELU_MLP,
+        RELU_MLP,
+        GATED,
+        GATED_LARGE,
+        *_EXTREMES,
+        *LOSSES,
+        *TRAINED_LOSSES,
+        CALLS["fp16"],
+        BERT,
+        VIT,
+    ],
+    "cpu": [
+        CPU_LINEAR,
+        SHALLOW_MLP,
+        TRAINED_SHALLOW_MLP,
+        CPU_LOSS,
+        ADAPTED_MLP,
+        *EXPERTS,
+        *MLPS_IN_16_BITS,
+        CALLS["fp32"],
+        *CPU_MODELS,
+        CPU_BERT,
+        DECODING,
+        *SMOLLM2,
+    ],
+}
+# With their float64 references, these fit on a GPU of 8 GiB. On a CPU without 16-bit instructions, PyTorch's
+# product may take a hundred times as long, so those cases are small.
+HEADLINES = {
+    "gpu": [LINEAR, GELU_MLP, GATED, head("loss", "bf16", 4096, 768, 32_000, train=True)],
+    "cpu": [
+        CPU_LINEAR,
+        layer("linear", "gelu", "bf16", 128, 768, 3072),
+        TRAINED_SHALLOW_MLP,
+        head("loss", "fp32", 1024, 192, 16_000, train=True),
+    ],
+}
+# On a CPU, fusing gains most where products are shallow: this is ConvNeXt-T's first stage, for four images.
+DEMO = {
+    "gpu": [model(workloads.reference, "fp16", 64, 128, 768, train=train) for train in (False, True)],
+    "cpu": [
+        model(workloads.reference, dtype, 4, 3136, 96, train=train)
+        for dtype, train in [("fp32", False), ("fp32", True), ("fp16", False)]
+    ],
+}
+
+
+def _others() -> Iterator[Case]:
+    sizes = itertools.product((1, 4, 16, 64, 128, 512, 1024, 8192, 65536), (384, 768, 2048, 4096, 8192))
+    # The float64 reference and every contender's graph must fit on one GPU.
+    for (rows, hidden), dtype in itertools.product([x for x in sizes if x[0] * x[1] <= 2**26], DTYPES):
+        yield layer("linear", "gelu", dtype, rows, hidden, 4 * hidden)
+        yield layer("mlp", "gelu", dtype, rows, hidden, 4 * hidden, train=True)
+    # The heads of SmolLM2-135M, Qwen3-0.6B and Llama-8B.
+    shapes = [(576, 49_152), (1024, 151_936), (4096, 128_256)]
+    for kind, dtype, size in itertools.product(heads.LOSSES, ("fp32", "bf16"), shapes):
+        yield head(
+            kind, dtype, 4096, *size, train=True, contenders=(*COMPILED, *CHUNKED_LOSSES), prefer="memory"
+        )
+    yield head("log_softmax", "bf16", 8192, 768, 50_257)
+    yield model(models.lora, "bf16", 4096, 576, 1536, train=True)
+    for build, train in itertools.product((models.bert, models.vit, models.gpt2), (False, True)):
+        yield model(build, "bf16", 16 if build is models.gpt2 else 64, train=train)
+
+
+_SETS = (case for each in (HEADLINES, DEMO, QUICK) for cases in each.values() for case in cases)
+CASES = {case.name: case for case in (*_others(), *_SETS)}
+
+
+def select(patterns: Sequence[str]) -> list[Case]:
+    """The cases that match shell-style patterns."""
+    names: list[str] = []
+    for pattern in patterns:
+        if not (found := fnmatch.filter(CASES, pattern)):
+            raise ValueError(f"no case matches {pattern!r}; --list '*' names them all")
+        names += found
+    return [CASES[name] for name in dict.fromkeys(names)]
+
+
+def drawn(generator: random.Random, kind_of_device: str) -> Case:
+    """A layer that nothing was tuned to. Sizes are log-uniform, and half are rounded to multiples of 64."""
+    kind, dtype = generator.choice(["linear", "mlp", "gated"]), generator.choice(list(DTYPES))
+    activation, train = generator.choice(["gelu", "relu", "silu"]), generator.random() < 0.25
+    multiple = generator.choice([1, 64])
+    # On a CPU with no 16-bit instructions, PyTorch's products would take minutes.
+    most = 2**40 if kind_of_device == "gpu" else 2**30 if dtype == "fp32" else 2**22 if train else 2**26
+    while True:
+        rows = round(2 ** generator.uniform(0, 13))
+        hidden, inner = (round(2 ** generator.uniform(6, 12) / multiple) * multiple for _ in range(2))
+        if rows * hidden * inner <= most:
+            return layer(kind, activation, dtype, rows, hidden, inner, train=train, contenders=COMPILED)

@@ -1,0 +1,84 @@
+"""Runs a case: each contender takes a first step, that is compared with float64, and then they race."""
+
+import functools
+import gc
+from collections.abc import Mapping
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+from fusepass.benchmark import contenders
+from fusepass.benchmark.cases import Case
+from fusepass.benchmark.check import Check
+from fusepass.benchmark.contenders import BACKEND, BARE_PRODUCTS, EAGER, EXPORTED, INDUCTOR, PACKAGE
+from fusepass.benchmark.trial import Step, Trial
+from fusepass.frontends.api import backend_report, explain
+from fusepass.runtime import timing
+
+Figures = dict[str, dict[str, Any]]  # by contender, then by figure; a time in microseconds has every round
+
+ROUNDS = 21
+BUDGET_SECONDS = 5.0  # for all the samples of one contender
+HEADERS = "eager", "Inductor", "fusepass", "speed-up over eager", "over Inductor"
+
+
+class Run(NamedTuple):
+    trial: Trial
+    steps: dict[str, Step]
+    check: Check | None
+    figures: Figures
+
+    def add(self, key: str, values: Mapping[str, object]) -> None:
+        for name, value in values.items():
+            self.figures[name][key] = value
+
+    def milliseconds(self) -> dict[str, float]:
+        return {name: median(self.figures[name]["plain_us"]) / 1000 for name in (EAGER, INDUCTOR, BACKEND)}
+
+
+def run(case: Case, device: str, budget: float = BUDGET_SECONDS, computes: bool = True) -> Run:
+    """It raises `WrongResult` before anything is timed. On the stub no kernel `computes`, so none is checked."""
+    torch.compiler.reset()  # the cases share their code, and with it Dynamo's recompile limit
+    gc.collect()
+    torch.cuda.empty_cache()
+    trial, steps, check, figures = Trial(case, device), {}, None, Figures()
+    with torch.set_grad_enabled(case.train):
+        for name in contenders.applicable(case.contenders, trial.module, case.dtype, case.train, device):
+            known = len(backend_report())
+            forward, results, seconds = trial.first_call(name)
+            steps[name], figures[name] = trial.step(forward), {"first_call_s": seconds}
+            if name in (BACKEND, PACKAGE, EXPORTED):
+                rows = explain(forward) if name == EXPORTED else backend_report()[known:]
+                figures[name]["fused"] = [row["fused"] for row in rows if row["fused"]]
+                figures[name]["not_fused"] = [row["reason"] for row in rows if not row["fused"]]
+            if computes and name not in BARE_PRODUCTS:
+                check = check or Check(trial.exact(), results, trial.jittered())
+                figures[name]["error"] = check(name, results)
+        found, runs = Run(trial, steps, check, figures), trial.rotations(steps)
+        # Without 16-bit instructions, eager's step can take minutes. It compiles nothing, so one will do.
+        if device == "cpu" and (first := figures[EAGER]["first_call_s"]) > max(budget, 1):
+            figures[EAGER]["plain_us"] = [first * 1e6]
+            del runs[EAGER]
+        found.add("plain_us", race(runs, device, budget, 1 + len(trial.others)))
+    return found
+
+
+def race(
+    runs: Mapping[str, timing.Call],
+    device: str,
+    budget: float,
+    calls: int = 1,
+    rounds: int = ROUNDS,
+    fewest: int = 0,
+) -> timing.Samples:
+    """Microseconds per call in each round, for runs that make `calls` calls each and have run before."""
+    clock = functools.partial(timing.waited_for, torch.device(device))
+    samples = timing.race(runs, clock, rounds, budget, fewest)
+    return {name: [seconds * 1e6 / calls for seconds in each] for name, each in samples.items()}
+
+
+def cells(milliseconds: Mapping[str, float]) -> list[object]:
+    """Under HEADERS."""
+    eager, inductor, fused = milliseconds.values()
+    return [eager, inductor, fused, f"{eager / fused:.2f}x", f"{inductor / fused:.2f}x"]
