@@ -20,7 +20,7 @@ import torch._dynamo  # noqa: E402 (it imports Triton, which reads the variable 
 
 from fusepass.cpu_kernels.machine import Unit  # noqa: E402
 from fusepass.patterns.user.names import DEFINED  # noqa: E402
-from fusepass.runtime import launch  # noqa: E402
+from fusepass.runtime import launch, plans  # noqa: E402
 from fusepass.targets import cpu  # noqa: E402
 
 
@@ -78,5 +78,6 @@ def fresh_state():
     torch._dynamo.utils.counters.clear()
     yield
     torch.compiler.reset()
+    plans.forget()  # the next test may run on another target
     DEFINED.clear()
     torch.cuda.empty_cache()  # workers share the card, and a full-size test takes 10 GiB

@@ -11,7 +11,7 @@ enum Kernel { TILES = 1, FEW_ROWS = 2 };
 
 // What the caller passes first. arguments.py writes these two structs.
 struct Sizes {
-  i64 kernels, l2_bytes, checks_labels;
+  i64 kernels, l2_bytes, checks_indices;
   i64 batch, height, columns, depth, groups;
 };
 

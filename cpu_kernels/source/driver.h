@@ -74,9 +74,9 @@ class Driver {
     for (i64 at = 0; at < epilogue.input_count; at++) {
       Reads kind = epilogue.inputs[at].kind;
       const Argument& x = arguments[at];
-      if (kind == Reads::LABELS && plan.checks_labels) {
+      if (kind == Reads::LABELS && plan.checks_indices) {
         if (!indices::check_labels(reinterpret_cast<i64*>(data[at]), x, plan.columns, message)) return false;
-      } else if (kind == Reads::ROW_ENDS || kind == Reads::DEPTH_ENDS) {
+      } else if ((kind == Reads::ROW_ENDS || kind == Reads::DEPTH_ENDS) && plan.checks_indices) {
         if (!indices::check_ends(reinterpret_cast<int32_t*>(data[at]), x, message)) return false;
       } else if (kind == Reads::GATHER) {
         if (!indices::check_gather(reinterpret_cast<i64*>(data[at]), x, arguments[0].rows, gathered, message))

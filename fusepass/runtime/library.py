@@ -1,11 +1,11 @@
-"""PyTorch's own products for a fused call, where no kernel of ours wins. The pointwise kernel finishes them."""
+"""PyTorch's own products, for a call where no kernel of ours wins. The pointwise kernel finishes them."""
 
 import dataclasses
 from collections.abc import Sequence
 
 import torch
 
-from fusepass._compat._torch import are_plain, reshaped_result
+from fusepass._compat._torch import is_fake, reshaped_result
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.expr import ACCS, Expr
 from fusepass.epilogue.kinds import LEFT, ROW
@@ -46,7 +46,7 @@ def products(
     a, addends = gathered(epilogue, a, sides), [None if at is None else sides[at] for at in biases]
     if epilogue.has_ends:
         found = [multiply(epilogue, a, b, sides).contiguous() for b in weights]
-    elif packed := _packed(a, weights, addends):
+    elif packed := _packed(weights, addends):
         found = list(_multiply(a, *packed).chunk(2, -1))
     else:
         found = [_multiply(a, b, bias) for b, bias in zip(weights, addends, strict=True)]
@@ -62,14 +62,14 @@ def _multiply(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> to
     return y if y.dim() == a.dim() else reshaped_result(y, (*a.shape[:-1], b.shape[-1]))
 
 
-def _packed(
-    a: torch.Tensor, weights: Tensors, biases: Optionals
-) -> tuple[torch.Tensor, torch.Tensor | None] | None:
-    """The one weight and bias of which a gated op's are the halves. Eager runs those as one product.
+def is_own(product: torch.Tensor) -> bool:
+    """Whether it is all of its memory. The halves of a packed weight's product share theirs."""
+    return is_fake(product) or product.untyped_storage().nbytes() == product.nbytes
 
-    The halves of a single row would pass for contiguous, and so become results that share their memory.
-    """
-    if len(weights) == 1 or not are_plain(weights) or a.numel() <= a.shape[-1]:
+
+def _packed(weights: Tensors, biases: Optionals) -> tuple[torch.Tensor, torch.Tensor | None] | None:
+    """The one weight and bias of which a gated op's are the halves. Eager runs those as one product."""
+    if len(weights) == 1 or is_fake(weights[0]):
         return None
     weight, bias = _whole(*weights), _whole(*biases)
     fits = bias is not None or all(each is None for each in biases)

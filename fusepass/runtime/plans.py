@@ -16,7 +16,7 @@ from fusepass.epilogue.kinds import ROW_REDUCTIONS, STORE, TILE
 from fusepass.epilogue.products import as_rows
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import EpilogueError
-from fusepass.runtime import chunks, joins, settings
+from fusepass.runtime import chunks, joins, library, settings
 from fusepass.runtime.problem import ALIGNMENT, Plan, Problem, Tensors, describe
 from fusepass.runtime.schedule import Gemm, Map, schedule_for
 from fusepass.runtime.target import Route, target_for, target_of
@@ -90,7 +90,7 @@ def _in_aten(problem: Problem, a: torch.Tensor, b: torch.Tensor, *rest: torch.Te
 
 def _mapped(op: Map, *tensors: torch.Tensor) -> Tensors:
     spare = [] if op.overwritten is None else [tensors[op.overwritten]]
-    return mapped(op.bound, *tensors, out=[x for x in spare if x.is_contiguous()])
+    return mapped(op.bound, *tensors, out=[x for x in spare if library.is_own(x)])
 
 
 def mapped(bound: Bound, *tensors: torch.Tensor, out: Sequence[torch.Tensor] = ()) -> Tensors:

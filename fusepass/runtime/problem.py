@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -126,7 +126,8 @@ class Problem:
     holds_logits: bool = False  # whether it stores a chunk of logits, which its row reductions then read
     is_pointwise: bool = False  # whether its operands are finished products
     gathered_from: int | None = None  # how many rows `a` has, if that is not as many as are gathered
-    checks_indices: bool = False  # whether its labels, row numbers and offsets are the user's, and unchecked
+    # Whether its labels, row numbers and offsets are the user's, and unchecked. The kernel is the same.
+    checks_indices: bool = field(default=False, compare=False)
     is_packaged: bool = False  # whether its kernel has to be one that Inductor can launch
     is_dynamic: bool = False  # whether its kernel serves other sizes too, however large
 

@@ -151,12 +151,12 @@ def _finish(build: _Builder, bound: Bound, products: list[int], sides: list[int]
         read = products[: 1 + left.epilogue.is_gated] + sides
         results = build.add(Map(left, _overwritten(left, [each for _, each in passed])), read, len(written))
     for at, product in passed:
-        results[at:at] = build.add(_contiguous, [products[product]], 1)
+        results[at:at] = build.add(_as_result, [products[product]], 1)
     return results
 
 
-def _contiguous(x: torch.Tensor) -> Tensors:
-    return (x.contiguous(),)
+def _as_result(product: torch.Tensor) -> Tensors:
+    return (product if library.is_own(product) else product.clone(memory_format=torch.contiguous_format),)
 
 
 def _overwritten(bound: Bound, kept: Sequence[int]) -> int | None:

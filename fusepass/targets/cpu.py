@@ -36,13 +36,11 @@ class Cpu(Target):
     def prior(self, problem: Problem) -> Prior:
         return choice.prior(problem, self.machine)
 
-    def product_plan(self, problem: Problem, route: Any, empty: Empty | None = None) -> Plan:
-        given = numbers(problem, route, self.machine)
-        run = functools.partial(self._kernel(problem).function(), *given)
-        return allocating(problem, Buffers.of_results(problem), empty or _torch.empty_on_cpu, run)
+    def product_plan(self, problem: Problem, route: Route, empty: Empty | None = None) -> Plan:
+        return self._plan(problem, route, empty)
 
     def pointwise_plan(self, problem: Problem, empty: Empty | None = None) -> Plan:
-        return self.product_plan(problem, self.library, empty)
+        return self._plan(problem, self.library, empty)
 
     def can_emit(self, problem: Problem, route: Route | None, as_cpp: bool) -> bool:
         return True
@@ -72,6 +70,11 @@ class Cpu(Target):
 
     def finish_compiling(self) -> None:
         compiler.finish_compiling()
+
+    def _plan(self, problem: Problem, route: Any, empty: Empty | None) -> Plan:
+        given = numbers(problem, route, self.machine)
+        run = functools.partial(self._kernel(problem).function(), *given)
+        return allocating(problem, Buffers.of_results(problem), empty or _torch.empty_on_cpu, run)
 
     def _unit(self, problem: Problem) -> Unit:
         return Unit.VECTOR if problem.is_pointwise else self.machine.unit_for(problem.bound.dtype)

@@ -276,8 +276,7 @@ def test_verify_checks_the_rewrite_of_a_fused_file_only_given_the_original(run, 
 
 
 def test_verify_fails_on_a_wrong_kernel(run, data, monkeypatch):
-    monkeypatch.setattr(launch, "_plans", {})
-    monkeypatch.setattr(launch, "_plan_gemm", lambda a, b, *_: (lambda a, b, *_: (a @ b,), None))
+    monkeypatch.setattr(launch, "_plan_gemm", lambda *_: lambda a, b, *_: (a @ b,))
     out, err = run("verify model.pt2 --write-golden golden", code=1)
     assert (
         "too far from float64" in out

@@ -133,7 +133,9 @@ def test_it_fuses_under_inductors_freezing():
         torch.randn(32, 64),
     )
     compiled = torch.compile(model, backend="fusepass", options={"freezing": True, "fusepass.always": True})
-    with torch.no_grad(), torch._inductor.config.patch(freezing=True), ops_run() as names:
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
         torch.testing.assert_close(compiled(x), model(x))
+        with ops_run() as names:
+            compiled(x)
     assert [row["fused"] for row in fusepass.backend_report()] == ["matmul+bias+gelu", "matmul+bias"]
     assert not {"mkl::_mkl_linear", "mkldnn::_linear_pointwise", "fusepass::gemm_epilogue"} & set(names)

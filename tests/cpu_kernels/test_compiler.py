@@ -5,9 +5,10 @@ import subprocess
 
 import pytest
 
-from fusepass.cpu_kernels import codegen, compiler
+from fusepass.cpu_kernels import choice, codegen, compiler
 from fusepass.cpu_kernels.machine import AVX512, this_machine
 from fusepass.runtime.dispatch.decisions import decide
+from fusepass.runtime.plans import working_plan
 from tests.helpers import python
 from tests.triton_kernels.cases import BF16, F16, sketch
 
@@ -131,7 +132,7 @@ def test_an_interrupt_costs_nothing_and_an_error_only_its_kernel(error, monkeypa
         with (
             pytest.raises(error) if error is KeyboardInterrupt else pytest.warns(UserWarning, match="no AMX")
         ):
-            decide(narrow)
+            working_plan(narrow, choice.EITHER)
         assert not decide(wide).route.is_library
     assert decide(narrow).route.is_library == (error is not KeyboardInterrupt)
 

@@ -36,7 +36,7 @@ def test_backend_saves_no_logits(device):
     assert "F.linear" in fusepass.backend_report()[0]["code"]
 
 
-def test_backend_raises_for_a_label_out_of_range():
+def test_backend_raises_for_a_label_out_of_range(in_cpp):
     *floats, y = head_inputs("cpu")
     with pytest.raises(IndexError, match=f"Target {CLASSES} is out of bounds"):
         torch.compile(plain_loss, backend="fusepass", options=ALWAYS)(*floats, y.fill_(CLASSES))

@@ -206,8 +206,9 @@ def test_a_training_step_reports_the_adapters_own_product():
 
 
 def test_a_declined_sum_gives_its_reason_to_both_products(in_cpp):
-    base, _, adapter = fusepass.explain(export(lambda x, w, a, b: (x @ w + x @ a @ b).t(), *matrices()))
-    assert "takes longer than it saves" in base["why_not_taken"] == adapter["why_not_taken"]
+    args = randn((4096, 64), (64, 6), (64, 16), (16, 6))
+    base, _, adapter = fusepass.explain(export(lambda x, w, a, b: (x @ w + x @ a @ b).t(), *args))
+    assert "too narrow" in base["why_not_taken"] == adapter["why_not_taken"]
 
 
 def matrices():

@@ -84,7 +84,7 @@ def plant(monkeypatch, at, change):
 def test_each_wrong_kernel_is_caught_and_no_right_one(form, dtype, monkeypatch):
     for size, route in itertools.product(SIZES, [choice.TILES, choice.FEW_ROWS]):
         problem = problem_of(*FORMS[form](dtype, *size))
-        if not route.accepts(problem):
+        if route not in choice.kernels(problem):
             continue
         sample = fallback.sample_of(problem, route)
         assert self_check.wrong_result(sample, route) is None, (size, route)

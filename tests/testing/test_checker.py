@@ -35,7 +35,7 @@ def plant(monkeypatch):
             kernel = plan_gemm(*args)
             return lambda *inputs: fault(kernel, *inputs)
 
-        monkeypatch.setattr(plans, "_plans", {})
+        plans.forget()
         monkeypatch.setattr(launch, "_plan_gemm", faulty)
 
     return plant

@@ -221,7 +221,7 @@ def training_step(name, size, in_forward):
     with (
         stub_card.pretending(card=H100),
         mock.patch.object(cards, "card_of", lambda device: H100),
-        mock.patch.object(chunks, "wide_product", lambda a, b, total: a.new_empty(a.shape[0], b.shape[1])),
+        mock.patch.object(launch, "wide_product", lambda a, b, total: a.new_empty(a.shape[0], b.shape[1])),
         mock.patch.object(torch.Tensor, "addmm_"),
         mock.patch.object(row_chunks, "ROW_PARTS", 2),
         mock.patch.object(launcher, "ready", wraps=launcher.ready) as ready,

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fusepass.epilogue.text import EpilogueError, parse
-from fusepass.runtime import launch
+from fusepass.runtime import launch, plans
 from fusepass.runtime.plans import pointwise
 from fusepass.triton_kernels.common import plans
 from tests.helpers import python
@@ -49,7 +49,7 @@ def test_plan_follows_the_tf32_setting(planned, device, matmul_settings):
 
 
 def test_oldest_plan_makes_room(planned, device, monkeypatch):
-    monkeypatch.setattr(launch, "MAX_PLANS", 2)
+    monkeypatch.setattr(kept, "MAX_PLANS", 2)
     for rows in (1, 2, 3, 2, 1):
         launch.gemm(*arguments("no sides", F16, rows, 8, 8, device))
     assert [call.args[0].rows for call in planned.call_args_list] == [1, 2, 3, 1]
@@ -107,7 +107,7 @@ def test_a_cpu_needs_neither_triton_nor_cuda():
 import sys, torch
 sys.modules["triton"] = torch.cuda._lazy_init = None
 from fusepass import targets
-from fusepass.runtime import launch
+from fusepass.runtime import launch, plans
 from tests.triton_kernels.cases import F16, arguments, assert_right
 call = arguments("gelu", F16, 4, 8, 8)
 assert_right(launch.gemm(*call), *call)

@@ -6,7 +6,7 @@ import torch
 from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.ops.loss.repeated_product import BACKWARD
-from fusepass.runtime import launch
+from fusepass.runtime.dispatch import decisions
 from fusepass.runtime.dispatch.decisions import Decision
 from fusepass.runtime.plans import plan_for
 from fusepass.triton_kernels.common import cards
@@ -73,7 +73,7 @@ def test_chunks_of_every_size(route, device):
 
 def check_step(route, classes, ahead, device, monkeypatch):
     small_chunks(monkeypatch)
-    monkeypatch.setattr(launch, "decide", lambda problem: Decision(route=route))
+    monkeypatch.setattr(decisions, "decide", lambda problem: Decision(route=route))
     labels = sorted({0, classes - 1, *(at for at in range(64, classes, 64))})
     a, b, sides = chunk(classes, labels, F32, device)
     wanted, ones = [True, True, True, False], torch.ones(len(labels), 1, device=device)

@@ -1,6 +1,7 @@
 """The backend compiles a graph's kernels side by side, ahead of their calls. These run on the stub card."""
 
 import os
+import re
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -31,7 +32,7 @@ def compiled_where(work, *args, **kwargs):
     seen = []
 
     def listener(src, **_):
-        if src.name.startswith("fusepass"):
+        if re.fullmatch("fusepass_[a-z]+", src.name):  # Inductor numbers those that it launches
             seen.append(threading.current_thread() is not threading.main_thread())
 
     forget_kernels()
@@ -58,7 +59,7 @@ def first_step(name, dynamic=False, **options):
         (cases.LOSSES[0].name, False, 2),
         pytest.param(cases.GELU_MLP.name, True, 3, marks=pytest.mark.slow),
         pytest.param(cases.GATED.name, False, 2, marks=pytest.mark.slow),
-        pytest.param("head-log_softmax-bf16-8192x768x32000", False, 2, marks=pytest.mark.slow),
+        pytest.param("head-log_softmax-bf16-8192x768x50257", False, 2, marks=pytest.mark.slow),
     ],
 )
 def test_the_kernels_foreseen_are_those_that_run(name, dynamic, kernels, on_stub):

@@ -86,7 +86,7 @@ def _check_values(form: UserForm, device: torch.device) -> None:
     # From -27 to 27, closest around zero, and on no round number, where a slope may jump.
     x = torch.linspace(-4, 4, 1024, dtype=torch.float32, device=device).sinh().view(8, 128)
     try:
-        problem = describe(bind_types(epilogue, x.dtype, ()), (x,), ())
+        problem = describe(bind_types(epilogue, x.dtype, ()), (x,), (), is_pointwise=True)
         (got,) = target_for(device).pointwise_plan(problem)(x)  # with no fallback
     except Exception as error:  # Triton has no one type for what a user's code can raise in it
         raise FormError(f"{argument}= does not run on a tile of fp32: {error}") from error
