@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
         "--device",
         choices=["cuda", "stub", "cpu"],
         default="cuda" if torch.cuda.is_available() else "cpu",
-        help="stub takes a card's memory, launches and CPU time with no card (default: %(default)s)",
+        help="stub takes a GPU's memory, launches and CPU time with no GPU (default: %(default)s)",
     )
     add("--isa", choices=cpu.HELD_TO, help="hold torch and fusepass to these CPU instructions")
     add("--tiny", action="store_true", help="try the benchmark out: any case at a tiny size, on the CPU")
@@ -91,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if results:
         _write(args.out, results)
     elif args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no CUDA card; --device cpu and --device stub need none")
+        parser.error("there is no CUDA GPU; --device cpu and --device stub need none")
     else:
         results = _run(selected, args)
     print(tables(results))

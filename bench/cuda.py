@@ -1,4 +1,4 @@
-"""All that runs only on a card."""
+"""All that runs only on a GPU."""
 
 from collections.abc import Callable
 

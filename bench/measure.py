@@ -1,4 +1,5 @@
-"""Adds to the runner's figures those that only this benchmark takes: memory, CUDA graphs and compile times."""
+"""Adds to the runner's figures those that only this benchmark takes: memory, CUDA graphs and compile
+times."""
 
 import ctypes
 from collections.abc import Callable

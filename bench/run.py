@@ -59,7 +59,8 @@ def _worker(settings: Settings, caches: Path | None) -> Worker:
 
 
 def _add_cold_starts(figures: Figures, case: Case, settings: Settings) -> None:
-    """Compiled kernels also stay in memory, so each start is a process. The warm one has the cold one's caches."""
+    """Compiled kernels also stay in memory, so each start is a process. The warm one has the cold one's
+    caches."""
     for name in figures.keys() & {INDUCTOR, BACKEND}:
         with tempfile.TemporaryDirectory() as caches:
             for start in "cold_s", "warm_s":

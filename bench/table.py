@@ -7,7 +7,7 @@ from typing import Any
 from tabulate import tabulate
 
 from bench.results import Figures, Results, describe, is_on_cpu, is_tiny, speedup
-from bench.targets import CARD_TARGETS, CPU_SPEEDUP, CPU_TARGETS, EXPORT_SPEEDUP, Target, Verdict, judge
+from bench.targets import CPU_SPEEDUP, CPU_TARGETS, EXPORT_SPEEDUP, GPU_TARGETS, Target, Verdict, judge
 from fusepass.benchmark.contenders import BACKEND, EAGER, INDUCTOR
 
 
@@ -19,7 +19,7 @@ def tables(results: Results) -> str:
     if is_on_cpu(results):
         parts += [_summary(results), _verdicts("two CPU cores", CPU_TARGETS, results)]
     else:
-        parts.append(_verdicts("an H100", CARD_TARGETS, results))
+        parts.append(_verdicts("an H100", GPU_TARGETS, results))
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

@@ -82,7 +82,7 @@ MEMORY = Figure(
 )
 EXTRA = Figure("extra memory over inductor's", "extra_bytes", (INDUCTOR,), _ratio)
 
-CARD_TARGETS = [
+GPU_TARGETS = [
     Target(cases.LINEAR, SPEEDUP, at_least=1.45),
     Target(cases.LINEAR, _speedup(CUBLASLT), at_least=1),
     Target(cases.LINEAR, OVER_PRODUCT, at_most=1.2),
@@ -140,7 +140,7 @@ CPU_TARGETS = [
     *(_on_cpu(case, PACKAGED, at_least=1) for case in cases.MINILM),
     *(_on_cpu(case, COMPILING, at_most=1.2) for case in (cases.CPU_BERT, cases.DECODING)),
 ]
-TARGETS = CARD_TARGETS + CPU_TARGETS
+TARGETS = GPU_TARGETS + CPU_TARGETS
 
 
 def judge(target: Target, results: Results) -> Verdict:

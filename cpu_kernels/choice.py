@@ -1,4 +1,4 @@
-"""The CPU's routes, and what is expected of them before they are timed.
+"""The CPU's algorithms, and what is expected of them before they are timed.
 
 Which of its kernels runs, and in which blocks, the C++ chooses at each call: see source/gemm.cpp.
 """
@@ -11,12 +11,12 @@ from fusepass.cpu_kernels.machine import Machine, Unit
 from fusepass.epilogue.kinds import LEFT
 from fusepass.runtime.dispatch.cases import is_bare
 from fusepass.runtime.problem import Problem
-from fusepass.runtime.target import Prior
+from fusepass.runtime.target import Heuristic
 
 KERNELS = "tiles", "few-rows"  # in the order of their bits in source/call.h
 
 
-class Route(NamedTuple):
+class Algo(NamedTuple):
     kernels: tuple[str, ...]  # those that a call may take
 
     def __str__(self) -> str:
@@ -27,11 +27,11 @@ class Route(NamedTuple):
         return not self.kernels
 
     @property
-    def parts(self) -> tuple["Route", ...]:
-        return tuple(Route((name,)) for name in self.kernels)
+    def parts(self) -> tuple["Algo", ...]:
+        return tuple(Algo((name,)) for name in self.kernels)
 
 
-EITHER, LIBRARY = Route(KERNELS), Route(())
+EITHER, LIBRARY = Algo(KERNELS), Algo(())
 TILES, FEW_ROWS = EITHER.parts
 
 _MOST_FEW_ROWS = 64  # where `few-rows` has to do without `tiles`
@@ -40,7 +40,7 @@ _PAST_THE_CACHE = 2**21  # elements of a result, of which unfused code holds sev
 _SHORT_SIDE = 512  # an untuned library is slowest where the rows or the columns are at most this many
 
 
-def kernels(problem: Problem) -> list[Route]:
+def kernels(problem: Problem) -> list[Algo]:
     """The later ones are for when a kernel has failed or is turned off."""
     if _has_other_factors(problem):
         return []
@@ -55,30 +55,32 @@ def _has_other_factors(problem: Problem) -> bool:
     return any(dtype not in (problem.bound.dtype, torch.float32) for dtype in factors)
 
 
-def prior(problem: Problem, machine: Machine) -> Prior:
+def heuristic(problem: Problem, machine: Machine) -> Heuristic:
     dtype, size = problem.bound.dtype, problem.size
     if _has_other_factors(problem):
-        return Prior(
+        return Heuristic(
             "an adapter is in 16 bits of another kind than its layer; use one dtype, or float32", is_sure=True
         )
-    if size.rows * size.columns * size.depth <= _TINY:
-        return Prior(is_sure=True)
+    if size.rows * size.n * size.k <= _TINY:
+        return Heuristic(is_sure=True)
     has_slow_library = machine.has_slow_library and dtype == torch.float32
     if machine.unit_for(dtype) is not Unit.VECTOR:
         dtype = torch.float32  # as there, the kernel has the same arithmetic as PyTorch's product
     elif machine.multiplies_in_16_bits(dtype):
-        return Prior(
+        return Heuristic(
             "this CPU has 16-bit arithmetic, which PyTorch's product uses and the fused kernel does not"
         )
-    if size.columns < (8 if dtype == torch.float32 else 2):
-        return Prior(f"at {size} the result is too narrow for the fused kernel's vectors", is_sure=True)
+    if size.n < (8 if dtype == torch.float32 else 2):
+        return Heuristic(f"at {size} the result is too narrow for the fused kernel's vectors", is_sure=True)
     if dtype != torch.float32:  # PyTorch's product then takes up to a hundred times as long
-        return Prior(is_sure=True)
-    is_summed = LEFT in problem.bound.epilogue.sides and size.rows * size.columns >= _PAST_THE_CACHE
+        return Heuristic(is_sure=True)
+    is_summed = LEFT in problem.bound.epilogue.sides and size.rows * size.n >= _PAST_THE_CACHE
     # Timed at a smaller size, a sum saves no trip to memory.
     if has_slow_library and (is_summed or (machine.library_lacks_vectors and size.batch == 1)):
-        return Prior(is_sure=True)
-    is_long = is_bare(problem.bound.epilogue) and min(problem.height, size.columns) > _SHORT_SIDE
+        return Heuristic(is_sure=True)
+    is_long = is_bare(problem.bound.epilogue) and min(problem.m, size.n) > _SHORT_SIDE
     if has_slow_library and (size.groups or (size.batch == 1 and not is_long)):
-        return Prior()
-    return Prior(f"at {size} PyTorch's product may gain more than fusing saves, and it could not be timed")
+        return Heuristic()
+    return Heuristic(
+        f"at {size} PyTorch's product may gain more than fusing saves, and it could not be timed"
+    )

@@ -19,10 +19,10 @@ from fusepass.epilogue.kinds import (
     GROUPS,
     LABELS,
     LEFT,
+    MATRIX,
     ROWMAX,
     ROWSUM,
     ROWSUMEXP,
-    TILE,
     SideKind,
 )
 from fusepass.epilogue.primitives import expand
@@ -52,7 +52,7 @@ POINTWISE = '#include "pointwise.cpp"\n'
 
 _FINISH = """#include "epilogue.h"
 
-static void finish(const Call& call, const Block& block, const Sums& sums) {{
+static void finish(const Call& call, const Block& block, const Accumulators& sums) {{
   for (i64 i = 0; i < block.rows; i++) {{
     Row row{{call, block.row + i, block.column}};
 {before}
@@ -81,7 +81,7 @@ def gemm_source(dtype: torch.dtype, unit: Unit = Unit.VECTOR) -> str:
 
 def epilogue_source(problem: Problem) -> str:
     readers = [
-        _reader(index, TILE, problem.operands[index])
+        _reader(index, MATRIX, problem.operands[index])
         if problem.is_pointwise
         else f"Product{{sums.first[{index}] + i * sums.stride}}"
         for index in range(problem.products)
@@ -89,15 +89,15 @@ def epilogue_source(problem: Problem) -> str:
     epilogue = problem.bound.epilogue
     for index, (kind, matrix) in enumerate(zip(epilogue.sides, problem.sides, strict=True)):
         if kind is LEFT:
-            further = epilogue.sides_of(LEFT).index(index)
+            side_gemm = epilogue.sides_of(LEFT).index(index)
             readers.append(
-                f"Product{{sums.further + {further} * sums.further_size + i * sums.further_stride}}"
+                f"Product{{sums.side_gemm + {side_gemm} * sums.side_gemm_size + i * sums.side_gemm_stride}}"
             )
         else:
             readers.append(_reader(len(problem.operands) + index, kind, matrix) if kind.is_value else "")
-    kinds = [TILE] * len(problem.operands) + list(epilogue.sides)
+    kinds = [MATRIX] * len(problem.operands) + list(epilogue.sides)
     inputs = (
-        f"{{Reads::{'MATRIX' if kind is TILE else kind.name.upper()}, {_DTYPES[x.dtype]}}}"
+        f"{{Reads::{'MATRIX' if kind is MATRIX else kind.name.upper()}, {_DTYPES[x.dtype]}}}"
         for kind, x in zip(kinds, problem.inputs, strict=True)
     )
     return _source(problem.bound, tuple(readers), tuple(inputs))

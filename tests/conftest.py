@@ -26,7 +26,7 @@ from fusepass.targets import cpu  # noqa: E402
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
-        pytest.skip("needs a CUDA card")
+        pytest.skip("needs a CUDA GPU")
 
 
 @pytest.fixture
@@ -80,4 +80,4 @@ def fresh_state():
     torch.compiler.reset()
     plans.forget()  # the next test may run on another target
     DEFINED.clear()
-    torch.cuda.empty_cache()  # workers share the card, and a full-size test takes 10 GiB
+    torch.cuda.empty_cache()  # workers share the GPU, and a full-size test takes 10 GiB

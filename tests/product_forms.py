@@ -1,4 +1,4 @@
-"""Calls with further products, groups and gathered rows, and what each must give, written out with loops.
+"""Calls with side products, groups and gathered rows, and what each must give, written out with loops.
 
 The numbers lie on a grid, so every sum is exact and one wrong element shows.
 """
@@ -110,14 +110,14 @@ def endings(size):
     }
 
 
-def assert_exact(route, call, wanted):
-    """On this route. With None, on the one that is chosen."""
-    if route is None:
+def assert_exact(algo, call, wanted):
+    """On this algorithm. With None, on the one that is chosen."""
+    if algo is None:
         results = launch.gemm(*call)
     else:
         a, b, sides, text, *c = call
         sides = [x % len(a) if x.dtype == torch.int64 else x for x in sides]  # as `gemm` hands them on
-        results = plan_for(problem_of(a, b, sides, text, *c), route)(*inputs_of(a, b, sides, text, *c))
+        results = plan_for(problem_of(a, b, sides, text, *c), algo)(*inputs_of(a, b, sides, text, *c))
     for got, want in zip(results, wanted, strict=True):
         # A column sum may add rounded values.
         is_sum = got.dim() == 1 and got.dtype != F32

@@ -7,19 +7,19 @@ import warnings
 
 from fusepass import triton_kernels
 from fusepass.runtime.problem import Problem
-from fusepass.triton_kernels.common.cards import Card, triton_version
-from fusepass.triton_kernels.common.routes import Kernel, Route
+from fusepass.triton_kernels.common.algos import Algo, Kernel
+from fusepass.triton_kernels.common.gpus import Gpu, triton_version
 
 
-def routes(problem: Problem, card: Card) -> list[Route]:
+def algos(problem: Problem, gpu: Gpu) -> list[Algo]:
     """Every kernel that gives the right result here, with each of its tiles. A vendor's own come first."""
-    kernels = [*_kernels_in(card.vendor), *_kernels_in("common")]
-    able = (kernel for kernel in kernels if kernel.accepts(problem, card))
-    return [Route(kernel, tile) for kernel in able for tile in kernel.tiles(problem, card)]
+    kernels = [*_kernels_in(gpu.vendor), *_kernels_in("common")]
+    able = (kernel for kernel in kernels if kernel.accepts(problem, gpu))
+    return [Algo(kernel, tile) for kernel in able for tile in kernel.tiles(problem, gpu)]
 
 
 def names() -> list[str]:
-    """Of the kernels for any card."""
+    """Of the kernels for any GPU."""
     if not triton_version():
         return []
     folders = (found.name for found in pkgutil.iter_modules(triton_kernels.__path__) if found.ispkg)

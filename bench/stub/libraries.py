@@ -15,7 +15,7 @@ _TRITON_HEADERS = Path(find_spec("triton").origin).parent / "backends/nvidia/inc
 
 
 def with_driver(folder: Path) -> dict[str, str]:
-    """Triton can then load and launch kernels, but torch finds no card."""
+    """Triton can then load and launch kernels, but torch finds no GPU."""
     _build("driver.c", folder / "libcuda.so.1", f"-I{_TRITON_HEADERS}", "-Wl,-soname,libcuda.so.1")
     ahead_of_a_real_driver = os.pathsep.join([str(folder), *filter(None, [os.getenv("LD_LIBRARY_PATH")])])
     return {
@@ -28,10 +28,10 @@ def with_driver(folder: Path) -> dict[str, str]:
     }
 
 
-def with_card(folder: Path) -> dict[str, str]:
+def with_gpu(folder: Path) -> dict[str, str]:
     """`torch.cuda` then works too."""
     variables, runtime = with_driver(folder), folder / "libruntime.so"
-    # The layout of a card's properties differs between CUDA versions, so it must be that of torch's runtime.
+    # The layout of a GPU's properties differs between CUDA versions, so it must be that of torch's runtime.
     (types,) = (file for file in files("nvidia-cuda-runtime") or () if file.name == "driver_types.h")
     headers = f"-I{Path(types.locate()).parent}", f"-I{_TRITON_HEADERS}"
     _build("runtime.c", runtime, *headers, str(folder / "libcuda.so.1"))
@@ -46,7 +46,7 @@ def with_card(folder: Path) -> dict[str, str]:
 
 @contextlib.contextmanager
 def for_new_processes() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, with_card(Path(folder))):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, with_gpu(Path(folder))):
         yield
 
 

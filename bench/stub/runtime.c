@@ -1,7 +1,7 @@
 /* Enough of the CUDA runtime and cuBLAS for torch to find one H100, on which no kernel computes anything.
  *
  * It is preloaded, so a function that is not here is the real one, and fails for want of a driver.
- * Like the real runtime, it refuses to wait for the card, or to free its memory, while a graph is captured.
+ * Like the real runtime, it refuses to wait for the GPU, or to free its memory, while a graph is captured.
  * A thread in relaxed mode may still wait for another stream, as torch 2.12 and 2.13 do to begin a capture.
  */
 #include <stdint.h>
@@ -30,8 +30,8 @@ static void *handle(void) { return (void *)__atomic_add_fetch(&handles, 16, __AT
 #define LAUNCHES(name) SUCCEEDS(name, (void), launches++)
 #define MAKES_HANDLE(name) SUCCEEDS(name, (void **made), *made = handle())
 
-int cudaGetDeviceProperties(struct cudaDeviceProp *card, int device) {
-  *card = (struct cudaDeviceProp){
+int cudaGetDeviceProperties(struct cudaDeviceProp *gpu, int device) {
+  *gpu = (struct cudaDeviceProp){
       .name = "stub H100", .major = 9, .minor = 0, .multiProcessorCount = 132, .totalGlobalMem = MEMORY,
       .warpSize = 32, .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 2048,
       .maxBlocksPerMultiProcessor = 32, .maxThreadsDim = {1024, 1024, 64}, .maxGridSize = {INT32_MAX, 65535, 65535},
@@ -40,7 +40,7 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *card, int device) {
   return cudaSuccess;
 }
 
-SUCCEEDS(cudaGetDeviceProperties_v2, (struct cudaDeviceProp *card, int device), cudaGetDeviceProperties(card, device))
+SUCCEEDS(cudaGetDeviceProperties_v2, (struct cudaDeviceProp *gpu, int device), cudaGetDeviceProperties(gpu, device))
 SUCCEEDS(cudaGetDeviceCount, (int *count), *count = 1)
 SUCCEEDS(cudaGetDevice, (int *device), *device = 0)
 SUCCEEDS(cudaSetDevice, (int device), cuCtxSetCurrent((void *)1))
@@ -94,7 +94,7 @@ SUCCEEDS(__cudaGetKernel, (void **kernel), *kernel = (void *)1)
 IGNORED(__cudaPushCallConfiguration) IGNORED(__cudaPopCallConfiguration)
 LAUNCHES(__cudaLaunchKernel) LAUNCHES(cudaLaunchKernel) LAUNCHES(cudaLaunchKernelExC)
 
-/* cuBLASLt's descriptors are the real ones, which need no card. */
+/* cuBLASLt's descriptors are the real ones, which need no GPU. */
 NOT_IN_CAPTURE(cublasCreate_v2, (void **made), *made = handle())
 SUCCEEDS(cublasGetMathMode, (void *cublas, int *mode), *mode = 0)
 SUCCEEDS(cublasGetPointerMode_v2, (void *cublas, int *mode), *mode = 0)

@@ -1,4 +1,4 @@
-// Multiplies a strip of bf16 on AMX.
+// Multiplies a row panel of bf16 on AMX.
 #pragma once
 
 #include "amx_instructions.h"
@@ -10,22 +10,22 @@ struct AmxUnit : PairUnit {
   AmxUnit() { amx::acquire(); }
   ~AmxUnit() { amx::release(); }
 
-  void multiply(const Call& call, const Strip& strip) {
-    Lookahead lookahead = what_follows(call, strip);
-    i64 tiles = parts(strip.block.columns, COLUMNS) * call.plan.products;
-    lookahead.spread_over(tiles * parts(strip.pass.depth, pairs::DEPTH));
-    for (i64 j = 0; j < strip.block.columns; j += COLUMNS)
-      for (i64 p = 0; p < call.plan.products; p++) multiply_tile(strip, p * strip.width + j, lookahead);
+  void multiply(const Call& call, const RowPanel& row_panel) {
+    Lookahead lookahead = what_follows(call, row_panel);
+    i64 tiles = parts(row_panel.block.columns, COLUMNS) * call.plan.products;
+    lookahead.spread_over(tiles * parts(row_panel.pass.depth, pairs::DEPTH));
+    for (i64 j = 0; j < row_panel.block.columns; j += COLUMNS)
+      for (i64 p = 0; p < call.plan.products; p++) multiply_tile(row_panel, p * row_panel.width + j, lookahead);
   }
 
  private:
   // Registers 0 to 3 hold the sums, 4 and 5 the rows, and 6 and 7 the weight.
-  INLINE static void multiply_tile(const Strip& strip, i64 at, Lookahead& lookahead) {
+  INLINE static void multiply_tile(const RowPanel& row_panel, i64 at, Lookahead& lookahead) {
     using namespace amx;
     using pairs::LINES, pairs::SIZE;
-    i64 stride = strip.stride, lower = LINES * stride, size = column_size(strip.pass.depth);
-    const float *earlier = strip.earlier + at, *rows = strip.rows, *panel = strip.packed + at * size;
-    if (strip.pass.is_first) {
+    i64 stride = row_panel.stride, lower = LINES * stride, size = column_size(row_panel.pass.depth);
+    const float *earlier = row_panel.earlier + at, *rows = row_panel.rows, *panel = row_panel.packed + at * size;
+    if (row_panel.pass.is_first) {
       zero<0>(), zero<1>(), zero<2>(), zero<3>();
     } else {
       amx::load<0>(earlier, stride), amx::load<1>(earlier + LANES, stride);
@@ -37,7 +37,7 @@ struct AmxUnit : PairUnit {
       amx::load<5>(rows + k + SIZE, LANES), add_product<2, 5, 6>(), add_product<3, 5, 7>();
       lookahead.step();
     }
-    float* sums = strip.sums + at;
+    float* sums = row_panel.sums + at;
     amx::store<0>(sums, stride), amx::store<1>(sums + LANES, stride);
     amx::store<2>(sums + lower, stride), amx::store<3>(sums + lower + LANES, stride);
   }

@@ -21,9 +21,9 @@ struct Costs {
 namespace blocking {
 
 constexpr double L2_SHARE = 0.57;  // what a packed block of the weight may take
-constexpr i64 WIDEST = 384;        // keeps a strip of sums near L1
+constexpr i64 WIDEST = 384;        // keeps a row panel of sums near L1
 constexpr i64 TALLEST = 1536;
-constexpr i64 TALLEST_WITH_FURTHER = 384;  // whose sums wait for a whole piece
+constexpr i64 TALLEST_WITH_SIDE_GEMM = 384;  // whose sums wait for a whole subtile
 constexpr i64 KEPT_BYTES = 3 << 20;        // of one thread's copied rows and unfinished sums, which wait in L3
 // With less for each, threads cost more to wake than they save.
 constexpr i64 THREAD_MULTIPLICATIONS = 1 << 17, THREAD_ELEMENTS = 1 << 14;
@@ -37,7 +37,7 @@ inline i64 at_most(i64 size, i64 largest, i64 multiple) {
 
 inline i64 busy_threads(const Plan& plan, i64 threads) {
   // Few rows wait for the weight, as if there were more of them.
-  double work = double(plan.batch * most(plan.height, 4)) * (plan.products * plan.columns) * (plan.depth + 16);
+  double work = double(plan.batch * most(plan.m, 4)) * (plan.products * plan.n) * (plan.k + 16);
   return work >= threads * THREAD_MULTIPLICATIONS ? threads : most(work / THREAD_MULTIPLICATIONS, 1);
 }
 
@@ -60,36 +60,36 @@ struct Cuts {
 
 inline Blocking for_tiles(const Plan& plan, const Costs& costs, i64 tile_columns, i64 threads) {
   threads = busy_threads(plan, threads);
-  i64 depth = at_most(plan.depth, costs.deepest, costs.depth_multiple);
+  i64 depth = at_most(plan.k, costs.deepest, costs.depth_multiple);
   i64 copy_bytes = costs.itemsize * depth;  // of one row, or of one column
   i64 widest = least(i64(L2_SHARE * plan.l2_bytes) / copy_bytes, WIDEST) / plan.products;
   widest = most(widest / tile_columns, 1) * tile_columns;
-  i64 matrices = most(plan.groups, 1), height = parts(plan.batch * plan.height, matrices);
+  i64 matrices = most(plan.groups, 1), height = parts(plan.batch * plan.m, matrices);
   i64 copying = plan.layouts[0].column_stride == 1 ? costs.copying_columns : costs.transposing_columns;
-  i64 waiting_bytes = depth < plan.depth ? 4 * plan.products : 0;  // of one unfinished sum
+  i64 waiting_bytes = depth < plan.k ? 4 * plan.products : 0;  // of one unfinished sum
 
   auto cut = [&](i64 rows, i64 columns) {
-    i64 piece = at_most(columns, widest, tile_columns);
-    return Blocking{rows, round_up(columns, piece), depth, piece, threads};
+    i64 subtile = at_most(columns, widest, tile_columns);
+    return Blocking{rows, round_up(columns, subtile), depth, subtile, threads};
   };
-  if (threads == 1 && plan.height <= costs.row_multiple && plan.columns <= widest)
-    return cut(costs.row_multiple, plan.columns);
+  if (threads == 1 && plan.m <= costs.row_multiple && plan.n <= widest)
+    return cut(costs.row_multiple, plan.n);
 
   // A group may have any number of rows, and its weight is packed once if they fit one block.
   Cuts heights = plan.row_ends          ? Cuts(TALLEST / 2, {TALLEST}, TALLEST / 2, 1)
-                 : plan.further_count ? Cuts(height, {TALLEST_WITH_FURTHER}, costs.row_multiple, threads)
+                 : plan.side_gemm_count ? Cuts(height, {TALLEST_WITH_SIDE_GEMM}, costs.row_multiple, threads)
                                         : Cuts(height, {TALLEST, TALLEST / 2}, costs.row_multiple, threads);
-  Cuts widths(plan.columns, {widest, 2 * widest, 4 * widest}, tile_columns, threads);
+  Cuts widths(plan.n, {widest, 2 * widest, 4 * widest}, tile_columns, threads);
   Blocking best = {};
   i64 least_time = INT64_MAX;
   for (i64 rows : heights)
     for (i64 columns : widths) {
       Blocking each = cut(rows, columns);
-      bool keeps_rows = each.block_columns > each.piece_columns;
-      if (keeps_rows && rows * (copy_bytes + waiting_bytes * each.block_columns) > KEPT_BYTES) continue;
-      i64 count = matrices * parts(height, rows) * parts(plan.columns, each.block_columns);
+      bool keeps_rows = each.block_n > each.subtile_n;
+      if (keeps_rows && rows * (copy_bytes + waiting_bytes * each.block_n) > KEPT_BYTES) continue;
+      i64 count = matrices * parts(height, rows) * parts(plan.n, each.block_n);
       i64 time = parts(count, threads) * (least(rows, height) + costs.packing_rows) *
-                 (plan.products * least(each.block_columns, plan.columns) + copying);
+                 (plan.products * least(each.block_n, plan.n) + copying);
       if (time < least_time) least_time = time, best = each;
     }
   return best;
@@ -98,16 +98,16 @@ inline Blocking for_tiles(const Plan& plan, const Costs& costs, i64 tile_columns
 inline Blocking for_few_rows(const Plan& plan, bool reduces_rows, i64 threads) {
   threads = busy_threads(plan, threads);
   // A contiguous column of the weight streams best whole. Contiguous rows add to sums that must stay in L1.
-  i64 depth = at_most(plan.depth, 4096, 32), height = least(plan.height, SUMMED_ROWS);
+  i64 depth = at_most(plan.k, 4096, 32), height = least(plan.m, SUMMED_ROWS);
   i64 widest = reduces_rows ? least(4096 / height, WIDEST_REDUCED) : 4096 / height;
-  i64 across = round_up(parts(plan.columns, widest) * plan.batch, threads) / plan.batch;
-  i64 columns = even(plan.columns, across, 48);
+  i64 across = round_up(parts(plan.n, widest) * plan.batch, threads) / plan.batch;
+  i64 columns = even(plan.n, across, 48);
   return {height, columns, depth, columns, threads};
 }
 
 inline Blocking for_pointwise(const Plan& plan, bool reduces_rows, i64 threads) {
-  threads = most(least(threads, plan.batch * plan.height * plan.columns / THREAD_ELEMENTS), 1);
-  i64 columns = at_most(plan.columns, reduces_rows ? WIDEST_REDUCED : 4096, 16);
+  threads = most(least(threads, plan.batch * plan.m * plan.n / THREAD_ELEMENTS), 1);
+  i64 columns = at_most(plan.n, reduces_rows ? WIDEST_REDUCED : 4096, 16);
   return {SUMMED_ROWS * parts(256, columns), columns, 0, columns, threads};
 }
 

@@ -12,7 +12,7 @@ enum Kernel { TILES = 1, FEW_ROWS = 2 };
 // What the caller passes first. arguments.py writes these two structs.
 struct Sizes {
   i64 kernels, l2_bytes, checks_indices;
-  i64 batch, height, columns, depth, groups;
+  i64 batch, m, n, k, groups;
 };
 
 // Strides count elements.
@@ -40,19 +40,19 @@ struct Task : Block {
 };
 
 // Sums of products, in rows of `stride` numbers that are padded to whole vectors.
-struct Sums {
+struct Accumulators {
   float* first[2];
   i64 stride;
-  const float* further;  // those of the further products, which lie `further_size` apart
-  i64 further_stride, further_size;
+  const float* side_gemm;  // those of the side products, which lie `side_gemm_size` apart
+  i64 side_gemm_stride, side_gemm_size;
 };
 
-// A further product. Its right factor is the tensor after its left one.
-struct Further {
+// A side product. Its right factor is the tensor after its left one.
+struct SideGemm {
   i64 left, depth, is_fp32;
 };
 
-using Finish = void(const Call&, const Block&, const Sums&);
+using Finish = void(const Call&, const Block&, const Accumulators&);
 using Worker = void(i64 begin, i64 end, void* context);
 
 // These are the kinds of epilogue/kinds.py. An operand is a `MATRIX`.
@@ -82,16 +82,16 @@ struct fusepass::Epilogue {
 
 // How a call is cut into tasks.
 struct Blocking {
-  i64 block_rows, block_columns, block_depth;
-  i64 piece_columns;  // how many of a block's are finished at a time
+  i64 block_m, block_n, block_k;
+  i64 subtile_n;  // how many of a block's are finished at a time
   i64 threads;
 };
 
 struct Plan : Sizes, Blocking {
   i64 products, tensors;
   i64 gather, row_ends, depth_ends;  // the number of that tensor, or 0 if there is none
-  i64 further_count;
-  const Further* further;
+  i64 side_gemm_count;
+  const SideGemm* side_gemm;
   const Layout* layouts;
   Finish* finish;
   const fusepass::Threads* torch;
@@ -117,24 +117,24 @@ struct Call {
 // Hands out the blocks, each once. No result depends on which thread takes which.
 class Blocks {
  public:
-  explicit Blocks(const Call& call) : call(call), plan(call.plan), across(parts(plan.columns, plan.block_columns)) {}
+  explicit Blocks(const Call& call) : call(call), plan(call.plan), across(parts(plan.n, plan.block_n)) {}
 
   bool take(Task& task) {
     i64 index = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED);
-    task.column = index % across * plan.block_columns;
-    task.columns = least(plan.block_columns, plan.columns - task.column);
-    task.first_depth = 0, task.depth = plan.depth;
+    task.column = index % across * plan.block_n;
+    task.columns = least(plan.block_n, plan.n - task.column);
+    task.first_depth = 0, task.depth = plan.k;
     return plan.row_ends ? in_groups(index / across, task) : in_batch(index / across, task);
   }
 
  private:
   bool in_batch(i64 index, Task& task) const {
-    i64 down = parts(plan.height, plan.block_rows);
-    task.matrix = index / down, task.top = index % down * plan.block_rows;
-    task.row = task.matrix * plan.height + task.top, task.rows = least(plan.block_rows, plan.height - task.top);
+    i64 down = parts(plan.m, plan.block_m);
+    task.matrix = index / down, task.top = index % down * plan.block_m;
+    task.row = task.matrix * plan.m + task.top, task.rows = least(plan.block_m, plan.m - task.top);
     if (task.matrix >= plan.batch) return false;
     for (i64 group = 0, end = 0; plan.depth_ends && group <= task.matrix; group++) {
-      task.first_depth = end, end = call.end_of(plan.depth_ends, group, end, plan.depth);
+      task.first_depth = end, end = call.end_of(plan.depth_ends, group, end, plan.k);
       task.depth = end - task.first_depth;
     }
     return true;
@@ -143,11 +143,11 @@ class Blocks {
   // The rows after the last group are one more, with nothing to sum.
   bool in_groups(i64 index, Task& task) const {
     for (i64 group = 0, start = 0, end; group <= plan.groups; group++, start = end) {
-      end = group < plan.groups ? call.end_of(plan.row_ends, group, start, plan.height) : plan.height;
-      i64 down = parts(end - start, plan.block_rows);
+      end = group < plan.groups ? call.end_of(plan.row_ends, group, start, plan.m) : plan.m;
+      i64 down = parts(end - start, plan.block_m);
       if (index < down) {
-        task.row = task.top = start + index * plan.block_rows, task.rows = least(plan.block_rows, end - task.row);
-        task.matrix = group < plan.groups ? group : 0, task.depth = group < plan.groups ? plan.depth : 0;
+        task.row = task.top = start + index * plan.block_m, task.rows = least(plan.block_m, end - task.row);
+        task.matrix = group < plan.groups ? group : 0, task.depth = group < plan.groups ? plan.k : 0;
         return true;
       }
       index -= down;

@@ -18,8 +18,8 @@ struct Row {
     return call.row<T>(tensor, index);
   }
 
-  // A row reduction leaves one number for each row and each piece of the columns.
-  INLINE float& partial(i64 tensor) const { return call.row<float>(tensor, column / call.plan.piece_columns)[index]; }
+  // A row reduction leaves one number for each row and each subtile of the columns.
+  INLINE float& partial(i64 tensor) const { return call.row<float>(tensor, column / call.plan.subtile_n)[index]; }
 };
 
 // One vector's columns, counted from the block's first. The last of a row may have only `count`.
@@ -132,7 +132,7 @@ struct ColumnSum {
   float* first;
 
   INLINE ColumnSum(const Row& row, i64 tensor) {
-    i64 height = row.call.plan.height;
+    i64 height = row.call.plan.m;
     i64 part = row.index / height * parts(height, SUMMED_ROWS) + row.index % height / SUMMED_ROWS;
     first = row.call.row<float>(tensor, part) + row.column;
   }

@@ -1,7 +1,7 @@
 // The product of a few rows. Packing would cost more than the arithmetic, so the weight is read where it lies.
 #pragma once
 
-#include "further.h"
+#include "side_gemm.h"
 
 // Together with one vector of each weight and one of a row, these sums fill the registers.
 constexpr int DOT_ROWS = 4, DOT_COLUMNS = LANES == 8 ? 3 : 6;
@@ -73,18 +73,18 @@ void add_multiples(const float* rows, i64 row_stride, i64 height, Matrix<Element
 class FewRows {
  public:
   FewRows(const Call& call, Scratch& scratch)
-      : call(call), plan(call.plan), row_stride(round_up(plan.block_depth, 16) + 16),
-        width(round_up(plan.block_columns, LANES)), stride(plan.products * width), further(call) {
-    i64 size = plan.block_rows * stride;
-    scratch.lay_out({{&rows, plan.block_rows * row_stride}, {&sums, size}, {&later, size}, further.memory()});
+      : call(call), plan(call.plan), row_stride(round_up(plan.block_k, 16) + 16),
+        width(round_up(plan.block_n, LANES)), stride(plan.products * width), side_gemm(call) {
+    i64 size = plan.block_m * stride;
+    scratch.lay_out({{&rows, plan.block_m * row_stride}, {&sums, size}, {&later, size}, side_gemm.memory()});
   }
 
   void run(const Task& block) {
     Operands operands(call, block);
     i64 size = block.rows * stride;
     __builtin_memset(sums, 0, size * sizeof(float));
-    for (i64 start = 0; start < block.depth; start += plan.block_depth) {
-      i64 depth = least(plan.block_depth, block.depth - start);
+    for (i64 start = 0; start < block.depth; start += plan.block_k) {
+      i64 depth = least(plan.block_k, block.depth - start);
       if (block.row != copied.row || start != copied.start)
         operands.a.from(0, start).copy_to(rows, row_stride, block.rows, depth);
       copied = {block.row, start};
@@ -94,8 +94,8 @@ class FewRows {
       for (i64 p = 0; p < plan.products; p++) add(operands.weights[p].from(start, 0), block, depth, to + p * width);
       for (i64 at = 0; start && at < size; at += LANES) store(sums + at, load(sums + at) + load(later + at));
     }
-    further.multiply(block);
-    plan.finish(call, block, further.beside(Sums{{sums, sums + width}, stride}, 0));
+    side_gemm.multiply(block);
+    plan.finish(call, block, side_gemm.beside(Accumulators{{sums, sums + width}, stride}, 0));
   }
 
  private:
@@ -118,7 +118,7 @@ class FewRows {
   const Call& call;
   const Plan& plan;
   const i64 row_stride, width, stride;
-  FurtherProducts further;
+  SideProducts side_gemm;
   float *rows, *sums, *later;
   struct {
     i64 row, start;

@@ -14,8 +14,8 @@ static Kernel choose(const Plan& plan) {
   }
   if (plan.kernels != (TILES | FEW_ROWS)) return Kernel(plan.kernels);
   // Each dot product ends in a sum of lanes, which a shallow one cannot make up for.
-  i64 few = least(by_columns ? most(plan.depth / 12, 2) : 8, Unit::COSTS.few_rows);
-  return plan.batch * plan.height / most(plan.groups, 1) <= few ? FEW_ROWS : TILES;
+  i64 few = least(by_columns ? most(plan.k / 12, 2) : 8, Unit::COSTS.few_rows);
+  return plan.batch * plan.m / most(plan.groups, 1) <= few ? FEW_ROWS : TILES;
 }
 
 template <class Multiplier>

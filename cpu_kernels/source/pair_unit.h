@@ -5,7 +5,7 @@
 #include "blocking.h"
 #include "lookahead.h"
 #include "pairs.h"
-#include "strip.h"
+#include "row_panel.h"
 
 struct PairUnit {
   // The padding keeps the rows of the sums out of each other's cache sets.
@@ -22,23 +22,23 @@ struct PairUnit {
   void pack_rows(Rows a, i64 count, i64 depth, float* to) { pairs::pack<false>(a, count, depth, to); }
 
  protected:
-  // What the epilogue and the next strip will read and write.
-  static Lookahead what_follows(const Call& call, const Strip& strip) {
+  // What the epilogue and the next row panel will read and write.
+  static Lookahead what_follows(const Call& call, const RowPanel& row_panel) {
     Lookahead found;
-    const Pass& pass = strip.pass;
-    const Matrix<Element>& a = strip.source.matrix;
+    const Pass& pass = row_panel.pass;
+    const Matrix<Element>& a = row_panel.source.matrix;
     if (pass.is_last)
-      for_each_stream(call, strip.block, [&](const char* first, i64 row_bytes, i64 bytes) {
-        found.add(first, strip.block.rows, row_bytes, strip.block.columns * bytes);
+      for_each_stream(call, row_panel.block, [&](const char* first, i64 row_bytes, i64 bytes) {
+        found.add(first, row_panel.block.rows, row_bytes, row_panel.block.columns * bytes);
       });
-    i64 next = least(ROWS, strip.source_rows - ROWS), size = ROWS * row_size(pass.depth);
+    i64 next = least(ROWS, row_panel.source_rows - ROWS), size = ROWS * row_size(pass.depth);
     if (next <= 0) return found;
-    if (!pass.copies_rows) found.add(strip.rows + size, 1, 0, size * sizeof(float));
-    else if (strip.source.index) return found;
+    if (!pass.copies_rows) found.add(row_panel.rows + size, 1, 0, size * sizeof(float));
+    else if (row_panel.source.index) return found;
     else if (a.column_stride == 1) found.add(a.at(ROWS, 0), next, a.row_stride * 2, pass.depth * 2);
     else if (a.row_stride == 1) found.add(a.at(TRANSPOSED_ROWS, 0), pass.depth, a.column_stride * 2, ROWS * 2);
     if (!(pass.is_first && pass.is_last))
-      found.add(strip.earlier + ROWS * strip.stride, 1, 0, ROWS * strip.stride * sizeof(float));
+      found.add(row_panel.earlier + ROWS * row_panel.stride, 1, 0, ROWS * row_panel.stride * sizeof(float));
     return found;
   }
 };

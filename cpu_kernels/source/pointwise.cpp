@@ -8,7 +8,7 @@ Status run(const fusepass::Epilogue* epilogue, const fusepass::Threads* torch, c
            void* const* tensors, fusepass::Message message) {
   return drive(epilogue, torch, numbers, tensors, message, blocking::for_pointwise, [](const Call& call) {
     return on_threads(call, [&](Blocks& blocks) {
-      for (Task task; blocks.take(task);) call.plan.finish(call, task, Sums{});
+      for (Task task; blocks.take(task);) call.plan.finish(call, task, Accumulators{});
     });
   });
 }

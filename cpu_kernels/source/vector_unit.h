@@ -1,9 +1,9 @@
-// Multiplies a strip in fp32 vectors.
+// Multiplies a row panel in fp32 vectors.
 #pragma once
 
 #include "blocking.h"
 #include "panels.h"
-#include "strip.h"
+#include "row_panel.h"
 
 struct VectorUnit {
   static constexpr i64 ROWS = TILE_ROWS, COLUMNS = TILE_COLUMNS, PADDING = 0;
@@ -20,28 +20,28 @@ struct VectorUnit {
     pad_rows(to, count, depth);
   }
 
-  INLINE void multiply(const Call& call, const Strip& strip) {
-    const Pass& pass = strip.pass;
-    for (i64 j = 0, tile = 0; j < strip.block.columns; j += COLUMNS) {
+  INLINE void multiply(const Call& call, const RowPanel& row_panel) {
+    const Pass& pass = row_panel.pass;
+    for (i64 j = 0, tile = 0; j < row_panel.block.columns; j += COLUMNS) {
       if (pass.is_last)
-        for_each_stream(call, strip.block, [&](const char* first, i64 row_bytes, i64 bytes) ALWAYS_INLINE {
+        for_each_stream(call, row_panel.block, [&](const char* first, i64 row_bytes, i64 bytes) ALWAYS_INLINE {
           for (i64 i = 0; i < ROWS; i++) prefetch(first + i * row_bytes + j * bytes, COLUMNS * bytes);
         });
-      for (i64 at = j; at < strip.stride; at += strip.width, tile++) {
+      for (i64 at = j; at < row_panel.stride; at += row_panel.width, tile++) {
         for (i64 i = 0; i < ROWS && !(pass.is_first && pass.is_last); i++)
-          prefetch(strip.earlier + i * strip.stride + at, COLUMNS * sizeof(float));
-        multiply_columns(strip.block.columns - j, strip.rows, strip.packed + at * pass.depth, pass.depth,
-                         pass.is_first ? nullptr : strip.earlier + at, strip.sums + at, strip.stride,
-                         upcoming(strip, ROWS + least(tile, ROWS - 1)));
+          prefetch(row_panel.earlier + i * row_panel.stride + at, COLUMNS * sizeof(float));
+        multiply_columns(row_panel.block.columns - j, row_panel.rows, row_panel.packed + at * pass.depth, pass.depth,
+                         pass.is_first ? nullptr : row_panel.earlier + at, row_panel.sums + at, row_panel.stride,
+                         upcoming(row_panel, ROWS + least(tile, ROWS - 1)));
       }
     }
   }
 
  private:
-  // Each tile fetches one of the next strip's rows.
-  INLINE static Upcoming upcoming(const Strip& strip, i64 row) {
-    if (strip.pass.copies_rows && strip.source.matrix.column_stride == 1)
-      return {strip.source.at(least(row, strip.source_rows - 1)), sizeof(Element)};
-    return {strip.rows + row * ROW_STRIDE, sizeof(float)};
+  // Each tile fetches one of the next row panel's rows.
+  INLINE static Upcoming upcoming(const RowPanel& row_panel, i64 row) {
+    if (row_panel.pass.copies_rows && row_panel.source.matrix.column_stride == 1)
+      return {row_panel.source.at(least(row, row_panel.source_rows - 1)), sizeof(Element)};
+    return {row_panel.rows + row * ROW_STRIDE, sizeof(float)};
   }
 };

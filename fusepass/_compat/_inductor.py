@@ -63,7 +63,7 @@ def tunes_products() -> bool:
     return config.max_autotune or config.max_autotune_gemm
 
 
-def seconds_on_card(call: Callable[[], object]) -> float:
+def seconds_on_gpu(call: Callable[[], object]) -> float:
     """With a cold L2, and without the host's time. The caller decides whether determinism allows timing."""
     return benchmarker.benchmark_gpu(call, is_vetted_benchmarking=True) / 1000
 
@@ -164,7 +164,7 @@ def trace_only(
             _donate_nothing()
         return make_boxed_func(finish(graph, is_backward))
 
-    # Eager's random numbers, and no padding that depends on timings of this card.
+    # Eager's random numbers, and no padding that depends on timings of this GPU.
     patches = {"fallback_random": True, "shape_padding": False} | patches
     # On a CPU, Inductor writes very small products as sums.
     products = (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm)

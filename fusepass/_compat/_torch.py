@@ -42,7 +42,7 @@ enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autoc
 set_grad_enabled = torch._C._set_grad_enabled  # and the one by which they change grad mode
 disable_dynamo = torch._disable_dynamo  # `torch.compiler.disable`, but it imports Dynamo only when called
 # These take the shape, strides and dtype, and skip the dispatcher as Inductor's code does.
-empty_on_card = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 # The address of the C function with which Inductor's kernels read a tensor's address.
 DATA_PTR: int = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Triton's private and version-dependent names. Most of them serve the cached launcher, on NVIDIA's cards."""
+"""Triton's private and version-dependent names. Most of them serve the cached launcher, on NVIDIA's GPUs."""
 
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
@@ -57,7 +57,7 @@ def parameters(kernel: Any, arguments: Mapping[str, Any]) -> Iterator[tuple[str,
 
 
 def flat_launcher(kernel: Any, types: list[str], programs: int) -> tuple[Callable[..., None], list[Any]]:
-    """Loads the kernel on the current card. Returns its launcher, and what that takes before the parameters.
+    """Loads the kernel on the current GPU. Returns its launcher, and what that takes before the parameters.
 
     The launcher takes the parameters flat, with addresses for pointers and with tensor maps encoded.
     """

@@ -38,7 +38,8 @@ class Run(NamedTuple):
 
 
 def run(case: Case, device: str, budget: float = BUDGET_SECONDS, computes: bool = True) -> Run:
-    """It raises `WrongResult` before anything is timed. On the stub no kernel `computes`, so none is checked."""
+    """It raises `WrongResult` before anything is timed. On the stub no kernel `computes`, so none is
+    checked."""
     torch.compiler.reset()  # the cases share their code, and with it Dynamo's recompile limit
     gc.collect()
     torch.cuda.empty_cache()

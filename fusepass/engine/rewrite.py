@@ -16,7 +16,7 @@ BOUNDARY = "fusepass_boundary"
 LABEL = "fusepass_label"
 # On a gated node: where its second product came from.
 PARTNER = "fusepass_partner"
-FURTHER = "fusepass_further"  # likewise, for each of its further products
+SIDE_GEMM = "fusepass_side_gemm"  # likewise, for each of its side products
 
 # Metadata about a node's own value, which no other node may inherit.
 _VALUE_KEYS = (
@@ -28,7 +28,7 @@ _VALUE_KEYS = (
     BOUNDARY,
     LABEL,
     PARTNER,
-    FURTHER,
+    SIDE_GEMM,
 )
 
 

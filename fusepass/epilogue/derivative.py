@@ -25,7 +25,7 @@ from fusepass.epilogue.expr import (
     substitute,
     walk,
 )
-from fusepass.epilogue.kinds import COLSUM, LEFT, SCALAR, STORE, TILE, SideKind
+from fusepass.epilogue.kinds import COLSUM, LEFT, MATRIX, SCALAR, STORE, SideKind
 from fusepass.epilogue.primitives import CAST_TO, CASTS, COMPARISONS, LOGIC, PRIMITIVES, Derivative, expand
 from fusepass.epilogue.program import Epilogue, Output
 
@@ -165,14 +165,14 @@ def plan_backward(
 ) -> Backward:
     """`given` says which outputs received a gradient; `dtype` is the product's."""
     forward = plan_forward(epilogue, wanted, dtype)
-    kinds: list[SideKind] = [TILE, TILE, *epilogue.sides]
+    kinds: list[SideKind] = [MATRIX, MATRIX, *epilogue.sides]
     wide = _with_fp32_gradient(epilogue, dtype, side_types)
     outputs: dict[Output, int] = {}
     results: list[int | Source | None] = []
     for index, grad in enumerate(_gradients(_seeds(epilogue, given), wanted)):
         if grad is None:
             results.append(None)
-        elif grad.op == "input" and kinds[index] in (TILE, LEFT):
+        elif grad.op == "input" and kinds[index] in (MATRIX, LEFT):
             results.append(grad.value)
         else:
             (grad,) = _reading([grad], epilogue, forward.stored)
@@ -242,7 +242,7 @@ def _products(needs: list[Expr], dtype: torch.dtype) -> dict[Expr, Output]:
 
 
 def _sums(needs: list[Expr], epilogue: Epilogue) -> dict[Expr, Output]:
-    """As `_products`, for those that are added to further ones. Empty if rounding them would lose a mask."""
+    """As `_products`, for those that are added to side products. Empty if rounding them would lose a mask."""
     steps, on_product = walk(needs), downstream(needs, epilogue.accumulators)
     if any(step.op in _JUMPS for step in on_product):
         return {}
@@ -279,6 +279,6 @@ def _number_inputs(outputs: list[Output], forward: Epilogue) -> tuple[Epilogue, 
     names = {leaf(source): side(index - 1) if index else ACC for index, source in enumerate(sources)}
     renamed = fold(values, lambda expr, args: names.get(expr) or rebuilt(expr, args))
     kinds: tuple[SideKind, ...] = tuple(
-        forward.sides[each.position] if each.kind == "side" else TILE for each in sources[1:]
+        forward.sides[each.position] if each.kind == "side" else MATRIX for each in sources[1:]
     )
     return Epilogue(kinds, tuple(Output(kind, renamed[value]) for kind, value in outputs)), tuple(sources)

@@ -24,7 +24,7 @@ class Kind:
         return self.name
 
     def __reduce__(self) -> str:
-        return self.name.upper()  # each kind is one object
+        return "MATRIX" if self is MATRIX else self.name.upper()  # each kind is one object
 
 
 class SideKind(Kind):
@@ -159,7 +159,7 @@ class _Indices(SideKind):
 SCALAR = SideKind("scalar", has_rows=False, has_columns=False)
 ROW = SideKind("row", has_rows=False, has_columns=True)
 COLUMN = SideKind("column", has_rows=True, has_columns=False)
-TILE = SideKind("tile", has_rows=True, has_columns=True)
+MATRIX = SideKind("tile", has_rows=True, has_columns=True)  # stored text calls it a tile
 GROUPS = _Groups("groups", has_rows=True, has_columns=True)
 LABELS = _Labels("labels", has_rows=True, has_columns=False)
 LEFT = _Left("left", has_rows=True, has_columns=False)
@@ -170,7 +170,9 @@ GATHER = _Indices("gather", True, False, torch.int64)
 ROW_ENDS = _Indices("row_ends", False, False, torch.int32)
 DEPTH_ENDS = _Indices("depth_ends", False, False, torch.int32)
 INDICES = GATHER, ROW_ENDS, DEPTH_ENDS
-SIDE_KINDS = {kind.name: kind for kind in (SCALAR, ROW, COLUMN, TILE, GROUPS, LABELS, LEFT, RIGHT, *INDICES)}
+SIDE_KINDS = {
+    kind.name: kind for kind in (SCALAR, ROW, COLUMN, MATRIX, GROUPS, LABELS, LEFT, RIGHT, *INDICES)
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -183,7 +185,7 @@ class OutputKind(Kind):
     @property
     def gradient_kind(self) -> SideKind:
         """How the result's gradient lines up with the product."""
-        return TILE if self.has_rows and self.has_columns else COLUMN if self.has_rows else ROW
+        return MATRIX if self.has_rows and self.has_columns else COLUMN if self.has_rows else ROW
 
 
 def _maximum(x: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ from fusepass.epilogue.kinds import (
     INDICES,
     LABELS,
     LEFT,
+    MATRIX,
     ROW_ENDS,
     ROWMAX,
     ROWSUM,
     ROWSUMEXP,
     SOFTMAXES,
-    TILE,
     SideKind,
 )
 from fusepass.epilogue.primitives import (
@@ -66,7 +66,7 @@ def label(epilogue: Epilogue) -> str:
         if step.op == "mul" and not on_second.isdisjoint(others):
             words.append("gate")
         elif step.op in ("add", "bias"):
-            words.append(_addition({epilogue.side_kinds.get(each, TILE) for each in inputs(others)}))
+            words.append(_addition({epilogue.side_kinds.get(each, MATRIX) for each in inputs(others)}))
         else:
             words.append("where" if step.op in CLAMPS else full_name(step))
     words += ["bias_grad" for output in epilogue.outputs if output.kind is COLSUM]
@@ -95,7 +95,7 @@ def _reduction(epilogue: Epilogue) -> str:
 
 
 def _addition(kinds: set[SideKind]) -> str:
-    return "product" if LEFT in kinds else "residual" if TILE in kinds else "bias" if kinds else "add"
+    return "product" if LEFT in kinds else "residual" if MATRIX in kinds else "bias" if kinds else "add"
 
 
 def _parts_of_activations(epilogue: Epilogue) -> set[Expr]:

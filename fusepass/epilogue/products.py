@@ -1,4 +1,4 @@
-"""The products that an epilogue finishes, in ATen: with gathered rows, in groups, and further ones."""
+"""The products that an epilogue finishes, in ATen: with gathered rows, in groups, and side products."""
 
 import itertools
 import math
@@ -17,7 +17,7 @@ from fusepass._compat._torch import (
     is_transformed,
 )
 from fusepass.epilogue.expr import Expr, side
-from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, LEFT, ROW_ENDS, TILE
+from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, LEFT, MATRIX, ROW_ENDS
 from fusepass.epilogue.program import Epilogue
 
 
@@ -63,10 +63,10 @@ def side_values(
 
 
 def with_tiles(epilogue: Epilogue) -> tuple[Epilogue, list[int]]:
-    """What follows the products once each further one is written out, and the side inputs that it reads."""
+    """What follows the products once each side product is written out, and the side inputs that it reads."""
     read = [at for at, kind in enumerate(epilogue.sides) if kind.is_value]
     return epilogue.reading(
-        read, [TILE if epilogue.sides[at] is LEFT else epilogue.sides[at] for at in read]
+        read, [MATRIX if epilogue.sides[at] is LEFT else epilogue.sides[at] for at in read]
     ), read
 
 

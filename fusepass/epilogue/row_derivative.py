@@ -18,12 +18,12 @@ from fusepass.epilogue.expr import ACC, Expr, call, const, inputs, leaf, side, s
 from fusepass.epilogue.kinds import (
     COLSUM,
     LEFT,
+    MATRIX,
     ROW_REDUCTIONS,
     ROWMAX,
     ROWSUM,
     ROWSUMEXP,
     STORE,
-    TILE,
     SideKind,
 )
 from fusepass.epilogue.primitives import CAST_TO, exp, where
@@ -95,7 +95,7 @@ def plan_recompute(
     for at in forward.sides_of(LEFT):  # both factors' gradients follow from their product's
         flags[1 + at] |= wanted[2 + at]
         grads[1 + at] = (grad := grads[1 + at]) and call("type_as", grad, side(at))
-    kinds = [STORE if x.fills_tile else ROWSUM if x.has_rows else COLSUM for x in (TILE, *forward.sides)]
+    kinds = [STORE if x.fills_tile else ROWSUM if x.has_rows else COLSUM for x in (MATRIX, *forward.sides)]
     outputs: list[Output] = []
     results: list[int | None] = []
     for kind, grad, flag in zip(kinds, grads, flags, strict=True):

@@ -7,7 +7,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fusepass.engine.nodes import graph_modules, note_on
 from fusepass.engine.pattern import Pattern
-from fusepass.engine.rewrite import FURTHER, LABEL, PARTNER
+from fusepass.engine.rewrite import LABEL, PARTNER, SIDE_GEMM
 from fusepass.engine.run import WHY_NOT_MORE, Outcome, run_patterns
 from fusepass.epilogue.kinds import LEFT
 from fusepass.epilogue.label import backward_label, label, label_with_grads
@@ -71,7 +71,7 @@ def fuse_products(
     # Read before the rewrite, which takes the arguments off the nodes it erases.
     reported = (node for node in graph.nodes if is_product(node) or fused_label(node))
     products = {node: [] if LABEL in node.meta else operands(node) for node in reported}
-    further = {node: _further_factors(node) for node in products}
+    side_gemm = {node: _side_gemm_factors(node) for node in products}
     outcomes = run_patterns(graph, patterns, compiled=compiled, only_faster=only_faster)
     # A gated node takes the place of two products.
     outcomes |= {node: each for each in outcomes.values() for node in each.nodes if node in products}
@@ -100,7 +100,7 @@ def fuse_products(
         found.append(Product(origin_of(node), list(map(origin_of, outcome.nodes)), row))
         if partner := node.meta.get(PARTNER):
             found.append(Product(partner.get(ORIGIN, origin_of(node)), [], with_origin(row, partner)))
-        for meta, factors in further.get(node, []):
+        for meta, factors in side_gemm.get(node, []):
             own, described = with_origin(row, meta), new_row(node, name, factors)
             own["shapes"], own["dtype"] = described["shapes"], described["dtype"]
             found.append(Product(meta.get(ORIGIN, origin_of(node)), [], own))
@@ -115,13 +115,13 @@ def _why_not_more(node: Node, outcome: Outcome) -> str | None:
     return (note_on(fused, WHY_NOT_MORE) or why_written(fused)) if fused else None
 
 
-def _further_factors(node: Node) -> list[tuple[dict[str, Any], list[Node]]]:
+def _side_gemm_factors(node: Node) -> list[tuple[dict[str, Any], list[Node]]]:
     """Of a node that an earlier run fused. Tracing keeps only its own origin, which then serves for all."""
     if not (node.args and (is_fused(node) or node.target in _LABELS)):
         return []
     call = call_of(node)
     factors = [list(call.sides[at : at + 2]) for at in call.epilogue.sides_of(LEFT)]
-    return list(zip(node.meta.get(FURTHER) or [node.meta] * len(factors), factors, strict=True))
+    return list(zip(node.meta.get(SIDE_GEMM) or [node.meta] * len(factors), factors, strict=True))
 
 
 def problem_of(node: Node) -> Problem | None:

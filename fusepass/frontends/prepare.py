@@ -134,8 +134,8 @@ def _unpickled(base: type[nn.Module], signature: inspect.Signature) -> nn.Module
 
 def _refuse_data_parallel(model: nn.Module) -> NoReturn:
     raise RuntimeError(
-        "nn.DataParallel cannot copy a model that fusepass has prepared; start a process for each card, "
-        "as with torchrun, or show this process one card with CUDA_VISIBLE_DEVICES"
+        "nn.DataParallel cannot copy a model that fusepass has prepared; start a process for each GPU, "
+        "as with torchrun, or show this process one GPU with CUDA_VISIBLE_DEVICES"
     )
 
 

@@ -13,7 +13,7 @@ import torch
 
 from fusepass.epilogue.derivative import gradients
 from fusepass.epilogue.expr import ACC, Expr, side
-from fusepass.epilogue.kinds import LEFT, TILE
+from fusepass.epilogue.kinds import LEFT, MATRIX
 from fusepass.epilogue.program import Epilogue
 
 
@@ -54,5 +54,5 @@ def _saved_by_eager(epilogue: Epilogue, wanted: tuple[bool, ...]) -> set[int]:
             return step.args[0] is tile and has_gradient(step)
         return step.op == "mul" and tile in step.args and has_gradient(step.args[step.args[0] is tile])
 
-    tiles = epilogue.sides_of(TILE)
+    tiles = epilogue.sides_of(MATRIX)
     return saved | {2 + at for at in tiles if any(is_saved(side(at), step) for step in epilogue.steps)}

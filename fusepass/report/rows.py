@@ -38,7 +38,7 @@ class Row(TypedDict):
     bytes: int | None  # the memory traffic that a miss costs; 0 if it is no miss, and None if not known
     taken: bool | None  # from `explain`, for what can fuse: whether the backend would fuse it on this device
     why_not_taken: str | None  # and why not. From the backend: why a bare product stays PyTorch's.
-    kernel: str | None  # the route of the fused node, where the backend has chosen one
+    kernel: str | None  # the algorithm of the fused node, where the backend has chosen one
     microseconds: float | None  # of the fastest kernel
     rival: str | None  # what that was timed against
     rival_microseconds: float | None
@@ -76,8 +76,8 @@ def new_row(node: Node, graph: str, operands: list[Node]) -> Row:
 
 def with_decision(row: Row, decision: Decision) -> Row:
     row = {**row, "failure": decision.failure}
-    if row["fused"] and decision.route is not None:
-        row["kernel"] = str(decision.route)
+    if row["fused"] and decision.algo is not None:
+        row["kernel"] = str(decision.algo)
     if choice := decision.choice:
         row["microseconds"], row["timed_at"] = 1e6 * choice.seconds, choice.timed_at
     if choice and choice.rival:

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from fusepass.epilogue.bind import Bound
-from fusepass.epilogue.kinds import LEFT, RIGHT, ROW, TILE
+from fusepass.epilogue.kinds import LEFT, MATRIX, RIGHT, ROW
 from fusepass.epilogue.products import as_rows
 from fusepass.epilogue.program import Epilogue
 
 # A kernel keeps the product in registers. A library writes it in fp32 too, so its chunks are narrower.
 PARTS, PARTS_UNFUSED = 8, 32
-# In elements. A card needs more of them than a CPU does to outlast the launches.
-SMALLEST_ON_CARD, SMALLEST = 2**23, 2**16
+# In elements. A GPU needs more of them than a CPU does to outlast the launches.
+SMALLEST_ON_GPU, SMALLEST = 2**23, 2**16
 LARGEST = 2**28
 TILE_COLUMNS, ALIGNED_COLUMNS = 256, 64
 
@@ -24,7 +24,7 @@ TILE_COLUMNS, ALIGNED_COLUMNS = 256, 64
 def column_chunks(a: torch.Tensor, columns: int, parts: int) -> list[slice]:
     rows = max(a.shape[:-1].numel(), 1)
     width = max(
-        min(columns // parts, LARGEST // rows), (SMALLEST_ON_CARD if a.is_cuda else SMALLEST) // rows, 1
+        min(columns // parts, LARGEST // rows), (SMALLEST_ON_GPU if a.is_cuda else SMALLEST) // rows, 1
     )
     edges = list(range(0, columns, width + -width % TILE_COLUMNS))
     return between(*edges, *[aligned(columns)] * (len(edges) > 1), columns)
@@ -63,7 +63,7 @@ class Buffer:
 @functools.lru_cache(maxsize=256)
 def reading_tiles(bound: Bound) -> Bound:
     """For a pointwise kernel, which takes the side inputs as `multiplied_out` gives them."""
-    kinds = tuple({LEFT: TILE, RIGHT: ROW}.get(kind, kind) for kind in bound.epilogue.sides)
+    kinds = tuple({LEFT: MATRIX, RIGHT: ROW}.get(kind, kind) for kind in bound.epilogue.sides)
     dtypes = (
         wide(x) if kind is LEFT else x
         for x, kind in zip(bound.side_dtypes, bound.epilogue.sides, strict=True)
@@ -77,7 +77,7 @@ def multiplied_out(
     buffers: dict[int, Buffer],
     multiply_into: Callable[..., None],
 ) -> list[torch.Tensor]:
-    """With each further product in the place of its left factor, and one unread row in that of its right."""
+    """With each side product in the place of its left factor, and one unread row in that of its right."""
     found = with_empty_tiles(epilogue, sides, buffers)
     for at in epilogue.sides_of(LEFT):
         multiply_into(found[at], as_rows(sides[at]), sides[at + 1], False)

@@ -4,7 +4,7 @@ import functools
 import math
 
 from fusepass.epilogue.expr import ACC, Expr, call, side
-from fusepass.epilogue.kinds import ROWMAX, ROWSUM, ROWSUMEXP, STORE, TILE, OutputKind
+from fusepass.epilogue.kinds import MATRIX, ROWMAX, ROWSUM, ROWSUMEXP, STORE, OutputKind
 from fusepass.epilogue.primitives import exp, where
 from fusepass.epilogue.program import Epilogue, Output
 
@@ -23,7 +23,7 @@ def of_two(kinds: tuple[OutputKind, ...]) -> Epilogue:
         elif kind is not ROWSUM:
             left, right = (_share(kind, own, index, top, joined[top]) for own in (values, values[count:]))
         joined.append(call("maximum", left, right) if kind is ROWMAX else left + right)
-    return Epilogue((TILE,) * (2 * count - 1), tuple(Output(STORE, value) for value in joined))
+    return Epilogue((MATRIX,) * (2 * count - 1), tuple(Output(STORE, value) for value in joined))
 
 
 def _share(kind: OutputKind, own: list[Expr], index: int, top: int, maximum: Expr) -> Expr:

@@ -9,10 +9,10 @@ from fusepass.epilogue.bind import bind
 from fusepass.epilogue.text import parse, to_text
 from fusepass.runtime import chunks, plans
 from fusepass.runtime.dispatch import decisions
-from fusepass.runtime.dispatch.decisions import route_of
+from fusepass.runtime.dispatch.decisions import algo_of
 from fusepass.runtime.problem import Plan, Problem, Tensors, describe
 from fusepass.runtime.schedule import as_compiled
-from fusepass.runtime.target import Route, target_for, target_of
+from fusepass.runtime.target import Algo, target_for, target_of
 from fusepass.runtime.verdicts import fallback, store
 
 # Each is told of every product that runs on a kernel, from any thread.
@@ -42,7 +42,7 @@ def _problem(work: tuple[str, int], inputs: Tensors) -> Problem:
 
 def _plan_gemm(work: tuple[str, int], *inputs: torch.Tensor) -> Plan:
     problem = _problem(work, inputs)
-    return plans.working_plan(dataclasses.replace(problem, checks_indices=True), route_of(problem))
+    return plans.working_plan(dataclasses.replace(problem, checks_indices=True), algo_of(problem))
 
 
 def announce(problem: Problem) -> None:
@@ -68,7 +68,7 @@ def multiply_into(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, add: bool
 
 def _plan_bare(dtype: torch.dtype, a: torch.Tensor, b: torch.Tensor, *total: torch.Tensor) -> Plan:
     # For any other dtype, PyTorch would have to widen both operands.
-    if dtype == a.dtype and route_of(_problem((_BARE, 2), (a, b))).is_library:
+    if dtype == a.dtype and algo_of(_problem((_BARE, 2), (a, b))).is_library:
         return plans.bare_by_library
     return plans.plan_bare(dtype, a, b, *total)
 
@@ -82,16 +82,16 @@ def wide_product(a: torch.Tensor, b: torch.Tensor, total: torch.Tensor | None = 
 
 def foresee(problems: Sequence[Problem], threads: int) -> None:
     """Compiles side by side what these will need, as far as it is known without timing."""
-    jobs: dict[torch.device, list[tuple[Problem, Route]]] = {}
+    jobs: dict[torch.device, list[tuple[Problem, Algo]]] = {}
     for problem in problems:
-        for route in decisions.likely(problem):
-            jobs.setdefault(problem.device, []).append((as_compiled(problem), route))
+        for algo in decisions.likely(problem):
+            jobs.setdefault(problem.device, []).append((as_compiled(problem), algo))
     for device, own in jobs.items():
         target_for(device).compile_together(own, threads)
 
 
 def forget_plans() -> None:
-    """Makes later calls choose their route again."""
+    """Makes later calls choose their algorithm again."""
     plans.forget()
     fallback.forget()
     store.forget()

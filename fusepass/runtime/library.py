@@ -41,7 +41,7 @@ def _leading_bias(bound: Bound, acc: Expr) -> Expr | None:
 def products(
     epilogue: Epilogue, biases: Sequence[int | None], a: torch.Tensor, *rest: torch.Tensor
 ) -> Tensors:
-    """That of each weight with its bias, and then each further product."""
+    """That of each weight with its bias, and then each side product."""
     weights, sides = rest[: len(biases)], rest[len(biases) :]
     a, addends = gathered(epilogue, a, sides), [None if at is None else sides[at] for at in biases]
     if epilogue.has_ends:

@@ -12,20 +12,20 @@ from fusepass.epilogue.bind import Bound, bind, bind_types, check_dense, check_s
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import check_indices, evaluate_product
 from fusepass.epilogue.expr import ACC, side
-from fusepass.epilogue.kinds import ROW_REDUCTIONS, STORE, TILE
+from fusepass.epilogue.kinds import MATRIX, ROW_REDUCTIONS, STORE
 from fusepass.epilogue.products import as_rows
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import EpilogueError
 from fusepass.runtime import chunks, joins, library, settings
 from fusepass.runtime.problem import ALIGNMENT, Plan, Problem, Tensors, describe
 from fusepass.runtime.schedule import Gemm, Map, schedule_for
-from fusepass.runtime.target import Route, target_for, target_of
+from fusepass.runtime.target import Algo, target_for, target_of
 from fusepass.runtime.verdicts import fallback
 
 MAX_PLANS = 1024
 
 BARE = Epilogue((), (Output(STORE, ACC),))
-_ADDED = Epilogue((TILE,), (Output(STORE, ACC + side(0)),))
+_ADDED = Epilogue((MATRIX,), (Output(STORE, ACC + side(0)),))
 
 _plans: dict[Hashable, Plan] = {}
 _plans_lock = threading.Lock()
@@ -53,32 +53,32 @@ def forget() -> None:
         _plans.clear()
 
 
-def plan_for(problem: Problem, route: Route) -> Plan:
-    """On this route, whether or not its kernel has been checked."""
-    if runs_in_chunks(problem, route):
-        return functools.partial(_in_chunks, problem, route)
+def plan_for(problem: Problem, algo: Algo) -> Plan:
+    """On this algorithm, whether or not its kernel has been checked."""
+    if runs_in_chunks(problem, algo):
+        return functools.partial(_in_chunks, problem, algo)
     if not target_of(problem).has_kernels:
         return functools.partial(_in_aten, problem)
-    schedule = schedule_for(problem, route)
+    schedule = schedule_for(problem, algo)
 
     def ready(op: Any) -> Plan:
         if isinstance(op, Gemm):
-            return target_of(problem).product_plan(dataclasses.replace(problem, bound=op.bound), op.route)
+            return target_of(problem).product_plan(dataclasses.replace(problem, bound=op.bound), op.algo)
         return functools.partial(_mapped, op) if isinstance(op, Map) else op
 
     (first, _), *others = schedule.instructions
     return ready(first) if isinstance(first, Gemm) and not others else schedule.run(ready)
 
 
-def working_plan(problem: Problem, route: Route) -> Plan:
-    """If the route's kernel fails, the next takes its place, and at last the library."""
-    make, kernels = functools.partial(plan_for, problem), fallback.kernels_from(problem, route)
+def working_plan(problem: Problem, algo: Algo) -> Plan:
+    """If the algorithm's kernel fails, the next takes its place, and at last the library."""
+    make, kernels = functools.partial(plan_for, problem), fallback.kernels_from(problem, algo)
     return fallback.first_working(problem, kernels, make, lambda: make(target_of(problem).library))
 
 
-def runs_in_chunks(problem: Problem, route: Route) -> bool:
+def runs_in_chunks(problem: Problem, algo: Algo) -> bool:
     """A library would write the whole of a product that is only to be reduced."""
-    return problem.bound.epilogue.reduces_rows and route.is_library and not problem.holds_logits
+    return problem.bound.epilogue.reduces_rows and algo.is_library and not problem.holds_logits
 
 
 def _in_aten(problem: Problem, a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> Tensors:
@@ -138,21 +138,21 @@ def joined(epilogue: Epilogue, parts: Sequence[Tensors]) -> Tensors:
 
 
 def _in_chunks(
-    problem: Problem, route: Route, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
+    problem: Problem, algo: Algo, a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor
 ) -> Tensors:
     bound, epilogue = problem.bound, problem.bound.epilogue
     if problem.checks_indices:
         check_indices(epilogue, sides, b.shape[1])
     parts = [
-        on_route(bound, route, a, b[:, chunk], *chunks.in_columns(epilogue, sides, chunk))
+        on_algo(bound, algo, a, b[:, chunk], *chunks.in_columns(epilogue, sides, chunk))
         for chunk in chunks.column_chunks(a, b.shape[1], chunks.PARTS_UNFUSED)
     ]
     return joined(epilogue, parts)
 
 
-def on_route(
+def on_algo(
     bound: Bound,
-    route: Route,
+    algo: Algo,
     a: torch.Tensor,
     b: torch.Tensor,
     *sides: torch.Tensor,
@@ -160,17 +160,18 @@ def on_route(
 ) -> Tensors:
     """One chunk of a product with row reductions, or of its backward.
 
-    Its product is never rounded to 16 bits, on any route. The backward subtracts the forward's maximum from
-    it, and takes the exponential of any difference between the two. The first result may be written to `out`.
+    Its product is never rounded to 16 bits, on any algorithm. The backward subtracts the forward's maximum
+    from it, and takes the exponential of any difference between the two. The first result may be written to
+    `out`.
     """
-    return planned(_plan_on_route, (bound, route), a, b, *sides)(a, b, *sides, *out)
+    return planned(_plan_on_algo, (bound, algo), a, b, *sides)(a, b, *sides, *out)
 
 
-def _plan_on_route(work: tuple[Bound, Route], a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Plan:
-    bound, route = work
+def _plan_on_algo(work: tuple[Bound, Algo], a: torch.Tensor, b: torch.Tensor, *sides: torch.Tensor) -> Plan:
+    bound, algo = work
     problem = describe(bound, (a, b), sides)
-    # The route's kernel may not serve this chunk, as TMA cannot the last few of an odd number of columns.
-    kernels, make = fallback.kernels_from(problem, route), functools.partial(plan_for, problem)
+    # The algorithm's kernel may not serve this chunk, as TMA cannot the last few of an odd number of columns.
+    kernels, make = fallback.kernels_from(problem, algo), functools.partial(plan_for, problem)
     return fallback.first_working(
         problem, kernels, make, lambda: functools.partial(_after_wide_product, bound)
     )

@@ -32,15 +32,15 @@ _OVERHANG = 256  # the most that a tile reaches past a matrix's edge
 
 class Size(NamedTuple):
     rows: int  # over the whole batch
-    columns: int  # of one product
-    depth: int
+    n: int  # of one product
+    k: int
     batch: int = 1
     k_major: bool = True  # as in `Problem`
     groups: int = 0  # of rows or of the depth, if it has them and their number is known
 
     def __str__(self) -> str:
         batch = f"batch={self.batch}, " if self.batch > 1 else ""
-        return f"{batch}M={self.rows // self.batch}, N={self.columns}, K={self.depth}"
+        return f"{batch}M={self.rows // self.batch}, N={self.n}, K={self.k}"
 
 
 class Layout(NamedTuple):
@@ -134,10 +134,10 @@ class Problem:
     @property
     def rows(self) -> int:
         """Over the whole batch, as sides and outputs have them."""
-        return self.batch * self.height
+        return self.batch * self.m
 
     @property
-    def height(self) -> int:
+    def m(self) -> int:
         """The rows of one matrix of the batch."""
         return self.operands[0].rows
 
@@ -155,19 +155,19 @@ class Problem:
         return 2 if self.bound.epilogue.is_gated else 1
 
     @property
-    def columns(self) -> int:
+    def n(self) -> int:
         return self.shape[-1]
 
     @property
-    def depth(self) -> int:
+    def k(self) -> int:
         return self.operands[0].columns
 
     @property
     def size(self) -> Size:
         return Size(
             self.rows,
-            self.columns,
-            self.depth,
+            self.n,
+            self.k,
             self.batch,
             self.k_major,
             self.groups * self.bound.epilogue.has_ends,
@@ -191,7 +191,7 @@ class Problem:
     def overflows_int32(self) -> bool:
         if self.is_dynamic or GATHER in self.bound.epilogue.sides:  # a gathered row may lie anywhere
             return True
-        widest = self.columns * (2 if self.bound.epilogue.joined else 1)
+        widest = self.n * (2 if self.bound.epilogue.joined else 1)
         output = Matrix.dense(self.bound.dtype, self.rows, widest)
         return any(matrix.overflows_int32 for matrix in (*self.inputs, output))
 

@@ -1,6 +1,7 @@
 """What a fused call runs, as data: a few instructions, each a kernel or some ATen ops, over numbered tensors.
 
-The call's inputs have the first numbers, and each instruction's results take the next. A schedule holds no size.
+The call's inputs have the first numbers, and each instruction's results take the next. A schedule holds no
+size.
 The eager op runs it on real tensors, and Inductor's lowering runs the same schedule on its buffers.
 """
 
@@ -18,7 +19,7 @@ from fusepass.epilogue.kinds import GATHER, INDICES, LABELS, LEFT, SOFTMAXES, ST
 from fusepass.epilogue.program import Output
 from fusepass.runtime import library, softmax
 from fusepass.runtime.problem import Problem, Tensors
-from fusepass.runtime.target import Route, target_of
+from fusepass.runtime.target import Algo, target_of
 
 T = TypeVar("T")
 
@@ -27,7 +28,7 @@ class Gemm(NamedTuple):
     """A kernel that multiplies the call's operands, and finishes them with this epilogue."""
 
     bound: Bound
-    route: Route
+    algo: Algo
 
 
 class Map(NamedTuple):
@@ -77,20 +78,20 @@ class _Builder:
         return Schedule(tuple(self._instructions), tuple(results))
 
 
-def schedule_for(problem: Problem, route: Route) -> Schedule:
+def schedule_for(problem: Problem, algo: Algo) -> Schedule:
     """For an epilogue of one stage, on a device that has kernels."""
     build = _Builder(problem)
-    if problem.checks_indices and (route.is_library or not target_of(problem).checks_indices):
+    if problem.checks_indices and (algo.is_library or not target_of(problem).checks_indices):
         _check_indices(build, problem)
     places = problem.bound.epilogue.positions(*SOFTMAXES)
     # After a library's product the reductions would take a pass, and PyTorch's softmax needs none.
-    bound = softmax.storing_logits(problem.bound, with_reductions=not route.is_library)
-    if route.is_library:
+    bound = softmax.storing_logits(problem.bound, with_reductions=not algo.is_library)
+    if algo.is_library:
         results = _through_library(build, problem, bound)
     else:
-        results = build.add(Gemm(bound, route), build.inputs, len(bound.epilogue.results))
+        results = build.add(Gemm(bound, algo), build.inputs, len(bound.epilogue.results))
     for index in reversed(places):
-        if route.is_library:
+        if algo.is_library:
             op, reads = partial(_along_rows, problem.bound.epilogue.outputs[index].kind), [results[index]]
         else:
             *results, maximum, total = results

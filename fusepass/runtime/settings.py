@@ -96,5 +96,5 @@ def source_digest(*folders: str) -> str:
 
 
 def exists(device: torch.device) -> bool:
-    """A graph of fake CUDA tensors can be compiled on a machine with no card."""
+    """A graph of fake CUDA tensors can be compiled on a machine with no GPU."""
     return device.type != "cuda" or torch.cuda.is_available()

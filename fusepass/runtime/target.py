@@ -20,7 +20,7 @@ _FUNCTIONS = {"cos", "erf", "exp", "expm1", "log", "log1p", "sigmoid", "sin", "t
 MOST_FUNCTIONS = 48
 
 
-class Route(Protocol):
+class Algo(Protocol):
     """One of a target's ways to run a product.
 
     `str` gives its name, under which choices are stored. FUSEPASS_DISABLE goes by that name's first word.
@@ -33,11 +33,11 @@ class Route(Protocol):
         """Whether PyTorch's own product runs, and the epilogue after it."""
 
     @property
-    def parts(self) -> Sequence["Route"]:
-        """One route for each kernel among which it chooses at each call. Most have only themselves."""
+    def parts(self) -> Sequence["Algo"]:
+        """One algorithm for each kernel among which it chooses at each call. Most have only themselves."""
 
 
-class Prior(NamedTuple):
+class Heuristic(NamedTuple):
     """What a target expects of its first kernel. Unless it is sure, this serves only where timing cannot."""
 
     reason: str | None = None  # why the kernel should not beat Inductor
@@ -48,14 +48,14 @@ class Prior(NamedTuple):
 
 
 class Target(abc.ABC):
-    """Neither `kernels` nor `prior` may look at how many values an epilogue stores.
+    """Neither `kernels` nor `heuristic` may look at how many values an epilogue stores.
 
     A checkpoint's recompute may store one more than its forward did, and must give the same bits.
     """
 
     kind: str  # one word for programs to read
     name: str  # completes "Fused nodes ran ..."
-    library: Route
+    library: Algo
     has_kernels = True
     takes_bare_products = False  # whether a kernel may beat PyTorch's product with nothing to fuse
 
@@ -63,7 +63,7 @@ class Target(abc.ABC):
 
     timed_work = 2**41  # multiplications; a larger product is cut down for timing
     checks_indices = False  # whether its kernels check labels, row numbers and offsets themselves
-    typical_size = 8192  # what a dynamic M, N or K counts as when a route is chosen
+    typical_size = 8192  # what a dynamic M, N or K counts as when an algorithm is chosen
     few_logits = 2**24  # fewer stay in the cache, so a head is not worth the calls that finish it
     shortest_chunk = 1024  # the fewest rows of a loss that are worth a pass over the weight's gradient
     deepest_repeated = math.inf  # up to this depth, a loss's backward may as well repeat the product
@@ -76,14 +76,14 @@ class Target(abc.ABC):
         """Names the device, and all else outside fusepass and torch that a verdict on a kernel depends on."""
 
     @abc.abstractmethod
-    def kernels(self, problem: Problem) -> Sequence[Route]:
+    def kernels(self, problem: Problem) -> Sequence[Algo]:
         """All that can run the problem, with the best guess first."""
 
     @abc.abstractmethod
-    def prior(self, problem: Problem) -> Prior: ...
+    def heuristic(self, problem: Problem) -> Heuristic: ...
 
     @abc.abstractmethod
-    def product_plan(self, problem: Problem, route: Route, empty: Empty | None = None) -> Plan:
+    def product_plan(self, problem: Problem, algo: Algo, empty: Empty | None = None) -> Plan:
         """For a kernel, and an epilogue with no softmax. `empty` allocates all that the kernel writes."""
 
     @abc.abstractmethod
@@ -93,23 +93,23 @@ class Target(abc.ABC):
         After the sides, the plan may be given a contiguous tensor that it may write its first result to.
         """
 
-    def can_emit(self, problem: Problem, route: Route | None, as_cpp: bool) -> bool:
-        """Whether Inductor's own code can call the kernel. With no route it is the pointwise one."""
+    def can_emit(self, problem: Problem, algo: Algo | None, as_cpp: bool) -> bool:
+        """Whether Inductor's own code can call the kernel. With no algorithm it is the pointwise one."""
         return False
 
-    def code(self, problem: Problem, example: Problem, route: Route | None) -> Code:
+    def code(self, problem: Problem, example: Problem, algo: Algo | None) -> Code:
         """For a problem whose sizes may be symbolic. `example` has numbers in their place."""
         raise NotImplementedError
 
-    def sample_size(self, problem: Problem, route: Route | None) -> Size:
+    def sample_size(self, problem: Problem, algo: Algo | None) -> Size:
         """That of the self-check, which should run the very code that the problem compiles to.
 
         A compiler may specialise on which powers of two divide a size.
         """
         batch = problem.batch if problem.bound.epilogue.has_ends else min(problem.batch, 2)
-        return Size(batch * alike(problem.height), alike(problem.columns), alike(problem.depth), batch)
+        return Size(batch * alike(problem.m), alike(problem.n), alike(problem.k), batch)
 
-    def compile_together(self, jobs: Sequence[tuple[Problem, Route]], threads: int) -> None:  # noqa: B027
+    def compile_together(self, jobs: Sequence[tuple[Problem, Algo]], threads: int) -> None:  # noqa: B027
         """Compiles side by side what `product_plan` will need. It leaves errors for that to raise."""
 
     def finish_compiling(self) -> None:  # noqa: B027
@@ -150,7 +150,7 @@ _listers: list[Callable[[], Iterable[str]]] = []
 def register(find: Finder, kernels: Callable[[], Iterable[str]] = tuple) -> None:
     """Earlier ones are asked first. The last must serve every device and every problem.
 
-    `kernels` gives the first words of the names of its routes.
+    `kernels` gives the first words of the names of its algorithms.
     """
     _finders.append(find)
     _listers.append(kernels)

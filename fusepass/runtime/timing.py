@@ -79,7 +79,7 @@ def _on_device(call: Call, device: torch.device) -> float:
     from fusepass._compat import _inductor  # takes seconds
 
     with torch.cuda.device(device):
-        return _inductor.seconds_on_card(call)
+        return _inductor.seconds_on_gpu(call)
 
 
 def host_seconds(call: Call) -> float:
@@ -105,7 +105,7 @@ _shuffler = random.Random(0)  # the module's own generator is the user's
 def turns(shares: Mapping[str, int]) -> Iterator[str]:
     """Each name's turns, spread evenly over the rounds.
 
-    Shuffled in each round: at its power limit a card runs slower after a hot kernel.
+    Shuffled in each round: at its power limit a GPU runs slower after a hot kernel.
     """
     rounds = max(shares.values(), default=0)
     for index in range(rounds):

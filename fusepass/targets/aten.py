@@ -6,10 +6,10 @@ from typing import NamedTuple, NoReturn
 import torch
 
 from fusepass.runtime.problem import Empty, Problem
-from fusepass.runtime.target import Prior, Route, Target, why_no_kernel
+from fusepass.runtime.target import Algo, Heuristic, Target, why_no_kernel
 
 
-class _OnlyRoute(NamedTuple):
+class _OnlyAlgo(NamedTuple):
     is_library: bool = True
     parts: tuple[()] = ()
 
@@ -18,7 +18,7 @@ class _OnlyRoute(NamedTuple):
 
 
 class Aten(Target):
-    kind, has_kernels, library = "aten", False, _OnlyRoute()
+    kind, has_kernels, library = "aten", False, _OnlyAlgo()
     few_logits, shortest_chunk = 0, 1
 
     def __init__(self, reason: str) -> None:
@@ -30,13 +30,13 @@ class Aten(Target):
     def fingerprint(self) -> str:
         return "ATen"
 
-    def kernels(self, problem: Problem) -> Sequence[Route]:
+    def kernels(self, problem: Problem) -> Sequence[Algo]:
         return ()
 
-    def prior(self, problem: Problem) -> Prior:
-        return Prior(why_no_kernel(problem) or self._reason, is_sure=True)
+    def heuristic(self, problem: Problem) -> Heuristic:
+        return Heuristic(why_no_kernel(problem) or self._reason, is_sure=True)
 
-    def product_plan(self, problem: Problem, route: Route, empty: Empty | None = None) -> NoReturn:
+    def product_plan(self, problem: Problem, algo: Algo, empty: Empty | None = None) -> NoReturn:
         raise RuntimeError(self._reason)
 
     def pointwise_plan(self, problem: Problem, empty: Empty | None = None) -> NoReturn:

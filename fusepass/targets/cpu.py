@@ -13,7 +13,7 @@ from fusepass.cpu_kernels.machine import Machine, Unit, this_machine
 from fusepass.runtime import settings, timing
 from fusepass.runtime.code import Buffers, Code, HostCall, Pointer, allocating
 from fusepass.runtime.problem import Empty, Plan, Problem, Size
-from fusepass.runtime.target import Prior, Route, Target
+from fusepass.runtime.target import Algo, Heuristic, Target
 from fusepass.runtime.verdicts import fallback
 
 fallback.on_forgetting.append(compiler.forget_errors)
@@ -30,26 +30,26 @@ class Cpu(Target):
     def fingerprint(self) -> str:
         return f"{timing.cpu_name()}, {torch.get_num_threads()} threads, {self.machine}"
 
-    def kernels(self, problem: Problem) -> Sequence[Route]:
+    def kernels(self, problem: Problem) -> Sequence[Algo]:
         return choice.kernels(problem)
 
-    def prior(self, problem: Problem) -> Prior:
-        return choice.prior(problem, self.machine)
+    def heuristic(self, problem: Problem) -> Heuristic:
+        return choice.heuristic(problem, self.machine)
 
-    def product_plan(self, problem: Problem, route: Route, empty: Empty | None = None) -> Plan:
-        return self._plan(problem, route, empty)
+    def product_plan(self, problem: Problem, algo: Algo, empty: Empty | None = None) -> Plan:
+        return self._plan(problem, algo, empty)
 
     def pointwise_plan(self, problem: Problem, empty: Empty | None = None) -> Plan:
         return self._plan(problem, self.library, empty)
 
-    def can_emit(self, problem: Problem, route: Route | None, as_cpp: bool) -> bool:
+    def can_emit(self, problem: Problem, algo: Algo | None, as_cpp: bool) -> bool:
         return True
 
-    def code(self, problem: Problem, example: Problem, route: Any) -> Code:
+    def code(self, problem: Problem, example: Problem, algo: Any) -> Code:
         buffers, own = Buffers.of_results(problem), self._kernel(problem)
         dtypes = [*(x.dtype for x in problem.inputs), *(dtype for _, dtype in buffers.fresh)]
         given = [
-            *numbers(problem, route or self.library, self.machine),
+            *numbers(problem, algo or self.library, self.machine),
             *map(Pointer, range(len(dtypes)), dtypes),
         ]
         in_cpp = functools.partial(own.in_cpp, self.machine.instructions(self._unit(problem)))
@@ -57,22 +57,22 @@ class Cpu(Target):
             buffers, [HostCall(given, kernel.__name__, f"{kernel.__name__}.{own!r}.function()", in_cpp)]
         )
 
-    def sample_size(self, problem: Problem, route: Route | None) -> Size:
+    def sample_size(self, problem: Problem, algo: Algo | None) -> Size:
         """No size is compiled in. These end inside a tile, just past a block."""
         batch, deepest = min(problem.batch, 2), 384 if self._unit(problem) is Unit.VECTOR else 768
-        wanted = {"height": 5 if route == choice.FEW_ROWS else 53, "columns": 67, "depth": deepest + 17}
+        wanted = {"m": 5 if algo == choice.FEW_ROWS else 53, "n": 67, "k": deepest + 17}
         height, columns, depth = (1 if getattr(problem, name) == 1 else n for name, n in wanted.items())
         return Size(batch * height, columns, depth, batch)
 
-    def compile_together(self, jobs: Sequence[tuple[Problem, Route]], threads: int) -> None:
+    def compile_together(self, jobs: Sequence[tuple[Problem, Algo]], threads: int) -> None:
         for problem, _ in jobs:
             self._kernel(problem).compile_later()
 
     def finish_compiling(self) -> None:
         compiler.finish_compiling()
 
-    def _plan(self, problem: Problem, route: Any, empty: Empty | None) -> Plan:
-        given = numbers(problem, route, self.machine)
+    def _plan(self, problem: Problem, algo: Any, empty: Empty | None) -> Plan:
+        given = numbers(problem, algo, self.machine)
         run = functools.partial(self._kernel(problem).function(), *given)
         return allocating(problem, Buffers.of_results(problem), empty or _torch.empty_on_cpu, run)
 

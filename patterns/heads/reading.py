@@ -33,11 +33,11 @@ from fusepass.patterns.heads.rows import Move, Moves, read_move
 from fusepass.patterns.heads.sides import LabelsInRange, PerClass, PerRow
 from fusepass.patterns.heads.steps import read_head_step
 from fusepass.patterns.heads.values import Place, Value, among, is_reduced, normalised, without_row_mask
-from fusepass.patterns.region.further_products import Multiplied
 from fusepass.patterns.region.growth import Region
 from fusepass.patterns.region.selection import with_ancestors
+from fusepass.patterns.region.side_products import Multiplied
 from fusepass.patterns.region.sides import side_kind
-from fusepass.patterns.region.steps import Step
+from fusepass.patterns.region.steps import RegionStep
 
 OTHER_DIMENSION = "the softmax or loss is not over the product's last dimension; put the classes there"
 
@@ -206,7 +206,7 @@ class Reader:
             return x
         return where(self.region.sides.add(PerRow(((moves, None),)), COLUMN), without_row_mask(x), PADDING)
 
-    def _step(self, node: Node, step: Step) -> Value:
+    def _step(self, node: Node, step: RegionStep) -> Value:
         if step.activation and step.activation not in self.region.steps.enabled:
             raise Blocked(f"{step.activation} is not among the patterns that you passed; add it")
         self.absorb(step.absorbed)

@@ -22,9 +22,9 @@ from fusepass.epilogue.program import Output, result
 from fusepass.patterns.aten.sizes import Sizes
 from fusepass.patterns.aten.softmaxes import Softmax
 from fusepass.patterns.heads.dtypes import dtype_rule, names_dtype
-from fusepass.patterns.heads.pieces import with_pieces_joined
 from fusepass.patterns.heads.reading import Reader
 from fusepass.patterns.heads.rows import emit_moved
+from fusepass.patterns.heads.segments import with_segments_joined
 from fusepass.patterns.heads.sides import Emitter
 from fusepass.patterns.heads.values import REDUCTIONS, Value, is_reduced
 from fusepass.patterns.region.replacement import Head
@@ -57,7 +57,7 @@ class LossHead(_Head):
         nodes, self._reader = _with_unread(reader.nodes_under(losses)), reader
         gone = erasable(nodes, losses)
         results = [node for node in losses if node not in erasable([node], gone - {node})]
-        self._values = with_pieces_joined(reader, {node: reader.value(node) for node in results})
+        self._values = with_segments_joined(reader, {node: reader.value(node) for node in results})
         outputs, self._finishing = _as_outputs([value.expr for value in self._values.values()])
         moves = [*dict.fromkeys(move for value in self._values.values() for move in value.place.moves)]
         tiles = (node for node in nodes if (x := reader.known(node)) and x.is_tile and is_reduced(x.expr))

@@ -53,7 +53,7 @@ Moves = tuple[Move, ...]
 
 def read_move(node: Node) -> Move | None:
     if node.target is operator.getitem:
-        return _piece(*node.args)
+        return _segment(*node.args)
     if node.target not in (aten.slice.Tensor, aten.select.int, aten.index_select.default, *_PERMUTES):
         return None
     source, *args = arguments(node)
@@ -77,8 +77,8 @@ def _swapped(rank: int, first: int, second: int) -> list[int]:
 _PERMUTES: dict[Any, Any] = {aten.transpose.int: _swapped, aten.permute.default: lambda rank, order: order}
 
 
-def _piece(split: Any, index: Any) -> Move | None:
-    """One of the pieces that a loop over the logits takes."""
+def _segment(split: Any, index: Any) -> Move | None:
+    """One of the segments that a loop over the logits takes."""
     if op_name(split) not in _SPLITS:
         return None
     source, *_, dim = arguments(split)
@@ -87,7 +87,7 @@ def _piece(split: Any, index: Any) -> Move | None:
         return None
     if op_name(split) == "aten.unbind":
         return _move(aten.select.int, source, dim, index)
-    *before, own = (piece.shape[dim] for piece in split.meta["val"][: index + 1])
+    *before, own = (segment.shape[dim] for segment in split.meta["val"][: index + 1])
     if not all(isinstance(size, int) for size in before):
         return None
     if not isinstance(own, int) and index + 1 < len(split.meta["val"]):
@@ -101,7 +101,7 @@ def _move(op: Any, source: Node, *args: Any) -> Move:
 
 
 def are_apart(these: Moves, those: Moves) -> bool:
-    """Whether both are pieces of one tensor that share no row."""
+    """Whether both are segments of one tensor that share no row."""
     if not these or not those or these[:-1] != those[:-1]:
         return False
     one, other = these[-1], those[-1]
@@ -110,11 +110,11 @@ def are_apart(these: Moves, those: Moves) -> bool:
     return one.span.stop <= other.span.start or other.span.stop <= one.span.start
 
 
-def make_up_whole(pieces: Sequence[Moves]) -> bool:
-    """Whether pieces that are apart leave out no row of the tensor that they were cut from."""
-    last = pieces[0][-1]
+def make_up_whole(segments: Sequence[Moves]) -> bool:
+    """Whether segments that are apart leave out no row of the tensor that they were cut from."""
+    last = segments[0][-1]
     size = last.leading[last.args[0]] if last.span else None
-    spans = filter(None, (moves[-1].span for moves in pieces))
+    spans = filter(None, (moves[-1].span for moves in segments))
     return isinstance(size, int) and sum(len(range(size)[span.start : span.stop]) for span in spans) == size
 
 

@@ -8,7 +8,7 @@ from torch.fx import Node
 from fusepass.engine.nodes import arguments, is_dense, op_name, overload_name
 from fusepass.epilogue.expr import Expr, call, leaf
 from fusepass.epilogue.primitives import exp, where
-from fusepass.patterns.region.steps import Step
+from fusepass.patterns.region.steps import RegionStep
 
 NO_REDUCTION, MEAN = 0, 1  # ATen's codes for a loss's reduction
 
@@ -41,7 +41,7 @@ _OF_TENSORS: dict[str, Callable[..., Expr]] = {
 }
 
 
-def read_head_step(node: Node) -> Step | None:
+def read_head_step(node: Node) -> RegionStep | None:
     name, absorbed = overload_name(node), frozenset[Node]()
     if name in _OF_TENSORS:
         expr = _OF_TENSORS[name](*map(leaf, arguments(node)))
@@ -52,7 +52,7 @@ def read_head_step(node: Node) -> Step | None:
         expr, absorbed = _logaddexp(*map(leaf, pair)), frozenset(node.all_input_nodes)
     else:
         return None
-    return Step(expr, absorbed) if all(map(is_dense, node.all_input_nodes)) else None
+    return RegionStep(expr, absorbed) if all(map(is_dense, node.all_input_nodes)) else None
 
 
 def _stacked_pair(stack: Node, dims: list[int], keepdim: bool) -> list[Node] | None:

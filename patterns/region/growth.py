@@ -24,7 +24,7 @@ from fusepass.engine.rewrite import in_the_way
 from fusepass.engine.search import reached
 from fusepass.epilogue.dtypes import FLOATS, dtype_name
 from fusepass.epilogue.expr import ACC, ACC2, ACCS, Expr, call, inputs, inputs_of, leaf, substitute, walk
-from fusepass.epilogue.kinds import ROW, TILE
+from fusepass.epilogue.kinds import MATRIX, ROW
 from fusepass.epilogue.primitives import CAST_TO, activation_of, is_gradient
 from fusepass.patterns.aten.halves import (
     Joined,
@@ -38,9 +38,9 @@ from fusepass.patterns.aten.pointwise import is_widening, nodes_read
 from fusepass.patterns.aten.product_forms import Product
 from fusepass.patterns.aten.products import USE_FLOATS, is_product
 from fusepass.patterns.aten.views import is_view, same_order
-from fusepass.patterns.region.further_products import FurtherProducts
+from fusepass.patterns.region.side_products import SideProducts
 from fusepass.patterns.region.sides import Sides, side_kind
-from fusepass.patterns.region.steps import Step, steps_of
+from fusepass.patterns.region.steps import RegionStep, steps_of
 
 MAX_MEMBERS = 64
 # More would not fit a kernel's registers.
@@ -75,14 +75,14 @@ class Region:
     def __init__(
         self, products: dict[Node, Product], context: Context, packed: bool = False, sums: bool = False
     ) -> None:
-        """With `sums`, it takes in further products that meet its own before any activation."""
+        """With `sums`, it takes in side products that meet its own before any activation."""
         self.products, self.context, self.packed = products, context, packed
         self.root, self._product = next(iter(products.items()))
         self.steps = context.analysis(steps_of)
         self.sides = Sides(products, context)
         self.columns: Any = shape(self.sides.as_rows(self.root))[-1] // (1 + packed)
         self.interleaved: bool | None = None  # how halves lie, once one has been taken or joined
-        self._further = FurtherProducts(products, self.sides, context) if sums else None
+        self._side_gemm = SideProducts(products, self.sides, context) if sums else None
         self.members = {
             node: Member("product", self._product_values(node, ACCS if packed else (acc,)))
             for node, acc in zip(products, ACCS, strict=False)
@@ -239,7 +239,7 @@ class Region:
             return Member("step", values, tuple(halves), frozenset(interior))
         return None
 
-    def _pointwise(self, node: Node, step: Step) -> Member | None:
+    def _pointwise(self, node: Node, step: RegionStep) -> Member | None:
         parents = tuple(filter(self._has, nodes_read(step.expr)))
         name = step.activation or describe(node)
         # A gradient belongs with the product that makes its incoming gradient.
@@ -275,12 +275,12 @@ class Region:
         return Member(role, values, parents, frozenset(absorbed))
 
     def _read(
-        self, node: Node, reader: Node, step: Step, parents: tuple[Node, ...], absorbed: set[Node]
+        self, node: Node, reader: Node, step: RegionStep, parents: tuple[Node, ...], absorbed: set[Node]
     ) -> Expr:
         """The value of an input that is no member."""
-        if self._further and not step.activation:
+        if self._side_gemm and not step.activation:
             before = walk(value for parent in parents for value in self.members[parent].values)
-            if not any(map(activation_of, before)) and (found := self._further.read(node, reader)):
+            if not any(map(activation_of, before)) and (found := self._side_gemm.read(node, reader)):
                 absorbed |= found.nodes
                 return found.value
         return self.sides.read(node, reader, step.activation or describe(reader), absorbed)
@@ -288,7 +288,7 @@ class Region:
     def _tiles_read(self, values: tuple[Expr, ...]) -> int:
         if len(self.sides.kinds) <= MAX_TILES_READ:
             return 0
-        return sum(self.sides.kinds.get(each) is TILE for each in inputs(values))
+        return sum(self.sides.kinds.get(each) is MATRIX for each in inputs(values))
 
     def _typed(self, value: Expr, node: Node) -> Expr:
         if val(node).dtype not in (*FLOATS, torch.bool):
@@ -305,7 +305,7 @@ def _regrouped(name: str) -> str:
     return f"the result's last dimension is reshaped or split before {name}, which must come first to fuse"
 
 
-def _role(node: Node, step: Step, parent: Node, value: Expr) -> Role:
+def _role(node: Node, step: RegionStep, parent: Node, value: Expr) -> Role:
     if step.activation:
         return "activation"
     if step.expr.op == "mul" and {frozenset(inputs_of(arg)) & {ACC, ACC2} for arg in value.args} == _ONE_EACH:

@@ -12,15 +12,15 @@ from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, SideKind
 from fusepass.patterns.aten.halves import Half, emit_halves
 from fusepass.patterns.aten.product_forms import Product
 from fusepass.patterns.aten.sizes import Sizes
-from fusepass.patterns.region.further_products import Multiplied
 from fusepass.patterns.region.growth import Region
+from fusepass.patterns.region.side_products import Multiplied
 from fusepass.patterns.region.sides import Derived
 
 aten = torch.ops.aten
 
 
 class RightFactor(NamedTuple):
-    """Stands for that of a further product, or of half of one."""
+    """Stands for that of a side product, or of half of one."""
 
     of: Multiplied | Half
 

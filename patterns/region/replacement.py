@@ -11,9 +11,9 @@ from torch.fx import Graph, Node
 from fusepass._compat._torch import size_key
 from fusepass.engine.nodes import is_channels_last, is_contiguous, is_tensor, op_name, shape, size_keys, val
 from fusepass.engine.pattern import Emit, Match
-from fusepass.engine.rewrite import FURTHER, PARTNER, erasable, origin
+from fusepass.engine.rewrite import PARTNER, SIDE_GEMM, erasable, origin
 from fusepass.epilogue.expr import Expr, inputs, leaf, side, substitute
-from fusepass.epilogue.kinds import COLSUM, LEFT, RIGHT, STORE, TILE, SideKind
+from fusepass.epilogue.kinds import COLSUM, LEFT, MATRIX, RIGHT, STORE, SideKind
 from fusepass.epilogue.label import label
 from fusepass.epilogue.program import MAX_SIDES, Epilogue, Output, result
 from fusepass.epilogue.text import to_text
@@ -70,11 +70,11 @@ class Replacement:
         self._tensors = [self._product.a, *(product.weight for product in region.products.values())]
         self._tensors += [node for each in self._side_inputs(chosen) for node in nodes_behind(each.value)]
         self._sizes = Sizes(self._tensors, self._size_arguments())
-        self._further = [node for node in self._nodes if is_product(node) and node not in region.products]
+        self._side_gemm = [node for node in self._nodes if is_product(node) and node not in region.products]
         tiles = (
             *chosen,
             *self._head.nodes,
-            *(sorted(self._nodes) if self._further else self._product.gather),
+            *(sorted(self._nodes) if self._side_gemm else self._product.gather),
         )
         self._size_readers = [
             *dict.fromkeys(user for node in tiles for user in node.users if self._can_answer(user))
@@ -150,7 +150,7 @@ class Replacement:
             return "its result is both split in two and given to a softmax or a loss, which no kernel does"
         if len(epilogue.steps) > _MAX_STEPS:
             return f"more than {_MAX_STEPS} ops follow it, which is too many for one kernel"
-        if len(epilogue.sides) > MAX_SIDES or epilogue.sides.count(TILE) > MAX_TILES_READ:
+        if len(epilogue.sides) > MAX_SIDES or epilogue.sides.count(MATRIX) > MAX_TILES_READ:
             return TOO_MANY_READ
         if not all(map(self._sizes.can_view, self._shapes())):
             return "its result has a dynamic size that only the product gives; take that size from an input"
@@ -165,7 +165,7 @@ class Replacement:
         return Match(
             label(self.epilogue),
             nodes=self._nodes,
-            costly=[*self._region.products, *self._further, *self._head.costly],
+            costly=[*self._region.products, *self._side_gemm, *self._head.costly],
             inputs=[
                 *self._tensors,
                 *self._head.inputs,
@@ -208,8 +208,8 @@ class Replacement:
         results = [emit(overload_for(text), a, *weights, sides, text, val=vals if len(vals) > 1 else vals[0])]
         for partner in list(self._region.products)[1:]:
             results[0].meta[PARTNER] = origin(partner)
-        if further := [each.value.node for each in self._sides if self._kind(each) is LEFT]:
-            results[0].meta[FURTHER] = list(map(origin, further))
+        if side_gemm := [each.value.node for each in self._sides if self._kind(each) is LEFT]:
+            results[0].meta[SIDE_GEMM] = list(map(origin, side_gemm))
         if len(vals) > 1:
             results = emit_items(results[0], emit)
         count = len(self._stored)

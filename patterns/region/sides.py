@@ -20,7 +20,7 @@ from fusepass.engine.pattern import Blocked, Context
 from fusepass.engine.search import SEARCH_LIMIT
 from fusepass.epilogue.dtypes import FLOATS, NUMBER, Type, dtype_name, step_type, type_of
 from fusepass.epilogue.expr import ACCS, Expr, call, inputs_of, leaf, substitute, walk
-from fusepass.epilogue.kinds import COLUMN, GROUPS, LEFT, ROW, SCALAR, TILE, SideKind
+from fusepass.epilogue.kinds import COLUMN, GROUPS, LEFT, MATRIX, ROW, SCALAR, SideKind
 from fusepass.epilogue.primitives import CAST_TO, CASTS
 from fusepass.patterns.aten.halves import Half
 from fusepass.patterns.aten.pointwise import is_widening, nodes_read
@@ -54,7 +54,7 @@ def side_kind(node: Node, reader: Node) -> SideKind | None:
     if not own:
         return SCALAR if columns == 1 else ROW
     if own == wanted:
-        return TILE if columns == all_columns else COLUMN
+        return MATRIX if columns == all_columns else COLUMN
     outer = without_leading_ones(own[::-1])[::-1]
     return (
         GROUPS
@@ -81,7 +81,7 @@ class Sides:
         return None if is_like_bias else side_kind(self.as_rows(node), self.as_rows(reader))
 
     def tiles(self) -> list[Node]:
-        return [each.value for each, kind in self.kinds.items() if kind is TILE]
+        return [each.value for each, kind in self.kinds.items() if kind is MATRIX]
 
     def parts(self, value: Expr, count: int) -> tuple[Expr, ...]:
         """A value of side inputs whole, or as the left and right halves of a packed product see it."""
@@ -154,13 +154,13 @@ class Sides:
             value, pulled = self._pull(source, kind, budget - 1)
             return (value, pulled | {node}) if value.args else as_it_is
         step = self._steps.step(node)
-        if step is None or not (kind is TILE or is_widening(node, step.expr)) or reaches_memory(node):
+        if step is None or not (kind is MATRIX or is_widening(node, step.expr)) or reaches_memory(node):
             return as_it_is
         values, pulled = {}, {node, *step.absorbed}
         if any(map(is_private_write, pulled)):
             return as_it_is  # its input no longer holds the value that it read
         for each in nodes_read(step.expr):
-            each_kind = self.kind(each, node) if kind is TILE else kind
+            each_kind = self.kind(each, node) if kind is MATRIX else kind
             if each_kind is None:
                 return as_it_is
             values[leaf(each)], more = self._pull(each, each_kind, budget - len(pulled))
@@ -177,7 +177,7 @@ class Sides:
         sources = [each.value for each in inputs_of(value)]
         if any(self._why_unreadable(source) for source in sources):
             return False
-        tiles = [source for source in sources if self.kinds[leaf(source)] is TILE]
+        tiles = [source for source in sources if self.kinds[leaf(source)] is MATRIX]
         if len(walk([value])) > 2 * _MAX_PULLED or any(map(_is_better_placed, tiles)):
             return False
         few_users = len(node.users) <= SEARCH_LIMIT

@@ -27,7 +27,7 @@ _FP32_UNDER_AUTOCAST = {
 
 
 @dataclass(frozen=True)
-class Step:
+class RegionStep:
     expr: Expr
     absorbed: frozenset[Node]  # the other nodes whose work it does
     activation: str | None = None
@@ -42,10 +42,10 @@ class Steps:
         self._context = context
         activations = [pattern for pattern in context.patterns if isinstance(pattern, Activation)]
         self.enabled = frozenset(pattern.name for pattern in activations)
-        self._cache: dict[Node, Step | None] = {}
+        self._cache: dict[Node, RegionStep | None] = {}
         self._activations = Activations(context.graph, activations, has_backward=context.compiled)
 
-    def step(self, node: Node) -> Step | None:
+    def step(self, node: Node) -> RegionStep | None:
         step = self._cache.get(node)
         if node not in self._cache or (step and not self._context.replaced.keys().isdisjoint(step.nodes)):
             step = self._cache[node] = self._read(node)
@@ -62,17 +62,19 @@ class Steps:
         step = self.step(node) if node in self._activations.found else None
         return bool(step and step.activation)
 
-    def _read(self, node: Node) -> Step | None:
+    def _read(self, node: Node) -> RegionStep | None:
         found = self._activations.found.get(node)
         # If a part of the spelling has been fused away, its input may be gone too.
         if found is None or any(each in self._context.replaced for each in found.interior):
             expr = read_step(node)
-            return None if expr is None else Step(self._marked(expr, [node]), frozenset(constants(node)))
+            return (
+                None if expr is None else RegionStep(self._marked(expr, [node]), frozenset(constants(node)))
+            )
         # Activations are found once, before any rewrite. Their inputs may have been replaced since.
         current = {each: leaf(self._context.current(each.value)) for each in inputs([found.step])}
         absorbed = found.interior.union(constants(node))
         expr = self._marked(substitute(found.step, current), [node, *found.interior])
-        return Step(expr, absorbed, activation_of(found.step))
+        return RegionStep(expr, absorbed, activation_of(found.step))
 
     def _marked(self, expr: Expr, nodes: list[Node]) -> Expr:
         """An exported program may yet be called under autocast. Casts among the nodes fix their dtype."""

@@ -13,10 +13,10 @@ from fusepass.patterns.aten.pointwise import read_step
 from fusepass.patterns.aten.product_forms import Product, as_written
 from fusepass.patterns.aten.products import is_product, read_product
 from fusepass.patterns.aten.views import same_rows
-from fusepass.patterns.region.further_products import REACH, depth_of
 from fusepass.patterns.region.growth import Region
 from fusepass.patterns.region.replacement import Replacement
 from fusepass.patterns.region.selection import selections
+from fusepass.patterns.region.side_products import REACH, depth_of
 
 
 def match_sum(node: Node, context: Context) -> Match | None:

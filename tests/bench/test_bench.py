@@ -29,8 +29,8 @@ from fusepass.benchmark.check import Check, WrongResult
 from fusepass.benchmark.trial import Trial
 
 
-def on_a_card(figures_by_case, failed=()):
-    machine = {"device": "cuda", "card": "a made-up card"}
+def on_a_gpu(figures_by_case, failed=()):
+    machine = {"device": "cuda", "card": "a made-up GPU"}
     return {"machine": machine, "cases": figures_by_case, "failed": dict.fromkeys(failed, "Traceback\n")}
 
 
@@ -82,7 +82,7 @@ def test_a_run_writes_its_files_and_outlives_a_failed_case(tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-def test_the_stub_card_gives_memory_and_launches_and_judges_no_speed(tmp_path):
+def test_the_stub_gpu_gives_memory_and_launches_and_judges_no_speed(tmp_path):
     options = ["--device", "stub", "--out", str(tmp_path), "--contenders", "fusepass-export"]
     assert main([cases.LINEAR.name, *options]) == 0
 
@@ -97,8 +97,8 @@ def test_the_stub_card_gives_memory_and_launches_and_judges_no_speed(tmp_path):
 def test_runs_are_joined_and_redrawn_from_json(tmp_path):
     pytest.importorskip("matplotlib")
     paths = [tmp_path / "first.json", tmp_path / "second.json"]
-    save(on_a_card({cases.BERT.name: timed(80.0)}, failed=[cases.VIT.name]), paths[0])
-    save(on_a_card({cases.VIT.name: timed(50.0)}), paths[1])
+    save(on_a_gpu({cases.BERT.name: timed(80.0)}, failed=[cases.VIT.name]), paths[0])
+    save(on_a_gpu({cases.VIT.name: timed(50.0)}), paths[1])
 
     assert main(["--redraw", *map(str, paths), "--out", str(tmp_path)]) == 0
 
@@ -106,7 +106,7 @@ def test_runs_are_joined_and_redrawn_from_json(tmp_path):
     assert "1.250x" in table and "2.000x" in table
     assert (tmp_path / "speedup.png").read_bytes().startswith(b"\x89PNG")
 
-    save(on_a_card({}) | {"machine": {"device": "cpu"}}, paths[1])
+    save(on_a_gpu({}) | {"machine": {"device": "cpu"}}, paths[1])
     with pytest.raises(ValueError, match="different machines"):
         load(paths)
 
@@ -152,24 +152,24 @@ def test_the_check_refuses_tf32_accuracy_in_fp32():
     ],
 )
 def test_a_speedup_is_judged_by_medians_against_the_faster_peer(figures, expected):
-    verdict = judge(Target(cases.LINEAR, SPEEDUP, at_least=1.2), on_a_card({cases.LINEAR.name: figures}))
+    verdict = judge(Target(cases.LINEAR, SPEEDUP, at_least=1.2), on_a_gpu({cases.LINEAR.name: figures}))
     assert (verdict.figure, verdict.status) == expected
 
 
 @pytest.mark.parametrize(("extra", "status"), [(-(2**20), MET), (0, MET), (512, MISSED)])
 def test_an_upper_bound_is_judged(extra, status):
     figures = {"inductor": {"peak_bytes": 2**30}, "fusepass": {"peak_bytes": 2**30 + extra}}
-    results = on_a_card({cases.LINEAR.name: figures})
+    results = on_a_gpu({cases.LINEAR.name: figures})
     assert judge(Target(cases.LINEAR, MEMORY, at_most=0), results).status == status
 
 
 def test_a_target_for_every_case_needs_them_all_and_names_the_worst():
     target = Target(None, SPEEDUP, at_least=0.97)
     quick = {case.name: timed(100.0) for case in cases.QUICK["gpu"]}
-    assert judge(target, on_a_card(quick)).status == MET
-    assert judge(target, on_a_card(quick, failed=["another"])).status == NOT_MEASURED
-    assert judge(target, on_a_card({cases.BERT.name: timed(100.0)})).status == NOT_MEASURED
-    missed = judge(target, on_a_card({"slow": timed(125.0), "fast": timed(50.0)}))
+    assert judge(target, on_a_gpu(quick)).status == MET
+    assert judge(target, on_a_gpu(quick, failed=["another"])).status == NOT_MEASURED
+    assert judge(target, on_a_gpu({cases.BERT.name: timed(100.0)})).status == NOT_MEASURED
+    missed = judge(target, on_a_gpu({"slow": timed(125.0), "fast": timed(50.0)}))
     assert (missed.figure, missed.status) == ("0.800x at slow, the worst of 2", MISSED)
 
 
@@ -177,7 +177,7 @@ def test_a_head_is_checked_with_its_gradients_and_judged_by_its_extra_memory():
     case = cases.TRAINED_LOSSES[0]
     figures = measure(tiny(case)._replace(contenders=["fusepass-export"]), "cpu")
     assert figures["fusepass-export"]["fused"] == ["matmul+cross_entropy"]
-    results = on_a_card({case.name: {"inductor": {"extra_bytes": 1000}, "fusepass": {"extra_bytes": 150}}})
+    results = on_a_gpu({case.name: {"inductor": {"extra_bytes": 1000}, "fusepass": {"extra_bytes": 150}}})
     verdicts = [judge(target, results) for target in TARGETS if target.case == case]
     assert [(each.figure, each.status) for each in verdicts] == [("", NOT_MEASURED), ("0.150x", MET)]
 
@@ -235,7 +235,7 @@ def test_a_cold_start_is_judged_on_any_cpu(seconds, verdict):
 
 def test_a_run_judges_only_its_own_devices_targets():
     figures = {case.name: timed(10.0) for case in (*cases.QUICK["gpu"], *cases.QUICK["cpu"])}
-    for results, on_cpu in [(on_a_cpu(figures), True), (on_a_card(figures), False)]:
+    for results, on_cpu in [(on_a_cpu(figures), True), (on_a_gpu(figures), False)]:
         assert {target.on_cpu for target in TARGETS if judge(target, results).figure} == {on_cpu}
 
 

@@ -21,9 +21,9 @@ from fusepass.cli.check.parts import Case, Part
 from fusepass.runtime.target import target_for
 from fusepass.runtime.verdicts import fallback
 from fusepass.targets.triton.target import Triton
-from fusepass.triton_kernels.common import cards
+from fusepass.triton_kernels.common import gpus
 from tests.helpers import python
-from tests.triton_kernels.cases import CARDS
+from tests.triton_kernels.cases import GPUS
 
 CPU = torch.device("cpu")
 RIGHT = Case("fake", "right", functools.partial(dict, problem=None))
@@ -109,15 +109,15 @@ def test_an_unknown_kernel_to_turn_off_is_named(monkeypatch, capsys):
     assert "'hoper'" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.arch)
-def test_every_tile_of_a_card_is_checked_at_a_ragged_or_a_large_size(card, monkeypatch):
-    monkeypatch.setattr(cards, "card_of", lambda device: card)
-    found = kernels.parts(Triton(card), CPU)
+@pytest.mark.parametrize("card", GPUS, ids=lambda gpu: gpu.arch)
+def test_every_tile_of_a_gpu_is_checked_at_a_ragged_or_a_large_size(gpu, monkeypatch):
+    monkeypatch.setattr(gpus, "gpu_of", lambda device: gpu)
+    found = kernels.parts(Triton(gpu), CPU)
     cases = [case for part in found for case in part.cases]
     problems = [case.run.args[0] for case in cases if case.subject != "pointwise"]
-    tiles = {str(route) for problem in problems for route in fallback.kernels_for(problem)}
+    tiles = {str(algo) for problem in problems for algo in fallback.kernels_for(problem)}
     assert {case.subject for case in cases} == {*tiles, "pointwise"} and len(tiles) >= 6
-    assert len(found) == 2 + (card.arch == cards.HOPPER)
+    assert len(found) == 2 + (gpu.arch == gpus.HOPPER)
 
 
 def test_a_kernel_that_is_turned_off_is_left_out(in_cpp, monkeypatch):
@@ -142,8 +142,8 @@ def test_a_wrong_value_and_a_rare_race_both_show(spoiled, message, in_cpp, monke
         return plan
 
     monkeypatch.setattr(type(target), "product_plan", product_plan)
-    problem, route, _ = kernels.parts(target, CPU)[0].cases[0].run.args
-    found = kernels.check(problem, route, 3)["problem"]
+    problem, algo, _ = kernels.parts(target, CPU)[0].cases[0].run.args
+    found = kernels.check(problem, algo, 3)["problem"]
     assert message in found if message else found is None
 
 

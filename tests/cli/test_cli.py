@@ -223,7 +223,7 @@ def test_import_defines_a_custom_op(data, problem, monkeypatch):
 
 @pytest.mark.parametrize(
     ("code", "cause"),
-    [("1 +", "invalid syntax"), ("1 / 0", "division by zero"), ("exit('no card')", "no card")],
+    [("1 +", "invalid syntax"), ("1 / 0", "division by zero"), ("exit('no GPU')", "no GPU")],
 )
 def test_a_module_that_fails_when_it_is_imported(problem, monkeypatch, code, cause):
     Path("failing.py").write_text(code.replace("exit", "raise SystemExit"))
@@ -424,7 +424,7 @@ def test_golden_files_catch_other_weights(run, data):
 @pytest.mark.parametrize(("interpret", "kernels"), [("1", "interpreter"), ("0", "cpu")])
 def test_bench_says_what_it_timed(run, data, monkeypatch, interpret, kernels):
     if interpret == "1" and torch.cuda.is_available():
-        pytest.skip("the kernels were defined for the card")
+        pytest.skip("the kernels were defined for the GPU")
     monkeypatch.setenv("TRITON_INTERPRET", interpret)
     result = data("bench fused.pt2 --seconds 0")
     assert (result["kernels"], result["rounds"]) == (kernels, 5)

@@ -96,18 +96,21 @@ def test_an_exported_program_trains_with_a_users_activation(dtype):
         (WITH_BF16, F16, (1024, 3072, 768), None, False),
     ],
 )
-def test_prior(machine, dtype, size, reason, is_timed):
-    prior = choice.prior(sketch("gelu", dtype, *size), machine)
-    assert prior.reason is None if reason is None else reason in prior.reason
-    assert prior.is_sure != is_timed
+def test_heuristic(machine, dtype, size, reason, is_timed):
+    heuristic = choice.heuristic(sketch("gelu", dtype, *size), machine)
+    assert heuristic.reason is None if reason is None else reason in heuristic.reason
+    assert heuristic.is_sure != is_timed
 
 
 def test_fp32_that_may_be_rounded_to_bf16_is_left_to_a_cpu_that_does_so():
     problem, machine = sketch("gelu", F32, 1024, 3072, 768), ZEN._replace(native_dtypes=(BF16,))
-    assert choice.prior(problem, machine).reason is None
+    assert choice.heuristic(problem, machine).reason is None
     before, torch.backends.mkldnn.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision, "bf16"
     try:
-        assert "16-bit" in choice.prior(problem, machine).reason and choice.prior(problem, ZEN).reason is None
+        assert (
+            "16-bit" in choice.heuristic(problem, machine).reason
+            and choice.heuristic(problem, ZEN).reason is None
+        )
     finally:
         torch.backends.mkldnn.matmul.fp32_precision = before
 

@@ -133,8 +133,8 @@ def test_an_interrupt_costs_nothing_and_an_error_only_its_kernel(error, monkeypa
             pytest.raises(error) if error is KeyboardInterrupt else pytest.warns(UserWarning, match="no AMX")
         ):
             working_plan(narrow, choice.EITHER)
-        assert not decide(wide).route.is_library
-    assert decide(narrow).route.is_library == (error is not KeyboardInterrupt)
+        assert not decide(wide).algo.is_library
+    assert decide(narrow).algo.is_library == (error is not KeyboardInterrupt)
 
 
 def test_a_thread_that_outlives_the_main_one_compiles_and_runs_kernels(tmp_path):

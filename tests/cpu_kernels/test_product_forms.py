@@ -1,4 +1,4 @@
-"""Further products, groups, gathered rows and interleaved results, in both ways to multiply."""
+"""Side products, groups, gathered rows and interleaved results, in both ways to multiply."""
 
 import pytest
 import torch
@@ -12,19 +12,19 @@ from tests.product_forms import assert_exact, endings
 from tests.triton_kernels.cases import BF16, F16, F32
 from tests.triton_kernels.test_kernels import LAYOUTS
 
-each_route = pytest.mark.parametrize("route", [choice.TILES, choice.FEW_ROWS, choice.LIBRARY], ids=str)
+each_algo = pytest.mark.parametrize("algo", [choice.TILES, choice.FEW_ROWS, choice.LIBRARY], ids=str)
 
 
-@each_route
+@each_algo
 @pytest.mark.parametrize(("dtype", "factors"), [(F32, F32), (BF16, F32), (F16, F16)], ids=str)
-def test_an_adapter_of_every_rank_and_size(dtype, factors, route, machine):
+def test_an_adapter_of_every_rank_and_size(dtype, factors, algo, machine):
     sizes = [(19, 35, 9, rank) for rank in (1, 2, 15, 16, 17, 64)] + [
         (rows, 35, 9, 4) for rows in range(1, 20)
     ]
     sizes += [(7, columns, 9, 4) for columns in range(1, 2 * machine.vectors.tile_columns + 2)]
     for size in sizes:
         for k_major in True, False:
-            assert_exact(route, *forms.adapted(dtype, *size, factors, k_major))
+            assert_exact(algo, *forms.adapted(dtype, *size, factors, k_major))
 
 
 @pytest.mark.parametrize("size", [(200, 900, 800, 16), (100, 70, 30, 1100), (1537, 17, 40, 385)], ids=str)
@@ -46,24 +46,24 @@ def test_strides_of_an_adapter(layout):
 def test_an_adapter_in_the_other_16_bit_dtype_is_multiplied_by_pytorch():
     call, wanted = forms.adapted(BF16, 50, 45, 67, 5, F16)
     assert_exact(None, call, wanted)
-    assert decide(forms.problem_of(*call)).route == choice.LIBRARY
+    assert decide(forms.problem_of(*call)).algo == choice.LIBRARY
 
 
-@each_route
+@each_algo
 @pytest.mark.parametrize("name", endings(1))
-def test_groups(name, route, machine):
+def test_groups(name, algo, machine):
     for size in (23, 35, 19), (410, 70, 400):
         for k_major in True, False:
-            assert_exact(route, *forms.grouped(F32, *size, endings(size[0])[name], k_major))
-            if k_major or route != choice.FEW_ROWS:  # which needs a stride of 1
-                assert_exact(route, *forms.gathered_gate(BF16, *size, endings(size[0])[name], k_major))
+            assert_exact(algo, *forms.grouped(F32, *size, endings(size[0])[name], k_major))
+            if k_major or algo != choice.FEW_ROWS:  # which needs a stride of 1
+                assert_exact(algo, *forms.gathered_gate(BF16, *size, endings(size[0])[name], k_major))
 
 
-@each_route
+@each_algo
 @pytest.mark.parametrize("name", endings(1))
-def test_groups_along_the_depth(name, route, machine):
+def test_groups_along_the_depth(name, algo, machine):
     for size in (7, 35, 19), (100, 70, 1300):
-        assert_exact(route, *forms.by_depth(F16, *size, endings(size[2])[name]))
+        assert_exact(algo, *forms.by_depth(F16, *size, endings(size[2])[name]))
 
 
 def test_a_nan_in_one_group_stays_there():
@@ -73,10 +73,10 @@ def test_a_nan_in_one_group_stays_there():
     torch.testing.assert_close(launch.gemm(a, b, sides, text)[0], wanted.float(), equal_nan=True)
 
 
-@each_route
-def test_interleaved_results(route, machine):
+@each_algo
+def test_interleaved_results(algo, machine):
     for columns in *range(1, 2 * machine.vectors.tile_columns + 2), 900:
-        assert_exact(route, *forms.interleaved(BF16, 19, columns, 9))
+        assert_exact(algo, *forms.interleaved(BF16, 19, columns, 9))
 
 
 def test_same_bits_on_any_number_of_threads():

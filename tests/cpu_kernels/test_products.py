@@ -9,7 +9,7 @@ import torch
 
 from fusepass.cpu_kernels import choice, compiler
 from fusepass.epilogue.expr import ACC, side
-from fusepass.epilogue.kinds import STORE, TILE
+from fusepass.epilogue.kinds import MATRIX, STORE
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse
 from fusepass.runtime import launch
@@ -21,8 +21,8 @@ from tests.triton_kernels.test_kernels import BATCH_LAYOUTS, LAYOUTS, padded
 assert_right = functools.partial(cases.assert_right, fast_forms=False)
 
 
-def check(route, *call):
-    assert_right(plan_for(problem_of(*call), route)(*inputs_of(*call)), *call)
+def check(algo, *call):
+    assert_right(plan_for(problem_of(*call), algo)(*inputs_of(*call)), *call)
 
 
 def other_way_round(x):
@@ -31,20 +31,20 @@ def other_way_round(x):
 
 @pytest.mark.parametrize(("name", "dtype"), list(zip(CASES, itertools.cycle([F16, BF16, F32]), strict=False)))
 def test_epilogue(name, dtype, machine):
-    for route, size in (choice.TILES, (100, 450, 530)), (choice.FEW_ROWS, (7, 210, 67)):
-        check(route, *arguments(name, dtype, *size))
+    for algo, size in (choice.TILES, (100, 450, 530)), (choice.FEW_ROWS, (7, 210, 67)):
+        check(algo, *arguments(name, dtype, *size))
 
 
-@pytest.mark.parametrize("route", [choice.TILES, choice.FEW_ROWS], ids=str)
+@pytest.mark.parametrize("algo", [choice.TILES, choice.FEW_ROWS], ids=str)
 @pytest.mark.parametrize(("flips_a", "flips_b"), list(itertools.product([False, True], repeat=2)))
 @pytest.mark.parametrize("dtype", [F16, BF16, F32])
-def test_every_size_up_to_two_tiles(dtype, flips_a, flips_b, route, machine):
+def test_every_size_up_to_two_tiles(dtype, flips_a, flips_b, algo, machine):
     limit = 2 * machine.vectors.tile_columns + 1
     sizes = [(rows, 35, 19) for rows in range(1, 34)] + [(17, columns, 19) for columns in range(1, limit + 1)]
     for size in sizes + [(17, 35, depth) for depth in range(1, 66)]:
         a, b, _, _ = arguments("no sides", dtype, *size)
         a, b = other_way_round(a) if flips_a else a, other_way_round(b) if flips_b else b
-        (got,) = plan_for(problem_of(a, b, [], "v1; store acc"), route)(a, b)
+        (got,) = plan_for(problem_of(a, b, [], "v1; store acc"), algo)(a, b)
         assert torch.equal(got, (a.double() @ b.double()).to(dtype)), size
 
 
@@ -105,15 +105,15 @@ def test_a_million_rows():
     assert_right(launch.gemm(*call), *call)
 
 
-@pytest.mark.parametrize("route", [choice.TILES, choice.FEW_ROWS], ids=str)
-def test_offsets_past_int32(route):
+@pytest.mark.parametrize("algo", [choice.TILES, choice.FEW_ROWS], ids=str)
+def test_offsets_past_int32(algo):
     def far_apart(x):  # pages that are never touched take no memory
         return x.new_empty(3, 2**30 + 16)[:, : x.shape[1]].copy_(x)
 
     a, b, (mask,), text = arguments("masked", F16, 3, 3, 3)
-    check(route, far_apart(a), b, [far_apart(mask)], text)
-    check(route, a, far_apart(b), [mask], text)
-    check(route, far_apart(a.T).T, far_apart(b.T).T, [mask], text)
+    check(algo, far_apart(a), b, [far_apart(mask)], text)
+    check(algo, a, far_apart(b), [mask], text)
+    check(algo, far_apart(a.T).T, far_apart(b.T).T, [mask], text)
 
 
 @pytest.mark.parametrize("rows", [2, 50])
@@ -132,7 +132,7 @@ def test_pointwise_reads_any_strides(name, machine):
 
 def test_pointwise_takes_more_sides_and_outputs_than_a_text_may():
     x, *sides = (torch.randn(2, 3, 5) for _ in range(11))
-    epilogue = Epilogue((TILE,) * 10, tuple(Output(STORE, ACC * side(index)) for index in range(10)))
+    epilogue = Epilogue((MATRIX,) * 10, tuple(Output(STORE, ACC * side(index)) for index in range(10)))
     for got, factor in zip(pointwise(x, sides, epilogue), sides, strict=True):
         assert torch.equal(got, x * factor)
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import fusepass
 from fusepass._compat import _dynamo
 from fusepass.testing import Recorder, assert_node_counts, verify
-from fusepass.triton_kernels.common import cards
+from fusepass.triton_kernels.common import gpus
 from tests.heads import CLASSES, LOSSES, assert_same_step, head_inputs, plain_loss, saved_tensors
 from tests.helpers import ALWAYS, FUSED, check, epilogues
 from tests.triton_kernels.cases import H100
@@ -277,7 +277,7 @@ def test_what_cannot_be_brought_together(name, device):
     ids=str,
 )
 def test_what_the_backend_trains_on_an_h100(name, size, outcome, monkeypatch):
-    monkeypatch.setattr(cards, "card_of", lambda device: H100)
+    monkeypatch.setattr(gpus, "gpu_of", lambda device: H100)
     monkeypatch.setenv("FUSEPASS_SELF_CHECK", "0")
     rows, depth, classes = size
     shapes = (2, rows // 2, depth), (classes, depth), (classes,)

@@ -143,7 +143,7 @@ class Classifier(nn.Module):
 
 
 def ddp_in_buckets(model):
-    """Dynamo then splits its graph, and hands the backend one piece for each bucket."""
+    """Dynamo then splits its graph, and hands the backend one segment for each bucket."""
     return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), 0
 
 

@@ -85,11 +85,11 @@ def portable_kernel(monkeypatch):
 def test_one_graph_serves_all_sizes_with_no_op_of_ours(form, trains, each_target):
     function, shapes = FORMS[form]
     compiled = torch.compile(function, backend="fusepass", options=ALWAYS, dynamic=True)
-    # A GPU's kernel is compiled for the depth of a further product, which a gate's backward has too.
-    has_further = form in ("adapter", "gate")
+    # A GPU's kernel is compiled for the depth of a side product, which a gate's backward has too.
+    has_side_gemm = form in ("adapter", "gate")
     for sizes in SIZES:
-        tensors = inputs(shapes, sizes | {"n": 33, "k": 17} if has_further else sizes, each_target, trains)
-        for weight in tensors[1:] * has_further:
+        tensors = inputs(shapes, sizes | {"n": 33, "k": 17} if has_side_gemm else sizes, each_target, trains)
+        for weight in tensors[1:] * has_side_gemm:
             torch._dynamo.mark_static(weight)
         torch.testing.assert_close(step(compiled, tensors), step(function, tensors))
     with ops_run() as names:
@@ -149,9 +149,9 @@ def test_a_dynamic_size_counts_as_typical_within_its_range(in_cpp, monkeypatch):
 
 
 @kernels
-def test_the_library_route_is_written_into_the_code_too(each_target, monkeypatch):
+def test_the_library_algo_is_written_into_the_code_too(each_target, monkeypatch):
     library = target_for(torch.device(each_target)).library
-    monkeypatch.setattr(decisions, "decide", lambda problem: decisions.Decision(route=library))
+    monkeypatch.setattr(decisions, "decide", lambda problem: decisions.Decision(algo=library))
     for form in "bias and residual", "gate", "batch", "adapter", "softmax":
         function, shapes = FORMS[form]
         tensors = inputs(shapes, SIZES[2], each_target, trains=True)

@@ -236,9 +236,9 @@ def test_inside_other_compiled_code_and_export(x):
 
 
 def test_data_parallel_is_refused(monkeypatch):
-    """Its copies would all run the first card's weights."""
-    cards = mock.Mock(side_effect=lambda tensors, devices, *_, **__: [tensors for _ in devices])
-    monkeypatch.setattr(sys.modules["torch.nn.parallel.replicate"], "_broadcast_coalesced_reshape", cards)
+    """Its copies would all run the first GPU's weights."""
+    gpus = mock.Mock(side_effect=lambda tensors, devices, *_, **__: [tensors for _ in devices])
+    monkeypatch.setattr(sys.modules["torch.nn.parallel.replicate"], "_broadcast_coalesced_reshape", gpus)
     with pytest.raises(RuntimeError, match=r"nn.DataParallel cannot copy .* as with torchrun"):
         nn.parallel.replicate(fusepass.prepare(Model()), [0, 1])
 

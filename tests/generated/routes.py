@@ -27,7 +27,7 @@ TARGETS = {"aten": "aten", "cpu": "cpu", "interpreter": "triton.target", "gpu": 
 LOWERED = {
     chunks: {
         "SMALLEST": 1,
-        "SMALLEST_ON_CARD": 1,
+        "SMALLEST_ON_GPU": 1,
         "TILE_COLUMNS": 8,
         "ALIGNED_COLUMNS": 4,
         "PARTS_UNFUSED": 4,

@@ -15,7 +15,7 @@ from torch import nn
 
 import fusepass
 from fusepass.frontends.compile.heads import choice as head_choice
-from fusepass.runtime.target import Prior
+from fusepass.runtime.target import Heuristic
 from fusepass.targets import cpu
 from tests.generated import cases, routes, usage_programs
 from tests.generated.cases import AS_INDUCTOR, FUSED, INVALID, LEFT_ALONE, WrongResults
@@ -134,7 +134,7 @@ def with_adapters(model, x):
 def taking_small_products():
     """With these, the backend's own choice takes of small products what it may take of large ones."""
     with (
-        mock.patch.object(cpu.Cpu, "prior", lambda *_: Prior(is_sure=True)),
+        mock.patch.object(cpu.Cpu, "heuristic", lambda *_: Heuristic(is_sure=True)),
         mock.patch.multiple(cpu.Cpu, few_logits=0, shortest_chunk=1),
         mock.patch.object(head_choice, "_FEW_LOGITS", 0),
         torch._inductor.config.patch(routes.EAGER_DRAWS),

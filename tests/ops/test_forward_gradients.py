@@ -397,7 +397,7 @@ def test_the_op_passes_opcheck_and_names_what_it_cannot_do(device):
         WITH_GRADS(*args, f"{text}; store t0")
 
 
-@pytest.mark.parametrize("classes", [64, 1100], ids=["one piece", "odd columns apart"])
+@pytest.mark.parametrize("classes", [64, 1100], ids=["one segment", "odd columns apart"])
 def test_chunks_that_cancel_are_summed_before_they_are_rounded(classes, device):
     """The first rows push the weight's gradient up, and the last take nearly all of that back."""
     x = torch.ones(48, 8, device=device, dtype=torch.bfloat16)

@@ -207,7 +207,7 @@ def test_every_label_ignored(device):
 
 @pytest.mark.parametrize("label", [CLASSES, -1, 2**32 + 1])
 def test_label_out_of_range_is_an_error(label):
-    """On the CPU: on a card it is an assertion, as in eager, which ends the process's use of that card."""
+    """On the CPU: on a GPU it is an assertion, as in eager, which ends the process's use of that GPU."""
     *floats, y = head_inputs("cpu")
     fused = fusepass.fuse(export(plain_loss, *floats, y))
     y[1, 2] = label

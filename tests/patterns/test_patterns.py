@@ -269,7 +269,7 @@ def test_cuda_autocast_on_fake_tensors():
     def model(x, w, b, v):
         return F.linear(SPELLINGS["gpt-2"][1](F.linear(x, w, b)), v)
 
-    torch.set_autocast_enabled("cuda", True)  # torch.autocast would turn itself off without a card
+    torch.set_autocast_enabled("cuda", True)  # torch.autocast would turn itself off without a GPU
     try:
         with torch._subclasses.FakeTensorMode():
             args = [torch.empty(shape, device="cuda") for shape in [(10, 8), (16, 8), (16,), (8, 16)]]

@@ -211,7 +211,7 @@ def test_backend_and_unfuse(device):
 def test_cudas_autocast_gives_fp32_unless_a_dtype_was_named(steps, dtype):
     with torch._subclasses.FakeTensorMode():
         a = torch.empty(8, 8, device="cuda")
-        torch.set_autocast_enabled("cuda", True)  # `torch.autocast` would ask for a card
+        torch.set_autocast_enabled("cuda", True)  # `torch.autocast` would ask for a GPU
         try:
             assert torch.ops.fusepass.gemm_epilogue(a, a, [], f"v2; {steps}").dtype == dtype
         finally:

@@ -20,7 +20,7 @@ def assert_is_the_demo(output):
 
 def test_demo_in_the_interpreter():
     if torch.cuda.is_available():
-        pytest.skip("the demo would use the card")
+        pytest.skip("the demo would use the GPU")
     output = python("-m", "fusepass", "demo").stdout
     assert_is_the_demo(output)
     assert "Triton's interpreter. So there is no speed to measure." in output

@@ -29,8 +29,8 @@ KERNEL, LIBRARY = str(choice.EITHER), str(choice.LIBRARY)
 SIZE, FEW_ROWS = (128, 256, 128), (16, 512, 512)
 
 
-def route(name="gelu", size=SIZE):
-    return decide(sketch(name, F32, *size)).route
+def algo(name="gelu", size=SIZE):
+    return decide(sketch(name, F32, *size)).algo
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_an_op_takes_a_kernel_only_on_a_win_beyond_the_noise(ms, wanted, clock):
     clock.ms, call = ms, arguments("gelu", F32, *FEW_ROWS)
     assert_right(launch.gemm(*call), *call)
     timed = len(clock.rounds)
-    assert decide(problem_of(*call)).route == wanted and len(clock.rounds) == timed > 0
+    assert decide(problem_of(*call)).algo == wanted and len(clock.rounds) == timed > 0
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_the_backend_compiles_its_rival_only_in_doubt(ms, rivals, fuses, clock):
     decision = decide(sketch("gelu", F32, *SIZE), against_inductor=True)
     raced = list(dict.fromkeys(name for each in clock.rounds for name in each - {KERNEL}))
     assert raced == rivals and decision.choice.rival == raced[-1]
-    assert (decision.reason is None) == fuses == (decision.route == choice.EITHER)
+    assert (decision.reason is None) == fuses == (decision.algo == choice.EITHER)
 
 
 def test_a_compiled_step_reports_both_times_and_a_warm_start_times_nothing(clock, monkeypatch):
@@ -94,18 +94,18 @@ def test_a_refusal_has_both_times(clock):
     assert "M=128, N=256, K=128, the fused kernel takes 1.05 ms" in reason and "Inductor 1 ms" in reason
 
 
-def test_a_rival_that_cannot_be_compiled_leaves_it_to_the_prior(clock, lenient, monkeypatch):
+def test_a_rival_that_cannot_be_compiled_leaves_it_to_the_heuristic(clock, lenient, monkeypatch):
     monkeypatch.setattr(_inductor, "compiled", lambda *args: no_launch(*args, None))
     with pytest.warns(UserWarning, match="cannot time float32 .*too many resources"):
-        assert decide(sketch("gelu", F32, *SIZE), against_inductor=True).route == choice.EITHER
+        assert decide(sketch("gelu", F32, *SIZE), against_inductor=True).algo == choice.EITHER
 
 
-def test_a_recompute_takes_the_forwards_route(clock):
+def test_a_recompute_takes_the_forwards_algo(clock):
     clock.ms = {KERNEL: 0.5}
-    assert route("gelu", FEW_ROWS) == choice.EITHER
+    assert algo("gelu", FEW_ROWS) == choice.EITHER
     clock.ms = {KERNEL: 2}
-    assert route("gelu+slope", FEW_ROWS) == route("residual+slope", FEW_ROWS) == choice.EITHER
-    assert route("gelu", (17, 512, 512)) == choice.LIBRARY
+    assert algo("gelu+slope", FEW_ROWS) == algo("residual+slope", FEW_ROWS) == choice.EITHER
+    assert algo("gelu", (17, 512, 512)) == choice.LIBRARY
 
 
 def test_clear_cases_are_not_timed(clock):
@@ -114,14 +114,14 @@ def test_clear_cases_are_not_timed(clock):
     assert not clock.rounds
 
 
-def test_deterministic_mode_takes_the_prior_whatever_was_timed(clock):
-    assert route() == choice.LIBRARY
+def test_deterministic_mode_takes_the_heuristic_whatever_was_timed(clock):
+    assert algo() == choice.LIBRARY
     timed = len(clock.rounds)
     with torch._inductor.config.patch(deterministic=True):
-        assert route() == route(size=(256, 256, 128)) == choice.EITHER
+        assert algo() == algo(size=(256, 256, 128)) == choice.EITHER
     torch.use_deterministic_algorithms(True)
     try:
-        assert route() == choice.EITHER and len(clock.rounds) == timed
+        assert algo() == choice.EITHER and len(clock.rounds) == timed
     finally:
         torch.use_deterministic_algorithms(False)
 
@@ -129,14 +129,14 @@ def test_deterministic_mode_takes_the_prior_whatever_was_timed(clock):
 @pytest.mark.parametrize(
     ("module", "name", "answer"), [(memory, "free_bytes", 2**16), (_torch, "is_capturing", True)]
 )
-def test_where_timing_is_impossible_the_prior_holds_until_the_process_ends(module, name, answer, clock):
+def test_where_timing_is_impossible_the_heuristic_holds_until_the_process_ends(module, name, answer, clock):
     assert not decide(sketch("gelu", F32, 8, 256, 128)).failure  # too small to time, and checked
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, name, lambda device: answer)
-        assert route() == choice.EITHER
-    assert route() == choice.EITHER and not clock.rounds
+        assert algo() == choice.EITHER
+    assert algo() == choice.EITHER and not clock.rounds
     launch.forget_plans()
-    assert route() == choice.LIBRARY
+    assert algo() == choice.LIBRARY
 
 
 DAMAGE = {
@@ -151,24 +151,24 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_an_unreadable_file_is_measured_again_and_mended(damage, clock, verdicts):
     clock.ms = {KERNEL: 0.5}
-    assert route() == choice.EITHER
+    assert algo() == choice.EITHER
     DAMAGE[damage](verdicts / "choices.json")
     for clock.ms in {KERNEL: 2}, None:
         launch.forget_plans()
-        assert route() == choice.LIBRARY
+        assert algo() == choice.LIBRARY
 
 
 def test_another_cpu_is_measured_anew(clock, as_machine, in_cpp):
-    assert route() == choice.LIBRARY
+    assert algo() == choice.LIBRARY
     clock.ms = {KERNEL: 0.5}
     as_machine(in_cpp._replace(l2_bytes=2**22))
-    assert route() == choice.EITHER
+    assert algo() == choice.EITHER
 
 
 def test_a_folder_that_cannot_be_written_warns_once_and_stops_only_tuning(clock, verdicts):
     verdicts.touch()
     with pytest.warns(UserWarning, match="cannot store its verdicts.*FUSEPASS_CACHE_DIR") as caught:
-        assert route() == route(size=FEW_ROWS) == choice.LIBRARY
+        assert algo() == algo(size=FEW_ROWS) == choice.LIBRARY
     assert len(caught) == 1
     with pytest.raises(tuning.TuningError, match="cannot be written"):
         tuning.measure([sketch("gelu", F32, *SIZE)])
@@ -195,15 +195,15 @@ def test_ranks_on_other_machines_take_the_first_choice_and_none_waits(clock, mon
     # Before the job, they measured one case differently.
     for number, ms in enumerate([0.5, 2]):
         as_rank(number, {KERNEL: ms})
-        assert route() == [choice.EITHER, choice.LIBRARY][number]
+        assert algo() == [choice.EITHER, choice.LIBRARY][number]
     shared = dist.HashStore()
     monkeypatch.setattr(ranks, "is_job", lambda: True)
     monkeypatch.setattr(_torch, "default_store", lambda: shared)
     as_rank(0, {KERNEL: 0.5})
     key = fusepass.inductor_pass().uuid()
-    assert route(size=FEW_ROWS) == choice.EITHER
+    assert algo(size=FEW_ROWS) == choice.EITHER
     as_rank(1, None)
-    assert route() == route(size=FEW_ROWS) == choice.EITHER and fusepass.inductor_pass().uuid() == key
+    assert algo() == algo(size=FEW_ROWS) == choice.EITHER and fusepass.inductor_pass().uuid() == key
 
 
 def choose_as_rank(folder):
@@ -217,7 +217,7 @@ def choose_as_rank(folder):
             timing, "one_round", lambda calls, _: dict.fromkeys(calls, 1.0) | {KERNEL: rank + 0.5}
         ),
     ):
-        return [route(size=size) for size in [SIZE, FEW_ROWS][: 2 - rank]]
+        return [algo(size=size) for size in [SIZE, FEW_ROWS][: 2 - rank]]
 
 
 @pytest.mark.slow
@@ -229,12 +229,12 @@ def test_the_ranks_of_a_real_job_agree(tmp_path):
 
 def test_timing_keeps_inductors_cache_key_and_tuning_changes_it(clock):
     before = fusepass.inductor_pass().uuid()
-    assert route() == choice.LIBRARY
+    assert algo() == choice.LIBRARY
     launch.forget_plans()
     assert fusepass.inductor_pass().uuid() == before
     clock.ms = {KERNEL: 0.5}
     tuning.measure([sketch("gelu", F32, *SIZE)])
-    assert route() == choice.EITHER and fusepass.inductor_pass().uuid() != before
+    assert algo() == choice.EITHER and fusepass.inductor_pass().uuid() != before
 
 
 def test_recording_collects_distinct_calls_from_any_thread(in_cpp):
@@ -262,7 +262,7 @@ def test_tune_stores_a_winner_for_each_product_which_holds_even_without_timing(e
     assert first == {KERNEL: 500}
     assert any(row["case"].endswith("loss") and row["chosen"] for row in rows)
     monkeypatch.setenv("FUSEPASS_TIMING", "0")
-    assert decide(problem_of(*args[:2], [], "v1; t0 = gelu(acc); store t0")).route == choice.EITHER
+    assert decide(problem_of(*args[:2], [], "v1; t0 = gelu(acc); store t0")).algo == choice.EITHER
 
 
 @pytest.mark.parametrize("fault", [one_value, no_launch], ids=lambda fault: fault.__name__)
@@ -293,12 +293,12 @@ def test_tune_says_when_nothing_fuses(device):
 def test_a_time_that_other_programs_disturbed_is_not_kept(clock, monkeypatch):
     monkeypatch.setattr(timing.Preemptions, "seconds", lambda _: 20)
     clock.is_busy = True
-    assert route() == choice.EITHER and clock.rounds
+    assert algo() == choice.EITHER and clock.rounds
     with pytest.raises(tuning.TuningError, match="other programs disturb the timing"):
         tuning.measure([sketch("gelu", F32, *SIZE)])
     clock.is_busy = False
     launch.forget_plans()
-    assert route() == choice.LIBRARY
+    assert algo() == choice.LIBRARY
 
 
 def test_inductors_deterministic_option_holds_for_its_own_graph_alone(clock):

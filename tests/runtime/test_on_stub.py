@@ -1,4 +1,4 @@
-"""Checking and timing on a card's code paths. The stub's kernels compute nothing, and take no time."""
+"""Checking and timing on a GPU's code paths. The stub's kernels compute nothing, and take no time."""
 
 import contextlib
 import dataclasses
@@ -14,9 +14,9 @@ from fusepass.benchmark import heads
 from fusepass.runtime import launch, memory, timing
 from fusepass.runtime.dispatch.decisions import decide
 from fusepass.runtime.verdicts import fallback, store
-from fusepass.triton_kernels.common import cards, launcher
+from fusepass.triton_kernels.common import gpus, launcher
 from tests import product_forms
-from tests.triton_kernels import routes
+from tests.triton_kernels import algos
 from tests.triton_kernels.cases import BF16, arguments, sketch, unfilled
 from tests.triton_kernels.conftest import on_stub  # noqa: F401
 
@@ -36,7 +36,7 @@ def switched(folder, **variables):
     launch.forget_plans()
 
 
-def on_card(*args):
+def on_gpu(*args):
     return dataclasses.replace(sketch(*args), device=torch.device("cuda", 0))
 
 
@@ -69,32 +69,30 @@ def timed_against_inductor(folder):
         mock.patch.object(timing, "one_round", one_round),
         mock.patch.object(_inductor, "compiled", wraps=_inductor.compiled) as compiled,
     ):
-        decision = decide(on_card("gelu", BF16, 16, 4096, 4096), against_inductor=True)
-    return str(decision.route), decision.choice.rival, compiled.call_count
+        decision = decide(on_gpu("gelu", BF16, 16, 4096, 4096), against_inductor=True)
+    return str(decision.algo), decision.choice.rival, compiled.call_count
 
 
-def test_a_card_races_its_kernel_against_inductors_own_code(on_stub, tmp_path):  # noqa: F811
-    assert on_stub(timed_against_inductor, tmp_path) == (str(routes.DECODE), "Inductor", 1)
+def test_a_gpu_races_its_kernel_against_inductors_own_code(on_stub, tmp_path):  # noqa: F811
+    assert on_stub(timed_against_inductor, tmp_path) == (str(algos.DECODE), "Inductor", 1)
 
 
-def binaries(name, size, route):
-    problem, card = on_card(name, BF16, *size), cards.card_of(torch.device("cuda", 0))
-    route = getattr(routes, route)
-    return {
-        launcher.compiled(route.launch(x, card)).hash for x in (problem, fallback.sample_of(problem, route))
-    }
+def binaries(name, size, algo):
+    problem, gpu = on_gpu(name, BF16, *size), gpus.gpu_of(torch.device("cuda", 0))
+    algo = getattr(algos, algo)
+    return {launcher.compiled(algo.launch(x, gpu)).hash for x in (problem, fallback.sample_of(problem, algo))}
 
 
 @pytest.mark.parametrize(
-    ("name", "size", "route"),
+    ("name", "size", "algo"),
     [
         ("times slope", (8192, 3072, 768), "TURNS"),
         ("gelu", (1000, 50_257, 776), "MEDIUM"),
         ("groups", (128, 640, 64, (6,)), "MEDIUM"),
     ],
 )
-def test_the_binary_that_is_checked_is_the_one_that_runs(name, size, route, on_stub):  # noqa: F811
-    assert len(on_stub(binaries, name, size, route)) == 1
+def test_the_binary_that_is_checked_is_the_one_that_runs(name, size, algo, on_stub):  # noqa: F811
+    assert len(on_stub(binaries, name, size, algo)) == 1
 
 
 def free_under_a_pluggable_allocator():

@@ -82,18 +82,18 @@ def plant(monkeypatch, at, change):
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("form", FORMS)
 def test_each_wrong_kernel_is_caught_and_no_right_one(form, dtype, monkeypatch):
-    for size, route in itertools.product(SIZES, [choice.TILES, choice.FEW_ROWS]):
+    for size, algo in itertools.product(SIZES, [choice.TILES, choice.FEW_ROWS]):
         problem = problem_of(*FORMS[form](dtype, *size))
-        if route not in choice.kernels(problem):
+        if algo not in choice.kernels(problem):
             continue
-        sample = fallback.sample_of(problem, route)
-        assert self_check.wrong_result(sample, route) is None, (size, route)
+        sample = fallback.sample_of(problem, algo)
+        assert self_check.wrong_result(sample, algo) is None, (size, algo)
         for name, at, change in faults(sample):
             with monkeypatch.context() as patch:
                 plant(patch, at, change)
-                assert "values are wrong" in (self_check.wrong_result(sample, route) or ""), (
+                assert "values are wrong" in (self_check.wrong_result(sample, algo) or ""), (
                     size,
-                    route,
+                    algo,
                     name,
                 )
 

@@ -1,4 +1,4 @@
-"""A kernel that fails is caught before it serves a call, and another route takes its place."""
+"""A kernel that fails is caught before it serves a call, and another algorithm takes its place."""
 
 import math
 import random
@@ -55,7 +55,7 @@ CAUSES = {
 }
 
 
-def spoil(monkeypatch, fault, routes=None, method="product_plan", kind=Cpu):
+def spoil(monkeypatch, fault, algos=None, method="product_plan", kind=Cpu):
     """Makes these kernels, or all, do `fault` after their work."""
     right = getattr(kind, method)
 
@@ -67,7 +67,7 @@ def spoil(monkeypatch, fault, routes=None, method="product_plan", kind=Cpu):
             fault(problem, inputs, results)
             return results
 
-        return run if routes is None or rest[0] in routes else plan
+        return run if algos is None or rest[0] in algos else plan
 
     monkeypatch.setattr(kind, method, make)
 
@@ -79,7 +79,7 @@ def test_the_next_kernel_runs_with_one_warning_and_a_row(fault, in_cpp, lenient,
         for name in "gelu", "gelu+slope":
             call = arguments(name, F32, 2, 40, 32)
             assert_right(launch.gemm(*call), *call)
-    assert len(caught) == 1 and decide(problem_of(*call)).route == choice.TILES
+    assert len(caught) == 1 and decide(problem_of(*call)).algo == choice.TILES
     (row,) = fusepass.backend_report()
     assert row["failure"] in str(caught[0].message)
 
@@ -116,7 +116,7 @@ def test_a_launch_that_fails_only_at_the_real_size_falls_back(in_cpp, lenient, m
     with pytest.warns(UserWarning, match="too many resources") as caught:
         for _ in range(2):
             assert_right(launch.gemm(*call), *call)
-    assert len(caught) == 1 and decide(problem_of(*call)).route.is_library
+    assert len(caught) == 1 and decide(problem_of(*call)).algo.is_library
 
 
 def test_the_backend_leaves_a_product_whose_kernels_fail_and_says_why(in_cpp, lenient, monkeypatch):
@@ -146,8 +146,8 @@ def test_a_warm_start_checks_nothing_and_remembers_a_wrong_kernel(in_cpp, lenien
 def test_during_capture_only_a_kernel_that_was_checked_before_runs(in_cpp, lenient, monkeypatch):
     launch.gemm(*arguments("gelu", F32, 40, 40, 32))
     monkeypatch.setattr(_torch, "is_capturing", lambda device: True)
-    monkeypatch.setattr(self_check, "wrong_result", lambda *args: pytest.fail("it waits for the card"))
-    assert decide(problem_of(*arguments("gelu", F32, 50, 40, 32))).route == choice.EITHER
+    monkeypatch.setattr(self_check, "wrong_result", lambda *args: pytest.fail("it waits for the GPU"))
+    assert decide(problem_of(*arguments("gelu", F32, 50, 40, 32))).algo == choice.EITHER
     call = arguments("gelu+slope", F32, 40, 40, 32)
     with pytest.warns(UserWarning, match="run the model once before"):
         assert_right(launch.gemm(*call), *call)
@@ -157,11 +157,11 @@ def test_a_switch_turns_kernels_off_before_they_ever_run(in_cpp, monkeypatch):
     call = arguments("gelu", F32, 2, 40, 32)
     spoil(monkeypatch, no_launch, [choice.FEW_ROWS])
     spoil(monkeypatch, no_launch, method="pointwise_plan")
-    for names, route in ("few-rows", choice.TILES), ("few-rows, tiles,pointwise", choice.LIBRARY):
+    for names, algo in ("few-rows", choice.TILES), ("few-rows, tiles,pointwise", choice.LIBRARY):
         monkeypatch.setenv("FUSEPASS_DISABLE", names)
         launch.forget_plans()
         assert_right(launch.gemm(*call), *call)
-        assert decide(problem_of(*call)).route == route
+        assert decide(problem_of(*call)).algo == algo
     monkeypatch.setenv("FUSEPASS_DISABLE", "tile")
     with pytest.raises(ValueError, match=r"names no kernel in 'tile'; there are .*tiles"):
         decide(problem_of(*call))
@@ -210,7 +210,7 @@ def test_a_sample_keeps_what_a_compiler_may_specialise_on(name, size):
         return matrix.suits_tma, [(min(n, 2), math.gcd(n, 16)) for n in strides]
 
     assert list(map(traits, sample.inputs)) == list(map(traits, problem.inputs))
-    assert (sample.columns, sample.depth) == (alike(problem.columns), alike(problem.depth))
+    assert (sample.n, sample.k) == (alike(problem.n), alike(problem.k))
     tensors = samples.inputs(sample)
     assert [x.stride()[-2:] for x in tensors] == [(x.row_stride, x.column_stride) for x in sample.inputs]
 
@@ -255,7 +255,7 @@ def test_a_tanh_as_far_off_as_the_ptx_manual_allows_passes(error, monkeypatch):
     # The constant keeps each of these from the kernels that were printed for another.
     text = f"v1; t0 = mul(acc, {3 + error}); t1 = gelu(t0); t2 = gelu_tanh_slope(t0); store t1; store t2"
     problem = problem_of(torch.ones(64, 9).half(), torch.ones(9, 64).half(), [], text)
-    (route,) = fallback.kernels_for(problem)[:1]
-    assert abs(error) < 1e-4 or "values are wrong" in self_check.fault(problem, route)
+    (algo,) = fallback.kernels_for(problem)[:1]
+    assert abs(error) < 1e-4 or "values are wrong" in self_check.fault(problem, algo)
     monkeypatch.setattr(Triton, "tanh_error", TANH_APPROX_ERROR)
-    assert self_check.fault(problem, route) is None
+    assert self_check.fault(problem, algo) is None

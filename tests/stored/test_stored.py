@@ -173,11 +173,11 @@ WORDS = [
 
 @st.composite
 def damaged_texts(draw):
-    pieces = re.findall(r"[\w.-]+|.", draw(st.sampled_from(TEXTS)))
+    segments = re.findall(r"[\w.-]+|.", draw(st.sampled_from(TEXTS)))
     for _ in range(draw(st.integers(1, 3))):
-        at = draw(st.integers(0, len(pieces) - 1))
-        pieces[at] = draw(st.sampled_from(WORDS) if pieces[at][:1].isalnum() else st.text(max_size=3))
-    return "".join(pieces)
+        at = draw(st.integers(0, len(segments) - 1))
+        segments[at] = draw(st.sampled_from(WORDS) if segments[at][:1].isalnum() else st.text(max_size=3))
+    return "".join(segments)
 
 
 @settings(max_examples=1500, deadline=None, derandomize=True, database=None)

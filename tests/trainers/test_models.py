@@ -84,7 +84,7 @@ def test_an_adapter_that_is_added_or_switched_off_later_is_seen():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_mixed_precision(dtype):
-    """As accelerate wraps `forward`, which it does for fp16 only on a card."""
+    """As accelerate wraps `forward`, which it does for fp16 only on a GPU."""
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
 

@@ -13,19 +13,19 @@ from fusepass.epilogue.kinds import COLSUM, SCALAR
 from fusepass.epilogue.text import parse
 from fusepass.runtime.problem import describe
 from fusepass.triton_kernels.codegen.forms import is_fast
-from fusepass.triton_kernels.common import cards
+from fusepass.triton_kernels.common import gpus
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
-A100 = cards.Card("NVIDIA A100", cards.NVIDIA, "sm_80", 108, 166912)
-RTX4090 = cards.Card("NVIDIA GeForce RTX 4090", cards.NVIDIA, "sm_89", 128, 101376)
-H100 = cards.Card("NVIDIA H100", cards.NVIDIA, "sm_90", 132, 232448)
-B200 = cards.Card("NVIDIA B200", cards.NVIDIA, "sm_100", 148, 232448)
-RTX5090 = cards.Card("NVIDIA GeForce RTX 5090", cards.NVIDIA, "sm_120", 170, 101376)
-MI250 = cards.Card("AMD Instinct MI250X", cards.AMD, "gfx90a", 110, 65536)
-MI300 = cards.Card("AMD Instinct MI300X", cards.AMD, "gfx942", 304, 65536)
-MI350 = cards.Card("AMD Instinct MI350X", cards.AMD, "gfx950", 256, 163840)
-CARDS = A100, RTX4090, H100, B200, RTX5090, MI250, MI300, MI350
+A100 = gpus.Gpu("NVIDIA A100", gpus.NVIDIA, "sm_80", 108, 166912)
+RTX4090 = gpus.Gpu("NVIDIA GeForce RTX 4090", gpus.NVIDIA, "sm_89", 128, 101376)
+H100 = gpus.Gpu("NVIDIA H100", gpus.NVIDIA, "sm_90", 132, 232448)
+B200 = gpus.Gpu("NVIDIA B200", gpus.NVIDIA, "sm_100", 148, 232448)
+RTX5090 = gpus.Gpu("NVIDIA GeForce RTX 5090", gpus.NVIDIA, "sm_120", 170, 101376)
+MI250 = gpus.Gpu("AMD Instinct MI250X", gpus.AMD, "gfx90a", 110, 65536)
+MI300 = gpus.Gpu("AMD Instinct MI300X", gpus.AMD, "gfx942", 304, 65536)
+MI350 = gpus.Gpu("AMD Instinct MI350X", gpus.AMD, "gfx950", 256, 163840)
+GPUS = A100, RTX4090, H100, B200, RTX5090, MI250, MI300, MI350
 
 # The bounds that docs/kernels.md gives. The first is relative where the value is above 1.
 FAST_VALUE_ERROR, FAST_SLOPE_ERROR = 3e-5, 1.2e-4

@@ -1,4 +1,4 @@
-"""Compiles the kernels for cards that need not be here, and reads the result."""
+"""Compiles the kernels for GPUs that need not be here, and reads the result."""
 
 import dataclasses
 import re
@@ -19,7 +19,7 @@ from fusepass.epilogue.program import Epilogue, Output
 from fusepass.runtime.code import Pointer
 from fusepass.runtime.problem import Matrix
 from fusepass.triton_kernels.common import launcher, plans, pointwise, sums
-from tests.triton_kernels import routes, shared_memory, stub_card
+from tests.triton_kernels import algos, shared_memory, stub_gpu
 from tests.triton_kernels.cases import A100, B200, BF16, CASES, F16, F32, H100, RTX4090, sketch, slow_but
 
 SIZE = 8192, 3072, 768
@@ -48,15 +48,15 @@ def summary(launch):
     return Compiled(kernel.asm["ptx"], kernel.metadata.shared, registers, stack, stages)
 
 
-def compile_product(card, route, problem):
-    with stub_card.pretending(card=card):
-        return summary(plans.fitted(problem, route, card).launch(problem, card))
+def compile_product(gpu, algo, problem):
+    with stub_gpu.pretending(gpu=gpu):
+        return summary(plans.fitted(problem, algo, gpu).launch(problem, gpu))
 
 
-def compile_pointwise(card, problem):
-    with stub_card.pretending(card=card):
+def compile_pointwise(gpu, problem):
+    with stub_gpu.pretending(gpu=gpu):
         partials, total = Pointer(0, F32), Pointer(1, problem.bound.dtype)
-        return summary(pointwise.launch(problem, card)[0]), summary(sums.launch(partials, total, 64, SIZE[1]))
+        return summary(pointwise.launch(problem, gpu)[0]), summary(sums.launch(partials, total, 64, SIZE[1]))
 
 
 EVENTS = {
@@ -91,7 +91,7 @@ SPILLS = {
 def test_hopper_kernel(name, offline):
     dtype, size = (F16, SIZE) if name in ("gelu", "gelu+slope", "times slope") else (BF16, (8200, 3072, 776))
     problem = sketch(name, dtype, *size)
-    kernel = offline(compile_product, H100, routes.TURNS, problem)
+    kernel = offline(compile_product, H100, algos.TURNS, problem)
     assert kernel.shared_bytes <= H100.shared_bytes
     assert kernel.stages == (4 if name in ("residual+slope", "dropout", "two results", "everything") else 5)
     # With any other count, setmaxnreg would wait for ever for registers that no warp gives up.
@@ -108,50 +108,48 @@ def test_hopper_kernel(name, offline):
 @pytest.mark.slow
 def test_hopper_kernel_with_four_stages_and_64_bit_offsets(offline):
     kernel = offline(
-        compile_product, H100, routes.SHORT_TURNS, sketch("two tiles", F16, 2**19 + 1, 4096, 1024)
+        compile_product, H100, algos.SHORT_TURNS, sketch("two tiles", F16, 2**19 + 1, 4096, 1024)
     )
     assert (kernel.stages, kernel.registers) == (4, 168)
     assert kernel.shared_bytes <= H100.shared_bytes
 
 
 PORTABLE = [
-    (routes.DECODE, "gelu", F16),
-    (routes.MEDIUM, "times slope", BF16),
-    (routes.LARGE, "relu+mask", F16),
-    (routes.DECODE_FP32, "gated", F32),
-    (routes.MEDIUM_FP32, "times slope", F32),
-    (routes.LARGE_FP32, "no sides", F32),
+    (algos.DECODE, "gelu", F16),
+    (algos.MEDIUM, "times slope", BF16),
+    (algos.LARGE, "relu+mask", F16),
+    (algos.DECODE_FP32, "gated", F32),
+    (algos.MEDIUM_FP32, "times slope", F32),
+    (algos.LARGE_FP32, "no sides", F32),
 ]
 
 
-@pytest.mark.parametrize("card", slow_but([A100], [A100, H100, B200]), ids=lambda card: card.name)
-@pytest.mark.parametrize(
-    ("route", "name", "dtype"), slow_but([*PORTABLE[:2], PORTABLE[4]], PORTABLE), ids=str
-)
-def test_portable_kernel_loads_16_bytes_at_a_time_ahead_of_use(route, name, dtype, card, offline):
-    kernel = offline(compile_product, card, route, sketch(name, dtype, *SIZE))
-    assert kernel.shared_bytes <= card.shared_bytes
+@pytest.mark.parametrize("card", slow_but([A100], [A100, H100, B200]), ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize(("algo", "name", "dtype"), slow_but([*PORTABLE[:2], PORTABLE[4]], PORTABLE), ids=str)
+def test_portable_kernel_loads_16_bytes_at_a_time_ahead_of_use(algo, name, dtype, gpu, offline):
+    kernel = offline(compile_product, gpu, algo, sketch(name, dtype, *SIZE))
+    assert kernel.shared_bytes <= gpu.shared_bytes
     assert kernel.stages > 1
     assert set(re.findall(r"cp\.async\.c[ag]\.shared\.global .*?, (0x\w+)", kernel.ptx)) == {"0x10"}
     assert ("tf32" in kernel.ptx) == (dtype == F32)
 
 
 def test_pipeline_is_cut_down_to_the_shared_memory_that_there_is(offline):
-    card = RTX4090._replace(shared_bytes=40_000)
-    kernel = offline(compile_product, card, routes.MEDIUM, sketch("no sides", BF16, *SIZE))
-    assert kernel.shared_bytes <= card.shared_bytes and kernel.stages == 3
+    gpu = RTX4090._replace(shared_bytes=40_000)
+    kernel = offline(compile_product, gpu, algos.MEDIUM, sketch("no sides", BF16, *SIZE))
+    assert kernel.shared_bytes <= gpu.shared_bytes and kernel.stages == 3
 
 
 @pytest.mark.parametrize("size", [(1, 1, 1), (33, 37, 67), (2**31, 16, 80)], ids=str)
 def test_portable_kernel_at_awkward_sizes(size, offline):
-    kernel = offline(compile_product, H100, routes.DECODE, sketch("everything", BF16, *size))
+    kernel = offline(compile_product, H100, algos.DECODE, sketch("everything", BF16, *size))
     assert kernel.shared_bytes <= H100.shared_bytes
 
 
 def test_one_tf32_product_where_the_user_allows_it(offline):
     problem = sketch("no sides", F32, *SIZE)
     three, one = (
-        offline(compile_product, H100, routes.MEDIUM_FP32, dataclasses.replace(problem, tf32=allowed)).ptx
+        offline(compile_product, H100, algos.MEDIUM_FP32, dataclasses.replace(problem, tf32=allowed)).ptx
         for allowed in (False, True)
     )
     assert three.count("wgmma.mma_async") == 3 * one.count("wgmma.mma_async") > 0
@@ -171,29 +169,27 @@ def every_step(dtype, stored):
     return bind_types(Epilogue((SCALAR,), (Output(STORE, value),)), dtype, (Type(dtype),))
 
 
-def compile_every_step(route, stored):
+def compile_every_step(algo, stored):
     problem = sketch("gelu", BF16, *SIZE)
     problem = dataclasses.replace(problem, bound=every_step(BF16, stored), sides=(Matrix.dense(BF16, 1, 1),))
-    return compile_product(H100, route, problem)
+    return compile_product(H100, algo, problem)
 
 
 @pytest.mark.parametrize("stored", [BF16, F32], ids=["fast", "exact"])
-@pytest.mark.parametrize(
-    "route", slow_but([routes.SMALL_TURNS], [routes.DECODE, routes.SMALL_TURNS]), ids=str
-)
-def test_every_step_compiles_in_triton_and_gluon(route, stored, offline):
-    ptx = offline(compile_every_step, route, stored).ptx
+@pytest.mark.parametrize("algo", slow_but([algos.SMALL_TURNS], [algos.DECODE, algos.SMALL_TURNS]), ids=str)
+def test_every_step_compiles_in_triton_and_gluon(algo, stored, offline):
+    ptx = offline(compile_every_step, algo, stored).ptx
     assert ("div.rn.f32" in ptx, "div.full.f32" in ptx) == (stored == F32, stored == BF16)
     assert "max.NaN.f32" in ptx and "min.NaN.f32" in ptx
     assert not re.search(r"(cvt\S*\.f64\.f32|selp\.f64)", ptx)  # no number has dragged a value into fp64
 
 
-@pytest.mark.parametrize("card", [A100, H100, B200], ids=lambda card: card.name)
+@pytest.mark.parametrize("card", [A100, H100, B200], ids=lambda gpu: gpu.name)
 @pytest.mark.parametrize("name", ["gelu+slope", "times slope"])
-def test_pointwise_kernel_moves_16_bytes_at_a_time(name, card, offline):
+def test_pointwise_kernel_moves_16_bytes_at_a_time(name, gpu, offline):
     problem = sketch(name, BF16, 8192, 3072, 3072)
     kernel, finish = offline(
-        compile_pointwise, card, dataclasses.replace(problem, operands=problem.operands[:1])
+        compile_pointwise, gpu, dataclasses.replace(problem, operands=problem.operands[:1])
     )
     assert "ld.global.v4.b32" in kernel.ptx and "st.global.v4.b32" in kernel.ptx
     assert kernel.spilled_bytes == finish.spilled_bytes == 0

@@ -1,4 +1,4 @@
-"""Whole training steps as CUDA graphs, from a cold cache, on the stub card. Its kernels compute nothing, so
+"""Whole training steps as CUDA graphs, from a cold cache, on the stub. Its kernels compute nothing, so
 these check what is launched; test_gpu.py checks the numbers."""
 
 from functools import partial
@@ -16,7 +16,7 @@ from fusepass.benchmark.trial import Trial
 from fusepass.runtime import launch, plans
 from fusepass.runtime.loss import row_chunks
 
-# The Hopper kernel, a gated one, the cuBLAS route, and a loss that takes its gradients in the forward.
+# The Hopper kernel, a gated one, the cuBLAS algorithm, and a loss that takes its gradients in the forward.
 STEPS = [cases.GELU_MLP, cases.GATED, cases.GATED_LARGE, cases.TRAINED_LOSSES[0]]
 
 

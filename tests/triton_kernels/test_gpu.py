@@ -1,4 +1,4 @@
-"""What only a card can show. The other kernel tests run on the card too, where there is one."""
+"""What only a GPU can show. The other kernel tests run on the GPU too, where there is one."""
 
 import subprocess
 import sys
@@ -14,8 +14,8 @@ from fusepass.runtime import launch
 from fusepass.runtime.dispatch import tuning
 from fusepass.runtime.dispatch.decisions import decide
 from fusepass.runtime.plans import plan_for
-from fusepass.triton_kernels.common import cards, plans
-from tests.triton_kernels import routes
+from fusepass.triton_kernels.common import gpus, plans
+from tests.triton_kernels import algos
 from tests.triton_kernels.cases import (
     BF16,
     CASES,
@@ -31,19 +31,19 @@ from tests.triton_kernels.cases import (
 pytestmark = pytest.mark.gpu
 
 RELU = "v1; s0: row; t0 = bias(acc, s0); t1 = relu(t0); store t1"
-KERNELS = [*routes.PORTABLE, routes.TURNS]
+KERNELS = [*algos.PORTABLE, algos.TURNS]
 
 
-def planned(route, call, card=None):
-    problem, card = problem_of(*call), card or cards.card_of(call[0].device)
-    if not route.is_library and not route.kernel.accepts(problem, card):
-        pytest.skip(f"{card.name} does not run this on {route}")
-    plan = plan_for(problem, route) if route.is_library else plans.product_plan(problem, route, card)
+def planned(algo, call, gpu=None):
+    problem, gpu = problem_of(*call), gpu or gpus.gpu_of(call[0].device)
+    if not algo.is_library and not algo.kernel.accepts(problem, gpu):
+        pytest.skip(f"{gpu.name} does not run this on {algo}")
+    plan = plan_for(problem, algo) if algo.is_library else plans.product_plan(problem, algo, gpu)
     return lambda: plan(*inputs_of(*call))
 
 
-def dtype_for(route):
-    return F32 if route in (routes.DECODE_FP32, routes.MEDIUM_FP32, routes.LARGE_FP32) else F16
+def dtype_for(algo):
+    return F32 if algo in (algos.DECODE_FP32, algos.MEDIUM_FP32, algos.LARGE_FP32) else F16
 
 
 def ones(*shape):
@@ -52,11 +52,11 @@ def ones(*shape):
 
 @pytest.mark.parametrize("dtype", [F16, BF16])
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("route", [routes.TURNS, routes.LARGEST], ids=str)
-def test_large_tile_is_right_and_repeats_itself(route, name, dtype):
+@pytest.mark.parametrize("algo", [algos.TURNS, algos.LARGEST], ids=str)
+def test_large_tile_is_right_and_repeats_itself(algo, name, dtype):
     for size in [(2, 16, 8), (200, 144, 72), (4099, 1000, 520), (20000, 2064, 64), (8192, 3072, 768)]:
         call = arguments(name, dtype, *size, "cuda")
-        run = planned(route, call)
+        run = planned(algo, call)
         first = run()
         assert_right(first, *call)
         for _ in range(20):  # a race need not show every time
@@ -64,21 +64,21 @@ def test_large_tile_is_right_and_repeats_itself(route, name, dtype):
 
 
 @pytest.mark.parametrize("name", ["gelu+slope", "times slope", "gated+slopes", "gated backward"])
-@pytest.mark.parametrize("route", KERNELS, ids=str)
-def test_every_tile(route, name):
-    call = arguments(name, dtype_for(route), 3000, 2064, 784, "cuda")
-    assert_right(planned(route, call)(), *call)
+@pytest.mark.parametrize("algo", KERNELS, ids=str)
+def test_every_tile(algo, name):
+    call = arguments(name, dtype_for(algo), 3000, 2064, 784, "cuda")
+    assert_right(planned(algo, call)(), *call)
 
 
-@pytest.mark.parametrize("route", [*KERNELS, routes.LIBRARY], ids=str)
-def test_accuracy_rule_and_same_bits_with_a_stored_slope(route):
-    dtype = dtype_for(route)
+@pytest.mark.parametrize("algo", [*KERNELS, algos.LIBRARY], ids=str)
+def test_accuracy_rule_and_same_bits_with_a_stored_slope(algo):
+    dtype = dtype_for(algo)
     a, weight, bias = (
         torch.randn(shape, device="cuda").to(dtype) for shape in ((2048, 768), (3072, 768), (3072,))
     )
     weight /= 768**0.5
     got, again = (
-        planned(route, (a, weight.T, [bias], text_of(name, dtype)))()[0] for name in ("gelu", "gelu+slope")
+        planned(algo, (a, weight.T, [bias], text_of(name, dtype)))()[0] for name in ("gelu", "gelu+slope")
     )
     want, eager = (
         F.gelu(F.linear(a.double(), weight.double(), bias.double())),
@@ -88,11 +88,11 @@ def test_accuracy_rule_and_same_bits_with_a_stored_slope(route):
     assert torch.equal(got, again)
 
 
-@pytest.mark.parametrize("route", KERNELS, ids=str)
-def test_relu_keeps_nan(route):
-    a = ones(3, 8).to(dtype_for(route))
+@pytest.mark.parametrize("algo", KERNELS, ids=str)
+def test_relu_keeps_nan(algo):
+    a = ones(3, 8).to(dtype_for(algo))
     a[:, 0] = torch.tensor([torch.nan, torch.inf, -torch.inf])
-    (got,) = planned(route, (a, a.new_ones(8, 8), [], text_of("no sides", a.dtype)))()
+    (got,) = planned(algo, (a, a.new_ones(8, 8), [], text_of("no sides", a.dtype)))()
     torch.testing.assert_close(got, a[:, :1].relu().expand(3, 8), rtol=0, atol=0, equal_nan=True)
 
 
@@ -116,45 +116,45 @@ def test_unaligned_input_after_an_aligned_one(rows):
         assert (launch.gemm(x, ones(64, 64).T, [ones(64)], RELU)[0] == 65).all()
 
 
-@pytest.mark.parametrize("route", [routes.TURNS, routes.LARGE, routes.LIBRARY], ids=str)
-def test_more_than_two_billion_elements(route):
+@pytest.mark.parametrize("algo", [algos.TURNS, algos.LARGE, algos.LIBRARY], ids=str)
+def test_more_than_two_billion_elements(algo):
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GiB")
     x = ones(2**19 + 1, 16) * 0
     x[-1] = 1
-    (y,) = planned(route, (x, ones(4096, 16).T, [ones(4096)], RELU))()
+    (y,) = planned(algo, (x, ones(4096, 16).T, [ones(4096)], RELU))()
     assert [each.item() for each in (*y[:-1].aminmax(), *y[-1].aminmax())] == [1, 1, 17, 17]
 
 
 @pytest.mark.parametrize("name", ["gated", "gated+slopes", "gated dropout", "gated backward", "groups"])
-@pytest.mark.parametrize("route", [*KERNELS, routes.LIBRARY], ids=str)
-def test_batch(route, name):
-    call = arguments(name, dtype_for(route), 384, 1000, 192, "cuda", batch=(9,))
-    assert_right(planned(route, call)(), *call)
+@pytest.mark.parametrize("algo", [*KERNELS, algos.LIBRARY], ids=str)
+def test_batch(algo, name):
+    call = arguments(name, dtype_for(algo), 384, 1000, 192, "cuda", batch=(9,))
+    assert_right(planned(algo, call)(), *call)
 
 
 def test_batch_of_more_than_65535():
     call = arguments("groups", F16, 2, 3, 4, "cuda", batch=(65537,))
-    assert_right(planned(routes.DECODE, call)(), *call)
+    assert_right(planned(algos.DECODE, call)(), *call)
 
 
 def test_more_than_65535_programs():
-    (y,) = planned(routes.DECODE, (ones(65537, 16, 4), ones(4, 2), [ones(2)], RELU))()
+    (y,) = planned(algos.DECODE, (ones(65537, 16, 4), ones(4, 2), [ones(2)], RELU))()
     assert (y == 5).all()
 
 
-@pytest.mark.parametrize(("route", "dtype"), [(routes.LARGE, BF16), (routes.LARGE_FP32, F32)], ids=str)
-def test_card_with_99_kib_of_shared_memory(route, dtype):
+@pytest.mark.parametrize(("algo", "dtype"), [(algos.LARGE, BF16), (algos.LARGE_FP32, F32)], ids=str)
+def test_gpu_with_99_kib_of_shared_memory(algo, dtype):
     call = arguments("gelu", dtype, 512, 4096, 4096, "cuda")
-    card = cards.card_of(call[0].device)._replace(shared_bytes=101376)
-    assert_right(planned(route, call, card)(), *call)
+    gpu = gpus.gpu_of(call[0].device)._replace(shared_bytes=101376)
+    assert_right(planned(algo, call, gpu)(), *call)
 
 
 @pytest.mark.parametrize("size", [(8192, 3072, 768), (40, 48, 56)], ids=str)
 def test_graph_capture_from_cold(size):
     a, b, sides, text = arguments("times slope", F16, *size, "cuda")
     text = text.replace("gelu_grad", "sub")  # a kernel that no other test has loaded
-    torch.mm(a, b)  # where the route is cuBLAS, its handle cannot be made during capture
+    torch.mm(a, b)  # where the algorithm is cuBLAS, its handle cannot be made during capture
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = launch.gemm(a, b, sides, text)
@@ -184,9 +184,9 @@ def test_thread_with_no_cuda_context(cold):
         assert_right(pool.submit(launch.gemm, *call).result(), *call)
 
 
-def test_card_that_is_not_current():
+def test_gpu_that_is_not_current():
     if torch.cuda.device_count() < 2:
-        pytest.skip("needs two cards")
+        pytest.skip("needs two GPUs")
     for device in ("cuda:0", "cuda:1", "cuda:1", "cuda:0"):
         call = arguments("times slope", F16, 8192, 3072, 768, device)
         assert_right(launch.gemm(*call), *call)
@@ -210,13 +210,13 @@ for output in launch.gemm(a, b, [slope], {text_of("times slope", F16)!r}):
     assert first == second != b""
 
 
-def test_tuning_times_every_route_and_its_choice_is_used():
+def test_tuning_times_every_algo_and_its_choice_is_used():
     call = arguments("times slope", F16, 2048, 1024, 192, "cuda")
     with tuner.recording() as calls:
         launch.gemm(*call)
     rows = tuning.measure(calls)
     launch.forget_plans()
     assert all(row["microseconds"] > 0 for row in rows)
-    chosen = decide(calls[0]).route
+    chosen = decide(calls[0]).algo
     assert [row["route"] for row in rows if row["chosen"]] == [str(chosen)]
     assert_right(launch.gemm(*call), *call)

@@ -1,4 +1,4 @@
-"""Row reductions and softmax on every route: interpreted or on the card, simulated, and compiled."""
+"""Row reductions and softmax on every algorithm: interpreted or on the GPU, simulated, and compiled."""
 
 import dataclasses
 import functools
@@ -24,9 +24,9 @@ from fusepass.runtime.loss import row_chunks
 from fusepass.runtime.loss.gradients import Totals
 from fusepass.runtime.plans import plan_for
 from fusepass.runtime.schedule import as_compiled
-from fusepass.triton_kernels.common import cards, launcher
+from fusepass.triton_kernels.common import gpus, launcher
 from fusepass.triton_kernels.common.results import results_of
-from tests.triton_kernels import routes, stub_card
+from tests.triton_kernels import algos, stub_gpu
 from tests.triton_kernels.cases import (
     A100,
     B200,
@@ -56,7 +56,7 @@ TEXTS = {
 
 def small_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "SMALLEST", 1)
-    monkeypatch.setattr(chunks, "SMALLEST_ON_CARD", 1)
+    monkeypatch.setattr(chunks, "SMALLEST_ON_GPU", 1)
 
 
 def call_of(name, dtype, rows, columns, depth, device="cpu", make=grid):
@@ -80,19 +80,19 @@ def assert_right(results, a, b, sides, text):
 @pytest.mark.parametrize("name", TEXTS)
 @pytest.mark.parametrize("size", [(130, 512, 16), (70, 333, 24)], ids=["whole", "ragged"])
 @pytest.mark.parametrize(
-    "route",
-    [routes.LIBRARY, routes.DECODE, routes.LARGE, routes.MEDIUM_FP32, routes.TURNS],
+    "algo",
+    [algos.LIBRARY, algos.DECODE, algos.LARGE, algos.MEDIUM_FP32, algos.TURNS],
     ids=str,
 )
-def test_route(route, size, name, device, monkeypatch):
+def test_algo(algo, size, name, device, monkeypatch):
     small_chunks(monkeypatch)
-    if route == routes.DECODE:  # its tiles are small, and the interpreter pays for each
+    if algo == algos.DECODE:  # its tiles are small, and the interpreter pays for each
         size = size[0] // 4, size[1] // 4, size[2]
-    call = call_of(name, F32 if route == routes.MEDIUM_FP32 else BF16, *size, device)
-    problem, card = problem_of(*call), cards.card_of(torch.device(device))
-    if route not in routes.candidates(problem, card):
-        pytest.skip(f"{card.name} does not run {route}")
-    assert_right(plan_for(problem, route)(*call[:2], *call[2]), *call)
+    call = call_of(name, F32 if algo == algos.MEDIUM_FP32 else BF16, *size, device)
+    problem, gpu = problem_of(*call), gpus.gpu_of(torch.device(device))
+    if algo not in algos.candidates(problem, gpu):
+        pytest.skip(f"{gpu.name} does not run {algo}")
+    assert_right(plan_for(problem, algo)(*call[:2], *call[2]), *call)
 
 
 @pytest.mark.parametrize("name", ["loss", "smoothed", "with logits", "softmax", "held"])
@@ -106,11 +106,11 @@ def test_hopper_kernel_in_the_simulator(size, name):
         else problem
     )
     problem = as_compiled(problem)
-    results = results_of(problem, routes.TURNS.piece)[0]
+    results = results_of(problem, algos.TURNS.subtile)[0]
     tensors = [a, b, *sides, *(torch.full(shape, torch.nan, dtype=dtype) for shape, dtype in results.fresh)]
     for index in results.zeroed:
         tensors[index].zero_()
-    simulate(routes.TURNS.launch(problem, H100._replace(processors=2)), tensors, seed=name)
+    simulate(algos.TURNS.launch(problem, H100._replace(processors=2)), tensors, seed=name)
 
     wanted = evaluate_product(problem.bound, a, b, sides)
     written = tensors[len(problem.inputs) :]
@@ -130,18 +130,18 @@ def test_chunks_cover_the_columns_and_only_a_few_are_odd():
     assert chunks.column_chunks(a[:2], 333, chunks.PARTS) == [slice(0, 333)]
 
 
-@pytest.mark.parametrize("route", [routes.LIBRARY, routes.MEDIUM, routes.TURNS], ids=str)
-def test_backward_takes_the_forwards_route_in_chunks(route, device, monkeypatch):
+@pytest.mark.parametrize("algo", [algos.LIBRARY, algos.MEDIUM, algos.TURNS], ids=str)
+def test_backward_takes_the_forwards_algo_in_chunks(algo, device, monkeypatch):
     small_chunks(monkeypatch)
     a, b, sides, text = call_of("loss", BF16, 40, 769, 16, device)
-    if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
-        pytest.skip(f"this card does not run {route}")
-    monkeypatch.setattr(decisions, "decide", lambda problem: Decision(route=route))
+    if algo not in algos.candidates(problem_of(a, b, sides, text), gpus.gpu_of(a.device)):
+        pytest.skip(f"this GPU does not run {algo}")
+    monkeypatch.setattr(decisions, "decide", lambda problem: Decision(algo=algo))
     maximum, *_ = launch.gemm(a, b, sides, text)
     grads = [None, *torch.randn(2, 40, 1, device=device)]
-    with mock.patch.object(runtime_plans, "on_route", wraps=runtime_plans.on_route) as run:
+    with mock.patch.object(runtime_plans, "on_algo", wraps=runtime_plans.on_algo) as run:
         found = BACKWARD(a, b, sides, [maximum], grads, [True, True, True, False], text)
-    assert [each.args[1] for each in run.call_args_list] == [route] * 4
+    assert [each.args[1] for each in run.call_args_list] == [algo] * 4
 
     exact = [x.double().requires_grad_() for x in (a, b, sides[0])]
     wide = [exact[2], sides[1]]
@@ -151,12 +151,12 @@ def test_backward_takes_the_forwards_route_in_chunks(route, device, monkeypatch)
 
 
 @pytest.mark.parametrize("name", ["loss", "bare", "smoothed"])
-@pytest.mark.parametrize("route", [routes.LIBRARY, routes.MEDIUM, routes.TURNS], ids=str)
-def test_forward_gradients_on_every_route(route, name, device, monkeypatch):
+@pytest.mark.parametrize("algo", [algos.LIBRARY, algos.MEDIUM, algos.TURNS], ids=str)
+def test_forward_gradients_on_every_algo(algo, name, device, monkeypatch):
     a, b, sides, text = call_of(name, BF16, 300, 145, 16, device)
-    if route not in routes.candidates(problem_of(a, b, sides, text), cards.card_of(a.device)):
-        pytest.skip(f"this card does not run {route}")
-    monkeypatch.setattr(decisions, "decide", lambda problem: Decision(route=route))
+    if algo not in algos.candidates(problem_of(a, b, sides, text), gpus.gpu_of(a.device)):
+        pytest.skip(f"this GPU does not run {algo}")
+    monkeypatch.setattr(decisions, "decide", lambda problem: Decision(algo=algo))
     assert_forward_gradients(a, b, sides, text)
 
 
@@ -191,21 +191,21 @@ def sketch(name, dtype, *size):
 @pytest.mark.parametrize("size", [(8192, 50_257, 768), (8192, 128_256, 2048)], ids=str)
 def test_a_language_models_loss_runs_on_the_hopper_kernel_in_a_tenth_of_the_memory(size):
     problem = sketch("loss", BF16, *size)
-    assert routes.chosen(problem, H100) == routes.TURNS
-    fresh = results_of(problem, routes.TURNS.piece)[0].fresh
+    assert algos.chosen(problem, H100) == algos.TURNS
+    fresh = results_of(problem, algos.TURNS.subtile)[0].fresh
     assert (
         sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in fresh) < 2 * size[0] * size[1] / 10
     )
 
 
 def test_a_short_softmax_is_left_to_cublas_and_pytorch():
-    assert routes.chosen(sketch("softmax", BF16, 8192, 1000, 768), H100) == routes.LIBRARY
-    assert routes.chosen(sketch("softmax", BF16, 8192, 32_000, 768), H100) == routes.TURNS
+    assert algos.chosen(sketch("softmax", BF16, 8192, 1000, 768), H100) == algos.LIBRARY
+    assert algos.chosen(sketch("softmax", BF16, 8192, 32_000, 768), H100) == algos.TURNS
 
 
 def test_an_fp32_softmax_of_a_16_bit_product_is_left_to_cublas():
     a, b, _, _ = call_of("softmax", BF16, 8192, 32_000, 768, "meta", unfilled)
-    assert routes.chosen(problem_of(a, b, [], "v2; t0 = to_f32(acc); softmax t0"), H100) == routes.LIBRARY
+    assert algos.chosen(problem_of(a, b, [], "v2; t0 = to_f32(acc); softmax t0"), H100) == algos.LIBRARY
 
 
 def test_tuning_sees_the_chunks_of_a_loss_with_forward_gradients(device):
@@ -219,8 +219,8 @@ def training_step(name, size, in_forward):
     """Each distinct kernel that a forward and a backward launch on an H100, with a stub for cuBLAS."""
     a, b, sides, text = call_of(name, BF16, *size, make=unfilled)
     with (
-        stub_card.pretending(card=H100),
-        mock.patch.object(cards, "card_of", lambda device: H100),
+        stub_gpu.pretending(gpu=H100),
+        mock.patch.object(gpus, "gpu_of", lambda device: H100),
         mock.patch.object(launch, "wide_product", lambda a, b, total: a.new_empty(a.shape[0], b.shape[1])),
         mock.patch.object(torch.Tensor, "addmm_"),
         mock.patch.object(row_chunks, "ROW_PARTS", 2),
@@ -254,25 +254,25 @@ def test_a_training_step_compiles_for_an_h100(name, in_forward, offline):
 
 
 @pytest.mark.parametrize(
-    ("card", "route"),
-    slow_but([(B200, routes.DECODE)], [(A100, routes.LARGE), (B200, routes.DECODE)]),
+    ("card", "algo"),
+    slow_but([(B200, algos.DECODE)], [(A100, algos.LARGE), (B200, algos.DECODE)]),
     ids=str,
 )
-def test_other_kernels_compile(card, route, offline):
-    kernel = offline(compile_product, card, route, sketch("smoothed", BF16, 8192, 50_257, 768))
-    assert kernel.shared_bytes <= card.shared_bytes
+def test_other_kernels_compile(gpu, algo, offline):
+    kernel = offline(compile_product, gpu, algo, sketch("smoothed", BF16, 8192, 50_257, 768))
+    assert kernel.shared_bytes <= gpu.shared_bytes
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [F16, BF16])
 @pytest.mark.parametrize("name", TEXTS)
-@pytest.mark.parametrize("route", [routes.TURNS, routes.LIBRARY], ids=str)
-def test_at_full_size_and_repeats_itself(route, name, dtype):
+@pytest.mark.parametrize("algo", [algos.TURNS, algos.LIBRARY], ids=str)
+def test_at_full_size_and_repeats_itself(algo, name, dtype):
     call = call_of(name, dtype, 4099, 50_257, 72, "cuda")
-    problem, card = problem_of(*call), cards.card_of(call[0].device)
-    if route not in routes.candidates(problem, card):
-        pytest.skip(f"{card.name} does not run {route}")
-    run = functools.partial(plan_for(problem, route), *call[:2], *call[2])
+    problem, gpu = problem_of(*call), gpus.gpu_of(call[0].device)
+    if algo not in algos.candidates(problem, gpu):
+        pytest.skip(f"{gpu.name} does not run {algo}")
+    run = functools.partial(plan_for(problem, algo), *call[:2], *call[2])
     first = run()
     assert_right(first, *call)
     for _ in range(5):

@@ -6,7 +6,7 @@ import torch
 from fusepass.epilogue.kinds import STORE
 from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels.nvidia.staging import staging_for
-from tests.triton_kernels import routes
+from tests.triton_kernels import algos
 from tests.triton_kernels.cases import (
     BF16,
     CASES,
@@ -30,18 +30,18 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-def run(call, route=routes.TURNS, processors=2, **options):
+def run(call, algo=algos.TURNS, processors=2, **options):
     problem = problem_of(*call)
-    assert route.kernel.accepts(problem, H100)
+    assert algo.kernel.accepts(problem, H100)
     epilogue, types = problem.bound.epilogue, problem.bound.result_types(problem.shape)
     stored = [epilogue.outputs[parts[0]].kind is STORE for parts in epilogue.results]
     results = [
         torch.full(shape, junk(dtype), dtype=dtype)
         if store
-        else torch.full((-(-problem.rows // route.tile.rows), *shape), torch.nan)
+        else torch.full((-(-problem.rows // algo.tile.m), *shape), torch.nan)
         for store, (shape, dtype) in zip(stored, types, strict=True)
     ]
-    launch = route.launch(problem, H100._replace(processors=processors))
+    launch = algo.launch(problem, H100._replace(processors=processors))
     inputs = inputs_of(*call)
     simulate(launch, [*inputs, *results], **options)
     return [
@@ -59,7 +59,7 @@ def test_epilogue(name, dtype, size):
     assert_right(run(call, seed=name), *call)
 
 
-@pytest.mark.parametrize("route", [routes.TURNS, routes.SHORT_TURNS], ids=str)
+@pytest.mark.parametrize("algo", [algos.TURNS, algos.SHORT_TURNS], ids=str)
 @pytest.mark.parametrize(
     ("size", "processors"),
     [
@@ -71,9 +71,9 @@ def test_epilogue(name, dtype, size):
     ],
 )
 @pytest.mark.parametrize("name", ["gelu+slope", "masked"])
-def test_schedule(name, size, processors, route):
+def test_schedule(name, size, processors, algo):
     call = arguments(name, F16, *size)
-    assert_right(run(call, route, processors, seed=size), *call)
+    assert_right(run(call, algo, processors, seed=size), *call)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -108,14 +108,14 @@ def test_batch(name, shared):
 
 @pytest.mark.parametrize("size", [(200, 64, 64), (128, 64, 72)], ids=["in M", "in K"])
 def test_batch_whose_tiles_would_reach_into_the_next_matrix_is_not_served(size):
-    assert routes.TURNS not in routes.candidates(sketch("groups", F16, *size, (3,)), H100)
+    assert algos.TURNS not in algos.candidates(sketch("groups", F16, *size, (3,)), H100)
 
 
 def test_weights_with_different_strides():
     a, b, sides, text, c = arguments("gated+slopes", F16, 130, 72, 72)
     call = a, b, sides, text, torch.cat([c, c]).T.contiguous().T[:72]
     assert_right(run(call), *call)
-    assert routes.TURNS not in routes.candidates(problem_of(a, b, sides, text, c.contiguous()), H100)
+    assert algos.TURNS not in algos.candidates(problem_of(a, b, sides, text, c.contiguous()), H100)
 
 
 def test_halves_of_one_tensor_come_back_as_sides():
@@ -154,7 +154,7 @@ def test_64_bit_offsets(monkeypatch):
     ],
 )
 def test_what_moves_by_tma(name, loads, stores, in_place, stages):
-    launch = routes.TURNS.launch(sketch(name, F16, 8192, 3072, 768), H100)
+    launch = algos.TURNS.launch(sketch(name, F16, 8192, 3072, 768), H100)
     staging = launch.arguments["STAGING"]
     assert (staging.loads, staging.stores, staging.in_place) == (loads, stores, in_place)
     assert launch.arguments["STAGES"] == stages

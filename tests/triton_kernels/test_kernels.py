@@ -1,18 +1,18 @@
-"""Every route against float64: in the interpreter, or on the card where there is one."""
+"""Every algorithm against float64: in the interpreter, or on the GPU where there is one."""
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusepass.epilogue.expr import ACC, side
-from fusepass.epilogue.kinds import STORE, TILE
+from fusepass.epilogue.kinds import MATRIX, STORE
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse
 from fusepass.runtime import launch
 from fusepass.runtime.plans import plan_for, pointwise
 from fusepass.runtime.problem import Matrix, Problem
 from fusepass.triton_kernels.common.arguments import epilogue_arguments
-from tests.triton_kernels import routes
+from tests.triton_kernels import algos
 from tests.triton_kernels.cases import (
     BF16,
     CASES,
@@ -28,8 +28,8 @@ from tests.triton_kernels.cases import (
 )
 
 
-def run(route, *call):
-    return plan_for(problem_of(*call), route)(*inputs_of(*call))
+def run(algo, *call):
+    return plan_for(problem_of(*call), algo)(*inputs_of(*call))
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32])
@@ -40,34 +40,34 @@ def test_epilogue(name, dtype, device):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_cublas_route(name, device):
+def test_cublas_algo(name, device):
     call = arguments(name, BF16, 70, 130, 24, device)
-    assert_right(run(routes.LIBRARY, *call), *call)
+    assert_right(run(algos.LIBRARY, *call), *call)
 
 
-@pytest.mark.parametrize("route", routes.PORTABLE, ids=str)
+@pytest.mark.parametrize("algo", algos.PORTABLE, ids=str)
 @pytest.mark.parametrize("extra", [0, 3], ids=["whole", "ragged"])
-def test_portable_tile(route, extra, device):
-    dtype = F32 if route in routes.FP32 else F16
+def test_portable_tile(algo, extra, device):
+    dtype = F32 if algo in algos.FP32 else F16
     call = arguments(
         "two tiles",
         dtype,
-        2 * route.tile.rows + extra,
-        route.tile.columns + extra,
-        2 * route.tile.depth + extra,
+        2 * algo.tile.m + extra,
+        algo.tile.n + extra,
+        2 * algo.tile.k + extra,
         device,
     )
-    assert_right(run(route, *call), *call)
+    assert_right(run(algo, *call), *call)
 
 
 def test_tiles_cover_a_last_short_band(device):
     call = arguments("times slope", F16, 16 * 11 - 3, 70, 8, device)
-    assert_right(run(routes.DECODE, *call), *call)
+    assert_right(run(algos.DECODE, *call), *call)
 
 
 def test_column_sum_of_more_tile_rows_than_one_block(device):
     call = arguments("sum only", F32, 16 * 65, 3, 2, device)
-    assert_right(run(routes.DECODE_FP32, *call), *call)
+    assert_right(run(algos.DECODE_FP32, *call), *call)
 
 
 def padded(x):
@@ -85,21 +85,21 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("route", [routes.MEDIUM, routes.LIBRARY], ids=str)
+@pytest.mark.parametrize("algo", [algos.MEDIUM, algos.LIBRARY], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["everything", "dropout", "gated dropout"])
-def test_strides(name, layout, route, device):
+def test_strides(name, layout, algo, device):
     a, b, sides, text, *c = arguments(name, F16, 30, 20, 67, device)
     a, b, *sides = map(LAYOUTS[layout], (a, b, *sides))
-    assert_right(run(route, a, b, sides, text, *c), a, b, sides, text, *c)
+    assert_right(run(algo, a, b, sides, text, *c), a, b, sides, text, *c)
 
 
-@pytest.mark.parametrize("route", [routes.DECODE, routes.LIBRARY], ids=str)
+@pytest.mark.parametrize("algo", [algos.DECODE, algos.LIBRARY], ids=str)
 @pytest.mark.parametrize("batch", [(1,), (3,), (2, 2)], ids=str)
 @pytest.mark.parametrize("name", ["everything", "groups", "gated+slopes", "gated backward"])
-def test_batch(name, batch, route, device):
+def test_batch(name, batch, algo, device):
     call = arguments(name, F16, 19, 21, 9, device, batch=batch)
-    assert_right(run(route, *call), *call)
+    assert_right(run(algo, *call), *call)
 
 
 BATCH_LAYOUTS = {
@@ -109,13 +109,13 @@ BATCH_LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("route", [routes.DECODE, routes.LIBRARY], ids=str)
+@pytest.mark.parametrize("algo", [algos.DECODE, algos.LIBRARY], ids=str)
 @pytest.mark.parametrize("operand", [0, 1, 4], ids=["a", "b", "c"])
 @pytest.mark.parametrize("layout", BATCH_LAYOUTS)
-def test_batch_strides(layout, operand, route, device):
+def test_batch_strides(layout, operand, algo, device):
     call = list(arguments("gated dropout", F16, 5, 6, 7, device, batch=(2, 2)))
     call[operand] = BATCH_LAYOUTS[layout](call[operand])
-    assert_right(run(route, *call), *call)
+    assert_right(run(algo, *call), *call)
 
 
 @pytest.mark.parametrize("batch", [(0,), (2, 0)], ids=str)
@@ -137,19 +137,19 @@ def test_empty_batch(batch, device):
 )
 def test_group_is_read_as_a_row_where_no_tile_straddles_two(rows, batch, groups, kind, device):
     call = arguments("groups", F16, rows, 6, 7, device, batch=batch, groups=groups)
-    assert epilogue_arguments(problem_of(*call), routes.DECODE.piece)["WIRING"].sides == (kind,)
-    assert_right(run(routes.DECODE, *call), *call)
+    assert epilogue_arguments(problem_of(*call), algos.DECODE.subtile)["WIRING"].sides == (kind,)
+    assert_right(run(algos.DECODE, *call), *call)
 
 
-@pytest.mark.parametrize("route", [routes.MEDIUM, routes.LIBRARY], ids=str)
+@pytest.mark.parametrize("algo", [algos.MEDIUM, algos.LIBRARY], ids=str)
 @pytest.mark.parametrize("leading", [(), (1, 1), (3, 5), (2, 1, 3)], ids=str)
-def test_leading_dimensions_that_do_not_flatten_in_place(leading, route, device):
+def test_leading_dimensions_that_do_not_flatten_in_place(leading, algo, device):
     order = (*reversed(range(len(leading))), len(leading))
     a = grid((*reversed(leading), 9), F16, 1, 1.0, device).permute(order)
     b, bias = grid((9, 6), F16, 1, 0.25, device), grid((6,), F16, 8, 0.25, device)
     residual = grid((*leading[1:], 6), F16, 8, 0.25, device).expand(*leading, 6)
     call = a, b, [bias, residual], text_of("residual+slope", F16)
-    assert_right(run(route, *call), *call)
+    assert_right(run(algo, *call), *call)
 
 
 @pytest.mark.parametrize(
@@ -160,11 +160,11 @@ def test_sizes_of_zero_and_one(size, device):
     assert_right(launch.gemm(*call), *call)
 
 
-@pytest.mark.parametrize("route", [routes.MEDIUM, routes.LIBRARY], ids=str)
-def test_64_bit_offsets_give_the_same_result(route, device, monkeypatch):
+@pytest.mark.parametrize("algo", [algos.MEDIUM, algos.LIBRARY], ids=str)
+def test_64_bit_offsets_give_the_same_result(algo, device, monkeypatch):
     monkeypatch.setattr(Problem, "overflows_int32", True)
     call = arguments("everything", F16, 70, 37, 67, device)
-    assert_right(run(route, *call), *call)
+    assert_right(run(algo, *call), *call)
 
 
 def test_rows_further_apart_than_int32(device):
@@ -240,7 +240,7 @@ def products_in_cublas(*call):
             return seen[-1][1]
 
     with Products():
-        outputs = run(routes.LIBRARY, *call)
+        outputs = run(algos.LIBRARY, *call)
     assert_right(outputs, *call)
     products = {x.data_ptr(): name for name, x in seen if name.endswith("mm")}
     return list(products.values()), [x.data_ptr() in products for x in outputs]
@@ -267,7 +267,7 @@ def test_cublas_returns_its_product_without_a_copy_and_only_once(device):
         ("store acc2; store acc", [True, True]),
     ],
 )
-def test_cublas_route_keeps_results_where_its_products_are(steps, in_products, batch, device):
+def test_cublas_algo_keeps_results_where_its_products_are(steps, in_products, batch, device):
     a, b, _, _, c = arguments("gated", F16, 70, 133, 8, device, batch=batch)
     weights = [c.clone()] if "acc2" in steps else []
     assert products_in_cublas(a, b, [], f"v1; {steps}", *weights)[1] == in_products
@@ -308,6 +308,6 @@ def test_pointwise_reads_any_strides(name, device):
 
 def test_pointwise_takes_more_sides_and_outputs_than_a_text_may(device):
     x, *sides = (torch.randn(2, 3, 5, device=device) for _ in range(11))
-    epilogue = Epilogue((TILE,) * 10, tuple(Output(STORE, ACC * side(index)) for index in range(10)))
+    epilogue = Epilogue((MATRIX,) * 10, tuple(Output(STORE, ACC * side(index)) for index in range(10)))
     for got, factor in zip(pointwise(x, sides, epilogue), sides, strict=True):
         assert torch.equal(got, x * factor)

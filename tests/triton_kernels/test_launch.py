@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from fusepass.epilogue.text import EpilogueError, parse
-from fusepass.runtime import launch, plans
+from fusepass.runtime import launch
+from fusepass.runtime import plans as kept
 from fusepass.runtime.plans import pointwise
 from fusepass.triton_kernels.common import plans
 from tests.helpers import python
@@ -107,7 +108,7 @@ def test_a_cpu_needs_neither_triton_nor_cuda():
 import sys, torch
 sys.modules["triton"] = torch.cuda._lazy_init = None
 from fusepass import targets
-from fusepass.runtime import launch, plans
+from fusepass.runtime import launch
 from tests.triton_kernels.cases import F16, arguments, assert_right
 call = arguments("gelu", F16, 4, 8, 8)
 assert_right(launch.gemm(*call), *call)
@@ -127,8 +128,8 @@ from tests.triton_kernels.cases import BF16, H100, arguments, assert_right, sket
 call = arguments("gelu", BF16, 8, 8, 8)
 assert_right([torch.ops.fusepass.gemm_epilogue(*call)], *call)
 with pytest.warns(UserWarning, match="hopper kernel does not work with this .*async_copy_global_to_shared"):
-    able = catalog.routes(sketch("gelu", BF16, 8192, 3072, 768), H100)
-assert {route.name for route in able} == {"portable"}
+    able = catalog.algorithms(sketch("gelu", BF16, 8192, 3072, 768), H100)
+assert {algo.name for algo in able} == {"portable"}
 """
 
 

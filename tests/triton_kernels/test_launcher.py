@@ -15,7 +15,7 @@ import torch
 from fusepass._compat import _triton
 from fusepass.runtime import launch
 from fusepass.triton_kernels.common import launcher, plans
-from tests.triton_kernels import routes, stub_card
+from tests.triton_kernels import algos, stub_gpu
 from tests.triton_kernels.cases import (
     BF16,
     F16,
@@ -35,12 +35,12 @@ def call_of(name, dtype, size=SIZE):
     return arguments(name, dtype, *size[:3], make=unfilled, batch=size[3:])
 
 
-def both_ways(route, name, dtype, size, card=H100):
+def both_ways(algo, name, dtype, size, gpu=H100):
     """What the driver gets from a plan, and from Triton's JIT for the same tensors."""
     call = call_of(name, dtype, size)
     inputs = inputs_of(*call)
     with mock.patch.object(launcher, "ready", wraps=launcher.ready) as ready:
-        plan = plans.product_plan(problem_of(*call), route, card)
+        plan = plans.product_plan(problem_of(*call), algo, gpu)
     steps, tensors, empty = [each.args[0] for each in ready.call_args_list], [*inputs], torch.empty
     kernels = [launcher.compiled(step) for step in steps]
 
@@ -48,10 +48,10 @@ def both_ways(route, name, dtype, size, card=H100):
         tensors.append(empty(*args, **kwargs))
         return tensors[-1]
 
-    with stub_card.pretending(stream=0x5EED):
-        with stub_card.launches(kernels) as ours, mock.patch.object(torch, "empty", allocate):
+    with stub_gpu.pretending(stream=0x5EED):
+        with stub_gpu.launches(kernels) as ours, mock.patch.object(torch, "empty", allocate):
             plan(*inputs)
-        with stub_card.launches(kernels) as tritons:
+        with stub_gpu.launches(kernels) as tritons:
             for step in steps:
                 step.kernel[(step.programs,)](**launcher.jit_arguments(step, tensors))
     return ours, tritons, [tensor.data_ptr() for tensor in tensors]
@@ -73,42 +73,40 @@ def with_warnings(change, *args):
 
 
 LAUNCHED = [
-    (routes.TURNS, "gelu+slope", F16, SIZE),
-    (routes.MEDIUM, "times slope", BF16, SIZE),
-    (routes.DECODE, "everything", BF16, (33, 37, 67)),
-    (routes.TURNS, "gated dropout", BF16, (1024, 2816, 1024, 4)),
-    (routes.TURNS, "dropout", BF16, (8200, 3072, 776)),
-    (routes.TURNS, "everything", BF16, (8200, 3072, 776)),
-    (routes.TURNS, "gated backward", BF16, (8200, 3072, 776)),
-    (routes.MEDIUM, "gated dropout", BF16, (1024, 2816, 1024, 4)),
-    (routes.LARGE_FP32, "no sides", F32, SIZE),
+    (algos.TURNS, "gelu+slope", F16, SIZE),
+    (algos.MEDIUM, "times slope", BF16, SIZE),
+    (algos.DECODE, "everything", BF16, (33, 37, 67)),
+    (algos.TURNS, "gated dropout", BF16, (1024, 2816, 1024, 4)),
+    (algos.TURNS, "dropout", BF16, (8200, 3072, 776)),
+    (algos.TURNS, "everything", BF16, (8200, 3072, 776)),
+    (algos.TURNS, "gated backward", BF16, (8200, 3072, 776)),
+    (algos.MEDIUM, "gated dropout", BF16, (1024, 2816, 1024, 4)),
+    (algos.LARGE_FP32, "no sides", F32, SIZE),
 ]
 
 
-@pytest.mark.parametrize(("route", "name", "dtype", "size"), slow_but(LAUNCHED[:4], LAUNCHED), ids=str)
-def test_plan_launches_what_the_jit_would(route, name, dtype, size, offline):
-    ours, tritons, warned = offline(with_warnings, None, route, name, dtype, size)
+@pytest.mark.parametrize(("algo", "name", "dtype", "size"), slow_but(LAUNCHED[:4], LAUNCHED), ids=str)
+def test_plan_launches_what_the_jit_would(algo, name, dtype, size, offline):
+    ours, tritons, warned = offline(with_warnings, None, algo, name, dtype, size)
     assert ours == tritons and not warned
     assert ours and all(each.parameters and each.stream == 0x5EED for each in ours)
 
 
 @pytest.mark.parametrize("change", ["a name", "the launcher's parameters"])
-@pytest.mark.parametrize(("route", "name", "dtype", "size"), LAUNCHED[:3], ids=str)
-def test_tritons_launcher_takes_over_where_its_private_names_change(
-    change, route, name, dtype, size, offline
-):
-    ours, tritons, warned = offline(with_warnings, change, route, name, dtype, size)
+@pytest.mark.parametrize(("algo", "name", "dtype", "size"), LAUNCHED[:3], ids=str)
+def test_tritons_launcher_takes_over_where_its_private_names_change(change, algo, name, dtype, size, offline):
+    ours, tritons, warned = offline(with_warnings, change, algo, name, dtype, size)
     assert ours == tritons != []
     assert warned and all("cached launcher does not work" in message for message in warned)
 
 
-def test_another_vendors_card_takes_tritons_launcher(offline):
+def test_another_vendors_gpu_takes_tritons_launcher(offline):
     ours, tritons, warned = offline(with_warnings, "a name", *LAUNCHED[1], H100._replace(vendor="other"))
     assert ours == tritons != [] and not warned
 
 
 def test_tensor_maps_describe_the_right_tensors(offline):
-    (product, _), _, (a, b, slope, out, _, _) = offline(both_ways, routes.TURNS, "times slope", F16, SIZE)
+    (product, _), _, (a, b, slope, out, _, _) = offline(both_ways, algos.TURNS, "times slope", F16, SIZE)
     maps = [struct.unpack_from("8Q", each) for each in product.parameters if len(each) == 128]
     f16, swizzle_128_bytes = 6, 3
     assert maps == [
@@ -123,16 +121,16 @@ def test_tensor_maps_describe_the_right_tensors(offline):
 
 def maps_for_old_and_new_addresses():
     a, b, sides, text = call_of("gelu", F16)
-    step = plans.fitted(problem_of(a, b, sides, text), routes.TURNS, H100).launch(
+    step = plans.fitted(problem_of(a, b, sides, text), algos.TURNS, H100).launch(
         problem_of(a, b, sides, text), H100
     )
     torch.cuda.set_device(0)
     run, counts = launcher.ready(step, H100), []
-    with stub_card.launches([launcher.compiled(step)]) as seen:
+    with stub_gpu.launches([launcher.compiled(step)]) as seen:
         for addresses in ([16, 32, 48, 64], [16, 32, 48, 64], [80, 32, 48, 64]):
-            before = stub_card.maps_encoded()
+            before = stub_gpu.maps_encoded()
             run(0, [SimpleNamespace(data_ptr=address.__index__) for address in addresses])
-            counts.append(stub_card.maps_encoded() - before)
+            counts.append(stub_gpu.maps_encoded() - before)
     return counts, [struct.unpack_from("Q", each.parameters[0])[0] for each in seen]
 
 
@@ -150,7 +148,7 @@ def launches_from_new_threads(cold):
         together.wait()
         return launch.gemm(*call)
 
-    with stub_card.launches() as seen, ThreadPoolExecutor(2) as pool:
+    with stub_gpu.launches() as seen, ThreadPoolExecutor(2) as pool:
         list(pool.map(work, calls))
     return [each.block for each in seen]
 
@@ -163,17 +161,17 @@ def test_threads_with_no_cuda_context(cold, offline):
 def guards_used(current_device):
     call = call_of("gelu", F16)
     launch.gemm(*call)
-    with stub_card.pretending(current_device=current_device, guards=0):
+    with stub_gpu.pretending(current_device=current_device, guards=0):
         launch.gemm(*call)
-        return stub_card.state.guards
+        return stub_gpu.state.guards
 
 
-def test_card_is_switched_only_if_another_is_current(offline):
+def test_gpu_is_switched_only_if_another_is_current(offline):
     assert (offline(guards_used, None), offline(guards_used, 1)) == (0, 1)
 
 
 def kernels_for_row_counts(name, dtype, row_counts):
-    with stub_card.launches() as seen:
+    with stub_gpu.launches() as seen:
         for rows in row_counts:
             launch.gemm(*call_of(name, dtype, (rows, 3072, 768)))
     return len({each.cubin_address for each in seen})

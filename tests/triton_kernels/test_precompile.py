@@ -1,4 +1,4 @@
-"""The backend compiles a graph's kernels side by side, ahead of their calls. These run on the stub card."""
+"""The backend compiles a graph's kernels side by side, ahead of their calls. These run on the stub."""
 
 import os
 import re

@@ -15,7 +15,7 @@ from fusepass.targets.triton import choice, user_check
 from fusepass.triton_kernels.codegen import user_forms
 from fusepass.triton_kernels.codegen.forms import library_calls
 from fusepass.triton_kernels.common import launcher, plans
-from tests.triton_kernels import routes
+from tests.triton_kernels import algos
 from tests.triton_kernels.cases import BF16, F32, H100, arguments, problem_of, unfilled
 
 STEPS = "t0 = sin(acc); t1 = gt(acc, 0.1); t2 = where(t1, acc, t0); t3 = activation[bent](t2, acc); store t3"
@@ -108,7 +108,7 @@ def compile_with_each_value():
     for function in (value, other_value):
         user_forms.define("bent", [user_forms.UserForm(parse(f"v1; {STEPS}").values[0], function)])
         kernels.append(
-            launcher.compiled(plans.fitted(problem, routes.SMALL_TURNS, H100).launch(problem, H100))
+            launcher.compiled(plans.fitted(problem, algos.SMALL_TURNS, H100).launch(problem, H100))
         )
     return [kernel.hash for kernel in kernels], ["3A800000" in kernel.asm["ptx"] for kernel in kernels]
 

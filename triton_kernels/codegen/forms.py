@@ -173,7 +173,7 @@ def _with_functions(values: Sequence[Expr], users: Sequence[UserForm]) -> list[E
 
 
 def library_calls(bound: Bound) -> tuple[str, ...]:
-    # A form for the value alone does not count, or storing the slope as well could change the route.
+    # A form for the value alone does not count, or storing the slope as well could change the algorithm.
     return _library_calls(bound, user_forms.paired())
 
 

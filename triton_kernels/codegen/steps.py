@@ -3,7 +3,7 @@
 The interpreter has no inline assembly and no libdevice. It holds bf16 as raw bits, which it multiplies as
 integers, and it truncates when it casts to bf16.
 
-Inline PTX must stay behind `is_cuda`. For another card, Triton prints an error and still returns a kernel.
+Inline PTX must stay behind `is_cuda`. For another GPU, Triton prints an error and still returns a kernel.
 """
 
 import math

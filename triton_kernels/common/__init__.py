@@ -1,1 +1,1 @@
-"""The kernels for any card, and how all kernels are launched."""
+"""The kernels for any GPU, and how all kernels are launched."""

@@ -89,7 +89,7 @@ def output_kinds(epilogue: Epilogue) -> tuple[str, ...]:
 
 
 def epilogue_arguments(
-    problem: Problem, piece: tuple[int, int], ragged: bool = True, staged: Sequence[int] = ()
+    problem: Problem, subtile: tuple[int, int], ragged: bool = True, staged: Sequence[int] = ()
 ) -> dict[str, Any]:
     """`staged` lists the outputs that leave by TMA. A reduction's tensor holds its partial results."""
     bound, placed, kinds = problem.bound, places(problem), output_kinds(problem.bound.epilogue)
@@ -97,7 +97,7 @@ def epilogue_arguments(
         Pointer(place.tensor, dtype if kind == "store" else torch.float32)
         for place, kind, dtype in zip(placed, kinds, bound.output_dtypes, strict=True)
     ]
-    sides = [_side(problem, index, piece[0]) for index in range(len(problem.sides))]
+    sides = [_side(problem, index, subtile[0]) for index in range(len(problem.sides))]
     wiring = Wiring(
         problem.products,
         tuple(kind for kind, _ in sides),
@@ -108,14 +108,14 @@ def epilogue_arguments(
         bound.epilogue.interleaved,
         tuple(staged.index(index) if index in staged else -1 for index in range(len(kinds))),
         ragged and "colsum" in kinds,
-        bound.epilogue.reduces_rows and not known(problem.columns % piece[1] == 0),
+        bound.epilogue.reduces_rows and not known(problem.n % subtile[1] == 0),
         problem.overflows_int32,
     )
     return {
         "sides": tuple(argument for _, argument in sides),
         "outputs": tuple(outputs),
         "M": problem.rows,
-        "N": problem.columns,
+        "N": problem.n,
         "EPILOGUE": epilogue_function(bound),
         "WIRING": wiring,
     }
@@ -128,8 +128,8 @@ def _side(problem: Problem, index: int, tile_rows: int) -> tuple[str, Strided | 
         return kind.name if kind.is_value else "unread", argument
     group_rows = problem.rows // matrix.rows
     # Tiles start afresh with each matrix of a batch.
-    ends_with_tiles = known(group_rows % tile_rows == 0) and known(problem.height % tile_rows == 0)
-    whole = ends_with_tiles or known(group_rows % problem.height == 0)
+    ends_with_tiles = known(group_rows % tile_rows == 0) and known(problem.m % tile_rows == 0)
+    whole = ends_with_tiles or known(group_rows % problem.m == 0)
     return "one group" if whole and ROW_ENDS not in problem.bound.epilogue.sides else kind.name, Grouped(
         *argument, group_rows
     )

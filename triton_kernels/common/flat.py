@@ -1,4 +1,5 @@
-"""Wraps a launch in a kernel whose parameters are only pointers and integers, because Inductor passes no others.
+"""Wraps a launch in a kernel whose parameters are only pointers and integers, because Inductor passes no
+others.
 
 The wrapper builds the tuples again and calls the launch's kernel, which Triton inlines.
 """

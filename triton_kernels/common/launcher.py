@@ -2,7 +2,7 @@
 
 Triton's own launch specialises each argument and encodes each tensor map anew, which for the Hopper kernel
 takes longer than eager's two ops together. The cached launcher does all that once, and leaves only addresses
-to fill in. It needs Triton's private names, so where those fail, or on another vendor's card, Triton's runs.
+to fill in. It needs Triton's private names, so where those fail, or on another vendor's GPU, Triton's runs.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from fusepass._compat import _triton
 from fusepass.runtime.code import Pointer
 from fusepass.triton_kernels.codegen.steps import INTERPRETED
 from fusepass.triton_kernels.common.arguments import Grouped, Launch, Strided, TensorMap
-from fusepass.triton_kernels.common.cards import NVIDIA, Card
+from fusepass.triton_kernels.common.gpus import NVIDIA, Gpu
 
 Launcher = Callable[[int, Sequence[torch.Tensor]], None]  # takes a stream and the call's tensors
 
@@ -67,13 +67,13 @@ def _descriptor(tensor_map: TensorMap, tensors: Sequence[torch.Tensor] | None) -
 
 
 def interpret(kernel: Any, programs: int, /, *args: Any, **kwargs: Any) -> None:
-    # Lanes past a tile's edge may overflow or divide by zero, and a card does not warn of that.
+    # Lanes past a tile's edge may overflow or divide by zero, and a GPU does not warn of that.
     with _interpreter_lock, numpy.errstate(all="ignore"):
         kernel[(programs,)](*args, **kwargs)
 
 
 def compiled(launch: Launch) -> Any:
-    """Compiles for the current card, or finds the result in Triton's caches. Nothing is loaded or run."""
+    """Compiles for the current GPU, or finds the result in Triton's caches. Nothing is loaded or run."""
     return launch.kernel.warmup(grid=None, **jit_arguments(launch))
 
 
@@ -90,10 +90,10 @@ def compile_together(launches: Iterable[Launch], pool: Executor) -> None:
     contextvars.Context().run(submit_all)  # the caller may have a mode of its own, and they do not nest
 
 
-def ready(launch: Launch, card: Card) -> Launcher:
-    """Compiles the kernel, and loads it on the current card."""
+def ready(launch: Launch, gpu: Gpu) -> Launcher:
+    """Compiles the kernel, and loads it on the current GPU."""
     kernel = compiled(launch)
-    if card.vendor != NVIDIA:
+    if gpu.vendor != NVIDIA:
         return _tritons_launcher(kernel, launch)
 
     def instead(error: Exception) -> Launcher:

@@ -8,7 +8,7 @@ from fusepass.runtime.problem import Problem, parts
 from fusepass.triton_kernels.codegen import steps
 from fusepass.triton_kernels.common import tiles
 from fusepass.triton_kernels.common.arguments import Launch, epilogue_arguments, strided
-from fusepass.triton_kernels.common.cards import INTERPRETER, Card
+from fusepass.triton_kernels.common.gpus import INTERPRETER, Gpu
 
 BLOCK_N = 128
 
@@ -36,10 +36,10 @@ def fusepass_pointwise(
     tiles.finish(accs, sides, (), outputs, i, j, i * BLOCK_M, m, n, M, N, EPILOGUE, WIRING)
 
 
-def launch(problem: Problem, card: Card) -> tuple[Launch, tuple[int, int]]:
+def launch(problem: Problem, gpu: Gpu) -> tuple[Launch, tuple[int, int]]:
     """The launch, and the size of its tiles."""
     # Tall tiles leave few partial sums to finish, and the interpreter pays by the program.
-    tall = card is INTERPRETER or any(output.kind is COLSUM for output in problem.bound.epilogue.outputs)
+    tall = gpu is INTERPRETER or any(output.kind is COLSUM for output in problem.bound.epilogue.outputs)
     height, warps = (64, 8) if tall else (16, 4)
     arguments = {
         "products": tuple(strided(*each) for each in enumerate(problem.operands)),
@@ -47,5 +47,5 @@ def launch(problem: Problem, card: Card) -> tuple[Launch, tuple[int, int]]:
         "BLOCK_M": height,
         "BLOCK_N": BLOCK_N,
     }
-    programs = parts(problem.rows, height) * parts(problem.columns, BLOCK_N)
+    programs = parts(problem.rows, height) * parts(problem.n, BLOCK_N)
     return Launch(fusepass_pointwise, programs, arguments, {"num_warps": warps}), (height, BLOCK_N)

@@ -1,4 +1,4 @@
-"""The pointer kernel: any size, stride and alignment, on any card and in the interpreter."""
+"""The pointer kernel: any size, stride and alignment, on any GPU and in the interpreter."""
 
 from collections.abc import Sequence
 
@@ -10,9 +10,9 @@ from fusepass.epilogue.kinds import DEPTH_ENDS, LEFT
 from fusepass.runtime.problem import Problem, known
 from fusepass.triton_kernels.codegen import steps
 from fusepass.triton_kernels.common import launcher, products, tiles
+from fusepass.triton_kernels.common.algos import Kernel, Tile
 from fusepass.triton_kernels.common.arguments import Launch, Strided, epilogue_arguments, strided
-from fusepass.triton_kernels.common.cards import AMD, MI200, Card
-from fusepass.triton_kernels.common.routes import Kernel, Tile
+from fusepass.triton_kernels.common.gpus import AMD, MI200, Gpu
 
 # For 16 bits, and for fp32. The last of each is for a few rows, as in decoding.
 TILES = Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 4, 3), Tile(64, 64, 64, 4, 4), Tile(16, 32, 256, 4, 4)
@@ -86,9 +86,9 @@ def fusepass_portable(
         # Sides and outputs number their rows through the whole batch.
         i += matrix * ((M - 1) // BLOCK_M + 1)
         top, m, M = top + matrix * M, m + matrix * M, M + matrix * M
-    further_k = tiles.offset(tl.arange(0, products.FURTHER_DEPTH), WIRING)
-    further = products.multiplied_out(sides, tl.minimum(m, M - 1), n % N, further_k, PRODUCTS)
-    tiles.finish(accs, sides, further, outputs, i, j, top, m, n, M, N, EPILOGUE, WIRING)
+    side_gemm_k = tiles.offset(tl.arange(0, products.SIDE_GEMM_DEPTH), WIRING)
+    side_gemm = products.multiplied_out(sides, tl.minimum(m, M - 1), n % N, side_gemm_k, PRODUCTS)
+    tiles.finish(accs, sides, side_gemm, outputs, i, j, top, m, n, M, N, EPILOGUE, WIRING)
 
 
 @triton.jit
@@ -109,21 +109,21 @@ def _load(addresses: tl.tensor, inside: tl.tensor, EVEN_K: tl.constexpr) -> tl.t
     return tl.load(addresses) if EVEN_K else tl.load(addresses, inside, 0.0)
 
 
-def accepts(problem: Problem, card: Card) -> bool:
+def accepts(problem: Problem, gpu: Gpu) -> bool:
     lefts = (problem.sides[at].dtype for at in problem.bound.epilogue.sides_of(LEFT))
     # An MI200's matrix cores flush subnormals to zero, which in fp16 would lose every small gradient.
-    return not (card.arch == MI200 and torch.float16 in (problem.bound.dtype, *lefts))
+    return not (gpu.arch == MI200 and torch.float16 in (problem.bound.dtype, *lefts))
 
 
-def tiles_for(problem: Problem, card: Card) -> Sequence[Tile]:
+def tiles_for(problem: Problem, gpu: Gpu) -> Sequence[Tile]:
     sizes: Sequence[Tile] = FP32_TILES if problem.bound.dtype == torch.float32 else TILES
-    if LEFT in problem.bound.epilogue.sides:  # each further product takes as many registers again
-        sizes = tuple(tile for tile in sizes if tile.rows <= 64)
-    # AMD's cards load the next stage into registers, and have shared memory for no more than one.
-    return [tile._replace(stages=2) for tile in sizes] if card.vendor == AMD else sizes
+    if LEFT in problem.bound.epilogue.sides:  # each side product takes as many registers again
+        sizes = tuple(tile for tile in sizes if tile.m <= 64)
+    # AMD's GPUs load the next stage into registers, and have shared memory for no more than one.
+    return [tile._replace(stages=2) for tile in sizes] if gpu.vendor == AMD else sizes
 
 
-def launch(problem: Problem, tile: Tile, card: Card) -> Launch:
+def launch(problem: Problem, tile: Tile, gpu: Gpu) -> Launch:
     epilogue = problem.bound.epilogue
     arguments = {
         "a": strided(0, problem.operands[0]),
@@ -134,22 +134,22 @@ def launch(problem: Problem, tile: Tile, card: Card) -> Launch:
             for each in problem.operands
             if not known(problem.groups == 1) or epilogue.has_ends
         ),
-        **epilogue_arguments(problem, (tile.rows, tile.columns)),
-        "M": problem.height,
-        "K": launcher.loop_bound(problem.depth),
-        "PRODUCTS": products.products_of(problem, _fp32_precision(problem, card)),
-        "PRECISION": _fp32_precision(problem, card) if problem.bound.dtype == torch.float32 else None,
-        "EVEN_K": known(problem.depth % tile.depth == 0) and DEPTH_ENDS not in epilogue.sides,
-        "BLOCK_M": tile.rows,
-        "BLOCK_N": tile.columns // problem.products,
-        "BLOCK_K": tile.depth,
+        **epilogue_arguments(problem, (tile.m, tile.n)),
+        "M": problem.m,
+        "K": launcher.loop_bound(problem.k),
+        "PRODUCTS": products.products_of(problem, _fp32_precision(problem, gpu)),
+        "PRECISION": _fp32_precision(problem, gpu) if problem.bound.dtype == torch.float32 else None,
+        "EVEN_K": known(problem.k % tile.k == 0) and DEPTH_ENDS not in epilogue.sides,
+        "BLOCK_M": tile.m,
+        "BLOCK_N": tile.n // problem.products,
+        "BLOCK_K": tile.k,
     }
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     return Launch(fusepass_portable, tile.count_in(problem), arguments, options)
 
 
-def _fp32_precision(problem: Problem, card: Card) -> str:
-    if card.vendor == AMD:  # its matrix cores multiply whole fp32 values
+def _fp32_precision(problem: Problem, gpu: Gpu) -> str:
+    if gpu.vendor == AMD:  # its matrix cores multiply whole fp32 values
         return "ieee"
     # Three TF32 products beat cuBLAS's fp32 in both speed and error; Triton's "ieee" takes twice as long.
     return "tf32" if problem.tf32 else "tf32x3"

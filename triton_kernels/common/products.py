@@ -1,4 +1,4 @@
-"""What the portable kernel needs for more than a plain product: groups of rows, and further products."""
+"""What the portable kernel needs for more than a plain product: groups of rows, and side products."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from fusepass.epilogue.kinds import INDICES, LEFT
 from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels.codegen import steps
 
-FURTHER_DEPTH = tl.constexpr(32)
+SIDE_GEMM_DEPTH = tl.constexpr(32)
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Products:
     depth_ends: int
     groups: int
     padded_groups: int  # a power of two, with room for the rows after the last group
-    depths: tuple[int, ...]  # for each side input, that of its further product, or 0
+    depths: tuple[int, ...]  # for each side input, that of its side product, or 0
     fp32_precision: str
 
 
@@ -83,14 +83,16 @@ def multiplied_out(
     found: tl.tuple = ()
     for s in tl.static_range(len(sides)):
         if PRODUCTS.depths[s] > 0:
-            found += (_further(sides[s], sides[s + 1], m, n, k, tl.constexpr(PRODUCTS.depths[s]), PRODUCTS),)
+            found += (
+                _side_gemm(sides[s], sides[s + 1], m, n, k, tl.constexpr(PRODUCTS.depths[s]), PRODUCTS),
+            )
         else:
             found += (n,)  # never read
     return found
 
 
 @triton.jit
-def _further(
+def _side_gemm(
     left: tl.tuple,
     right: tl.tuple,
     m: tl.tensor,
@@ -101,7 +103,7 @@ def _further(
 ) -> tl.tensor:
     PRECISION: tl.constexpr = PRODUCTS.fp32_precision if left.pointer.dtype.element_ty == tl.float32 else None
     acc = tl.zeros((m.shape[0], n.shape[0]), tl.float32)
-    for done in range(0, K, FURTHER_DEPTH):
+    for done in range(0, K, SIDE_GEMM_DEPTH):
         at, inside = done + k, k < K - done
         x = tl.load(
             left.pointer + (m[:, None] * left.row_stride + at[None, :] * left.column_stride),

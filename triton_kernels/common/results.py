@@ -8,10 +8,10 @@ from fusepass.triton_kernels.common import rows, sums
 from fusepass.triton_kernels.common.arguments import Launch, output_kinds
 
 
-def results_of(problem: Problem, piece: tuple[int, int]) -> tuple[Buffers, list[Launch]]:
-    """For a kernel that finishes `piece` rows and columns at a time. The launches follow that kernel's."""
+def results_of(problem: Problem, subtile: tuple[int, int]) -> tuple[Buffers, list[Launch]]:
+    """For a kernel that finishes `subtile` rows and columns at a time. The launches follow that kernel's."""
     (fresh, returned, _), first, zeroed, launches = Buffers.of_results(problem), len(problem.inputs), [], []
-    down, across = problem.batch * parts(problem.height, piece[0]), parts(problem.columns, piece[1])
+    down, across = problem.batch * parts(problem.m, subtile[0]), parts(problem.n, subtile[1])
     kinds, by_rows = output_kinds(problem.bound.epilogue), (across, problem.rows)
 
     def in_parts(index: int, size: tuple[int, int]) -> tuple[Pointer, Pointer]:
@@ -23,10 +23,10 @@ def results_of(problem: Problem, piece: tuple[int, int]) -> tuple[Buffers, list[
 
     for index, halves in enumerate(problem.bound.epilogue.results):
         kind = kinds[halves[0]]
-        if kind == "pick":  # only the piece that holds a row's label writes, unless its value is zero
+        if kind == "pick":  # only the subtile that holds a row's label writes, unless its value is zero
             zeroed.append(first + index)
         elif kind in ("colsum", "rowsum"):
-            size = (down, problem.columns * len(halves)) if kind == "colsum" else by_rows
+            size = (down, problem.n * len(halves)) if kind == "colsum" else by_rows
             launches.append(sums.launch(*in_parts(index, size), *size))
         elif kind == "rowmax":
             (maxima, maximum), (terms, total) = (in_parts(index + at, by_rows) for at in (0, 1))

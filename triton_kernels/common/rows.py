@@ -1,4 +1,4 @@
-"""Joins each row's maximum, and its sum of exponentials, from those of its pieces, in a fixed order."""
+"""Joins each row's maximum, and its sum of exponentials, from those of its subtiles, in a fixed order."""
 
 import triton
 import triton.language as tl
@@ -18,22 +18,22 @@ def fusepass_rows(
     maximum: tl.tensor,
     total: tl.tensor,
     M: tl.tensor,
-    PIECES: tl.tensor,
+    SUBTILES: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_P: tl.constexpr,
 ) -> None:
     m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     tops = tl.full((BLOCK_P, BLOCK_M), -float("inf"), tl.float32)
-    for first in range(0, PIECES, BLOCK_P):
-        tops = tl.maximum(tops, _load(maxima, first, m, M, PIECES, -float("inf"), BLOCK_P))
+    for first in range(0, SUBTILES, BLOCK_P):
+        tops = tl.maximum(tops, _load(maxima, first, m, M, SUBTILES, -float("inf"), BLOCK_P))
     top = tl.max(tops, 0)
     scaled = tl.zeros((BLOCK_P, BLOCK_M), tl.float32)
     unscaled = tl.zeros((BLOCK_P, BLOCK_M), tl.float32)
-    for first in range(0, PIECES, BLOCK_P):
-        part = _load(sums, first, m, M, PIECES, 0.0, BLOCK_P)
-        scaled += part * tl.exp(_load(maxima, first, m, M, PIECES, -float("inf"), BLOCK_P) - top[None, :])
+    for first in range(0, SUBTILES, BLOCK_P):
+        part = _load(sums, first, m, M, SUBTILES, 0.0, BLOCK_P)
+        scaled += part * tl.exp(_load(maxima, first, m, M, SUBTILES, -float("inf"), BLOCK_P) - top[None, :])
         unscaled += part
-    # A card's maximum drops NaN, and PyTorch's keeps it. A piece's sum is NaN only if one of its values is.
+    # A GPU's maximum drops NaN, and PyTorch's keeps it. A subtile's sum is NaN only if one of its values is.
     check = tl.sum(unscaled, 0)
     tl.store(maximum + m, tl.where(check == check, top, check), m < M)
     tl.store(total + m, tl.sum(scaled, 0), m < M)
@@ -45,14 +45,16 @@ def _load(
     first: tl.tensor,
     m: tl.tensor,
     M: tl.tensor,
-    PIECES: tl.tensor,
+    SUBTILES: tl.tensor,
     OTHER: tl.constexpr,
     BLOCK_P: tl.constexpr,
 ) -> tl.tensor:
     p = first + tl.arange(0, BLOCK_P).to(tl.int64)
-    return tl.load(partials + (p[:, None] * M + m[None, :]), (p[:, None] < PIECES) & (m[None, :] < M), OTHER)
+    return tl.load(
+        partials + (p[:, None] * M + m[None, :]), (p[:, None] < SUBTILES) & (m[None, :] < M), OTHER
+    )
 
 
-def launch(pieces: int, rows: int, **pointers: Pointer) -> Launch:
-    arguments = {"M": rows, "PIECES": launcher.loop_bound(pieces), "BLOCK_M": BLOCK_M, "BLOCK_P": BLOCK_P}
+def launch(subtiles: int, rows: int, **pointers: Pointer) -> Launch:
+    arguments = {"M": rows, "SUBTILES": launcher.loop_bound(subtiles), "BLOCK_M": BLOCK_M, "BLOCK_P": BLOCK_P}
     return Launch(fusepass_rows, parts(rows, BLOCK_M), {**pointers, **arguments}, {"num_warps": 4})

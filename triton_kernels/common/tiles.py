@@ -2,7 +2,7 @@
 
 Gluon kernels call these too, so nothing here creates a tensor that would need a layout. `m` and `n` are
 the tile's row and column numbers, and may run past M and N. `top` is its first row. Counted in the
-pieces that a kernel finishes at a time, it lies at `i` and `j`.
+subtiles that a kernel finishes at a time, it lies at `i` and `j`.
 """
 
 import triton
@@ -103,7 +103,7 @@ def write_all(
 
 @triton.jit
 def finite(maximum: tl.tensor) -> tl.tensor:
-    """What a piece is shifted by. It may be all -inf, where its row is not."""
+    """What a subtile is shifted by. It may be all -inf, where its row is not."""
     return tl.where(tl.abs(maximum) == float("inf"), 0.0, maximum)
 
 
@@ -116,7 +116,7 @@ def _inside(x: tl.tensor, n: tl.tensor, N: tl.tensor, OTHER: tl.constexpr, WIRIN
 def _write_partial(
     partials: tl.tensor, x: tl.tensor, j: tl.tensor, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor
 ) -> None:
-    # The last piece of a tile may lie wholly past the edge.
+    # The last subtile of a tile may lie wholly past the edge.
     tl.store(partials + j * M + m, x, m < tl.where(j * n.shape[0] < N, M, 0))
 
 
@@ -124,7 +124,7 @@ def _write_partial(
 def finish(
     accs: tl.tuple,
     sides: tl.tuple,
-    further: tl.tuple,
+    side_gemm: tl.tuple,
     outputs: tl.tuple,
     i: tl.tensor,
     j: tl.tensor,
@@ -136,11 +136,12 @@ def finish(
     EPILOGUE: tl.constexpr,
     WIRING: tl.constexpr,
 ) -> None:
-    """Reads the sides, runs the epilogue and writes its outputs. `further` has each left factor's product."""
+    """Reads the sides, runs the epilogue and writes its outputs. `side_gemm` has each left factor's
+    product."""
     values: tl.tuple = ()
     for s in tl.static_range(len(sides)):
         if WIRING.sides[s] == "left":
-            values += (further[s],)
+            values += (side_gemm[s],)
         else:
             values += (steps.widen(read(sides[s], top, m, n, M, N, tl.constexpr(WIRING.sides[s]))),)
     write_all(outputs, EPILOGUE(accs, values), i, j, m, n, M, N, WIRING)

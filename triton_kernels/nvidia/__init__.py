@@ -1,1 +1,1 @@
-"""The kernels for NVIDIA's Hopper cards."""
+"""The kernels for NVIDIA's Hopper GPUs."""

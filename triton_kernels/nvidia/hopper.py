@@ -26,9 +26,9 @@ from fusepass._compat._gluon import (
 from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels.codegen import steps
 from fusepass.triton_kernels.common import tiles
+from fusepass.triton_kernels.common.algos import Kernel, Tile
 from fusepass.triton_kernels.common.arguments import Launch, TensorMap, epilogue_arguments, places
-from fusepass.triton_kernels.common.cards import HOPPER, Card
-from fusepass.triton_kernels.common.routes import Kernel, Tile
+from fusepass.triton_kernels.common.gpus import HOPPER, Gpu
 from fusepass.triton_kernels.nvidia.staging import LOAD_SLOTS, STORE_SLOTS, Staging, staging_for, tma_stores
 
 TILE = Tile(128, 128, 64, 4, 5)
@@ -241,7 +241,7 @@ def _worker(
             _vectors(sides, top, m, n, M, N, WIRING),
             _vectors(sides, top, m, n + HALF_N, M, N, WIRING),
         )
-        halves = _pieces(_product(ring, lap, count, ME, K_MAJOR), HALF, WIRING.products)
+        halves = _subtiles(_product(ring, lap, count, ME, K_MAJOR), HALF, WIRING.products)
         if len(staged.loads) > 0:
             mbarrier.wait(staged.loaded.index(0), lap & 1 if STAGING.ahead == 2 else 0)
         for h in gl.static_range(2):
@@ -285,17 +285,17 @@ def _product(
 
 
 @gluon.jit
-def _pieces(acc: gl.tensor, HALF: gl.constexpr, PRODUCTS: gl.constexpr) -> gl.tuple:
+def _subtiles(acc: gl.tensor, HALF: gl.constexpr, PRODUCTS: gl.constexpr) -> gl.tuple:
     """For each half of the tile, that half of each product."""
     if PRODUCTS == 1:
         left, right = _halves(acc, HALF)
-        pieces: gl.tuple = (left,), (right,)
+        subtiles: gl.tuple = (left,), (right,)
     else:
         first, second = _halves(acc, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, acc.shape[1] // 2, 16]))
         left, right = _halves(first, HALF)
         left2, right2 = _halves(second, HALF)
-        pieces = (left, left2), (right, right2)
-    return pieces
+        subtiles = (left, left2), (right, right2)
+    return subtiles
 
 
 @gluon.jit
@@ -396,11 +396,11 @@ def _send(
         tma_store(staged.stores[slot], [row, column], buffer)
 
 
-def accepts(problem: Problem, card: Card) -> bool:
+def accepts(problem: Problem, gpu: Gpu) -> bool:
     # TMA clips at the edge of the whole batch. Between two matrices, a tile has to end there by itself.
-    crosses = problem.height % TILE.rows or (not problem.k_major and problem.depth % TILE.depth)
+    crosses = problem.m % TILE.m or (not problem.k_major and problem.k % TILE.k)
     return (
-        card.arch == HOPPER
+        gpu.arch == HOPPER
         and not problem.is_packaged
         and problem.bound.epilogue.is_plain
         and not problem.bound.epilogue.interleaved
@@ -410,33 +410,33 @@ def accepts(problem: Problem, card: Card) -> bool:
     )
 
 
-def tiles_for(problem: Problem, card: Card) -> list[Tile]:
+def tiles_for(problem: Problem, gpu: Gpu) -> list[Tile]:
     return [TILE]
 
 
-def launch(problem: Problem, tile: Tile, card: Card) -> Launch:
-    staging, half = staging_for(problem), (tile.rows, tile.columns // problem.products // 2)
-    batch = (problem.height, *(matrix.batch_rows for matrix in problem.stored_operands))
+def launch(problem: Problem, tile: Tile, gpu: Gpu) -> Launch:
+    staging, half = staging_for(problem), (tile.m, tile.n // problem.products // 2)
+    batch = (problem.m, *(matrix.batch_rows for matrix in problem.stored_operands))
     arguments = {
         **_operand_maps(problem, tile),
         **_staged_maps(problem, staging, half),
-        **epilogue_arguments(problem, half, problem.rows % tile.rows != 0, staging.stores),
+        **epilogue_arguments(problem, half, problem.rows % tile.m != 0, staging.stores),
         "batch": batch if problem.batch > 1 else (),
-        "K": problem.depth,
+        "K": problem.k,
         "K_MAJOR": problem.k_major,
         "STAGING": staging,
         "STAGES": tile.stages if staging.roomy else min(tile.stages, 4),
     }
-    programs = min(tile.count_in(problem), card.processors)
+    programs = min(tile.count_in(problem), gpu.processors)
     return Launch(fusepass_hopper, programs, arguments, {"num_warps": tile.warps, "maxnreg": REGISTERS})
 
 
 def _operand_maps(problem: Problem, tile: Tile) -> dict[str, TensorMap | None]:
     a, b, *c = (matrix.stacked for matrix in problem.stored_operands)
-    columns = tile.columns // problem.products
-    block = (columns, tile.depth) if problem.k_major else (tile.depth, columns)
+    columns = tile.n // problem.products
+    block = (columns, tile.k) if problem.k_major else (tile.k, columns)
     return {
-        "a": TensorMap(0, a, (tile.rows, tile.depth)),
+        "a": TensorMap(0, a, (tile.m, tile.k)),
         "b": TensorMap(1, b, block),
         "c": TensorMap(2, c[0], block) if c else None,
     }
@@ -449,10 +449,8 @@ def _staged_maps(problem: Problem, staging: Staging, half: tuple[int, int]) -> d
     for slot, at in enumerate(staging.loads):
         maps[f"load{slot}"] = TensorMap(len(problem.operands) + at, problem.sides[at], half)
     for slot, at in enumerate(staging.stores):
-        maps[f"store{slot}"] = TensorMap(
-            placed[at].tensor, outputs[at], half, placed[at].part * problem.columns
-        )
+        maps[f"store{slot}"] = TensorMap(placed[at].tensor, outputs[at], half, placed[at].part * problem.n)
     return maps
 
 
-KERNEL = Kernel("hopper", accepts, tiles_for, launch, multiple=8, deepest=3072, pieces=2)
+KERNEL = Kernel("hopper", accepts, tiles_for, launch, multiple=8, deepest=3072, subtiles=2)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fusepass.epilogue.kinds import STORE, TILE
+from fusepass.epilogue.kinds import MATRIX, STORE
 from fusepass.runtime.problem import Matrix, Problem
 from fusepass.triton_kernels.common.arguments import places
 
@@ -35,7 +35,7 @@ def staging_for(problem: Problem) -> Staging:
     tiles = {
         index: matrix
         for index, (kind, matrix) in enumerate(zip(problem.bound.epilogue.sides, problem.sides, strict=True))
-        if kind is TILE and matrix.suits_tma and matrix.dtype.itemsize <= 2
+        if kind is MATRIX and matrix.suits_tma and matrix.dtype.itemsize <= 2
     }
     pairs = _pairs(tiles, outputs)
     loads, stores = [load for load, _ in pairs] or list(tiles)[:1], [store for _, store in pairs]
@@ -71,9 +71,7 @@ def tma_stores(problem: Problem) -> dict[int, Matrix]:
     """
     outputs = zip(problem.bound.epilogue.outputs, problem.bound.output_dtypes, places(problem), strict=True)
     stores = {
-        index: Matrix.dense(dtype, problem.rows, place.parts * problem.columns)._replace(
-            columns=problem.columns
-        )
+        index: Matrix.dense(dtype, problem.rows, place.parts * problem.n)._replace(columns=problem.n)
         for index, (output, dtype, place) in enumerate(outputs)
         if output.kind is STORE
     }

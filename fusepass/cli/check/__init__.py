@@ -19,7 +19,7 @@ from fusepass.cli.check.parts import NOT_RUN, OK, Part, Row, run_alone
 from fusepass.cli.console import Problem, Result, progress
 from fusepass.runtime.target import Target, target_for
 from fusepass.runtime.timing import hardware
-from fusepass.triton_kernels.common.cards import triton_version
+from fusepass.triton_kernels.common.gpus import triton_version
 
 _VARIABLES = "FUSEPASS_DISABLE", "FUSEPASS_TIMING", "FUSEPASS_SELF_CHECK", "TRITON_INTERPRET"
 

@@ -14,7 +14,7 @@ from fusepass.epilogue.dtypes import dtype_name
 from fusepass.epilogue.kinds import GATHER, INDICES, LABELS, ROW_ENDS, SideKind
 from fusepass.epilogue.text import parse
 from fusepass.runtime.problem import Matrix, Problem, Size, describe
-from fusepass.runtime.target import Route, Target, target_of
+from fusepass.runtime.target import Algo, Target, target_of
 from fusepass.runtime.verdicts import fallback, samples, self_check
 
 
@@ -58,23 +58,23 @@ def parts(target: Target, device: torch.device) -> list[Part]:
     """One for each kernel that is not turned off."""
     if not target.has_kernels:
         return []
-    sizes, jobs = SIZES[target.kind], dict[str, list[tuple[Problem, Route | None, str]]]()
-    for problem, route, work in sorted(_jobs(sizes, device), key=lambda job: fallback.name_of(job[1])):
-        jobs.setdefault(_kernel_of(route), []).append((problem, route, work))
+    sizes, jobs = SIZES[target.kind], dict[str, list[tuple[Problem, Algo | None, str]]]()
+    for problem, algo, work in sorted(_jobs(sizes, device), key=lambda job: fallback.name_of(job[1])):
+        jobs.setdefault(_kernel_of(algo), []).append((problem, algo, work))
     return [
         Part(
             f"the {kernel} kernel",
             [
-                Case(fallback.name_of(route), name, functools.partial(check, problem, route, sizes.repeats))
-                for problem, route, name in own
+                Case(fallback.name_of(algo), name, functools.partial(check, problem, algo, sizes.repeats))
+                for problem, algo, name in own
             ],
-            functools.partial(_compile, [(problem, route) for problem, route, _ in own if route is not None]),
+            functools.partial(_compile, [(problem, algo) for problem, algo, _ in own if algo is not None]),
         )
         for kernel, own in jobs.items()
     ]
 
 
-def _jobs(sizes: Sizes, device: torch.device) -> Iterator[tuple[Problem, Route | None, str]]:
+def _jobs(sizes: Sizes, device: torch.device) -> Iterator[tuple[Problem, Algo | None, str]]:
     """A tile takes seconds to compile for each epilogue, so the tiles take the epilogues in turn."""
     rows, columns, depth = sizes.ragged[:3]
     for is_half in True, False:
@@ -84,24 +84,22 @@ def _jobs(sizes: Sizes, device: torch.device) -> Iterator[tuple[Problem, Route |
             for turn, work in enumerate(WORKS, shift):
                 problem = _problem(work, work.half if is_half else torch.float32, size, device)
                 name = f"{work.name} {dtype_name(problem.bound.dtype)} {size}"
-                yield from ((problem, route, name) for route in _in_turn(problem, turn))
+                yield from ((problem, algo, name) for algo in _in_turn(problem, turn))
                 if problem.bound.epilogue.is_plain and not fallback.is_off(None):
-                    products = (
-                        Matrix.dense(problem.bound.dtype, size.rows, size.columns),
-                    ) * problem.products
+                    products = (Matrix.dense(problem.bound.dtype, size.rows, size.n),) * problem.products
                     yield dataclasses.replace(problem, operands=products, is_pointwise=True), None, name
 
 
-def _in_turn(problem: Problem, turn: int) -> Iterator[Route]:
+def _in_turn(problem: Problem, turn: int) -> Iterator[Algo]:
     """Of each kernel, the tiles whose turn it is. All have had one after as many turns as there are works."""
-    routes = sorted((each for each in fallback.kernels_for(problem) if len(each.parts) == 1), key=str)
-    for kernel in dict.fromkeys(map(_kernel_of, routes)):
-        tiles = [route for route in routes if _kernel_of(route) == kernel]
+    algos = sorted((each for each in fallback.kernels_for(problem) if len(each.parts) == 1), key=str)
+    for kernel in dict.fromkeys(map(_kernel_of, algos)):
+        tiles = [algo for algo in algos if _kernel_of(algo) == kernel]
         yield from tiles[turn % min(len(tiles), len(WORKS)) :: len(WORKS)]
 
 
-def _kernel_of(route: Route | None) -> str:
-    return fallback.name_of(route).split()[0]
+def _kernel_of(algo: Algo | None) -> str:
+    return fallback.name_of(algo).split()[0]
 
 
 def _problem(work: Work, dtype: torch.dtype, size: Size, device: torch.device) -> Problem:
@@ -112,30 +110,28 @@ def _problem(work: Work, dtype: torch.dtype, size: Size, device: torch.device) -
             return (
                 empty(size.rows, dtype=torch.int64) if kind is GATHER else empty(_EXPERTS, dtype=torch.int32)
             )
-        return empty(
-            kind.shape(size.rows, size.columns, _RANK), dtype=torch.int64 if kind is LABELS else dtype
-        )
+        return empty(kind.shape(size.rows, size.n, _RANK), dtype=torch.int64 if kind is LABELS else dtype)
 
-    a, sides = empty(size.rows, size.depth), list(map(side, epilogue.sides))
+    a, sides = empty(size.rows, size.k), list(map(side, epilogue.sides))
     groups = [_EXPERTS] * (ROW_ENDS in epilogue.sides)
-    b = empty(*groups, size.columns, size.depth).mT if work.k_major else empty(size.depth, size.columns)
+    b = empty(*groups, size.n, size.k).mT if work.k_major else empty(size.k, size.n)
     c = [b] * epilogue.is_gated
     return dataclasses.replace(describe(bind(epilogue, a, b, sides, *c), (a, b, *c), sides), device=device)
 
 
-def _compile(jobs: list[tuple[Problem, Route]]) -> None:
+def _compile(jobs: list[tuple[Problem, Algo]]) -> None:
     if jobs:
         target_of(jobs[0][0]).compile_together(jobs, os.cpu_count() or 1)
 
 
-def check(problem: Problem, route: Route | None, repeats: int) -> Row:
-    return {"problem": self_check.fault(problem, route) or _why_unsteady(problem, route, repeats)}
+def check(problem: Problem, algo: Algo | None, repeats: int) -> Row:
+    return {"problem": self_check.fault(problem, algo) or _why_unsteady(problem, algo, repeats)}
 
 
-def _why_unsteady(problem: Problem, route: Route | None, repeats: int) -> str | None:
+def _why_unsteady(problem: Problem, algo: Algo | None, repeats: int) -> str | None:
     """The kernels are deterministic, so a race shows as other bits, however small its effect."""
     target, inputs = target_of(problem), samples.inputs(problem)
-    plan = target.pointwise_plan(problem) if route is None else target.product_plan(problem, route)
+    plan = target.pointwise_plan(problem) if algo is None else target.product_plan(problem, algo)
     first = plan(*inputs)
     differing = sum(not all(map(torch.equal, plan(*inputs), first)) for _ in range(repeats))
     return f"{differing} of {repeats} repeats gave other results than the first run" if differing else None

@@ -38,8 +38,8 @@ class Backend:
         fusion = pop_fusion(options, module.code)
         settings = _inductor.settings(mode, options)
         self._resets[bool(settings.config.get("triton.cudagraphs"))] = settings.reset
-        if on_card := [x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda]:
-            _inductor.choose_triton_cache(on_card[0])  # also when a cached graph skips the pass
+        if on_gpu := [x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda]:
+            _inductor.choose_triton_cache(on_gpu[0])  # also when a cached graph skips the pass
         is_deterministic = _inductor.setting(settings.config, "deterministic")
         with untimed() if is_deterministic else contextlib.nullcontext():
             compiled = compile_graph(module, inputs, fusion, settings.config)

@@ -22,11 +22,11 @@ from fusepass.ops.calls import FusedCall, read_call
 from fusepass.ops.gemm import as_returned
 from fusepass.runtime import plans
 from fusepass.runtime.code import Code, HostCall, Pointer, TritonCall
-from fusepass.runtime.dispatch.decisions import route_of
+from fusepass.runtime.dispatch.decisions import algo_of
 from fusepass.runtime.dispatch.typical import with_typical_sizes
 from fusepass.runtime.problem import Layout, Problem, describe
 from fusepass.runtime.schedule import Gemm, Map, Schedule, schedule_for
-from fusepass.runtime.target import Route, target_of
+from fusepass.runtime.target import Algo, target_of
 from fusepass.runtime.verdicts import fallback
 
 
@@ -63,21 +63,21 @@ def _schedule(call: FusedCall, tensors: Sequence[Any]) -> Schedule | None:
     if call.epilogue.has_stages:
         return None
     problem, example = _problems(call.bind(), tensors)
-    target, route = target_of(example), route_of(example)
-    if not target.can_emit(problem, None if route.is_library else route, _lowering.writes_cpp()):
+    target, algo = target_of(example), algo_of(example)
+    if not target.can_emit(problem, None if algo.is_library else algo, _lowering.writes_cpp()):
         return None
-    if not route.is_library and _has_failed(problem, example, route):
-        route = target.library
+    if not algo.is_library and _has_failed(problem, example, algo):
+        algo = target.library
     # PyTorch's grouped product is fast only in an op, which may read the groups' sizes.
-    if plans.runs_in_chunks(example, route) or (route.is_library and call.epilogue.has_ends):
+    if plans.runs_in_chunks(example, algo) or (algo.is_library and call.epilogue.has_ends):
         return None
-    return schedule_for(dataclasses.replace(example, checks_indices=True), route)
+    return schedule_for(dataclasses.replace(example, checks_indices=True), algo)
 
 
-def _has_failed(problem: Problem, example: Problem, route: Route | None) -> bool:
+def _has_failed(problem: Problem, example: Problem, algo: Algo | None) -> bool:
     """A kernel that serves all sizes is not the one that served the example, and gets a check of its own."""
     general = dataclasses.replace(example, is_dynamic=problem.is_dynamic)
-    return fallback.is_off(route) or fallback.why_failed(general, route) is not None
+    return fallback.is_off(algo) or fallback.why_failed(general, algo) is not None
 
 
 def _ready(op: Any) -> Callable[..., Sequence[Any]]:
@@ -91,14 +91,14 @@ def _inlined(function: Callable[..., Any], *tensors: Any) -> list[Any]:
 
 
 def _kernel(op: Gemm | Map, *given: Any) -> list[Any]:
-    inputs, route = [_lowering.in_memory(x) for x in given], op.route if isinstance(op, Gemm) else None
-    for at in _problems(op.bound, inputs, route is None)[0].copied:
+    inputs, algo = [_lowering.in_memory(x) for x in given], op.algo if isinstance(op, Gemm) else None
+    for at in _problems(op.bound, inputs, algo is None)[0].copied:
         inputs[at] = _lowering.contiguous(inputs[at])
-    problem, example = _problems(op.bound, inputs, route is None)
+    problem, example = _problems(op.bound, inputs, algo is None)
     if isinstance(op, Map) and _has_failed(problem, example, None):
         return _inlined(op.in_aten, *inputs)
     example = dataclasses.replace(example, is_dynamic=problem.is_dynamic)
-    code = target_of(example).code(problem, example, route)
+    code = target_of(example).code(problem, example, algo)
     spare = [inputs[op.overwritten]] if isinstance(op, Map) and op.overwritten is not None else []
     written = [x for x in spare if _lowering.is_dense(x)]
     for at, (shape, dtype) in list(enumerate(code.buffers.fresh, len(inputs)))[len(written) :]:

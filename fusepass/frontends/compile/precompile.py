@@ -53,5 +53,5 @@ def _products_of_loss(node: Node) -> list[Problem]:
         differential = Differential(call.epilogue, call.a.dtype, factors, wanted, logarithmic=True)
     with _torch.unobserved():
         in_chunks = ways.products_of_chunks(call.epilogue, call.tensors, differential, for_memory)
-    # Where memory is preferred, the gradients may take the product again, on the route of the whole.
+    # Where memory is preferred, the gradients may take the product again, on the algorithm of the whole.
     return in_chunks if in_chunks and not (differential and for_memory) else [*in_chunks, whole]

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from fusepass.engine.nodes import is_tensor
 from fusepass.epilogue.derivative import is_steep
 from fusepass.epilogue.expr import ACC, Expr, call, const, inputs, side, substitute
-from fusepass.epilogue.kinds import LEFT, STORE, TILE
+from fusepass.epilogue.kinds import LEFT, MATRIX, STORE
 from fusepass.epilogue.primitives import CAST_TO, is_slope
 from fusepass.epilogue.program import Epilogue, Output
 from fusepass.frontends.compile.fused_nodes import drop_output, rewrite
@@ -68,7 +68,7 @@ def _store_slope(source: _Written, reader: Node, index: int, links: Links) -> bo
     if (
         cast is None
         or (cast == "to_f16" and is_steep(slope))
-        or epilogue.sides[index] is not TILE
+        or epilogue.sides[index] is not MATRIX
         or any(each not in known for each in inputs([slope]))
     ):
         return False

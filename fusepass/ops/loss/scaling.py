@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fusepass.epilogue.derivative import gradients
 from fusepass.epilogue.expr import ACC, Expr, leaf, side, walk
-from fusepass.epilogue.kinds import COLUMN, ROW, ROWMAX, ROWSUMEXP, TILE
+from fusepass.epilogue.kinds import COLUMN, MATRIX, ROW, ROWMAX, ROWSUMEXP
 from fusepass.epilogue.primitives import CASTS, expand
 from fusepass.epilogue.program import Epilogue
 from fusepass.runtime.problem import Optionals, Tensors
@@ -44,7 +44,7 @@ def scaled(
             return _times(grad, for_all, cuts)
         return _times(grad, for_rows.reshape(grad.shape if kind is COLUMN else (*grad.shape[:-1], 1)), cuts)
 
-    kinds = enumerate(zip((TILE, None, *epilogue.sides), wanted, strict=True), -2)
+    kinds = enumerate(zip((MATRIX, None, *epilogue.sides), wanted, strict=True), -2)
     return [one(kind, index) if flag else None for index, (kind, flag) in kinds]
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Literal, NamedTuple
 
-from fusepass.report.drawing.sketch import Product, Step
+from fusepass.report.drawing.sketch import Product, SketchNode
 
 
 class Box(NamedTuple):
@@ -20,7 +20,7 @@ class Boxes(NamedTuple):
 _PROLOGUE = Box(-1, "follows")
 
 
-def boxes_of(steps: dict[str, Step], products: list[Product], *, fused: bool) -> Boxes:
+def boxes_of(steps: dict[str, SketchNode], products: list[Product], *, fused: bool) -> Boxes:
     box_of = _with_the_rest(steps, _claimed(steps, products, fused))
     ops = defaultdict(list)
     for name, step in steps.items():
@@ -29,7 +29,7 @@ def boxes_of(steps: dict[str, Step], products: list[Product], *, fused: bool) ->
     return Boxes(dict(ops), [(a, b) for a, b in dict.fromkeys(edges) if a != b])
 
 
-def _claimed(steps: dict[str, Step], products: list[Product], fused: bool) -> dict[str, Box]:
+def _claimed(steps: dict[str, SketchNode], products: list[Product], fused: bool) -> dict[str, Box]:
     """The products and, before fusion, their epilogues."""
     numbers = {product.name: number for number, product in enumerate(products)}
     claimed = {}
@@ -41,7 +41,7 @@ def _claimed(steps: dict[str, Step], products: list[Product], fused: bool) -> di
     return claimed
 
 
-def _with_the_rest(steps: dict[str, Step], claimed: dict[str, Box]) -> dict[str, Box]:
+def _with_the_rest(steps: dict[str, SketchNode], claimed: dict[str, Box]) -> dict[str, Box]:
     """Any other step goes with the last product it depends on or, if there is none, with its readers."""
     box_of, readers = dict(claimed), defaultdict(list)
     for name, step in steps.items():

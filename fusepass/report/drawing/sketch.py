@@ -17,7 +17,7 @@ from fusepass.report.rows import Row
 ORIGIN = "fusepass_origin"
 
 
-class Step(NamedTuple):
+class SketchNode(NamedTuple):
     op: str
     inputs: Collection[str]
     origin: str  # the step's own name, or for a new one that of the product it replaced
@@ -31,15 +31,15 @@ class Product(NamedTuple):
 
 class Sketch(NamedTuple):
     title: str
-    before: dict[str, Step]
-    after: dict[str, Step]
+    before: dict[str, SketchNode]
+    after: dict[str, SketchNode]
     products: list[Product]
 
 
 def from_json(text: str) -> Sketch:
     """Reads what `json.dumps` made of a sketch."""
     title, *graphs, products = json.loads(text)
-    before, after = ({name: Step(*step) for name, step in steps.items()} for steps in graphs)
+    before, after = ({name: SketchNode(*step) for name, step in steps.items()} for steps in graphs)
     return Sketch(title, before, after, [Product(*each) for each in products])
 
 
@@ -47,9 +47,9 @@ def origin_of(node: Node) -> str:
     return node.meta.get(ORIGIN, node.name)
 
 
-def steps_of(graph: Graph) -> dict[str, Step]:
+def steps_of(graph: Graph) -> dict[str, SketchNode]:
     """The nodes that compute a tensor, by name. An edge runs through views and casts."""
-    steps: dict[str, Step] = {}
+    steps: dict[str, SketchNode] = {}
     sources: dict[Node, tuple[str, ...]] = {}
     for node in graph.nodes:
         origin = node.meta.setdefault(ORIGIN, node.name)
@@ -59,7 +59,9 @@ def steps_of(graph: Graph) -> dict[str, Step]:
             sources[node] = sources[node.all_input_nodes[0]]
         else:
             inputs = dict.fromkeys(name for each in node.all_input_nodes for name in sources[each])
-            steps[node.name] = Step(describe(node).rpartition(".")[2].lstrip("_"), tuple(inputs), origin)
+            steps[node.name] = SketchNode(
+                describe(node).rpartition(".")[2].lstrip("_"), tuple(inputs), origin
+            )
             sources[node] = (node.name,)
     return steps
 

@@ -12,14 +12,14 @@ from fusepass.runtime.dispatch import cases
 from fusepass.runtime.plans import plan_for
 from fusepass.runtime.problem import Plan, Problem
 from fusepass.runtime.schedule import Map, as_compiled, schedule_for
-from fusepass.runtime.target import Route, target_of
+from fusepass.runtime.target import Algo, target_of
 from fusepass.runtime.verdicts import fallback, samples
 from fusepass.runtime.verdicts.store import Choice
 
 PRODUCT_ALONE, EAGER = "PyTorch's product alone", "eager"
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 9
-_MARGIN = 0.01  # a smaller gain is not worth another route
+_MARGIN = 0.01  # a smaller gain is not worth another algorithm
 _CLEAR = 1.2  # noise seldom makes this much of a difference three times in a row
 _SECONDS = 1.0  # after this long, the rounds so far have to do
 
@@ -44,25 +44,25 @@ def can_time(problem: Problem) -> bool:
 class Autotuner:
     """Make and use it inside `_torch.unobserved`. `kernels` holds those that passed their checks and ran."""
 
-    def __init__(self, problem: Problem, kernels: Sequence[Route], patience: float = _SECONDS) -> None:
+    def __init__(self, problem: Problem, kernels: Sequence[Algo], patience: float = _SECONDS) -> None:
         """`patience` is how many seconds of disturbed rounds it sits out."""
         self._target, self._patience = target_of(problem), patience
         self._timed = timed = samples.for_timing(problem, self._target.timed_work)
-        jobs = [(each, route) for route in kernels for each in (fallback.sample_of(problem, route), timed)]
-        self._target.compile_together([(as_compiled(x), route) for x, route in jobs], len(jobs))
+        jobs = [(each, algo) for algo in kernels for each in (fallback.sample_of(problem, algo), timed)]
+        self._target.compile_together([(as_compiled(x), algo) for x, algo in jobs], len(jobs))
         self._tensors = samples.inputs(timed)
         self.kernels: dict[str, timing.Call] = {}
         self.seconds: dict[str, float] = {}
-        for route in kernels:
+        for algo in kernels:
             try:
-                if fallback.why_failed(problem, route) is None:
-                    self.kernels[str(route)] = self._warmed_up(plan_for(timed, route))
+                if fallback.why_failed(problem, algo) is None:
+                    self.kernels[str(algo)] = self._warmed_up(plan_for(timed, algo))
             except fallback.PASSED_ON:
                 raise
             except Exception as error:
-                fallback.fail(problem, route, error)
-            # The later routes would only tie each call to one of the kernels that this chooses among.
-            if str(route) in self.kernels and len(route.parts) > 1:
+                fallback.fail(problem, algo, error)
+            # The later algorithms would only tie each call to one of the kernels that this chooses among.
+            if str(algo) in self.kernels and len(algo.parts) > 1:
                 break
 
     def against_library(self, fewest_rounds: int = _FEWEST_ROUNDS) -> Choice:
@@ -77,7 +77,7 @@ class Autotuner:
         if timed.bound.epilogue.has_ends:  # it calls PyTorch's grouped product
             return self.against(name, plan_for(timed, self._target.library))
         # It writes its own kernel for a product with a vector, and otherwise calls PyTorch's.
-        if not _inductor.tunes_products() and min(timed.height, timed.columns, timed.depth) > 1:
+        if not _inductor.tunes_products() and min(timed.m, timed.n, timed.k) > 1:
             if cases.is_bare(timed.bound.epilogue):
                 return self.against(name, plan_for(timed, self._target.library))
             least = self.against(PRODUCT_ALONE, _products_alone(timed))

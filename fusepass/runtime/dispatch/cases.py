@@ -1,7 +1,7 @@
 """Names the products that share a choice.
 
 A name says almost nothing of the epilogue. A checkpoint's recompute may store more than its forward did, or
-fuse with the backward's steps, and must still take the same route to give the same bits.
+fuse with the backward's steps, and must still take the same algorithm to give the same bits.
 """
 
 import torch
@@ -21,11 +21,11 @@ def case_of(problem: Problem) -> str:
     a, b = problem.operands[:2]
     words = ["tf32" if problem.tf32 else dtype_name(dtype)]
     words += [
-        f"M<={_power_of_two(problem.height)}",
-        f"N<={_near(problem.columns)}",
-        f"K<={_near(problem.depth)}",
+        f"M<={_power_of_two(problem.m)}",
+        f"N<={_near(problem.n)}",
+        f"K<={_near(problem.k)}",
     ]
-    further = sum(problem.sides[at].columns for at in epilogue.sides_of(LEFT))
+    side_gemm = sum(problem.sides[at].columns for at in epilogue.sides_of(LEFT))
     flags = {
         f"batch<={_power_of_two(problem.batch)}": problem.batch > 1,
         "a.T": a.column_stride > 1,
@@ -34,7 +34,7 @@ def case_of(problem: Problem) -> str:
         "as bf16": dtype == torch.float32 and problem.device.type == "cpu" and settings.allows_bf16(),
         f"groups<={_power_of_two(problem.groups)}": epilogue.has_ends,
         "gathered": GATHER in epilogue.sides,
-        f"further K<={_near(further)}": further > 0,
+        f"further K<={_near(side_gemm)}": side_gemm > 0,
         "packaged": problem.is_packaged and problem.device.type != "cpu",
         "gated": epilogue.is_gated,
         "bare": is_bare(epilogue),

@@ -1,4 +1,4 @@
-"""The one decision on a product: the route that its op takes, and whether the backend should fuse it."""
+"""The one decision on a product: the algorithm that its op takes, and whether the backend should fuse it."""
 
 import contextlib
 import contextvars
@@ -14,14 +14,14 @@ from fusepass.runtime import settings
 from fusepass.runtime.dispatch import autotune, cases
 from fusepass.runtime.dispatch.autotune import Autotuner
 from fusepass.runtime.problem import Problem
-from fusepass.runtime.target import Prior, Route, target_of
+from fusepass.runtime.target import Algo, Heuristic, target_of
 from fusepass.runtime.verdicts import fallback, self_check, store
 from fusepass.runtime.verdicts.store import Choice
 
 
 class Decision(NamedTuple):
     reason: str | None = None  # why the backend leaves the product to Inductor
-    route: Route | None = None  # None where it is not one product that will run
+    algo: Algo | None = None  # None where it is not one product that will run
     choice: Choice | None = None  # with the times, if there are any
     failure: str | None = None  # of a kernel that would have been preferred
 
@@ -45,100 +45,102 @@ def _note_provisional(problem: Problem) -> None:
         problems.append(problem)
 
 
-def prior_of(problem: Problem) -> Prior:
+def heuristic_of(problem: Problem) -> Heuristic:
     target = target_of(problem)
-    prior = target.prior(problem)
+    heuristic = target.heuristic(problem)
     if (
         problem.bound.epilogue.needs_whole_rows
         and not problem.holds_logits
         and (reason := why_few_logits(problem))
     ):
         # Only the backend can do without the calls. An op takes the kernel if the target is sure of that.
-        return Prior(reason, is_sure=True, is_small=prior.is_small or prior.reason is None)
-    return prior
+        return Heuristic(reason, is_sure=True, is_small=heuristic.is_small or heuristic.reason is None)
+    return heuristic
 
 
 def why_few_logits(problem: Problem) -> str | None:
-    if problem.rows * problem.columns >= target_of(problem).few_logits:
+    if problem.rows * problem.n >= target_of(problem).few_logits:
         return None
     return f"at {problem.size} the logits stay in the cache, so fusing the head would only add calls"
 
 
 def decide_in_chunks(problem: Problem) -> Decision:
-    """For a loss that runs a few rows at a time. Each of its chunks chooses its own route.
+    """For a loss that runs a few rows at a time. Each of its chunks chooses its own algorithm.
 
     Even through PyTorch's product it does no more than unfused code, and it never holds all the logits.
     """
     target = target_of(problem)
-    return Decision(why_few_logits(problem) if target.has_kernels else target.prior(problem).reason)
+    return Decision(why_few_logits(problem) if target.has_kernels else target.heuristic(problem).reason)
 
 
 @_torch.untraced
 def decide(problem: Problem, against_inductor: bool = False) -> Decision:
-    """An op's rival is the library route, and the backend's is Inductor.
+    """An op's rival is the library algorithm, and the backend's is Inductor.
 
     The first problem of a case may check and time kernels.
     """
-    target, prior, kernels = target_of(problem), prior_of(problem), fallback.kernels_for(problem)
+    target, heuristic, kernels = target_of(problem), heuristic_of(problem), fallback.kernels_for(problem)
     if not kernels:
-        return Decision(prior.reason or "FUSEPASS_DISABLE turns its kernels off", target.library)
-    choice = _choice(problem, prior, kernels, against_inductor)
+        return Decision(heuristic.reason or "FUSEPASS_DISABLE turns its kernels off", target.library)
+    choice = _choice(problem, heuristic, kernels, against_inductor)
     timed = choice if choice.seconds else None
-    if _is_timed(prior) and not timed:
+    if _is_timed(heuristic) and not timed:
         _note_provisional(problem)
     if not choice.wins:
-        return Decision(_why_lost(choice) if timed else prior.reason or _UNTIMED, target.library, timed)
-    if against_inductor and prior.is_small:
-        return Decision(prior.reason, target.library)
+        return Decision(_why_lost(choice) if timed else heuristic.reason or _UNTIMED, target.library, timed)
+    if against_inductor and heuristic.is_small:
+        return Decision(heuristic.reason, target.library)
     failure = None
-    for route in sorted(kernels, key=lambda route: str(route) != choice.kernel):
-        if (cause := fallback.why_failed(problem, route)) is None:
-            reason = prior.reason if prior.is_small else None
-            return Decision(reason, route, timed if str(route) == choice.kernel else None, failure)
+    for algo in sorted(kernels, key=lambda algo: str(algo) != choice.kernel):
+        if (cause := fallback.why_failed(problem, algo)) is None:
+            reason = heuristic.reason if heuristic.is_small else None
+            return Decision(reason, algo, timed if str(algo) == choice.kernel else None, failure)
         failure = failure or cause
         _note_provisional(problem)
     return Decision(failure, target.library, None, failure)
 
 
-def route_of(problem: Problem) -> Route:
+def algo_of(problem: Problem) -> Algo:
     """The one that its op takes."""
-    route = decide(problem).route
-    assert route is not None
-    return route
+    algo = decide(problem).algo
+    assert algo is not None
+    return algo
 
 
 _UNTIMED = "a product much like it could not be timed, and was left to PyTorch's"
 
 
-def likely(problem: Problem) -> list[Route]:
+def likely(problem: Problem) -> list[Algo]:
     """The kernel that an op will take, unless that is still to be timed. It checks and times nothing."""
-    prior, kernels, key = prior_of(problem), fallback.kernels_for(problem), cases.key_of(problem)
+    heuristic, kernels, key = heuristic_of(problem), fallback.kernels_for(problem), cases.key_of(problem)
     if not kernels:
         return []
-    choice = store.find(key) if _is_timed(prior) else store.tuned(key) or _guess(prior, kernels)
-    return [route for route in kernels if choice and choice.wins and str(route) == choice.kernel]
+    choice = store.find(key) if _is_timed(heuristic) else store.tuned(key) or _guess(heuristic, kernels)
+    return [algo for algo in kernels if choice and choice.wins and str(algo) == choice.kernel]
 
 
-def _is_timed(prior: Prior) -> bool:
-    return not prior.is_sure and settings.allows_timing()
+def _is_timed(heuristic: Heuristic) -> bool:
+    return not heuristic.is_sure and settings.allows_timing()
 
 
-def _guess(prior: Prior, kernels: Sequence[Route]) -> Choice:
-    return Choice(str(kernels[0]), prior.is_small or prior.reason is None)
+def _guess(heuristic: Heuristic, kernels: Sequence[Algo]) -> Choice:
+    return Choice(str(kernels[0]), heuristic.is_small or heuristic.reason is None)
 
 
-def _choice(problem: Problem, prior: Prior, kernels: Sequence[Route], against_inductor: bool) -> Choice:
-    key, guess = cases.key_of(problem), _guess(prior, kernels)
-    if not _is_timed(prior):
+def _choice(
+    problem: Problem, heuristic: Heuristic, kernels: Sequence[Algo], against_inductor: bool
+) -> Choice:
+    key, guess = cases.key_of(problem), _guess(heuristic, kernels)
+    if not _is_timed(heuristic):
         return store.tuned(key) or guess
     measure = functools.partial(_measured, problem, guess)
-    taken, plausible = store.find(key), kernels[: prior.plausible]
+    taken, plausible = store.find(key), kernels[: heuristic.plausible]
     if not against_inductor:
         return taken or store.add(key, measure(plausible, Autotuner.against_library))
     if taken and not taken.wins:
         return taken
     # Once an op has taken a kernel, that is the one which would run.
-    entered = [route for route in kernels if taken and str(route) == taken.kernel] or plausible
+    entered = [algo for algo in kernels if taken and str(algo) == taken.kernel] or plausible
     own_key = f"{key}; against {autotune.inductors_name()}"
     choice = store.find(own_key) or store.add(own_key, measure(entered, Autotuner.against_inductor))
     if not choice.wins:
@@ -150,7 +152,7 @@ def _choice(problem: Problem, prior: Prior, kernels: Sequence[Route], against_in
 def _measured(
     problem: Problem,
     guess: Choice,
-    kernels: Sequence[Route],
+    kernels: Sequence[Algo],
     race: Callable[[Autotuner], Choice],
 ) -> Choice:
     try:

@@ -1,4 +1,4 @@
-"""The exhaustive search: times every route for the products that a model ran, and stores the winners."""
+"""The exhaustive search: times every algorithm for the products that a model ran, and stores the winners."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -20,9 +20,9 @@ class TuningError(RuntimeError):
 
 
 def measure(problems: Iterable[Problem]) -> list[dict[str, Any]]:
-    """One row for each case and route: `card`, `case`, `route`, `microseconds` and `chosen`.
+    """One row for each case and algorithm: `card`, `case`, `route`, `microseconds` and `chosen`.
 
-    The largest problem of a case stands for the rest. A route that failed has no time.
+    The largest problem of a case stands for the rest. An algorithm that failed has no time.
     """
     by_size = sorted(problems, key=lambda each: (each.rows, len(each.bound.output_dtypes)))
     largest = {cases.key_of(problem): problem for problem in by_size}
@@ -34,8 +34,8 @@ def _tuned(key: str, problem: Problem) -> list[dict[str, Any]]:
     if not autotune.can_time(problem):
         raise TuningError(f"{case} cannot be timed: free some memory, and tune outside CUDA graph capture")
     # A library that is sure to lose may take a hundred times as long.
-    prior = target.prior(problem)
-    rivals = [] if prior.is_sure and prior.reason is None else [target.library]
+    heuristic = target.heuristic(problem)
+    rivals = [] if heuristic.is_sure and heuristic.reason is None else [target.library]
     winner = str(target.library)
     with _torch.unobserved():
         entered = Autotuner(problem, kernels, _PATIENCE)

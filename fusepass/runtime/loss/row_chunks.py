@@ -14,7 +14,7 @@ from fusepass.epilogue.primitives import CAST_TO
 from fusepass.epilogue.program import Output
 from fusepass.epilogue.stages import Stage, in_stages, stages
 from fusepass.runtime import chunks, launch, plans
-from fusepass.runtime.dispatch.decisions import route_of
+from fusepass.runtime.dispatch.decisions import algo_of
 from fusepass.runtime.loss.gradients import Differential, Totals
 from fusepass.runtime.problem import Optionals, Plan, Problem, Tensors, describe
 from fusepass.runtime.target import target_for
@@ -32,11 +32,11 @@ def row_chunks(rows: int, parts: int, shortest: int = 1) -> list[slice]:
 def parts_for(bound: Bound, parts: int, *dtypes: torch.dtype) -> int:
     """How many chunks hold as small a share of unfused code's products as one of `parts` is.
 
-    Each holds a tile of each of the dtypes, and one for each further product.
+    Each holds a tile of each of the dtypes, and one for each side product.
     """
-    further = [bound.side_dtypes[at] for at in bound.epilogue.sides_of(LEFT)]
-    held = sum(dtype.itemsize for dtype in (*dtypes, *map(chunks.wide, further)))
-    return parts * held // (bound.dtype.itemsize * (1 + len(further)))
+    side_gemm = [bound.side_dtypes[at] for at in bound.epilogue.sides_of(LEFT)]
+    held = sum(dtype.itemsize for dtype in (*dtypes, *map(chunks.wide, side_gemm)))
+    return parts * held // (bound.dtype.itemsize * (1 + len(side_gemm)))
 
 
 def forward(bound: Bound, a: torch.Tensor, b: torch.Tensor, sides: Tensors) -> Tensors:
@@ -80,10 +80,10 @@ class HeldLogits:
         dtype: torch.dtype,
     ) -> None:
         self._epilogue, self._a, self._b, self._sides, self.dtype = bound.epilogue, a, b, sides, dtype
-        self._bound, self._further = chunks.reading_tiles(bound), dict[int, chunks.Buffer]()
+        self._bound, self._side_gemm = chunks.reading_tiles(bound), dict[int, chunks.Buffer]()
         # A bias may cancel the product, so it is added before any rounding.
         self._value = bound.epilogue.linear(ACC) if dtype == a.dtype else ACC
-        self._columns = _pieces(a, b.shape[1])
+        self._columns = _segments(a, b.shape[1])
         self._buffers = [chunks.Buffer(a, dtype) for _ in self._columns]
         self._held: list[torch.Tensor] = []
         self._reduced: list[Sequence[Any]] = []
@@ -95,7 +95,7 @@ class HeldLogits:
     def reduce(self, rows: slice) -> tuple[list[torch.Tensor], Sequence[Any]]:
         """The side inputs for these rows, and their results, with None for those that are stored."""
         sides = chunks.multiplied_out(
-            self._epilogue, self._sides_in(rows), self._further, launch.multiply_into
+            self._epilogue, self._sides_in(rows), self._side_gemm, launch.multiply_into
         )
         self._held.clear()
 
@@ -132,7 +132,7 @@ class HeldLogits:
     def products(self, rows: slice) -> list[Problem]:
         """Those that `reduce` runs for these rows."""
         first = stages(self._bound.epilogue)[0]
-        sides = chunks.with_empty_tiles(self._epilogue, self._sides_in(rows), self._further)
+        sides = chunks.with_empty_tiles(self._epilogue, self._sides_in(rows), self._side_gemm)
         work = _only(first.bound(self._bound), *ROW_REDUCTIONS), self._value, self.dtype
         return [
             holding(*work, self._a[rows], self._b[:, each], *chunks.in_columns(first.epilogue, sides, each))
@@ -142,14 +142,14 @@ class HeldLogits:
     def _sides_in(self, rows: slice) -> list[torch.Tensor]:
         return chunks.in_rows(self._epilogue, self._sides, rows, len(self._a))
 
-    def _multiply(self, bound: Bound, rows: slice, piece: int, sides: Sequence[torch.Tensor]) -> Tensors:
+    def _multiply(self, bound: Bound, rows: slice, segment: int, sides: Sequence[torch.Tensor]) -> Tensors:
         inputs, work = (
-            (self._a[rows], self._b[:, self._columns[piece]], *sides),
+            (self._a[rows], self._b[:, self._columns[segment]], *sides),
             (bound, self._value, self.dtype),
         )
         if launch.observers:
             launch.announce(holding(*work, *inputs))
-        buffer = self._buffers[piece].matrix(len(inputs[0]), inputs[1].shape[1])
+        buffer = self._buffers[segment].matrix(len(inputs[0]), inputs[1].shape[1])
         held, *reductions = plans.planned(_holding_plan, work, *inputs)(*inputs, buffer)
         self._held.append(held)
         return tuple(reductions)
@@ -166,7 +166,7 @@ class HeldLogits:
                 whole[rows, columns] = part
 
 
-def _pieces(a: torch.Tensor, columns: int) -> list[slice]:
+def _segments(a: torch.Tensor, columns: int) -> list[slice]:
     target = target_for(a.device)
     if not target.has_kernels:  # ATen holds each step of an epilogue in fp32
         return chunks.column_chunks(a, columns, chunks.PARTS)
@@ -194,11 +194,11 @@ def holding(
 def _holding_plan(work: tuple[Bound, Expr, torch.dtype], *inputs: torch.Tensor) -> Plan:
     """It takes a buffer after the side inputs."""
     (bound, logits, _), problem = work, holding(*work, *inputs)
-    route = route_of(problem)
-    if route.is_library and logits is ACC:
+    algo = algo_of(problem)
+    if algo.is_library and logits is ACC:
         return functools.partial(_through_library, bound)
-    plan = plans.working_plan(problem, route)
-    return (lambda *tensors: plan(*tensors[:-1])) if route.is_library else plan
+    plan = plans.working_plan(problem, algo)
+    return (lambda *tensors: plan(*tensors[:-1])) if algo.is_library else plan
 
 
 def _through_library(bound: Bound, a: torch.Tensor, b: torch.Tensor, *rest: torch.Tensor) -> Tensors:

@@ -1,6 +1,6 @@
 """Leaves rows that get no gradient, such as a prompt's or padding, out of a loss's products.
 
-Only a CPU does: a card would have to stop until the host knew how many rows are left.
+Only a CPU does: a GPU would have to stop until the host knew how many rows are left.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusepass.epilogue.kinds import GROUPS, TILE
+from fusepass.epilogue.kinds import GROUPS, MATRIX
 from fusepass.epilogue.program import Epilogue
 from fusepass.runtime import chunks
 from fusepass.runtime.loss import row_chunks
@@ -60,7 +60,7 @@ def rows_with_gradient(
     a, given = inputs[0], [x for x in grads if x is not None and x.is_floating_point()]
     if not a.is_cpu or len(a) <= row_chunks.TILE_ROWS or not given or any(x.numel() != len(a) for x in given):
         return None
-    if epilogue.sides_of(TILE, GROUPS):  # they are too large to copy
+    if epilogue.sides_of(MATRIX, GROUPS):  # they are too large to copy
         return None
     is_unread = torch.cat([x.reshape(-1, 1) for x in given], 1).eq(0).all(1)
     # Whole tiles, so that there are few different sizes to plan for.

@@ -13,7 +13,7 @@ from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.stages import stages
 from fusepass.epilogue.text import to_text
 from fusepass.runtime import chunks, launch, plans
-from fusepass.runtime.dispatch.decisions import route_of
+from fusepass.runtime.dispatch.decisions import algo_of
 from fusepass.runtime.loss import row_chunks
 from fusepass.runtime.loss.gradients import Differential, Totals
 from fusepass.runtime.loss.unread_rows import Rows, are_finite, rows_with_gradient
@@ -38,40 +38,40 @@ def backward(
 ) -> list[torch.Tensor]:
     """Computes the product again. `outputs` has the results that the forward saved, by their position."""
     (a, b, *sides), epilogue = inputs, differential.forward
-    # On the route of a forward with one stage, the product comes out bit for bit the same. After several,
+    # On the algorithm of a forward with one stage, the product comes out bit for bit the same. After several,
     # its last bit may differ, so the gradient's epilogue caps each logit at the saved maximum.
-    route = route_of(describe(bind(stages(epilogue)[0].epilogue, a, b, sides), (a, b), sides))
+    algo = algo_of(describe(bind(stages(epilogue)[0].epilogue, a, b, sides), (a, b), sides))
     flat = as_rows(a), b, *sides
     if rows := rows_with_gradient(epilogue, flat, grads, outputs.values()):
         flat, grads = rows.inputs(flat), rows.columns(grads)
         outputs = dict(zip(outputs, rows.columns(list(outputs.values())), strict=True))
     with torch.autocast(a.device.type, enabled=False):
-        terms = _repeated(differential, route, flat, outputs, grads)
+        terms = _repeated(differential, algo, flat, outputs, grads)
     return differential.shaped(rows.spread(terms) if rows else terms, inputs)
 
 
 def _repeated(
-    differential: Differential, route: Any, inputs: Tensors, outputs: Any, grads: Optionals
+    differential: Differential, algo: Any, inputs: Tensors, outputs: Any, grads: Optionals
 ) -> Optionals:
     """A chunk of columns at a time, so that each writes its own rows of the weight's gradient."""
     (a, b, *sides), totals = inputs, Totals(differential, inputs)
     gradient = differential.bound(read := differential.read(sides, outputs, grads))
     if not gradient.epilogue.outputs:
         return totals.terms
-    # The library's route also writes each further product, and a kernel only its stored results.
+    # The library's algorithm also writes each side product, and a kernel only its stored results.
     tiles = (
         1 + len(gradient.epilogue.sides_of(LEFT))
-        if route.is_library
+        if algo.is_library
         else len(gradient.epilogue.positions(STORE))
     )
     buffer, parts = (
         chunks.Buffer(a, a.dtype),
-        chunks.PARTS_UNFUSED if route.is_library else chunks.PARTS,
+        chunks.PARTS_UNFUSED if algo.is_library else chunks.PARTS,
     )
     for columns in chunks.column_chunks(a, b.shape[1], parts * max(tiles, 1)):
         own, weight = chunks.in_columns(gradient.epilogue, read, columns), b[:, columns]
         out = [buffer.matrix(len(a), weight.shape[1])] if totals.has_product else []
-        totals.add(slice(0, len(a)), columns, plans.on_route(gradient, route, a, weight, *own, out=out))
+        totals.add(slice(0, len(a)), columns, plans.on_algo(gradient, algo, a, weight, *own, out=out))
     return totals.terms
 
 
@@ -103,8 +103,8 @@ def _with_gradients(
     if blocks := _chunks_of_rows(bound, differential, inputs, for_memory):
         return row_chunks.with_gradients(bound, differential, blocks, inputs, factors)
     results = forward(differential.forward, a, b, sides)
-    route = route_of(describe(stages(bound.epilogue)[0].bound(bound), (a, b), sides))
-    return results, _repeated(differential, route, inputs, results, factors)
+    algo = algo_of(describe(stages(bound.epilogue)[0].bound(bound), (a, b), sides))
+    return results, _repeated(differential, algo, inputs, results, factors)
 
 
 def _chunks_of_rows(

@@ -45,7 +45,7 @@ DRAWS = (
 
 def resized(problem: Problem, size: Size) -> Problem:
     """Each tensor keeps the order of its strides, their alignment, and those that are 0 or 1."""
-    batch, columns, depth = size.batch, size.columns, size.depth
+    batch, columns, depth = size.batch, size.n, size.k
     height, groups = _in_groups(problem, size)
     weights = (size.groups or problem.groups) if ROW_ENDS in problem.bound.epilogue.sides else batch
     if problem.is_pointwise:
@@ -108,7 +108,7 @@ def for_timing(problem: Problem, most_work: int) -> Problem:
 
 
 def _work(size: Size) -> int:
-    return size.rows * size.columns * size.depth // (size.batch if size.groups else 1)
+    return size.rows * size.n * size.k // (size.batch if size.groups else 1)
 
 
 def _halved(size: Size) -> Size:
@@ -116,15 +116,15 @@ def _halved(size: Size) -> Size:
     if size.groups >= 2 * _FEWEST_GROUPS:  # each keeps its size
         groups = size.groups // 2
         if size.batch > 1:
-            return size._replace(rows=groups * height, batch=groups, depth=size.depth // 2, groups=groups)
+            return size._replace(rows=groups * height, batch=groups, k=size.k // 2, groups=groups)
         return size._replace(rows=height // 2, groups=groups)
     if size.batch >= 2 * _FEWEST_MATRICES:
         return size._replace(rows=size.batch // 2 * height, batch=size.batch // 2)
-    if height >= max(size.columns, 2 * _SHORTEST_SIDE):
+    if height >= max(size.n, 2 * _SHORTEST_SIDE):
         return size._replace(rows=size.batch * _half(height))
-    if size.columns >= 2 * _SHORTEST_SIDE:
-        return size._replace(columns=_half(size.columns))
-    return size._replace(depth=_half(size.depth)) if size.depth >= 2 * _SHALLOWEST else size
+    if size.n >= 2 * _SHORTEST_SIDE:
+        return size._replace(n=_half(size.n))
+    return size._replace(k=_half(size.k)) if size.k >= 2 * _SHALLOWEST else size
 
 
 def _half(count: int) -> int:
@@ -133,9 +133,9 @@ def _half(count: int) -> int:
 
 
 def bytes_of(problem: Problem) -> int:
-    """Of the inputs, and roughly of what the most wasteful route writes."""
+    """Of the inputs, and roughly of what the most wasteful algorithm writes."""
     read = sum(_reach(matrix) * matrix.dtype.itemsize for matrix in problem.inputs)
-    return read + 4 * problem.rows * problem.columns * (problem.products + 1)
+    return read + 4 * problem.rows * problem.n * (problem.products + 1)
 
 
 def inputs(problem: Problem, draw: Draw = DRAWS[0]) -> Tensors:
@@ -149,13 +149,13 @@ def inputs(problem: Problem, draw: Draw = DRAWS[0]) -> Tensors:
             tensors.append(_indices(problem, kind, matrix, generator))
             continue
         if kind is LABELS:
-            values = torch.randint(problem.columns, (count,), generator=generator, device="cpu")
+            values = torch.randint(problem.n, (count,), generator=generator, device="cpu")
         else:
             values = torch.randn(count, generator=generator, dtype=torch.float32, device="cpu")
             values = values.abs() if positive else values
             values = values > 0 if matrix.dtype == torch.bool else values * (1 if index else draw.scale)
         if 0 < index < len(problem.operands) and not problem.is_pointwise:
-            values /= problem.depth if positive else math.sqrt(problem.depth)
+            values /= problem.k if positive else math.sqrt(problem.k)
         if kind is RIGHT:
             values /= matrix.rows if positive else math.sqrt(matrix.rows)
         if problem.tf32 and (index < len(problem.operands) or kind in (LEFT, RIGHT)):
@@ -175,7 +175,7 @@ def _indices(problem: Problem, kind: SideKind, matrix: Matrix, generator: torch.
     # The groups are uneven, the first of several is empty, and the last of several places is in none.
     shares = torch.rand(matrix.columns, generator=generator, dtype=torch.float32, device="cpu") + 0.5
     shares[0] *= matrix.columns < 3
-    sums, places = shares.cumsum(0), problem.rows if kind is ROW_ENDS else problem.depth
+    sums, places = shares.cumsum(0), problem.rows if kind is ROW_ENDS else problem.k
     ends = sums / sums[-1] * max(places - 1, 1)
     laid_out = _spread(torch.zeros(1, dtype=torch.int32, device=problem.device), matrix)[0, 0]
     # With a stride of 0, all are one.

@@ -13,17 +13,18 @@ from fusepass.epilogue.kinds import RIGHT
 from fusepass.epilogue.products import gathered, multiply
 from fusepass.runtime.problem import Plan, Problem, Tensors
 from fusepass.runtime.schedule import as_compiled
-from fusepass.runtime.target import Route, target_of
+from fusepass.runtime.target import Algo, target_of
 from fusepass.runtime.verdicts import samples
 
 _POISON = 0xFF  # NaN in every dtype, so a value that is never written shows too
 _BAND_ROWS, _WIDEST_BAND = 256, 2**20  # a tile reaches no further past its matrix; in bytes
 
 
-def fault(problem: Problem, route: Route | None, repeats: int = 1) -> str | None:
-    """What is wrong with the kernel on this very problem, or None. With no route it is the pointwise one."""
+def fault(problem: Problem, algo: Algo | None, repeats: int = 1) -> str | None:
+    """What is wrong with the kernel on this very problem, or None. With no algorithm it is the pointwise
+    one."""
     try:
-        return wrong_result(problem, route, repeats)
+        return wrong_result(problem, algo, repeats)
     except Exception as error:  # a compiler and a driver have no one type for what they raise
         return described(error)
 
@@ -38,7 +39,7 @@ def described(error: BaseException) -> str:
 
 
 @_torch.untraced
-def wrong_result(problem: Problem, route: Route | None, repeats: int = 1) -> str | None:
+def wrong_result(problem: Problem, algo: Algo | None, repeats: int = 1) -> str | None:
     """As `fault`, but it raises what compiling and launching do.
 
     A sample may hide a product, as a ReLU does that is shut everywhere. So samples are drawn until a kernel
@@ -47,10 +48,10 @@ def wrong_result(problem: Problem, route: Route | None, repeats: int = 1) -> str
     problem, target = as_compiled(problem), target_of(problem)
     bands, unseen, is_judged = _Bands(problem.device), _factors(problem), False
     with _torch.unobserved():
-        if route is None:
+        if algo is None:
             plan = target.pointwise_plan(problem, bands.empty)
         else:
-            plan = target.product_plan(problem, route, bands.empty)
+            plan = target.product_plan(problem, algo, bands.empty)
         for draw in samples.DRAWS:
             inputs = samples.inputs(problem, draw)
             if not _multiplies(problem, inputs):

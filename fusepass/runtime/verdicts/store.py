@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 
     kernel: str
     wins: bool
-    seconds: float = 0.0  # 0 if the prior chose
+    seconds: float = 0.0  # 0 if the heuristic chose
     rival: str = ""
     rival_seconds: float = 0.0
     timed_at: str = ""
@@ -148,7 +148,7 @@ def _known() -> _Choices:
 
 @functools.cache
 def _loaded(folder: Path, is_job: bool) -> _Choices:
-    """Read once, so that another process cannot change a route between a forward and its recompute."""
+    """Read once, so that another process cannot change an algorithm between a forward and its recompute."""
     own = _Choices.parse(_read(folder / "choices.json"))
     if not is_job:
         return own

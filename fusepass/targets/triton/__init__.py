@@ -1,1 +1,1 @@
-"""Cards, and Triton's interpreter."""
+"""GPUs, and Triton's interpreter."""

@@ -1,4 +1,4 @@
-"""Cards and Triton's interpreter. Triton itself is imported only when a kernel is needed."""
+"""GPUs and Triton's interpreter. Triton itself is imported only when a kernel is needed."""
 
 import inspect
 from collections.abc import Sequence
@@ -9,77 +9,77 @@ import torch
 from fusepass.epilogue.kinds import LEFT
 from fusepass.runtime.code import Code
 from fusepass.runtime.problem import Empty, Plan, Problem, Size
-from fusepass.runtime.target import Prior, Route, Target
+from fusepass.runtime.target import Algo, Heuristic, Target
 from fusepass.targets.triton import choice, user_check
 from fusepass.triton_kernels import catalog
 from fusepass.triton_kernels.codegen import user_forms
-from fusepass.triton_kernels.common import cards, routes
+from fusepass.triton_kernels.common import algos, gpus
 
 TANH_APPROX_ERROR = 2**-11  # all that the PTX manual promises of `tanh.approx.f32`
 
 
 class Triton(Target):
-    library = routes.LIBRARY
+    library = algos.LIBRARY
 
-    def __init__(self, card: cards.Card) -> None:
-        self.card, interprets = card, card is cards.INTERPRETER
+    def __init__(self, gpu: gpus.Gpu) -> None:
+        self.gpu, interprets = gpu, gpu is gpus.INTERPRETER
         self.kind = "interpreter" if interprets else "gpu"
-        self.name = f"{'in' if interprets else 'on'} {card.name}"
+        self.name = f"{'in' if interprets else 'on'} {gpu.name}"
         if interprets:
             self.few_logits, self.shortest_chunk = 0, 1
         else:
             self.deepest_repeated = choice.DEEPEST_REPEATED
-        if card.vendor == cards.NVIDIA:
+        if gpu.vendor == gpus.NVIDIA:
             self.tanh_error = TANH_APPROX_ERROR
 
     def fingerprint(self) -> str:
         forms = (f"{form.step!r} {inspect.getsource(form.function.fn)}" for form in user_forms.defined())
-        return f"{self.card} Triton {cards.triton_version()} {sorted(forms)}"
+        return f"{self.gpu} Triton {gpus.triton_version()} {sorted(forms)}"
 
-    def kernels(self, problem: Problem) -> Sequence[Route]:
+    def kernels(self, problem: Problem) -> Sequence[Algo]:
         user_check.catch_up(problem.device)
-        plausible = choice.prior(problem, self.card).routes
-        return [*plausible, *(each for each in catalog.routes(problem, self.card) if each not in plausible)]
+        plausible = choice.heuristic(problem, self.gpu).algos
+        return [*plausible, *(each for each in catalog.algos(problem, self.gpu) if each not in plausible)]
 
-    def prior(self, problem: Problem) -> Prior:
-        plausible, doubt = choice.prior(problem, self.card)
+    def heuristic(self, problem: Problem) -> Heuristic:
+        plausible, doubt = choice.heuristic(problem, self.gpu)
         # A tiny product's time is the host's, which timing leaves out.
-        is_sure = not plausible or self.card is cards.INTERPRETER or choice.is_tiny(problem)
-        return Prior(doubt, is_sure, plausible=len(plausible))
+        is_sure = not plausible or self.gpu is gpus.INTERPRETER or choice.is_tiny(problem)
+        return Heuristic(doubt, is_sure, plausible=len(plausible))
 
-    def product_plan(self, problem: Problem, route: Any, empty: Empty | None = None) -> Plan:
-        return _plans().product_plan(problem, route, self.card, empty)
+    def product_plan(self, problem: Problem, algo: Any, empty: Empty | None = None) -> Plan:
+        return _plans().product_plan(problem, algo, self.gpu, empty)
 
     def pointwise_plan(self, problem: Problem, empty: Empty | None = None) -> Plan:
         user_check.catch_up(problem.device)
-        return _plans().pointwise_plan(problem, self.card, empty)
+        return _plans().pointwise_plan(problem, self.gpu, empty)
 
-    def can_emit(self, problem: Problem, route: Any, as_cpp: bool) -> bool:
+    def can_emit(self, problem: Problem, algo: Any, as_cpp: bool) -> bool:
         """Inductor compiles in other processes, and cannot launch Gluon or pass it a tensor map."""
         from fusepass.triton_kernels.codegen.printer import has_users_forms  # imports Triton
 
-        if as_cpp and self.card is cards.INTERPRETER:
+        if as_cpp and self.gpu is gpus.INTERPRETER:
             return False
         if has_users_forms(problem.bound) and not problem.is_packaged:  # a package takes their own steps
             return False
         epilogue = problem.bound.epilogue
         compiled_in = [problem.sides[at].columns for at in epilogue.sides_of(LEFT)]
         compiled_in += [problem.groups] * epilogue.has_ends
-        return route is None or (route.name == "portable" and all(isinstance(n, int) for n in compiled_in))
+        return algo is None or (algo.name == "portable" and all(isinstance(n, int) for n in compiled_in))
 
-    def code(self, problem: Problem, example: Problem, route: Any) -> Code:
+    def code(self, problem: Problem, example: Problem, algo: Any) -> Code:
         user_check.catch_up(problem.device)
-        return _plans().code(problem, example, route, self.card)
+        return _plans().code(problem, example, algo, self.gpu)
 
-    def sample_size(self, problem: Problem, route: Route | None) -> Size:
-        if self.card is not cards.INTERPRETER:
-            return super().sample_size(problem, route)
+    def sample_size(self, problem: Problem, algo: Algo | None) -> Size:
+        if self.gpu is not gpus.INTERPRETER:
+            return super().sample_size(problem, algo)
         batch = min(problem.batch, 2)  # the interpreter compiles nothing, and pays for each tile
         return Size(batch * 5, 7, 9, batch)
 
     def compile_together(self, jobs: Sequence[tuple[Problem, Any]], threads: int) -> None:
-        if self.card is not cards.INTERPRETER:
-            _plans().compile_together(jobs, self.card, threads)
+        if self.gpu is not gpus.INTERPRETER:
+            _plans().compile_together(jobs, self.gpu, threads)
 
     def multiply_into(self, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, add: bool) -> None:
         # Once cuBLAS may sum in fp16, ATen refuses it an fp32 result.
@@ -99,5 +99,5 @@ def _plans() -> Any:
 
 
 def find(device: torch.device) -> Triton | None:
-    card = cards.card_of(device)
-    return Triton(card) if card else None
+    gpu = gpus.gpu_of(device)
+    return Triton(gpu) if gpu else None

@@ -16,7 +16,7 @@ from fusepass.runtime.problem import describe
 from fusepass.runtime.target import target_for
 from fusepass.triton_kernels.codegen import user_forms
 from fusepass.triton_kernels.codegen.user_forms import UserForm
-from fusepass.triton_kernels.common import cards
+from fusepass.triton_kernels.common import gpus
 
 # Relative above 1. A hardware approximation passes, and another function does not.
 TOLERANCE = 2e-3
@@ -80,7 +80,7 @@ def _check_type(form: UserForm) -> None:
 
 
 def _check_values(form: UserForm, device: torch.device) -> None:
-    if cards.card_of(device) is None:
+    if gpus.gpu_of(device) is None:
         return
     argument, epilogue = _ARGUMENTS[form.step.op], Epilogue((), (Output(STORE, form.step),))
     # From -27 to 27, closest around zero, and on no round number, where a slope may jump.

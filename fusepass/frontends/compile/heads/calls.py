@@ -86,7 +86,7 @@ def _is_like(node: Node, other: Node) -> bool:
     """Whether both could hold the same logits, perhaps with their last two dimensions swapped."""
     x, y = (
         next(iter(pytree.tree_leaves(value(each))), None) for each in (node, other)
-    )  # of pieces, the first
+    )  # of segments, the first
     if not (isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor) and x.is_floating_point()):
         return False
     return not x.is_nested and not y.is_nested and not _last_sizes(x).isdisjoint(_last_sizes(y))

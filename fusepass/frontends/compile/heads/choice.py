@@ -51,7 +51,7 @@ def _why_slower(call: FusedCall, is_trained_loss: bool, why_repeated: str | None
         problem = samples.resized(problem, problem.size._replace(rows=_DYNAMIC_ROWS))
     if reason := decide_in_chunks(problem).reason:
         return reason
-    if is_trained_loss and why_repeated and problem.depth > target_of(problem).deepest_repeated:
+    if is_trained_loss and why_repeated and problem.k > target_of(problem).deepest_repeated:
         return f"training this head fused would take one more product, because {why_repeated}"
     if call.epilogue.has_stages or (is_trained_loss and not why_repeated):
         return None

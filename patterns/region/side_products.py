@@ -1,4 +1,4 @@
-"""Takes further products into a region: a LoRA adapter's, or the other terms of an input's gradient."""
+"""Takes side products into a region: a LoRA adapter's, or the other terms of an input's gradient."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from fusepass.engine.effects import has_one_reader, is_private_write
 from fusepass.engine.nodes import shape, val
 from fusepass.engine.pattern import Blocked, Context
 from fusepass.epilogue.expr import Expr, leaf, substitute
-from fusepass.epilogue.kinds import LEFT, TILE
+from fusepass.epilogue.kinds import LEFT, MATRIX
 from fusepass.patterns.aten.pointwise import nodes_read
 from fusepass.patterns.aten.product_forms import Product
 from fusepass.patterns.aten.products import is_product, read_product
@@ -18,7 +18,7 @@ from fusepass.patterns.region.sides import Sides
 from fusepass.patterns.region.steps import steps_of
 
 # Enough for q, k and v with an adapter each. Every one takes an accumulator.
-MAX_FURTHER = 6
+MAX_SIDE_GEMM = 6
 # How many views, casts, scales and sums may stand between a product and the step that reads it.
 REACH = 8
 
@@ -39,7 +39,7 @@ class Found(NamedTuple):
     nodes: set[Node]  # whose work the epilogue then does
 
 
-class FurtherProducts:
+class SideProducts:
     def __init__(self, products: dict[Node, Product], sides: Sides, context: Context) -> None:
         self._own, self._sides, self._context = products, sides, context
         self._root, self._product = next(iter(products.items()))
@@ -47,7 +47,7 @@ class FurtherProducts:
 
     def read(self, node: Node, reader: Node, reach: int = REACH) -> Found | None:
         """The value of a node that only `reader` needs, if it comes from a product by pointwise steps."""
-        if not reach or self._sides.kind(node, reader) is not TILE or not has_one_reader(node):
+        if not reach or self._sides.kind(node, reader) is not MATRIX or not has_one_reader(node):
             return None
         if self._context.barrier_between(node, self._root) or is_private_write(node):
             return None
@@ -88,7 +88,7 @@ class FurtherProducts:
             map(self._sides.why_late, (product.a, product.weight))
         ):
             return None
-        if list(self._sides.kinds.values()).count(LEFT) >= MAX_FURTHER:
+        if list(self._sides.kinds.values()).count(LEFT) >= MAX_SIDE_GEMM:
             return None
         return Found(self._sides.add(Multiplied(node, product), LEFT), {node})
 

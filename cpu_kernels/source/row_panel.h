@@ -1,4 +1,4 @@
-// One step of tiles.h: a strip of copied rows times a packed block of each weight.
+// One step of tiles.h: a row panel of copied rows times a packed block of each weight.
 #pragma once
 
 #include "operands.h"
@@ -12,10 +12,10 @@ struct Pass {
   bool is_first, is_last, copies_rows;
 };
 
-struct Strip {
+struct RowPanel {
   Block block;
   Pass pass;
-  Rows source;  // where its rows came from, and those of the later strips will
+  Rows source;  // where its rows came from, and those of the later row panels will
   i64 source_rows;
   const float *rows, *packed;
   const float* earlier;  // the sums of the earlier passes

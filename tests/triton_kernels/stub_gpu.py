@@ -1,4 +1,4 @@
-"""Makes the `offline` process treat CPU tensors as if they were on a card, with the stub as driver.
+"""Makes the `offline` process treat CPU tensors as if they were on a GPU, with the stub as driver.
 
 Everything from `launch.gemm` down to cuLaunchKernelEx is real: Triton's compiler, launcher and tensor maps.
 """
@@ -16,10 +16,10 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaDriver
 
 from fusepass._compat import _torch
-from fusepass.triton_kernels.common import cards
-from tests.triton_kernels.cases import CARDS, H100
+from fusepass.triton_kernels.common import gpus
+from tests.triton_kernels.cases import GPUS, H100
 
-state = SimpleNamespace(card=H100, stream=0, current_device=None, guards=0, library=None)
+state = SimpleNamespace(gpu=H100, stream=0, current_device=None, guards=0, library=None)
 
 
 class Config(ctypes.Structure):
@@ -46,23 +46,23 @@ class Launched(NamedTuple):
 def install():
     state.library = ctypes.CDLL(f"{os.environ['TRITON_LIBCUDA_PATH']}/libcuda.so.1", ctypes.RTLD_GLOBAL)
     driver = CudaDriver()
-    # Triton keeps compiled kernels by device number, so each kind of card gets its own.
-    driver.get_current_device = lambda: [card.arch for card in CARDS].index(state.card.arch)
+    # Triton keeps compiled kernels by device number, so each kind of GPU gets its own.
+    driver.get_current_device = lambda: [gpu.arch for gpu in GPUS].index(state.gpu.arch)
     driver.get_current_target = target
     driver.get_current_stream = _torch.current_stream = lambda device: state.stream
     triton.runtime.driver.set_active(driver)
-    cards.card_of = lambda device: state.card
+    gpus.gpu_of = lambda device: state.gpu
     _torch.current_device = lambda: state.current_device
-    _torch.empty_on_card = lambda shape, strides, dtype: torch.empty(shape, dtype=dtype)
+    _torch.empty_on_gpu = lambda shape, strides, dtype: torch.empty(shape, dtype=dtype)
     torch.cuda.device = guard
     torch.cuda.set_device = lambda index: state.library.cuCtxSetCurrent(ctypes.c_void_p(1))
 
 
 def target():
-    """A kernel for an AMD card compiles here, but cannot be launched."""
-    if state.card.vendor == cards.AMD:
-        return GPUTarget("hip", state.card.arch, 64)
-    return GPUTarget("cuda", int(state.card.arch.removeprefix("sm_")), 32)
+    """A kernel for an AMD GPU compiles here, but cannot be launched."""
+    if state.gpu.vendor == gpus.AMD:
+        return GPUTarget("hip", state.gpu.arch, 64)
+    return GPUTarget("cuda", int(state.gpu.arch.removeprefix("sm_")), 32)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Every card's kernels, compiled here: they use its matrix instructions, and fit in its shared memory."""
+"""Every GPU's kernels, compiled here: they use its matrix instructions, and fit in its shared memory."""
 
 import dataclasses
 import re
@@ -12,8 +12,8 @@ from fusepass.targets.triton import choice
 from fusepass.triton_kernels import catalog
 from fusepass.triton_kernels.common import launcher, plans, pointwise
 from fusepass.triton_kernels.common.results import results_of
-from tests.triton_kernels import stub_card
-from tests.triton_kernels.cases import BF16, CARDS, F16, F32, H100, MI250, MI300, MI350, sketch
+from tests.triton_kernels import stub_gpu
+from tests.triton_kernels.cases import BF16, F16, F32, GPUS, H100, MI250, MI300, MI350, sketch
 from tests.triton_kernels.test_compiled import SIZE, every_step
 from tests.triton_kernels.test_heads import sketch as sketch_of_head
 
@@ -30,11 +30,11 @@ INSTRUCTIONS = {
 TYPES = {F16: ("f16", "f16", "f16"), BF16: ("bf16", "f16", "bf16"), F32: ("tf32", "tf32", "f32")}
 
 
-def assembly(card, launches):
-    """For a card that is not NVIDIA's, inline PTX only prints an error, so this looks for it too."""
+def assembly(gpu, launches):
+    """For a GPU that is not NVIDIA's, inline PTX only prints an error, so this looks for it too."""
     kernels = [launcher.compiled(launch) for launch in launches]
-    assert max(kernel.metadata.shared for kernel in kernels) <= card.shared_bytes
-    if card.vendor == "nvidia":
+    assert max(kernel.metadata.shared for kernel in kernels) <= gpu.shared_bytes
+    if gpu.vendor == "nvidia":
         assert all((kernel.metadata.tmem_size or 0) <= 512 for kernel in kernels)  # Blackwell's tensor memory
         return "".join(kernel.asm["ptx"] for kernel in kernels)
     assert not any("inline_asm" in kernel.asm["ttir"] for kernel in kernels)
@@ -42,58 +42,58 @@ def assembly(card, launches):
     return "".join(kernel.asm["amdgcn"] for kernel in kernels)
 
 
-def product(card, route, problem):
-    with stub_card.pretending(card=card):
+def product(gpu, algo, problem):
+    with stub_gpu.pretending(gpu=gpu):
         return assembly(
-            card,
+            gpu,
             [
-                plans.fitted(problem, route, card).launch(problem, card),
-                *results_of(problem, route.piece)[1],
+                plans.fitted(problem, algo, gpu).launch(problem, gpu),
+                *results_of(problem, algo.subtile)[1],
             ],
         )
 
 
-def assert_uses_matrix_cores(card, route, problem, offline):
+def assert_uses_matrix_cores(gpu, algo, problem, offline):
     # Hopper's and Blackwell's own instructions take 64 rows or more.
-    arch = "sm_80" if card.vendor == "nvidia" and route.tile.rows < 64 else card.arch
-    code = offline(product, card, route, problem)
-    assert re.search(INSTRUCTIONS[arch].format(*TYPES[problem.bound.dtype]), code), route
+    arch = "sm_80" if gpu.vendor == "nvidia" and algo.tile.m < 64 else gpu.arch
+    code = offline(product, gpu, algo, problem)
+    assert re.search(INSTRUCTIONS[arch].format(*TYPES[problem.bound.dtype]), code), algo
     assert "xf32" not in code  # AMD's TF32
 
 
-each_card = pytest.mark.parametrize("card", CARDS, ids=lambda card: card.arch)
+each_gpu = pytest.mark.parametrize("card", GPUS, ids=lambda gpu: gpu.arch)
 
 
-@each_card
-def test_a_small_batch_through_a_llama_mlp(card, offline):
+@each_gpu
+def test_a_small_batch_through_a_llama_mlp(gpu, offline):
     problem = sketch("gated", BF16, 64, 14336, 4096)
-    assert_uses_matrix_cores(card, choice.prior(problem, card).routes[0], problem, offline)
+    assert_uses_matrix_cores(gpu, choice.heuristic(problem, gpu).algos[0], problem, offline)
 
 
 @pytest.mark.slow
-@each_card
+@each_gpu
 @pytest.mark.parametrize(("name", "dtype"), [("gated+slopes", BF16), ("gelu", F32)], ids=str)
-def test_every_tile(name, dtype, card, offline):
+def test_every_tile(name, dtype, gpu, offline):
     problem = sketch(name, dtype, *SIZE)
-    for route in catalog.routes(problem, card):
-        assert_uses_matrix_cores(card, route, problem, offline)
+    for algo in catalog.algos(problem, gpu):
+        assert_uses_matrix_cores(gpu, algo, problem, offline)
 
 
 @pytest.mark.parametrize("tf32", [False, True])
-@pytest.mark.parametrize("card", [MI250, MI300], ids=lambda card: card.arch)
-def test_amd_multiplies_whole_fp32_values(card, tf32, offline):
+@pytest.mark.parametrize("card", [MI250, MI300], ids=lambda gpu: gpu.arch)
+def test_amd_multiplies_whole_fp32_values(gpu, tf32, offline):
     problem = dataclasses.replace(sketch("no sides", F32, *SIZE), tf32=tf32)
-    assert_uses_matrix_cores(card, catalog.routes(problem, card)[-1], problem, offline)
+    assert_uses_matrix_cores(gpu, catalog.algos(problem, gpu)[-1], problem, offline)
 
 
 def test_an_mi200_has_no_kernel_for_fp16():
     problem = sketch("gelu", F16, *SIZE)
-    assert not catalog.routes(problem, MI250) and catalog.routes(problem, MI300)
+    assert not catalog.algos(problem, MI250) and catalog.algos(problem, MI300)
 
 
-def pointwise_kernel(card, problem):
-    with stub_card.pretending(card=card):
-        return assembly(card, [pointwise.launch(problem, card)[0]])
+def pointwise_kernel(gpu, problem):
+    with stub_gpu.pretending(gpu=gpu):
+        return assembly(gpu, [pointwise.launch(problem, gpu)[0]])
 
 
 @pytest.mark.parametrize("stored", [BF16, F32], ids=["fast", "exact"])
@@ -108,16 +108,16 @@ def test_every_step_compiles_for_amd(stored, offline):
 @pytest.mark.parametrize(
     "card",
     [MI300, *(pytest.param(each, marks=pytest.mark.slow) for each in (MI250, MI350))],
-    ids=lambda card: card.arch,
+    ids=lambda gpu: gpu.arch,
 )
-def test_a_loss_compiles_for_amd(card, offline):
+def test_a_loss_compiles_for_amd(gpu, offline):
     problem = sketch_of_head("smoothed", BF16, 64, 50_257, 768)
-    assert_uses_matrix_cores(card, choice.prior(problem, card).routes[0], problem, offline)
+    assert_uses_matrix_cores(gpu, choice.heuristic(problem, gpu).algos[0], problem, offline)
 
 
 NEW_KERNEL = """
 from fusepass.triton_kernels.common import portable
-KERNEL = portable.KERNEL._replace(name="new", tiles=lambda problem, card: [portable.TILES[0]])
+KERNEL = portable.KERNEL._replace(name="new", tiles=lambda problem, GPU: [portable.TILES[0]])
 """
 
 
@@ -126,7 +126,7 @@ def test_a_new_kernel_is_one_file(tmp_path, monkeypatch):
     (tmp_path / "vendor" / "new.py").write_text(NEW_KERNEL)
     package = sys.modules[catalog.__package__]
     monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
-    card = H100._replace(vendor="vendor")
+    gpu = H100._replace(vendor="vendor")
     with mock.patch.dict(sys.modules):
-        plausible, _ = choice.prior(sketch("gelu", BF16, *SIZE), card)
+        plausible, _ = choice.heuristic(sketch("gelu", BF16, *SIZE), gpu)
     assert list(map(str, plausible)) == ["new 128x256x64, 3 stages"]

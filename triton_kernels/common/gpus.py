@@ -1,4 +1,4 @@
-"""What runs the kernels for a device: a card, Triton's interpreter, or nothing."""
+"""What runs the kernels for a device: a GPU, Triton's interpreter, or nothing."""
 
 import functools
 import importlib.util
@@ -9,7 +9,7 @@ import torch
 from fusepass.runtime.settings import interpreting
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     name: str
     vendor: str
     arch: str  # as its compiler calls it
@@ -19,7 +19,7 @@ class Card(NamedTuple):
 
 NVIDIA, AMD = "nvidia", "amd"
 HOPPER, MI200 = "sm_90", "gfx90a"
-INTERPRETER = Card("Triton's interpreter", "interpreter", "", 2, 0)
+INTERPRETER = Gpu("Triton's interpreter", "interpreter", "", 2, 0)
 
 
 @functools.cache
@@ -28,25 +28,25 @@ def triton_version() -> str | None:
     return importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else None
 
 
-def card_of(device: torch.device) -> Card | None:
+def gpu_of(device: torch.device) -> Gpu | None:
     if device.type in ("cpu", "cuda") and interpreting():
         return INTERPRETER
-    # A graph of fake CUDA tensors can be compiled on a machine with no card.
+    # A graph of fake CUDA tensors can be compiled on a machine with no GPU.
     if device.type != "cuda" or not (torch.cuda.is_initialized() or torch.cuda.is_available()):
         return None
-    return _card(torch.cuda.current_device() if device.index is None else device.index)
+    return _gpu(torch.cuda.current_device() if device.index is None else device.index)
 
 
 @functools.cache
-def _card(index: int) -> Card | None:
+def _gpu(index: int) -> Gpu | None:
     if not triton_version():
         return None
     found: Any = torch.cuda.get_device_properties(index)  # its stub lacks the last field
     if torch.version.hip:
         arch = found.gcnArchName.partition(":")[0]
-        card = Card(found.name, AMD, arch, found.multi_processor_count, found.shared_memory_per_block)
-        return card if arch in (MI200, "gfx942", "gfx950") else None
-    if found.major < 8:  # earlier cards have neither bf16 nor TF32 tensor cores
+        gpu = Gpu(found.name, AMD, arch, found.multi_processor_count, found.shared_memory_per_block)
+        return gpu if arch in (MI200, "gfx942", "gfx950") else None
+    if found.major < 8:  # earlier GPUs have neither bf16 nor TF32 tensor cores
         return None
     arch = f"sm_{found.major}{found.minor}"
-    return Card(found.name, NVIDIA, arch, found.multi_processor_count, found.shared_memory_per_block_optin)
+    return Gpu(found.name, NVIDIA, arch, found.multi_processor_count, found.shared_memory_per_block_optin)

@@ -1,4 +1,4 @@
-"""Joins what a loop computes from each piece of the logits, so that the fused op does it only once."""
+"""Joins what a loop computes from each segment of the logits, so that the fused op does it only once."""
 
 import dataclasses
 from collections import defaultdict
@@ -13,7 +13,7 @@ from fusepass.patterns.heads.sides import PerRow
 from fusepass.patterns.heads.values import Value
 
 
-def with_pieces_joined(reader: Reader, values: dict[Node, Value]) -> dict[Node, Value]:
+def with_segments_joined(reader: Reader, values: dict[Node, Value]) -> dict[Node, Value]:
     """Nodes that differ only in their rows, and in the labels for those, get one expression."""
     loops: dict[Hashable, list[list[Node]]] = defaultdict(list)
     for node, value in values.items():
@@ -44,12 +44,12 @@ def _own(value: Value) -> list[Expr]:
     return [each for each in per_row if each.value.parts[0][0] == value.place.moves]
 
 
-def _joined(reader: Reader, pieces: list[Value]) -> Expr:
-    first, sides, names = pieces[0], reader.region.sides, {}
+def _joined(reader: Reader, segments: list[Value]) -> Expr:
+    first, sides, names = segments[0], reader.region.sides, {}
     if not first.place.moves:
         return first.expr
-    is_whole = make_up_whole([piece.place.moves for piece in pieces])
-    for alike in zip(*map(_own, pieces), strict=True):
+    is_whole = make_up_whole([segment.place.moves for segment in segments])
+    for alike in zip(*map(_own, segments), strict=True):
         parts = tuple(part for each in alike for part in each.value.parts)
         names[alike[0]] = sides.add(dataclasses.replace(alike[0].value, parts=parts), sides.kinds[alike[0]])
 
