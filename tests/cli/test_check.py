@@ -109,7 +109,7 @@ def test_an_unknown_kernel_to_turn_off_is_named(monkeypatch, capsys):
     assert "'hoper'" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("card", GPUS, ids=lambda gpu: gpu.arch)
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
 def test_every_tile_of_a_gpu_is_checked_at_a_ragged_or_a_large_size(gpu, monkeypatch):
     monkeypatch.setattr(gpus, "gpu_of", lambda device: gpu)
     found = kernels.parts(Triton(gpu), CPU)

@@ -24,7 +24,8 @@ for name in sys.argv[1:]:
     args = [torch.randn(20, 20, requires_grad=True) for _ in range(3)]
     found = torch.autograd.grad(torch.compile(step, **setups[name])(*args).sum(), args)
     torch.testing.assert_close(found, torch.autograd.grad(step(*args).sum(), args), atol=1e-3, rtol=1e-3)
-    fused = [row["fused"] for row in fusepass.backend_report() if row["fused"]]
+    # Whether a bare product is taken depends on the CPU.
+    fused = [row["fused"] for row in fusepass.backend_report() if row["fused"] not in (None, "matmul")]
     print(json.dumps([fused, bool(counters["inductor"]["fxgraph_cache_hit"])]))
 """
 
@@ -47,6 +48,6 @@ def test_the_cache_tells_setups_and_sources_apart(tmp_path):
     fused = ["matmul+gelu", "matmul+gelu_grad"]
     assert run("plain", "ours", "no gelu") == [[[], False], [fused, False], [[], False]]
     assert run("no gelu", "ours", "plain") == [[[], True], [fused, True], [[], True]]
-    with open(tmp_path / "fusepass" / "patterns" / "region.py", "a") as source:
+    with open(tmp_path / "fusepass" / "patterns" / "region" / "growth.py", "a") as source:
         source.write("# edited\n")
     assert run("ours") == [[fused, False]]

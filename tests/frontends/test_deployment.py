@@ -90,7 +90,9 @@ def test_a_package_runs_from_cpp(tmp_path, in_cpp):
     )
     x.numpy().tofile(tmp_path / "x")
     folder = Path(torch.__file__).parent
-    flags = f"-I{folder}/include", f"-L{folder}/lib", f"-Wl,-rpath,{folder}/lib", "-ltorch_cpu", "-lc10"
+    flags = f"-I{folder}/include", f"-L{folder}/lib", f"-Wl,-rpath,{folder}/lib"
+    # The package needs libtorch.so, of which the program itself uses no name.
+    flags += "-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu", "-lc10"
     source = Path(__file__).with_name("serve.cpp")
     subprocess.run(["g++", "-std=c++20", source, *flags, "-o", tmp_path / "serve"], check=True)
     written = subprocess.check_output(
@@ -131,7 +133,8 @@ def test_a_head_in_stages_and_a_wrong_kernel_are_packaged_as_aten_ops(tmp_path, 
 
     monkeypatch.delenv("FUSEPASS_STRICT")
     monkeypatch.setattr("fusepass.runtime.verdicts.store.folder", lambda: tmp_path / "verdicts")
-    spoil(monkeypatch, one_value)
+    for method in "product_plan", "pointwise_plan":
+        spoil(monkeypatch, one_value, method=method)
     inputs = torch.randn(9, 8), torch.randn(8, 16), torch.randn(16, 40) / 8
     fused = fusepass.fuse(export(entropy, *inputs))
     assert_node_counts(fused, {FUSED: 2})

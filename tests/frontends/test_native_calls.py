@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 import fusepass
-from fusepass.cpu_kernels import choice
 from fusepass.runtime.dispatch import decisions
 from fusepass.runtime.target import target_for
 from tests.helpers import ALWAYS, export, mlp, ops_run
@@ -166,7 +165,8 @@ def test_the_library_algo_is_written_into_the_code_too(each_target, monkeypatch)
 def test_a_kernel_that_fails_its_check_is_not_written_into_the_code(spoiled, in_cpp, monkeypatch, tmp_path):
     monkeypatch.delenv("FUSEPASS_STRICT")
     monkeypatch.setattr("fusepass.runtime.verdicts.store.folder", lambda: tmp_path)
-    spoil(monkeypatch, one_value, None if len(spoiled) == 2 else [choice.TILES, choice.FEW_ROWS])
+    for method in spoiled:
+        spoil(monkeypatch, one_value, method=method)
     function, shapes = FORMS["bias and residual"]
     tensors = inputs(shapes, SIZES[2], "cpu", trains=False)
     with pytest.warns(UserWarning, match="did not pass its self-check"):

@@ -49,7 +49,7 @@ def test_an_h100_fuses_even_without_timing(name, dtype, size, plausible):
 
 
 @pytest.mark.parametrize(
-    ("card", "name", "dtype", "size", "why"),
+    ("gpu", "name", "dtype", "size", "why"),
     [
         (H100, "gated", BF16, LLAMA_MLP, "gains more"),
         (
@@ -72,7 +72,7 @@ def test_only_timing_can_make_it_fuse(gpu, name, dtype, size, why):
     assert 1 <= len(plausible) <= 2 and why in doubt
 
 
-@pytest.mark.parametrize("card", GPUS, ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.name)
 @pytest.mark.parametrize("name", ["gated", "gated+slopes", "gated backward"])
 def test_a_llama_mlp_has_candidates_on_every_gpu(name, gpu):
     plausible = choice.heuristic(sketch(name, BF16, *LLAMA_MLP), gpu).algos
@@ -81,7 +81,7 @@ def test_a_llama_mlp_has_candidates_on_every_gpu(name, gpu):
 
 
 @pytest.mark.parametrize(
-    ("card", "dtype", "size", "why"),
+    ("gpu", "dtype", "size", "why"),
     [
         (H100, F16, (8192, 4096, 14336), "little to save"),
         (H100, F16, (16, 768, 3072), "most of the GPU idle"),
@@ -137,7 +137,7 @@ def test_awkward_operand_is_left_to_the_library(rows, change):
 
 
 @pytest.mark.parametrize("dtype", [F16, F32])
-@pytest.mark.parametrize("card", [A100, H100, gpus.INTERPRETER], ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize("gpu", [A100, H100, gpus.INTERPRETER], ids=lambda gpu: gpu.name)
 def test_heuristic_does_not_depend_on_a_stored_slope(gpu, dtype):
     for rows in 1, 17, 512, 2000, 8192:
         for depth in 64, 768, 4096, 8192:
@@ -158,7 +158,7 @@ def test_heuristic_does_not_depend_on_a_stored_slope(gpu, dtype):
     ids=str,
 )
 def test_gpus_are_told_from_their_properties(hip, properties, found, monkeypatch):
-    gpu = SimpleNamespace(name="card", multi_processor_count=4, shared_memory_per_block=48, **properties)
+    gpu = SimpleNamespace(name="gpu", multi_processor_count=4, shared_memory_per_block=48, **properties)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: gpu)
-    assert gpus._gpu.__wrapped__(0) == (found and ("card", *found))
+    assert gpus._gpu.__wrapped__(0) == (found and ("gpu", *found))

@@ -124,7 +124,7 @@ PORTABLE = [
 ]
 
 
-@pytest.mark.parametrize("card", slow_but([A100], [A100, H100, B200]), ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize("gpu", slow_but([A100], [A100, H100, B200]), ids=lambda gpu: gpu.name)
 @pytest.mark.parametrize(("algo", "name", "dtype"), slow_but([*PORTABLE[:2], PORTABLE[4]], PORTABLE), ids=str)
 def test_portable_kernel_loads_16_bytes_at_a_time_ahead_of_use(algo, name, dtype, gpu, offline):
     kernel = offline(compile_product, gpu, algo, sketch(name, dtype, *SIZE))
@@ -184,7 +184,7 @@ def test_every_step_compiles_in_triton_and_gluon(algo, stored, offline):
     assert not re.search(r"(cvt\S*\.f64\.f32|selp\.f64)", ptx)  # no number has dragged a value into fp64
 
 
-@pytest.mark.parametrize("card", [A100, H100, B200], ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize("gpu", [A100, H100, B200], ids=lambda gpu: gpu.name)
 @pytest.mark.parametrize("name", ["gelu+slope", "times slope"])
 def test_pointwise_kernel_moves_16_bytes_at_a_time(name, gpu, offline):
     problem = sketch(name, BF16, 8192, 3072, 3072)

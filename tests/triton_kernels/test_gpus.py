@@ -61,7 +61,7 @@ def assert_uses_matrix_cores(gpu, algo, problem, offline):
     assert "xf32" not in code  # AMD's TF32
 
 
-each_gpu = pytest.mark.parametrize("card", GPUS, ids=lambda gpu: gpu.arch)
+each_gpu = pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.arch)
 
 
 @each_gpu
@@ -80,7 +80,7 @@ def test_every_tile(name, dtype, gpu, offline):
 
 
 @pytest.mark.parametrize("tf32", [False, True])
-@pytest.mark.parametrize("card", [MI250, MI300], ids=lambda gpu: gpu.arch)
+@pytest.mark.parametrize("gpu", [MI250, MI300], ids=lambda gpu: gpu.arch)
 def test_amd_multiplies_whole_fp32_values(gpu, tf32, offline):
     problem = dataclasses.replace(sketch("no sides", F32, *SIZE), tf32=tf32)
     assert_uses_matrix_cores(gpu, catalog.algos(problem, gpu)[-1], problem, offline)
@@ -106,7 +106,7 @@ def test_every_step_compiles_for_amd(stored, offline):
 
 
 @pytest.mark.parametrize(
-    "card",
+    "gpu",
     [MI300, *(pytest.param(each, marks=pytest.mark.slow) for each in (MI250, MI350))],
     ids=lambda gpu: gpu.arch,
 )

@@ -254,7 +254,7 @@ def test_a_training_step_compiles_for_an_h100(name, in_forward, offline):
 
 
 @pytest.mark.parametrize(
-    ("card", "algo"),
+    ("gpu", "algo"),
     slow_but([(B200, algos.DECODE)], [(A100, algos.LARGE), (B200, algos.DECODE)]),
     ids=str,
 )

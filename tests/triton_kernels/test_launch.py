@@ -128,7 +128,7 @@ from tests.triton_kernels.cases import BF16, H100, arguments, assert_right, sket
 call = arguments("gelu", BF16, 8, 8, 8)
 assert_right([torch.ops.fusepass.gemm_epilogue(*call)], *call)
 with pytest.warns(UserWarning, match="hopper kernel does not work with this .*async_copy_global_to_shared"):
-    able = catalog.algorithms(sketch("gelu", BF16, 8192, 3072, 768), H100)
+    able = catalog.algos(sketch("gelu", BF16, 8192, 3072, 768), H100)
 assert {algo.name for algo in able} == {"portable"}
 """
 

@@ -54,7 +54,7 @@ def described(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "card"),
+    ("name", "gpu"),
     slow_but(
         [("fp32 adapters on a gate", A100), ("gathered gate", A100)],
         [(name, gpu) for name in FORMS for gpu in GPUS],
