@@ -15,11 +15,12 @@ from unittest import mock
 import torch
 
 from bench import cpu
-from bench.results import Results, load, save
+from bench.results import Results, describe, is_on_cpu, load, save
 from bench.run import Settings, run
 from bench.stub import libraries
-from bench.table import tables
-from fusepass.benchmark import cases, contenders, onnx_runtime, runner
+from bench.summary import served, summary
+from bench.table import tables, warning
+from fusepass.benchmark import cases, contenders, runner, runtimes
 
 TIMEOUTS = {"cuda": 300, "stub": 300, "cpu": 900}
 
@@ -27,7 +28,11 @@ TIMEOUTS = {"cuda": 300, "stub": 300, "cpu": 900}
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     add = parser.add_argument
-    add("cases", nargs="*", help="names or patterns, such as 'bert-*' (default: the quick set)")
+    add(
+        "cases",
+        nargs="*",
+        help="serving, training, names, or patterns such as 'bert-*' (default: the quick set)",
+    )
     add("--random", type=int, default=0, metavar="N", help="add layers of random kinds, sizes and dtypes")
     add("--seed", type=int, default=0, help="of those")
     add("--list", action="store_true", help="print the selected cases' names and stop")
@@ -96,8 +101,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         results = _run(selected, args)
     print(tables(results))
     print(f"{len(results['cases'])} measured, {len(results['failed'])} failed; written to {args.out}")
-    if results["machine"]["device"] == "cpu" and not onnx_runtime.installed():
-        print("ONNX Runtime was left out. To add it: pip install --group bench")
+    for runtime in contenders.ONNX_RUNTIME, contenders.OPENVINO:
+        if is_on_cpu(results) and not runtimes.installed(runtime):
+            print(f"{runtime} was left out. To add it: pip install --group bench")
     if results["machine"]["device"] != "stub":  # it has no speed-ups to draw
         _draw(args.out, results)
     return 1 if results["failed"] else 0
@@ -128,15 +134,20 @@ def _write(folder: Path, results: Results) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     save(results, folder / "results.json")
     (folder / "results.md").write_text(tables(results), encoding="utf-8")
+    if is_on_cpu(results):
+        parts = describe(results["machine"]), warning(results), summary(results)
+        (folder / "summary.md").write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")
 
 
 def _draw(folder: Path, results: Results) -> None:
     if not importlib.util.find_spec("matplotlib"):
         print(f"No plot without matplotlib. Later: python -m bench --redraw {folder / 'results.json'}")
     elif results["cases"]:
-        from bench.plot import plot
+        from bench.plot import plot, plot_serving
 
         plot(results, folder / "speedup.png")
+        if is_on_cpu(results) and served(results):
+            plot_serving(results, folder / "serving.png")
 
 
 if __name__ == "__main__":

@@ -11,18 +11,22 @@ import torch
 from bench import cpu, cuda
 from fusepass.benchmark import runner
 from fusepass.benchmark.cases import Case
-from fusepass.benchmark.contenders import BARE_PRODUCTS, EAGER, ONNX_RUNTIME
+from fusepass.benchmark.contenders import BARE_PRODUCTS, EAGER, ONNX_RUNTIME, OPENVINO
 from fusepass.benchmark.trial import Trial
 from fusepass.runtime import timing
+
+_SLOWEST_US = 60e6
 
 
 def measure(case: Case, device: str, budget: float = runner.BUDGET_SECONDS) -> runner.Figures:
     run = runner.run(case, "cpu" if device == "cpu" else "cuda", budget, computes=device != "stub")
     calls = {name: partial(step, run.trial.inputs) for name, step in run.steps.items()}
     with torch.set_grad_enabled(case.train):
-        if device == "cpu":  # ONNX Runtime does not allocate through torch, and a slow step is not repeated
-            quick = [name for name in calls if median(run.figures[name]["plain_us"]) < budget * 1e6]
-            peaks = {name: cpu.peak_bytes(calls[name]) for name in quick if name != ONNX_RUNTIME}
+        if device == "cpu":  # the runtimes do not allocate through torch, and a slow step is not repeated
+            quick = [name for name in calls if median(run.figures[name]["plain_us"]) < _SLOWEST_US]
+            peaks = {
+                name: cpu.peak_bytes(calls[name]) for name in quick if name not in (ONNX_RUNTIME, OPENVINO)
+            }
         else:
             peaks = {name: cuda.peak_bytes(call) for name, call in calls.items()}
         returned = sum(x.nbytes for x in calls[next(reversed(peaks), EAGER)]()) if peaks else 0

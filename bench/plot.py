@@ -5,7 +5,8 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bench.results import Results, describe, is_on_cpu, speedup
+from bench.results import Figures, Results, describe, is_on_cpu, speedup
+from bench.summary import SERVERS, milliseconds, served, shown
 from bench.table import warning
 from fusepass.benchmark import contenders
 
@@ -17,6 +18,9 @@ STYLES = {
     contenders.CUBLASLT: ("^", "tab:green"),
     contenders.ONEDNN: ("^", "tab:olive"),
     contenders.ONNX_RUNTIME: ("P", "tab:purple"),
+    contenders.OPENVINO: ("X", "tab:green"),
+    contenders.FROZEN: ("d", "tab:cyan"),
+    contenders.ZENTORCH: ("h", "tab:olive"),
     contenders.WIDENED: ("*", "tab:brown"),
     contenders.PRODUCT: ("|", "black"),
     contenders.OWN_PRODUCT: ("|", "tab:red"),
@@ -38,6 +42,33 @@ def plot(results: Results, path: Path) -> None:
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
     figure.suptitle(f"{describe(results['machine'])}\n{warning(results)}".strip(), fontsize=9, wrap=True)
     figure.savefig(path, dpi=130)
+
+
+def plot_serving(results: Results, path: Path) -> None:
+    """For the README: a small panel of bars for each model, with the milliseconds beside them."""
+    models, machine = served(results), results["machine"]
+    columns = min(3, len(models))
+    rows = -(-len(models) // columns)
+    figure = Figure(figsize=(max(7, 3.7 * columns), 0.8 + 1.6 * rows), layout="constrained")
+    for index, (title, figures) in enumerate(models.items()):
+        _bars(figure.add_subplot(rows, columns, index + 1), title, figures)
+    cpu = f"{machine['CPU']} ({machine['vectors']}, {machine['threads']} threads), torch {machine['torch']}"
+    figure.suptitle(
+        f"Milliseconds for a call; shorter is faster\n{cpu}\n{warning(results)}".strip(), fontsize=11
+    )
+    figure.savefig(path, dpi=110)
+
+
+def _bars(axes: Axes, title: str, figures: Figures) -> None:
+    names = [name for name in SERVERS if name in figures]
+    times = [milliseconds(figures, name) for name in names]
+    colors = ["tab:red" if name in (contenders.BACKEND, contenders.PACKAGE) else "darkgray" for name in names]
+    bars = axes.barh([SERVERS[name] for name in names], times, color=colors)
+    axes.bar_label(bars, [shown(time) for time in times], padding=3, fontsize=9)
+    axes.set(xticks=[], xlim=(0, 1.25 * max(times)), ylim=(len(names) - 0.5, -0.5))
+    axes.set_title(title, fontsize=10, fontweight="bold", loc="right")
+    axes.tick_params(length=0, labelsize=9)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
 def _panel(axes: Axes, results: Results, key: str) -> None:

@@ -29,9 +29,9 @@ def machine(device: str, tiny: bool) -> dict[str, str]:
     else:
         found |= {"card": torch.cuda.get_device_name(), "CUDA": str(torch.version.cuda)}
     found |= {"Python": platform.python_version(), "torch": str(torch.__version__)}
-    # Triton's distribution has had several names, and the other two are optional.
+    # Triton's distribution has had several names, and the others are optional.
     installed = packages_distributions()
-    packages = ("triton", "transformers", "onnxruntime")
+    packages = ("triton", "transformers", "onnxruntime", "openvino", "zentorch")
     return found | {name: version(installed[name][0]) for name in packages if name in installed}
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from tabulate import tabulate
 
 from bench.results import Figures, Results, describe, is_on_cpu, is_tiny, speedup
-from bench.targets import CPU_SPEEDUP, CPU_TARGETS, EXPORT_SPEEDUP, GPU_TARGETS, Target, Verdict, judge
-from fusepass.benchmark.contenders import BACKEND, EAGER, INDUCTOR
+from bench.summary import summary, table
+from bench.targets import CPU_TARGETS, GPU_TARGETS, Target, Verdict, judge
 
 
 def tables(results: Results) -> str:
@@ -17,7 +17,7 @@ def tables(results: Results) -> str:
     parts += [_case(name, figures) for name, figures in results["cases"].items()]
     parts += [f"## {name}: FAILED\n\n```\n{error}```" for name, error in results["failed"].items()]
     if is_on_cpu(results):
-        parts += [_summary(results), _verdicts("two CPU cores", CPU_TARGETS, results)]
+        parts += [summary(results), _verdicts("two CPU cores", CPU_TARGETS, results)]
     else:
         parts.append(_verdicts("an H100", GPU_TARGETS, results))
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -32,24 +32,12 @@ def warning(results: Results) -> str:
 
 
 def _verdicts(hardware: str, targets: Sequence[Target], results: Results) -> str:
-    table = tabulate([judge(target, results) for target in targets], Verdict._fields, "github")
-    return f"## Targets for {hardware}\n\n{table}"
-
-
-def _summary(results: Results) -> str:
-    timed, rows = (EAGER, INDUCTOR, BACKEND), []
-    for case, figures in results["cases"].items():
-        times = [median(figures[name]["plain_us"]) / 1000 if name in figures else None for name in timed]
-        rows.append([case, *times, CPU_SPEEDUP.of(figures), EXPORT_SPEEDUP.of(figures)])
-    headers = ["case", *(f"{name}, ms" for name in timed), "speed-up", "exported, over unfused"]
-    return "## Summary\n\n" + tabulate(rows, headers, "github", floatfmt=["", *[".3f"] * 3, ".2f", ".2f"])
+    verdicts = tabulate([judge(target, results) for target in targets], Verdict._fields, "github")
+    return f"## Targets for {hardware}\n\n{verdicts}"
 
 
 def _case(case: str, figures: Figures) -> str:
-    rows = [_row(name, figures) for name in figures]
-    columns = {header: [row[header] for row in rows] for header in rows[0]}
-    filled = {header: cells for header, cells in columns.items() if any(cells)}
-    return f"## {case}\n\n" + tabulate(filled, "keys", "github", disable_numparse=True)
+    return f"## {case}\n\n" + table([_row(name, figures) for name in figures])
 
 
 def _row(name: str, figures: Figures) -> dict[str, str]:

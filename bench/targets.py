@@ -134,7 +134,9 @@ CPU_TARGETS = [
         None,
         EXPORT_SPEEDUP,
         at_least=0.97,
-        apart_from=[case for case in cases.CASES.values() if EXPORTED not in case.contenders],
+        apart_from=[
+            case for case in (*cases.CASES.values(), *cases.QUICK["cpu"]) if EXPORTED not in case.contenders
+        ],
     ),
     *(_on_cpu(cases.CALLS["fp32"], figure, at_most=1) for figure in (CALL, OP_CALL)),
     *(_on_cpu(case, PACKAGED, at_least=1) for case in cases.MINILM),

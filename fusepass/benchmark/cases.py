@@ -15,14 +15,17 @@ from fusepass.benchmark.contenders import (
     CHUNKED_LOSSES,
     CUBLASLT,
     EXPORTED,
+    FROZEN,
     INDUCTOR,
     ONEDNN,
     ONNX_RUNTIME,
+    OPENVINO,
     OWN_PRODUCT,
     PACKAGE,
     PRODUCT,
     UNFUSED_EXPORT,
     WIDENED,
+    ZENTORCH,
 )
 from fusepass.benchmark.workloads import DTYPES, Workload
 
@@ -40,13 +43,20 @@ class Case(NamedTuple):
     cold: bool = False  # whether its first call is also timed in processes of its own
     tiny: bool = False
     prefer: str = "speed"  # the backend's option
+    autocast: bool = False  # to bf16
+    dropout: bool = False  # whether its step draws random numbers
+    title: str = ""  # in the summary and the chart
 
 
 def _case(
     stem: str, build: Callable[..., Workload], dtype: str, *size: int, train: bool = False, **more: Any
 ) -> Case:
+    """The dtype "autocast" is fp32 weights under bf16 autocast."""
     name = "-".join(filter(None, [stem, dtype, "x".join(map(str, size)), "train" * train]))
-    return Case(name, partial(build, *size), DTYPES[dtype], train, **more)
+    autocast = dtype == "autocast"
+    return Case(
+        name, partial(build, *size), DTYPES["fp32" if autocast else dtype], train, autocast=autocast, **more
+    )
 
 
 def layer(kind: str, activation: str, dtype: str, *size: int, **more: Any) -> Case:
@@ -104,12 +114,57 @@ CPU_MODELS = [
     model(models.convnext, "fp32", 4, train=True, contenders=COMPILED),
 ]
 CPU_BERT = model(models.bert, "fp32", 4, train=True, contenders=COMPILED, cold=True)
-DECODING = model(models.smollm2, "bf16", 1, contenders=COMPILED, cold=True)
+DECODING = model(models.smollm2_decoding, "bf16", 128, contenders=COMPILED, cold=True)
 SMOLLM2 = [
     model(models.smollm2, "bf16", 256, contenders=(*COMPILED, WIDENED)),
     model(models.smollm2_loss, "bf16", 256, train=True, contenders=(*COMPILED, WIDENED)),
     model(models.smollm2_lora, "bf16", 256, train=True, contenders=COMPILED),
 ]
+
+_SERVERS = FROZEN, ZENTORCH, ONNX_RUNTIME, OPENVINO, BACKEND, PACKAGE
+
+
+def _served(title: str, build: Callable[..., Workload], dtype: str, *size: int) -> Case:
+    return model(build, dtype, *size, contenders=_SERVERS, title=f"{title}, {dtype}")
+
+
+def _trained(title: str, build: Callable[..., Workload], dtype: str, *size: int, **more: Any) -> Case:
+    title = f"{title}, {dtype.replace('autocast', 'bf16 autocast')}"
+    return model(build, dtype, *size, train=True, contenders=COMPILED, title=title, **more)
+
+
+SERVING = [
+    *(
+        _served(f"{title}, {batch} x {length}", build, dtype, batch, length)
+        for title, build, dtype, sizes in [
+            ("MiniLM", models.minilm, "fp32", [(1, 16), (1, 128), (32, 128)]),
+            ("MiniLM", models.minilm, "bf16", [(1, 128), (32, 128)]),
+            ("BERT-base", models.bert_base, "fp32", [(1, 16), (1, 128)]),
+        ]
+        for batch, length in sizes
+    ),
+    _served("ViT-B, one image", models.vit_classifier, "fp32", 1),
+    _served("Whisper-base's encoder", models.whisper_encoder, "fp32", 1),
+    _served("SmolLM2-135M, 256 tokens", models.smollm2, "bf16", 256),
+    # ONNX has no way to write to a cache in place.
+    DECODING._replace(
+        contenders=(*COMPILED, PACKAGE), cold=False, title="SmolLM2-135M, decoding a token, bf16"
+    ),
+]
+TRAINING = [
+    *(
+        _trained("MiniLM classifier, 16 x 128", models.minilm_classifier, dtype, 16, 128, dropout=True)
+        for dtype in ("fp32", "autocast")
+    ),
+    *(
+        _trained("SmolLM2 with 4 layers, 2 x 512", models.smollm2_4_layers, dtype, 2, 512)
+        for dtype in ("fp32", "autocast")
+    ),
+    _trained("SmolLM2-135M with LoRA, 256 tokens", models.smollm2_lora, "bf16", 256),
+    _trained("ViT-B, 4 images", models.vit_classifier, "fp32", 4),
+    _trained("BERT-base, 8 x 512", models.bert_base, "fp32", 8, 512, dropout=True),
+]
+NAMED_SETS = {"serving": SERVING, "training": TRAINING}
 
 # The models come last: compiling them takes longest, and a run that is cut short keeps all the rest.
 QUICK = {
@@ -182,17 +237,17 @@ def _others() -> Iterator[Case]:
 
 
 _SETS = (case for each in (HEADLINES, DEMO, QUICK) for cases in each.values() for case in cases)
-CASES = {case.name: case for case in (*_others(), *_SETS)}
+CASES = {case.name: case for case in (*_others(), *_SETS, *SERVING, *TRAINING)}
 
 
 def select(patterns: Sequence[str]) -> list[Case]:
-    """The cases that match shell-style patterns."""
-    names: list[str] = []
+    """The named sets, with those sets' contenders, and the cases that match shell-style patterns."""
+    selected: dict[str, Case] = {}
     for pattern in patterns:
-        if not (found := fnmatch.filter(CASES, pattern)):
+        if not (found := NAMED_SETS.get(pattern) or [CASES[name] for name in fnmatch.filter(CASES, pattern)]):
             raise ValueError(f"no case matches {pattern!r}; --list '*' names them all")
-        names += found
-    return [CASES[name] for name in dict.fromkeys(names)]
+        selected |= {case.name: case for case in found}
+    return list(selected.values())
 
 
 def drawn(generator: random.Random, kind_of_device: str) -> Case:

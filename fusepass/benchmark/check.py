@@ -50,6 +50,16 @@ class Check:
             raise WrongResult(f"{name}: eager's results are only noise, so nothing can be compared")
         return max(errors)
 
+    def agrees(self, name: str, results: Tensors, peer: Tensors) -> None:
+        """For two steps with the same dropout masks. Each may be off by what a step without dropout may."""
+        halves = ((ours.double() - theirs.double()) / 2 for ours, theirs in zip(results, peer, strict=True))
+        self(
+            name,
+            tuple(
+                (x + half).to(like.dtype) for x, half, like in zip(self.exact, halves, results, strict=True)
+            ),
+        )
+
     def _compared(self, result: Tensor, index: int) -> Errors:
         runs = Run(result, self.exact[index]), Run(self.eager[index], self.exact[index])
         return compare("", *runs, noise=self._noise[index], slack=SLACK, eps=LEAST_EPS)

@@ -1,5 +1,6 @@
 """The ways to run a module that are compared."""
 
+import importlib
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -12,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from fusepass.benchmark import heads, onnx_runtime
+from fusepass.benchmark import heads, runtimes
 from fusepass.benchmark.workloads import DTYPE_NAMES, Linear, Tensors
+from fusepass.cpu_kernels.machine import NATIVE
 from fusepass.frontends.api import fuse, package
 
 Forward = Callable[..., Tensor]
@@ -23,12 +25,26 @@ PRODUCT, BACKEND, EXPORTED = "product", "fusepass", "fusepass-export"
 ONEDNN, ONNX_RUNTIME, WIDENED = "onednn", "onnxruntime", "widened"
 OWN_PRODUCT, UNFUSED_EXPORT = "fusepass-product", "export"
 PACKAGE, CHUNKED_LOSSES = "fusepass-package", ("linear_cross_entropy", "trl")
+OPENVINO, FROZEN, ZENTORCH = "openvino", "inductor-frozen", "zentorch"
 BARE_PRODUCTS = {PRODUCT, OWN_PRODUCT}  # they leave out the bias and the activation
 
 
 def _compiled(module: nn.Module, inputs: Tensors, **settings: Any) -> Forward:
     # With fullgraph, a graph break or the recompile limit is an error rather than a quiet return to eager.
     return torch.compile(module, fullgraph=True, dynamic=False, **settings)
+
+
+def _frozen(module: nn.Module, inputs: Tensors, **settings: Any) -> Forward:
+    """Dynamo reads this setting too, and no option reaches it."""
+    compiled = _compiled(module, inputs, **settings)
+    with torch._inductor.config.patch(freezing=True):
+        compiled(*inputs)
+    return compiled
+
+
+def _zentorch(module: nn.Module, inputs: Tensors) -> Forward:
+    importlib.import_module("zentorch")  # it registers its backend
+    return _frozen(module, inputs, backend="zentorch")
 
 
 def _cublaslt(module: Any, inputs: Tensors) -> Forward:
@@ -78,9 +94,12 @@ CONTENDERS: dict[str, Callable[..., Forward]] = {
     INDUCTOR: _compiled,
     # The mode of that name would add CUDA graphs of its own, and leave out the TMA templates.
     AUTOTUNE: partial(_compiled, options={"max_autotune": True, "triton.enable_persistent_tma_matmul": True}),
+    FROZEN: partial(_frozen, options={"freezing": True}),
+    ZENTORCH: _zentorch,
     CUBLASLT: _cublaslt,
     ONEDNN: _onednn,
-    ONNX_RUNTIME: onnx_runtime.contender,
+    ONNX_RUNTIME: runtimes.onnx_runtime,
+    OPENVINO: runtimes.openvino,
     WIDENED: _widened,
     PRODUCT: lambda module, inputs: lambda x, weight, bias: F.linear(x, weight),
     OWN_PRODUCT: _own_product,
@@ -99,16 +118,17 @@ def applicable(
     """Eager comes first and always runs, because its error sets the tolerance for the others."""
     on_cpu, single, fp32 = device == "cpu", isinstance(module, Linear), dtype == torch.float32
     is_loss = isinstance(module, heads.Head) and module.kind == "loss"
+    # These cannot be held to narrower vectors, as the others are.
+    is_served = on_cpu and not train and "ATEN_CPU_CAPABILITY" not in os.environ
+    has_bf16 = dtype == torch.bfloat16 and any(map(torch.cpu.get_capabilities().get, NATIVE[dtype]))
     applies = {
         # Its GELU is the tanh form, which passes for the exact one only in 16 bits.
         CUBLASLT: not on_cpu and single and not fp32,
         ONEDNN: on_cpu and single and onednn_runs(DTYPE_NAMES[dtype]),
-        # It cannot be held to narrower vectors, as the others are.
-        ONNX_RUNTIME: on_cpu
-        and fp32
-        and not train
-        and "ATEN_CPU_CAPABILITY" not in os.environ
-        and onnx_runtime.installed(),
+        ONNX_RUNTIME: is_served and fp32 and runtimes.installed(ONNX_RUNTIME),
+        OPENVINO: is_served and (fp32 or has_bf16) and runtimes.installed(OPENVINO),
+        ZENTORCH: is_served and (fp32 or has_bf16) and find_spec(ZENTORCH) is not None,
+        FROZEN: not train,
         WIDENED: on_cpu and not fp32,
         PRODUCT: single,
         OWN_PRODUCT: on_cpu and single,

@@ -10,6 +10,9 @@ from fusepass.benchmark.workloads import Tensors, Workload
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 VIT = "google/vit-base-patch16-224"
+BERT = "google-bert/bert-base-uncased"
+WHISPER = "openai/whisper-base"
+_TINY = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
 
 
 class HiddenStates(nn.Module):
@@ -17,32 +20,92 @@ class HiddenStates(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(x).last_hidden_state
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(*inputs).last_hidden_state
 
 
 class Logits(HiddenStates):
-    def forward(self, x: Tensor) -> Tensor:
-        return self.model(x).logits
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(*inputs).logits
 
 
 class NextTokenLoss(HiddenStates):
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, *inputs: Tensor) -> Tensor:
+        tokens, mask = inputs
+        loss = self.model(tokens, mask, labels=tokens.masked_fill(mask == 0, -100)).loss
         # It is as exact as the 16-bit logits, not as its own fp32, and the check goes by a result's dtype.
-        return self.model(tokens, labels=tokens).loss.to(self.model.lm_head.weight.dtype)
+        return loss.to(self.model.lm_head.weight.dtype)
 
 
-def smollm2(tokens: int, tiny: bool, wrapper: type[HiddenStates] = Logits) -> Workload:
+class DecodingStep(HiddenStates):
+    """The token after a prompt, with a static cache that is half full. Every call writes the same slot.
+
+    The cache's tensors are buffers, so that they follow the model's dtype and go into a package.
+    """
+
+    def __init__(self, model: Any, prompt: Tensor) -> None:
+        super().__init__(model)
+        self.slots, self.layers = 2 * prompt.shape[1], nn.ModuleList()
+        with torch.no_grad():
+            model(prompt, cache=(cache := self._empty_cache()), use_cache=True)
+        for layer in cache.layers:
+            self.layers.append(held := nn.Module())
+            held.keys, held.values = nn.Buffer(layer.keys.clone()), nn.Buffer(layer.values.clone())
+
+    def _empty_cache(self) -> Any:
+        from transformers import StaticCache
+
+        return StaticCache(self.model.config, self.slots)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        (token, mask, position), cache = inputs, self._empty_cache()
+        for layer, held in zip(cache.layers, self.layers, strict=True):
+            layer.keys, layer.values, layer.is_initialized = held.keys, held.values, True
+            layer.cumulative_length, layer.device = position.reshape(()).clone(), token.device
+        return self.model(token, mask, position, cache=cache, use_cache=True).logits
+
+
+def _on_text(module: HiddenStates, batch: int, length: int, tiny: bool) -> Workload:
+    """As a tokenizer pads them: the first text is the longest, and the others are at least half as long."""
+    if tiny:
+        batch, length = min(batch, 2), 8
+
+    def draw() -> Tensors:
+        mask = (torch.arange(length) < torch.linspace(length, length // 2, batch)[:, None]).long()
+        return torch.randint(module.model.config.vocab_size, mask.shape) * mask, mask
+
+    return Workload(module, draw)
+
+
+def _smollm2(tiny: bool, **settings: int) -> Any:
     from transformers import LlamaForCausalLM
 
-    model = _load(LlamaForCausalLM, SMOLLM2, tiny, vocab_size=101)
+    model = _load(LlamaForCausalLM, SMOLLM2, tiny, **settings)
     model.config.use_cache = False
-    shape = (1, min(tokens, 8) if tiny else tokens)
-    return Workload(wrapper(model), lambda: (torch.randint(model.config.vocab_size, shape),))
+    return model
+
+
+def smollm2(tokens: int, tiny: bool) -> Workload:
+    return _on_text(Logits(_smollm2(tiny)), 1, tokens, tiny)
+
+
+def smollm2_decoding(prompt: int, tiny: bool) -> Workload:
+    model, prompt = _smollm2(tiny), 8 if tiny else prompt
+    words = model.config.vocab_size
+
+    def draw() -> Tensors:
+        mask = (torch.arange(2 * prompt) <= prompt).long()
+        return torch.randint(words, (1, 1)), mask[None], torch.tensor([[prompt]])
+
+    return Workload(DecodingStep(model, torch.randint(words, (1, prompt))), draw)
 
 
 def smollm2_loss(tokens: int, tiny: bool) -> Workload:
-    return smollm2(tokens, tiny, NextTokenLoss)
+    return _on_text(NextTokenLoss(_smollm2(tiny)), 1, tokens, tiny)
+
+
+def smollm2_4_layers(batch: int, length: int, tiny: bool) -> Workload:
+    return _on_text(NextTokenLoss(_smollm2(tiny, num_hidden_layers=4)), batch, length, tiny)
 
 
 def smollm2_lora(tokens: int, tiny: bool) -> Workload:
@@ -51,18 +114,49 @@ def smollm2_lora(tokens: int, tiny: bool) -> Workload:
     return workload
 
 
-def minilm(batch: int, length: int, tiny: bool) -> Workload:
+def _encoder(name: str, batch: int, length: int, tiny: bool) -> Workload:
     from transformers import BertModel
 
-    model, shape = _load(BertModel, MINILM, tiny, vocab_size=101), (2, 8) if tiny else (batch, length)
+    model = _load(BertModel, name, tiny)
     model.pooler = None  # an embedding is the mean of the hidden states
-    return Workload(HiddenStates(model), lambda: (torch.randint(model.config.vocab_size, shape),))
+    return _on_text(HiddenStates(model), batch, length, tiny)
+
+
+def minilm(batch: int, length: int, tiny: bool) -> Workload:
+    return _encoder(MINILM, batch, length, tiny)
+
+
+def bert_base(batch: int, length: int, tiny: bool) -> Workload:
+    return _encoder(BERT, batch, length, tiny)
+
+
+def minilm_classifier(batch: int, length: int, tiny: bool) -> Workload:
+    from transformers import BertForSequenceClassification
+
+    return _on_text(
+        Logits(_load(BertForSequenceClassification, MINILM, tiny, num_labels=20)), batch, length, tiny
+    )
+
+
+def whisper_encoder(batch: int, tiny: bool) -> Workload:
+    """Each input is thirty seconds of sound."""
+    from transformers import WhisperConfig, WhisperModel
+
+    small: dict[str, Any] = {
+        "d_model": 24,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+        "max_source_positions": 8,
+    }
+    model = WhisperModel(WhisperConfig(**small)) if tiny else WhisperModel.from_pretrained(WHISPER)
+    shape = batch, model.config.num_mel_bins, 2 * model.config.max_source_positions
+    return Workload(HiddenStates(model.encoder), lambda: (torch.randn(shape),))
 
 
 def vit_classifier(batch: int, tiny: bool) -> Workload:
     from transformers import ViTForImageClassification
 
-    model = _load(ViTForImageClassification, VIT, tiny, image_size=32)
+    model = _load(ViTForImageClassification, VIT, tiny)
     return _on_images(model, batch, model.config.image_size)
 
 
@@ -80,10 +174,11 @@ def _on_images(model: nn.Module, batch: int, side: int) -> Workload:
     return Workload(Logits(model), lambda: (torch.randn(batch, 3, side, side),))
 
 
-def _load(kind: Any, name: str, tiny: bool, **when_tiny: int) -> Any:
+def _load(kind: Any, name: str, tiny: bool, **settings: int) -> Any:
+    """With transformers' default attention."""
     if tiny:
-        return kind(kind.config_class(**model_settings(tiny), **when_tiny))
-    return kind.from_pretrained(name, **model_settings(tiny))
+        return kind(kind.config_class(**settings | _TINY, vocab_size=101, image_size=32))
+    return kind.from_pretrained(name, dtype=torch.float32, **settings)
 
 
 def with_adapters(model: nn.Module) -> nn.Module:
@@ -125,7 +220,7 @@ def experts(rows: int, hidden: int, inner: int, tiny: bool) -> Workload:
     return Workload(module, draw, is_layer=True)
 
 
-# Dropout is off in these three models, because the contenders' results could not be compared with it on.
+# These three are for GPUs. They have random weights, no masks and no dropout.
 def bert(batch: int, tiny: bool) -> Workload:
     from transformers import BertConfig, BertModel
 
@@ -159,5 +254,4 @@ def model_settings(tiny: bool) -> dict[str, Any]:
     # Under its own name, "sdpa" gets a dense mask while it is compiled or captured and none in plain eager,
     # so contenders would run different attention kernels. Under another name it never gets one.
     AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
-    small = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
-    return {"attn_implementation": "unmasked"} | (small if tiny else {})
+    return {"attn_implementation": "unmasked"} | (_TINY if tiny else {})

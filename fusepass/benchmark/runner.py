@@ -11,8 +11,9 @@ import torch
 from fusepass.benchmark import contenders
 from fusepass.benchmark.cases import Case
 from fusepass.benchmark.check import Check
-from fusepass.benchmark.contenders import BACKEND, BARE_PRODUCTS, EAGER, EXPORTED, INDUCTOR, PACKAGE
+from fusepass.benchmark.contenders import BACKEND, BARE_PRODUCTS, EAGER, EXPORTED, INDUCTOR, OPENVINO, PACKAGE
 from fusepass.benchmark.trial import Step, Trial
+from fusepass.benchmark.workloads import Tensors
 from fusepass.frontends.api import backend_report, explain
 from fusepass.runtime import timing
 
@@ -45,7 +46,9 @@ def run(case: Case, device: str, budget: float = BUDGET_SECONDS, computes: bool 
     torch.cuda.empty_cache()
     trial, steps, check, figures = Trial(case, device), {}, None, Figures()
     with torch.set_grad_enabled(case.train):
-        for name in contenders.applicable(case.contenders, trial.module, case.dtype, case.train, device):
+        drawn: Tensors = ()
+        wanted = (*case.contenders, *[INDUCTOR] * case.dropout)
+        for name in contenders.applicable(wanted, trial.module, case.dtype, case.train, device):
             known = len(backend_report())
             forward, results, seconds = trial.first_call(name)
             steps[name], figures[name] = trial.step(forward), {"first_call_s": seconds}
@@ -53,9 +56,18 @@ def run(case: Case, device: str, budget: float = BUDGET_SECONDS, computes: bool 
                 rows = explain(forward) if name == EXPORTED else backend_report()[known:]
                 figures[name]["fused"] = [row["fused"] for row in rows if row["fused"]]
                 figures[name]["not_fused"] = [row["reason"] for row in rows if not row["fused"]]
-            if computes and name not in BARE_PRODUCTS:
-                check = check or Check(trial.exact(), results, trial.jittered())
-                figures[name]["error"] = check(name, results)
+            if not computes or name in BARE_PRODUCTS:
+                continue
+            check = check or Check(
+                trial.exact(), trial.steady() if case.dropout else results, trial.jittered()
+            )
+            if not case.dropout:
+                narrowed = (results[0].to(case.dtype),) if name == OPENVINO else results
+                figures[name]["error"] = check(name, narrowed)
+            elif name == INDUCTOR:  # eager draws other masks from the same seed
+                drawn = results
+            elif name != EAGER:
+                check.agrees(f"{name}, against Inductor from the same seed", results, drawn)
         found, runs = Run(trial, steps, check, figures), trial.rotations(steps)
         # Without 16-bit instructions, eager's step can take minutes. It compiles nothing, so one will do.
         if device == "cpu" and (first := figures[EAGER]["first_call_s"]) > max(budget, 1):

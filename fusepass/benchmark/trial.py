@@ -65,9 +65,11 @@ class Trial:
             self.module = _in_dtype(module, case.dtype).train(case.train)
             self.inputs = self._cast(draw(), case.dtype)
             self.others = [self._cast(draw(), case.dtype) for _ in range(self._sets() - 1)]
+        # Without its dropout, a module's results can be compared with float64.
+        self._steady = copy.deepcopy(self.module).eval() if case.dropout else self.module
         with torch.no_grad():
             self.upstream = (
-                torch.randn_like(_first(self.module(*self.inputs))) if case.train else torch.empty(0)
+                torch.randn_like(self._output(self._steady, self.inputs)) if case.train else torch.empty(0)
             )
 
     def step(self, forward: Forward) -> Step:
@@ -80,20 +82,25 @@ class Trial:
         synchronize()
         start = time.perf_counter()
         forward = CONTENDERS[contender](self.module, self.inputs, **settings)
+        torch.manual_seed(0)
         results = self.step(forward)(self.inputs)
         synchronize()
         return forward, results, time.perf_counter() - start
 
     def exact(self) -> Tensors:
-        module, inputs = copy.deepcopy(self.module).double(), self._cast(self.inputs, torch.float64)
+        module, inputs = copy.deepcopy(self._steady).double(), self._cast(self.inputs, torch.float64)
         with _WithGroups():
             return self._run(module, list(module.parameters()), self.upstream.double(), inputs)
+
+    def steady(self) -> Tensors:
+        """Eager's step without dropout."""
+        return self._run(self._steady, list(self._steady.parameters()), self.upstream, self.inputs)
 
     def jittered(self) -> Iterator[Tensors]:
         """Eager steps that each round differently."""
         for seed in range(JITTERED_RUNS):
             with _Jittered(seed):
-                results = self.step(self.module)(self.inputs)
+                results = self.steady()
             yield results
 
     def rotations(self, steps: dict[str, Step]) -> dict[str, Callable[[], Tensors]]:
@@ -106,11 +113,19 @@ class Trial:
         return step(self.inputs)
 
     def _run(self, forward: Forward, parameters: list[Tensor], upstream: Tensor, inputs: Tensors) -> Tensors:
-        output = _first(forward(*inputs))
+        output = self._output(forward, inputs)
         if not self.case.train:
             return (output,)
         trained = [x for x in (*parameters, *inputs) if x.requires_grad]
         return output.detach(), *torch.autograd.grad(output, trained, upstream)
+
+    def _output(self, forward: Forward, inputs: Tensors) -> Tensor:
+        if not self.case.autocast:
+            return _first(forward(*inputs))
+        with torch.autocast(self.device, torch.bfloat16):
+            output = _first(forward(*inputs))
+        # An fp32 loss is only as exact as the 16-bit products, and the check goes by a result's dtype.
+        return output.bfloat16() if output.dtype == torch.float32 else output
 
     def _cast(self, inputs: Tensors, dtype: torch.dtype) -> Tensors:
         train = self.case.train and self._is_layer

@@ -24,7 +24,7 @@ from bench.targets import (
     judge,
 )
 from fusepass import explain
-from fusepass.benchmark import cases, contenders, heads, onnx_runtime, runner
+from fusepass.benchmark import cases, contenders, heads, models, runner, runtimes
 from fusepass.benchmark.check import Check, WrongResult
 from fusepass.benchmark.trial import Trial
 
@@ -193,7 +193,8 @@ def test_the_quick_sets_hold_every_target():
 
 def test_cases_are_listed_by_pattern(capsys):
     assert main(["--list", "smollm2-*"]) == 0
-    assert capsys.readouterr().out.split() == ["smollm2-bf16-1", "smollm2-bf16-256"]
+    assert capsys.readouterr().out.split() == ["smollm2-bf16-256"]
+    assert cases.select(["serving", "training"]) == cases.SERVING + cases.TRAINING
     with pytest.raises(SystemExit):
         main(["--list", "smollm3-*"])
     assert "no case matches 'smollm3-*'" in capsys.readouterr().err
@@ -266,7 +267,13 @@ def test_peak_memory_on_the_cpu_counts_what_is_held_at_once():
 
 
 def test_the_rivals_of_a_single_layer_pass_the_check():
-    rivals = ["onednn", *["onnxruntime"] * onnx_runtime.installed(), "product", "fusepass-product", "export"]
+    rivals = [
+        "onednn",
+        *["onnxruntime"] * runtimes.installed("onnxruntime"),
+        "product",
+        "fusepass-product",
+        "export",
+    ]
     figures = measure(tiny(cases.CPU_LINEAR)._replace(contenders=rivals), "cpu", budget=0.01)
     assert list(figures) == ["eager", *rivals]
     assert [name for name, own in figures.items() if "error" not in own] == ["product", "fusepass-product"]
@@ -287,6 +294,71 @@ def test_a_model_for_the_cpu_runs_and_fuses(case):
     results = trial.step(trial.module)(trial.inputs)
     assert len(results) == 1 + case.train * len(list(trial.module.parameters()))
     assert any(row["fused"] for row in explain(torch.export.export(trial.module, trial.inputs)))
+
+
+@pytest.mark.parametrize("case", [*cases.SERVING[2::2], *cases.TRAINING[1:]], ids=lambda case: case.name)
+def test_a_case_of_the_named_sets_agrees_with_float64(case):
+    trial = Trial(tiny(case), "cpu")
+    assert 0 < Check(trial.exact(), trial.steady())("eager", trial.steady()) < 0.5
+
+
+def test_a_batch_of_texts_is_padded():
+    tokens, mask = Trial(tiny(cases.CASES["minilm-fp32-32x128"]), "cpu").inputs
+    assert mask.sum(1).tolist() == [8, 4] and not tokens[mask == 0].any()
+
+
+def test_the_decoding_step_gives_the_logits_of_the_whole_text():
+    model, text = models.smollm2(8, tiny=True).module.model.eval(), torch.randint(101, (1, 9))
+    step, mask = models.DecodingStep(model, text[:, :8]), (torch.arange(16) < 9).long()[None]
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(
+                step(text[:, 8:], mask, torch.tensor([[8]])), model(text).logits[:, 8:]
+            )
+
+
+def test_with_dropout_a_contender_must_draw_inductors_masks(monkeypatch):
+    monkeypatch.setitem(contenders.CONTENDERS, "inductor", lambda module, inputs: module)
+    monkeypatch.setitem(contenders.CONTENDERS, "same", lambda module, inputs: module)
+    monkeypatch.setitem(
+        contenders.CONTENDERS, "other", lambda module, _: lambda *x: (torch.rand(1), module(*x))[1]
+    )
+    case = tiny(cases.TRAINING[0])
+    assert list(runner.run(case._replace(contenders=["same"]), "cpu", 0.01).figures) == [
+        "eager",
+        "inductor",
+        "same",
+    ]
+    with pytest.raises(WrongResult, match="other, against Inductor from the same seed"):
+        runner.run(case._replace(contenders=["other"]), "cpu", 0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not all(map(runtimes.installed, ["openvino", "onnxruntime"])), reason="needs the bench group"
+)
+def test_the_runtimes_take_a_whole_model_with_its_mask_and_load_no_telemetry():
+    case = tiny(cases.CASES["minilm-fp32-32x128"])._replace(contenders=["openvino", "onnxruntime"])
+    assert list(measure(case, "cpu", budget=0.01)) == ["eager", "onnxruntime", "openvino"]
+    assert "openvino_telemetry" not in sys.modules
+
+
+def test_serving_is_summed_up_against_the_faster_runtime_and_drawn(tmp_path):
+    pytest.importorskip("matplotlib")
+    runtimes = {"openvino": {"plain_us": [60.0]}, "onnxruntime": {"plain_us": [50.0]}}
+    figures = {cases.SERVING[0].name: timed(40.0) | runtimes, cases.DECODING.name: timed(25.0, inductor=75.0)}
+    results = on_a_cpu(figures | {cases.TRAINING[0].name: timed(50.0)})
+    results["machine"] |= {"CPU": "a made-up CPU", "vectors": "AVX2", "threads": "2", "torch": "2"}
+    save(results, tmp_path / "run.json")
+
+    assert main(["--redraw", str(tmp_path / "run.json"), "--out", str(tmp_path)]) == 0
+
+    summary = " ".join((tmp_path / "summary.md").read_text().split())
+    assert (
+        "| 1.25x | ONNX Runtime |" in summary and "| 3.00x | Inductor |" in summary and "| 2.00x |" in summary
+    )
+    assert "a made-up CPU" in summary and "target" not in summary.lower()
+    assert (tmp_path / "serving.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_chained_training_graph_is_whole():
