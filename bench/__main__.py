@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         default=Path("bench-results", time.strftime("%Y%m%d-%H%M%S")),
         help="the folder to write to (default: a new one in bench-results/)",
     )
+    add("--resume", action="store_true", help="keep the cases that --out holds, and measure only the others")
     add("--redraw", nargs="+", type=Path, metavar="JSON", help="join earlier results; measure nothing")
     return parser
 
@@ -88,6 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         selected = [_as_asked(case, args) for case in _select(args)]
         results = load(args.redraw) if args.redraw else None
+        earlier = [load([path]) for path in args.out.glob("results.json") if args.resume]
     except (ValueError, OSError) as error:
         parser.error(str(error))
     if args.list:
@@ -98,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif args.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA GPU; --device cpu and --device stub need none")
     else:
-        results = _run(selected, args)
+        results = _run(selected, args, earlier)
     print(tables(results))
     print(f"{len(results['cases'])} measured, {len(results['failed'])} failed; written to {args.out}")
     for runtime in contenders.ONNX_RUNTIME, contenders.OPENVINO:
@@ -120,14 +122,14 @@ def _as_asked(case: cases.Case, args: argparse.Namespace) -> cases.Case:
     return case._replace(contenders=wanted, cold=case.cold and not args.no_cold, tiny=args.tiny)
 
 
-def _run(selected: Sequence[cases.Case], args: argparse.Namespace) -> Results:
+def _run(selected: Sequence[cases.Case], args: argparse.Namespace, earlier: Sequence[Results]) -> Results:
     # Inductor's cached code is for the vectors that it was generated with.
     caches = args.cache and args.cache.resolve() / (args.isa or args.device)
     settings = Settings(args.device, args.tiny, args.seconds, args.timeout or TIMEOUTS[args.device], caches)
     variables = {"TRITON_INTERPRET": "0"} | cpu.HELD_TO.get(args.isa, {})
     stub = libraries.for_new_processes() if args.device == "stub" else contextlib.nullcontext()
     with stub, mock.patch.dict(os.environ, variables):
-        return run(selected, settings, partial(_write, args.out))
+        return run(selected, settings, earlier, partial(_write, args.out))
 
 
 def _write(folder: Path, results: Results) -> None:

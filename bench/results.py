@@ -55,8 +55,12 @@ def save(results: Results, path: Path) -> None:
 
 
 def load(paths: Sequence[Path]) -> Results:
-    """Joins runs from one kind of machine. Where they share a case, the later file counts."""
-    joined, *others = (json.loads(path.read_text()) for path in paths)
+    return join(*(json.loads(path.read_text()) for path in paths))
+
+
+def join(first: Results, *others: Results) -> Results:
+    """Of runs from one kind of machine. Where they share a case, the later one counts."""
+    joined = first.copy()
     for other in others:
         if other["machine"] != joined["machine"]:
             raise ValueError(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from bench.measure import compile_seconds, measure
-from bench.results import Results, machine
+from bench.results import Results, join, machine
 from bench.worker import Worker, start_compiler
 from fusepass.benchmark.cases import Case
 from fusepass.benchmark.contenders import BACKEND, INDUCTOR
@@ -29,12 +29,16 @@ class Settings(NamedTuple):
         return "cuda" if self.device == "stub" else self.device
 
 
-def run(cases: Sequence[Case], settings: Settings, keep: Callable[[Results], None]) -> Results:
-    """Calls `keep` with the results so far after each case."""
+def run(
+    cases: Sequence[Case], settings: Settings, earlier: Sequence[Results], keep: Callable[[Results], None]
+) -> Results:
+    """Calls `keep` with the results so far after each case. What `earlier` runs measured is not repeated."""
     worker = _worker(settings, settings.caches)
-    results = Results(machine=worker.run(machine, settings.device, settings.tiny), cases={}, failed={})
-    for case in (progress := tqdm(cases, unit="case")):
+    here = worker.run(machine, settings.device, settings.tiny)
+    results = join(Results(machine=here, cases={}, failed={}), *earlier)
+    for case in (progress := tqdm([x for x in cases if x.name not in results["cases"]], unit="case")):
         progress.set_description(case.name)
+        results["failed"].pop(case.name, None)
         try:
             figures = worker.run(measure, case, settings.device, settings.budget)
             if case.cold:

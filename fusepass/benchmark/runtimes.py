@@ -1,6 +1,7 @@
 """ONNX Runtime and OpenVINO as contenders. This is the only module that needs them."""
 
 import copy
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -35,6 +36,7 @@ def _widened(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() else x
 
 
+@functools.lru_cache(1)  # both runtimes read it
 def _exported(module: nn.Module, inputs: Tensors) -> tuple[bytes, list[str]]:
     """The model in fp32, and the names of the leading inputs, which are those that it still takes."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before the exporter can load ONNX Runtime

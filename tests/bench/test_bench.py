@@ -2,6 +2,7 @@ import json
 import random
 import sys
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -92,6 +93,19 @@ def test_the_stub_gpu_gives_memory_and_launches_and_judges_no_speed(tmp_path):
     assert found == {"eager": (2, 2 * tile), "fusepass-export": (1, tile)}
     table = (tmp_path / "results.md").read_text()
     assert "No kernel ran" in table and table.count(NOT_MEASURED) == len(TARGETS) - len(CPU_TARGETS)
+
+
+def test_a_resumed_run_measures_only_what_is_missing_or_failed(tmp_path, monkeypatch):
+    earlier = on_a_gpu({cases.BERT.name: timed(80.0)}, failed=[cases.VIT.name])
+    save(earlier, tmp_path / "results.json")
+    worker = mock.Mock(**{"run.side_effect": [earlier["machine"], timed(50.0)]})
+    monkeypatch.setattr("bench.run._worker", lambda *_: worker)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+
+    assert main([cases.BERT.name, cases.VIT.name, "--resume", "--out", str(tmp_path)]) == 0
+
+    measured = {cases.BERT.name: timed(80.0), cases.VIT.name: timed(50.0)}
+    assert load([tmp_path / "results.json"]) == earlier | {"cases": measured, "failed": {}}
 
 
 def test_runs_are_joined_and_redrawn_from_json(tmp_path):
