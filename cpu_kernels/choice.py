@@ -14,6 +14,7 @@ from fusepass.runtime.problem import Problem
 from fusepass.runtime.target import Heuristic
 
 KERNELS = "tiles", "few-rows"  # in the order of their bits in source/call.h
+COMPOSITES = "attention", "siblings", "chain"
 
 
 class Algo(NamedTuple):
@@ -38,6 +39,7 @@ _MOST_FEW_ROWS = 64  # where `few-rows` has to do without `tiles`
 _TINY = 2**18  # multiplications, which take less time than PyTorch needs to start a product
 _PAST_THE_CACHE = 2**21  # elements of a result, of which unfused code holds several
 _SHORT_SIDE = 512  # an untuned library is slowest where the rows or the columns are at most this many
+_HAS_16_BITS = "this CPU has 16-bit arithmetic, which PyTorch's product uses and the fused kernel does not"
 
 
 def kernels(problem: Problem) -> list[Algo]:
@@ -67,9 +69,7 @@ def heuristic(problem: Problem, machine: Machine) -> Heuristic:
     if machine.unit_for(dtype) is not Unit.VECTOR:
         dtype = torch.float32  # as there, the kernel has the same arithmetic as PyTorch's product
     elif machine.multiplies_in_16_bits(dtype):
-        return Heuristic(
-            "this CPU has 16-bit arithmetic, which PyTorch's product uses and the fused kernel does not"
-        )
+        return Heuristic(_HAS_16_BITS)
     if size.n < (8 if dtype == torch.float32 else 2):
         return Heuristic(f"at {size} the result is too narrow for the fused kernel's vectors", is_sure=True)
     if dtype != torch.float32:  # PyTorch's product then takes up to a hundred times as long
@@ -84,3 +84,11 @@ def heuristic(problem: Problem, machine: Machine) -> Heuristic:
     return Heuristic(
         f"at {size} PyTorch's product may gain more than fusing saves, and it could not be timed"
     )
+
+
+def attention_heuristic(problem: Problem, machine: Machine) -> Heuristic:
+    dtype = problem.bound.dtype
+    if machine.unit_for(dtype) is Unit.VECTOR and machine.multiplies_in_16_bits(dtype):
+        return Heuristic(_HAS_16_BITS)
+    is_widened = machine.unit_for(dtype) is Unit.VECTOR and dtype != torch.float32
+    return Heuristic(is_sure=is_widened or machine.library_lacks_vectors)

@@ -60,7 +60,7 @@ def forget_errors() -> None:
 
 
 def flags_for(vectors: Vectors) -> list[str]:
-    constants = {"LANES": vectors.lanes, "TILE_ROWS": vectors.tile_rows, "TILE_VECTORS": vectors.tile_vectors}
+    constants = {"LANES": vectors.lanes, "TILE_LINES": vectors.tile_lines, "TILE_STRIPS": vectors.tile_strips}
     return [*vectors.flags, *(f"-D{name}={value}" for name, value in constants.items())]
 
 

@@ -11,51 +11,51 @@ from fusepass._compat import _torch
 from fusepass.cpu_kernels import compiler
 from fusepass.cpu_kernels.machine import Vectors
 from fusepass.epilogue.products import BadIndices
+from fusepass.runtime.links import MOST_LINKED
 
 _BINDING = '#include "python_binding.cpp"'
 _ANY_CPU = Vectors("any", (), 0, 0, 0)
 
 _DEFINITION = """extern "C" void {name}({parameters}) {{
   static void* const run = ({requirements}fusepass::load({driver}, sizeof({driver}), "run"));
-  static void* const epilogue = fusepass::load({epilogue}, sizeof({epilogue}), "epilogue");
+  static const fusepass::Epilogue* const epilogues[] = {{{epilogues}nullptr}};
   const int64_t numbers[] = {{{numbers}}};
   void* const tensors[] = {{{tensors}}};
-  fusepass::call(run, epilogue, numbers, tensors);
+  fusepass::call(run, epilogues, numbers, tensors);
 }}"""
+_EPILOGUE = '(fusepass::Epilogue*)fusepass::load({0}, sizeof({0}), "epilogue"), '
 
 
 class Kernel(NamedTuple):
     """It takes `numbers` integers and then `tensors` tensors. Its `repr` is Python that makes it again."""
 
-    driver: str  # C++, like the epilogue
-    epilogue: str
+    driver: str  # C++, like the epilogues
+    epilogues: tuple[str, ...]
     vectors: tuple[Any, ...]  # the fields of a `Vectors`
     numbers: int
     tensors: int
 
     def compile_later(self) -> None:
-        for source in self.driver, self.epilogue:
+        for source in self.driver, *self.epilogues:
             compiler.compile_later(source, Vectors(*self.vectors))
         compiler.compile_later(_BINDING, _ANY_CPU)
 
     def function(self) -> Callable[..., None]:
         """A built-in function, so a call runs no Python."""
-        driver, epilogue = self._libraries()
-        symbols = (ctypes.cast(each, ctypes.c_void_p).value for each in (driver.run, epilogue.epilogue))
-        bound = (
-            *symbols,
-            *_torch.thread_functions(),
-            _torch.DATA_PTR,
-            id(BadIndices),
-            self.numbers,
-            self.tensors,
+        driver, *epilogues = self._libraries()
+        symbols = driver.run, *(each.epilogue for each in epilogues)
+        run, *ends = (ctypes.cast(each, ctypes.c_void_p).value for each in symbols)
+        python = _torch.DATA_PTR, id(BadIndices)
+        ends += [0] * (MOST_LINKED + 1 - len(ends))
+        bound = struct.pack(
+            f"5P2n{len(ends)}P", run, *_torch.thread_functions(), *python, self.numbers, self.tensors, *ends
         )
         signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
-        return signature(("bind_kernel", compiler.load(_BINDING, _ANY_CPU)))(struct.pack("6P2n", *bound))
+        return signature(("bind_kernel", compiler.load(_BINDING, _ANY_CPU)))(bound)
 
     def in_cpp(self, requirements: Sequence[str], name: str) -> list[str]:
         """As `HostCall.cpp`. It throws unless the CPU has the `requirements`, in the words of GCC's flags."""
-        (driver, driver_bytes), (epilogue, epilogue_bytes) = map(_as_array, self._libraries())
+        (driver, *epilogues), arrays = zip(*map(_as_array, self._libraries()), strict=True)
         numbers, tensors = [f"n{at}" for at in range(self.numbers)], [f"t{at}" for at in range(self.tensors)]
         parameters = [*(f"int64_t {each}" for each in numbers), *(f"void* {each}" for each in tensors)]
         definition = _DEFINITION.format(
@@ -63,16 +63,16 @@ class Kernel(NamedTuple):
             parameters=", ".join(parameters),
             requirements="".join(f'fusepass::require({_test(each)}, "{each}"), ' for each in requirements),
             driver=driver,
-            epilogue=epilogue,
+            epilogues="".join(map(_EPILOGUE.format, epilogues)),
             numbers=", ".join(numbers),
             tensors=", ".join(tensors),
         )
         loader = "\n".join((compiler.SOURCE / each).read_text() for each in ("entry.h", "embedded.h"))
-        return [loader, driver_bytes, epilogue_bytes, definition]
+        return [loader, *arrays, definition]
 
     def _libraries(self) -> list[ctypes.CDLL]:
         self.compile_later()
-        return [compiler.load(source, Vectors(*self.vectors)) for source in (self.driver, self.epilogue)]
+        return [compiler.load(source, Vectors(*self.vectors)) for source in (self.driver, *self.epilogues)]
 
 
 def _test(instructions: str) -> str:

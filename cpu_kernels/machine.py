@@ -18,12 +18,8 @@ class Vectors(NamedTuple):
     name: str
     flags: tuple[str, ...]
     lanes: int
-    tile_rows: int
-    tile_vectors: int
-
-    @property
-    def tile_columns(self) -> int:
-        return self.tile_vectors * self.lanes
+    tile_lines: int
+    tile_strips: int
 
 
 _X86 = "-mavx2", "-mfma", "-mf16c"

@@ -1,4 +1,4 @@
-// AMX has eight registers of 16 lines of 64 bytes. Strides count floats.
+// AMX has eight registers of 16 lines of 64 bytes. Strides count bytes.
 #pragma once
 #ifndef EMULATED_BF16  // tests define their own, for a CPU without them
 
@@ -23,24 +23,24 @@ INLINE void zero() {
 }
 
 template <int to>
-INLINE void load(const float* from, i64 stride) {
-  asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(stride), "i"(to) : "memory");
+INLINE void load(const void* from, i64 stride) {
+  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(to) : "memory");
 }
 
 // Without pushing anything out of L1.
 template <int to>
-INLINE void load_once(const float* from, i64 stride) {
-  asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(stride), "i"(to) : "memory");
+INLINE void load_once(const void* from, i64 stride) {
+  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(to) : "memory");
 }
 
 template <int from>
 INLINE void store(float* to, i64 stride) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(to), "r"(stride), "i"(from) : "memory");
+  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "i"(from) : "memory");
 }
 
-template <int sums, int rows, int weight>
+template <int sums, int lines, int strip>
 INLINE void add_product() {
-  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(sums), "i"(rows), "i"(weight));
+  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(sums), "i"(lines), "i"(strip));
 }
 
 }  // namespace amx

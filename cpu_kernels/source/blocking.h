@@ -1,30 +1,26 @@
 // Cuts a product into blocks that fit the caches and keep every thread busy.
 //
-// A thread packs the weight's part of its block and copies the rows' part, so a block costs its area and a little
-// more along each edge. Of a few even cuts, the one whose slowest thread ends first is taken. How the depth is cut
-// fixes the order of every sum, so that depends on neither the threads nor the epilogue.
+// A thread packs the rows of its block and reads the weight's part, so a block costs its area and a little more along
+// each edge. Of a few even cuts, the one whose slowest thread ends first is taken. The depth is cut only between
+// chunks, so no blocking changes the order of a sum.
 #pragma once
-
-#include <initializer_list>
 
 #include "call.h"
 
-// What suits the unit that does the arithmetic. The faster that is, the more copying costs beside it.
+// What suits the unit that does the arithmetic. The faster that is, the more moving data costs beside it.
 struct Costs {
-  i64 row_multiple, depth_multiple, deepest;  // of a block
-  i64 itemsize;                               // of the copies
-  // Packing a weight costs as much as this many more rows, and copying rows as this many more columns.
-  i64 packing_rows, copying_columns, transposing_columns;
-  i64 few_rows;  // with more than these, packing the weight always pays
+  // Reading or copying the weight costs as much as so many more rows, and packing rows as so many more columns.
+  i64 reading_rows, copying_rows, packing_columns;
+  i64 few_rows;  // with more than these, `tiles` is faster
 };
 
 namespace blocking {
 
-constexpr double L2_SHARE = 0.57;  // what a packed block of the weight may take
-constexpr i64 WIDEST = 384;        // keeps a row panel of sums near L1
-constexpr i64 TALLEST = 1536;
-constexpr i64 TALLEST_WITH_SIDE_GEMM = 384;  // whose sums wait for a whole subtile
-constexpr i64 KEPT_BYTES = 3 << 20;        // of one thread's copied rows and unfinished sums, which wait in L3
+constexpr double L2_SHARE = 0.57;  // what the packed rows may take
+constexpr i64 TALLEST = 384, SUBTILE = LANES == 8 ? 96 : 64;
+constexpr i64 REDUCED_SUBTILE = 384;  // each leaves partial results, so these are wider
+constexpr i64 CHUNKS_IN_PLACE = 4;    // of the depth, in one pass
+constexpr i64 WAITING_BYTES = 2 << 20;  // of one thread's unfinished sums, which wait in L3
 // With less for each, threads cost more to wake than they save.
 constexpr i64 THREAD_MULTIPLICATIONS = 1 << 17, THREAD_ELEMENTS = 1 << 14;
 
@@ -41,73 +37,104 @@ inline i64 busy_threads(const Plan& plan, i64 threads) {
   return work >= threads * THREAD_MULTIPLICATIONS ? threads : most(work / THREAD_MULTIPLICATIONS, 1);
 }
 
-// Those of the fewest parts within each limit, and of a few more parts, which may suit the threads better.
-struct Cuts {
-  i64 sizes[15], count = 0;
+// The rows whose packed words fit their share of L2.
+inline i64 fitting_rows(const Plan& plan, i64 words) { return i64(L2_SHARE * plan.l2_bytes) / (4 * most(words, 1)); }
 
-  Cuts(i64 size, std::initializer_list<i64> limits, i64 multiple, i64 threads) {
-    for (i64 limit : limits)
-      for (i64 more : {i64(0), i64(1), threads / 4, threads / 2, threads - 1}) {
-        i64 cut = even(size, parts(size, limit) + more, multiple), at = 0;
-        while (at < count && sizes[at] != cut) at++;
-        if (at == count) sizes[count++] = cut;
-      }
+struct Product {
+  const Plan* plan;
+  Costs costs;
+  i64 per_word, lines;  // the elements of a word, and the lines of a tile
+  bool copies;          // whether the weight cannot be read in place
+
+  // A copy is paid for by the rows of one block, so it gets shallow passes, which leave room for many rows.
+  i64 block_k() const {
+    i64 chunk = CHUNK * per_word;
+    return plan->k <= chunk ? most(plan->k, 1)
+                            : least(plan->k, at_most(plan->k, copies ? chunk : CHUNKS_IN_PLACE * chunk, chunk));
   }
 
-  const i64* begin() const { return sizes; }
-  const i64* end() const { return sizes + count; }
+  i64 words() const { return parts(block_k(), per_word); }
+  i64 subtile_n() const { return plan->reduces_rows ? REDUCED_SUBTILE : SUBTILE; }
+
+  i64 block_n(i64 across) const {
+    return even(plan->n, across,
+                plan->reduces_rows               ? REDUCED_SUBTILE
+                : lines % LANES && LANES % lines ? 24
+                                                 : most(lines, LANES));
+  }
+
+  Blocking cut(i64 rows, i64 across, i64 threads) const {
+    return {rows, block_n(across), block_k(), subtile_n(), threads};
+  }
 };
 
-inline Blocking for_tiles(const Plan& plan, const Costs& costs, i64 tile_columns, i64 threads) {
+// Siblings share their rows, and each is cut into as many parts.
+inline void for_siblings(const Product* products, i64 count, i64 threads, Blocking* found) {
+  const Product& first = products[0];
+  const Plan& plan = *first.plan;
   threads = busy_threads(plan, threads);
-  i64 depth = at_most(plan.k, costs.deepest, costs.depth_multiple);
-  i64 copy_bytes = costs.itemsize * depth;  // of one row, or of one column
-  i64 widest = least(i64(L2_SHARE * plan.l2_bytes) / copy_bytes, WIDEST) / plan.products;
-  widest = most(widest / tile_columns, 1) * tile_columns;
+  i64 multiple = plan.sums_columns ? SUMMED_ROWS : LANES, words = 0, widest = 0;
+  for (i64 at = 0; at < count; at++)
+    words = most(words, products[at].words()),
+    widest = most(widest, products[at].plan->products * products[at].plan->n);
+  i64 tallest = most(least(fitting_rows(plan, words + plan.products * first.subtile_n()), TALLEST) / SUMMED_ROWS, 1) *
+                SUMMED_ROWS;
   i64 matrices = most(plan.groups, 1), height = parts(plan.batch * plan.m, matrices);
-  i64 copying = plan.layouts[0].column_stride == 1 ? costs.copying_columns : costs.transposing_columns;
-  i64 waiting_bytes = depth < plan.k ? 4 * plan.products : 0;  // of one unfinished sum
+  i64 weight_rows = first.copies ? first.costs.copying_rows : first.costs.reading_rows;
 
-  auto cut = [&](i64 rows, i64 columns) {
-    i64 subtile = at_most(columns, widest, tile_columns);
-    return Blocking{rows, round_up(columns, subtile), depth, subtile, threads};
-  };
-  if (threads == 1 && plan.m <= costs.row_multiple && plan.n <= widest)
-    return cut(costs.row_multiple, plan.n);
-
-  // A group may have any number of rows, and its weight is packed once if they fit one block.
-  Cuts heights = plan.row_ends          ? Cuts(TALLEST / 2, {TALLEST}, TALLEST / 2, 1)
-                 : plan.side_gemm_count ? Cuts(height, {TALLEST_WITH_SIDE_GEMM}, costs.row_multiple, threads)
-                                        : Cuts(height, {TALLEST, TALLEST / 2}, costs.row_multiple, threads);
-  Cuts widths(plan.n, {widest, 2 * widest, 4 * widest}, tile_columns, threads);
-  Blocking best = {};
-  i64 least_time = INT64_MAX;
-  for (i64 rows : heights)
-    for (i64 columns : widths) {
-      Blocking each = cut(rows, columns);
-      bool keeps_rows = each.block_n > each.subtile_n;
-      if (keeps_rows && rows * (copy_bytes + waiting_bytes * each.block_n) > KEPT_BYTES) continue;
-      i64 count = matrices * parts(height, rows) * parts(plan.n, each.block_n);
-      i64 time = parts(count, threads) * (least(rows, height) + costs.packing_rows) *
-                 (plan.products * least(each.block_n, plan.n) + copying);
-      if (time < least_time) least_time = time, best = each;
+  i64 least_time = INT64_MAX, best_rows = 0, best_across = 0;
+  i64 extra[] = {0, 1, threads / 4, threads / 2, threads - 1};
+  for (i64 more_down : extra) {
+    // A group may have any number of rows, and its weight is read once if they fit one block.
+    i64 rows = plan.row_ends ? tallest : even(height, parts(height, tallest) + more_down, multiple);
+    i64 fewest = plan.k > CHUNK * first.per_word ? parts(4 * rows * widest, WAITING_BYTES) : 1;
+    for (i64 more_across : extra) {
+      i64 across = parts(plan.n, first.block_n(fewest + more_across)), columns = first.costs.packing_columns;
+      for (i64 at = 0; at < count; at++)
+        columns += products[at].plan->products * least(products[at].block_n(across), products[at].plan->n);
+      i64 turns = parts(matrices * parts(height, rows) * across, threads);
+      i64 time = turns * (least(rows, round_up(height, LANES)) + weight_rows) * columns;
+      if (time < least_time) least_time = time, best_rows = rows, best_across = across;
+      if (threads == 1) break;
     }
-  return best;
+    if (threads == 1) break;
+  }
+  // The first call's blocks stand for all, so the others must have no more.
+  best_across = parts(plan.n, first.block_n(best_across));
+  for (i64 at = 0; at < count; at++) found[at] = products[at].cut(best_rows, best_across, threads);
 }
 
-inline Blocking for_few_rows(const Plan& plan, bool reduces_rows, i64 threads) {
+inline Blocking for_tiles(const Product& product, i64 threads) {
+  Blocking found;
+  return for_siblings(&product, 1, threads, &found), found;
+}
+
+// One thread takes some rows through both products. That pays only if the inner tensor would leave the cache, and if
+// each weight still meets enough rows for each time that it is read.
+inline bool for_chain(const Product* products, i64 threads, Blocking* found) {
+  const Plan &first = *products[0].plan, &second = *products[1].plan;
+  i64 inner = parts(second.k, products[1].per_word),
+      rows = least(fitting_rows(first, inner), TALLEST) / SUMMED_ROWS * SUMMED_ROWS;
+  bool pays = rows >= (products[0].copies || products[1].copies ? 4 : 2) * SUMMED_ROWS && first.m >= 4 * threads * rows;
+  if (!pays && first.link != FORCED_CHAIN) return false;
+  rows = even(first.m, round_up(parts(first.m, most(rows, SUMMED_ROWS)), threads), LANES);
+  for (i64 at = 0; at < 2; at++) found[at] = products[at].cut(rows, 1, threads);
+  return true;
+}
+
+inline Blocking for_few_rows(const Plan& plan, i64 threads) {
   threads = busy_threads(plan, threads);
   // A contiguous column of the weight streams best whole. Contiguous rows add to sums that must stay in L1.
   i64 depth = at_most(plan.k, 4096, 32), height = least(plan.m, SUMMED_ROWS);
-  i64 widest = reduces_rows ? least(4096 / height, WIDEST_REDUCED) : 4096 / height;
+  i64 widest = plan.reduces_rows ? least(4096 / height, WIDEST_REDUCED) : 4096 / height;
   i64 across = round_up(parts(plan.n, widest) * plan.batch, threads) / plan.batch;
   i64 columns = even(plan.n, across, 48);
   return {height, columns, depth, columns, threads};
 }
 
-inline Blocking for_pointwise(const Plan& plan, bool reduces_rows, i64 threads) {
+inline Blocking for_pointwise(const Plan& plan, i64 threads) {
   threads = most(least(threads, plan.batch * plan.m * plan.n / THREAD_ELEMENTS), 1);
-  i64 columns = at_most(plan.n, reduces_rows ? WIDEST_REDUCED : 4096, 16);
+  i64 columns = at_most(plan.n, plan.reduces_rows ? WIDEST_REDUCED : 4096, 16);
   return {SUMMED_ROWS * parts(256, columns), columns, 0, columns, threads};
 }
 

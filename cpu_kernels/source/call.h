@@ -9,9 +9,19 @@
 // A set of these says which kernels a call may take.
 enum Kernel { TILES = 1, FEW_ROWS = 2 };
 
+// How a call stands to those whose arguments follow its own. It may still run apart from them.
+enum Link {
+  ALONE,
+  SIBLINGS,      // all read the same left operand
+  CHAIN,         // its only result is the next one's left operand, and nothing else reads that
+  FORCED_CHAIN,  // for the self-check, whose rows are too few for a chain to pay
+};
+
+constexpr i64 MOST_CHAINED_TENSORS = 20;  // three operands, sixteen side inputs and a result
+
 // What the caller passes first. arguments.py writes these two structs.
 struct Sizes {
-  i64 kernels, l2_bytes, checks_indices;
+  i64 link, kernels, l2_bytes, checks_indices;
   i64 batch, m, n, k, groups;
 };
 
@@ -53,7 +63,6 @@ struct SideGemm {
 };
 
 using Finish = void(const Call&, const Block&, const Accumulators&);
-using Worker = void(i64 begin, i64 end, void* context);
 
 // These are the kinds of epilogue/kinds.py. An operand is a `MATRIX`.
 enum class Reads { SCALAR, ROW, COLUMN, MATRIX, GROUPS, LABELS, LEFT, RIGHT, GATHER, ROW_ENDS, DEPTH_ENDS };
@@ -83,7 +92,7 @@ struct fusepass::Epilogue {
 // How a call is cut into tasks.
 struct Blocking {
   i64 block_m, block_n, block_k;
-  i64 subtile_n;  // how many of a block's are finished at a time
+  i64 subtile_n;  // how many of a block's columns are finished at a time
   i64 threads;
 };
 
@@ -94,7 +103,7 @@ struct Plan : Sizes, Blocking {
   const SideGemm* side_gemm;
   const Layout* layouts;
   Finish* finish;
-  const fusepass::Threads* torch;
+  bool sums_columns, reduces_rows;
 };
 
 // Its tensors are the operands, the side inputs, and then one for each output.
@@ -114,9 +123,19 @@ struct Call {
   }
 };
 
+struct Linked {
+  const Call* calls;
+  i64 count, link;
+
+  const Call* begin() const { return calls; }
+  const Call* end() const { return calls + count; }
+};
+
 // Hands out the blocks, each once. No result depends on which thread takes which.
 class Blocks {
  public:
+  using Taken = Task;
+
   explicit Blocks(const Call& call) : call(call), plan(call.plan), across(parts(plan.n, plan.block_n)) {}
 
   bool take(Task& task) {
@@ -176,17 +195,16 @@ struct FloatMode {
 #endif
 };
 
-// Calls `work(blocks)` on each thread, in the caller's mode. Returns whether torch could start them.
+// Calls `work` on each thread, in the caller's mode. Returns whether torch could start them.
 template <class Work>
-bool on_threads(const Call& call, Work work) {
-  Blocks blocks(call);
-  if (call.plan.threads == 1) return work(blocks), true;
+bool on_threads(const fusepass::Threads& torch, i64 threads, Work work) {
+  if (threads == 1) return work(), true;
   auto run = [&, callers = FloatMode::get()] {
     auto own = FloatMode::get();
     FloatMode::set(callers);
-    work(blocks);
+    work();
     FloatMode::set(own);
   };
-  Worker* worker = [](i64, i64, void* context) { (*static_cast<decltype(run)*>(context))(); };
-  return call.plan.torch->parallel_for(0, call.plan.threads, 1, worker, &run) == 0;
+  auto start = [](i64, i64, void* context) { (*static_cast<decltype(run)*>(context))(); };
+  return torch.parallel_for(0, threads, 1, start, &run) == 0;
 }

@@ -14,51 +14,63 @@ constexpr i64 itemsize(Dtype dtype) {
   return SIZES[int(dtype)];
 }
 
+inline Status lacking(fusepass::Message message) {
+  snprintf(message, sizeof(fusepass::Message), "a fused product could not get its threads or their working memory");
+  return fusepass::NO_RESOURCES;
+}
+
 class Driver {
  public:
-  // `layouts` and `data` have room for each input and output, and `side_gemm` for each input.
-  Driver(const fusepass::Epilogue& epilogue, const i64* numbers, void* const* tensors, Layout* layouts, char** data,
-         SideGemm* side_gemm)
-      : epilogue(epilogue), arguments(reinterpret_cast<const Argument*>(numbers + sizeof(Sizes) / sizeof(i64))),
-        results(tensors + epilogue.input_count), layouts(layouts), data(data) {
-    static_cast<Sizes&>(plan) = read<Sizes>(numbers);
-    plan.products = epilogue.products, plan.tensors = epilogue.input_count + epilogue.output_count;
-    plan.side_gemm = side_gemm, plan.layouts = layouts, plan.finish = epilogue.finish;
-    for (i64 at = 0; at < epilogue.input_count; at++) read_input(at, static_cast<char*>(tensors[at]), side_gemm);
-  }
+  Plan plan = {};
 
   ~Driver() { free(gathered), free(partial_memory); }
 
-  // `choose(plan, reduces_rows, threads)` gives the blocking, and `multiply(call)` whether the call could run.
-  template <class Choose, class Multiply>
-  Status run(const fusepass::Threads* torch, fusepass::Message message, Choose choose, Multiply multiply) {
-    uint32_t threads = 1;
-    bool is_empty = rows() == 0 || plan.n == 0;
+  static i64 room_for(const fusepass::Epilogue& epilogue) {
+    return (epilogue.input_count + epilogue.output_count) * (sizeof(Layout) + sizeof(char*) + sizeof(SideGemm));
+  }
+
+  // It moves `numbers` and `tensors` on to those of the next call.
+  Status read_call(const fusepass::Epilogue* own, const i64*& numbers, void* const*& tensors, void* room,
+                   fusepass::Message message) {
+    epilogue = own, static_cast<Sizes&>(plan) = read<Sizes>(numbers);
+    plan.products = own->products, plan.tensors = own->input_count + own->output_count, plan.finish = own->finish;
+    plan.layouts = layouts = static_cast<Layout*>(room), data = reinterpret_cast<char**>(layouts + plan.tensors);
+    SideGemm* side_gemm = reinterpret_cast<SideGemm*>(data + plan.tensors);
+    plan.side_gemm = side_gemm;
+    arguments = reinterpret_cast<const Argument*>(numbers + sizeof(Sizes) / sizeof(i64));
+    for (i64 at = 0; at < own->input_count; at++) read_input(at, static_cast<char*>(tensors[at]), side_gemm);
+    for (i64 at = 0; at < own->output_count; at++) {
+      plan.sums_columns |= own->outputs[at].kind == Writes::COLSUM;
+      plan.reduces_rows |= own->outputs[at].kind >= Writes::ROWSUM;
+    }
+    results = tensors + own->input_count, tensors = results + own->outputs[own->output_count - 1].result + 1;
+    numbers = reinterpret_cast<const i64*>(arguments + own->input_count);
     if (plan.gather && !(gathered = static_cast<i64*>(malloc((rows() + 1) * sizeof(i64))))) return lacking(message);
-    if (!check_indices(message)) return fusepass::BAD_INDICES;
-    if ((plan.torch = torch)->count(&threads)) return lacking(message);
-    static_cast<Blocking&>(plan) = is_empty ? Blocking{1, 1, 1, 1, 1} : choose(plan, reduces_rows(), threads);
-    if (!place_outputs() || !(is_empty || multiply(Call{plan, data}))) return lacking(message);
-    for (i64 index = 0; partial_memory && index < epilogue.output_count; index++) merge(index);
-    return fusepass::DONE;
+    return check_indices(message) ? fusepass::DONE : fusepass::BAD_INDICES;
+  }
+
+  bool is_empty() const { return rows() == 0 || plan.n == 0; }
+  Call call() const { return {plan, data}; }
+
+  // Returns whether there was memory for the partial results.
+  bool begin(Blocking blocking) { return static_cast<Blocking&>(plan) = blocking, place_outputs(); }
+
+  void end() const {
+    for (i64 index = 0; partial_memory && index < epilogue->output_count; index++) merge(index);
+  }
+
+  // `choose(plan)` gives the blocking, and `multiply(call)` whether the call could run.
+  template <class Choose, class Multiply>
+  bool run(Choose choose, Multiply multiply) {
+    if (!begin(is_empty() ? Blocking{1, 1, 1, 1, 1} : choose(plan)) || !(is_empty() || multiply(call()))) return false;
+    return end(), true;
   }
 
  private:
   i64 rows() const { return plan.batch * plan.m; }
 
-  bool reduces_rows() const {
-    for (i64 index = 0; index < epilogue.output_count; index++)
-      if (epilogue.outputs[index].kind >= Writes::ROWSUM) return true;
-    return false;
-  }
-
-  static Status lacking(fusepass::Message message) {
-    snprintf(message, sizeof(fusepass::Message), "a fused product could not get its threads or their working memory");
-    return fusepass::NO_RESOURCES;
-  }
-
   void read_input(i64 at, char* tensor, SideGemm* side_gemm) {
-    const auto [kind, dtype] = epilogue.inputs[at];
+    const auto [kind, dtype] = epilogue->inputs[at];
     const Argument& x = arguments[at];
     bool is_streamed = (kind == Reads::MATRIX || kind == Reads::GROUPS) && x.rows == rows() && x.column_stride == 1;
     i64 group_rows = kind == Reads::GROUPS ? rows() / most(x.rows, 1) : 1;
@@ -71,8 +83,8 @@ class Driver {
   }
 
   bool check_indices(fusepass::Message message) {
-    for (i64 at = 0; at < epilogue.input_count; at++) {
-      Reads kind = epilogue.inputs[at].kind;
+    for (i64 at = 0; at < epilogue->input_count; at++) {
+      Reads kind = epilogue->inputs[at].kind;
       const Argument& x = arguments[at];
       if (kind == Reads::LABELS && plan.checks_indices) {
         if (!indices::check_labels(reinterpret_cast<i64*>(data[at]), x, plan.n, message)) return false;
@@ -89,25 +101,25 @@ class Driver {
 
   // A column sum has a partial result for every SUMMED_ROWS rows, and a row reduction one for each subtile.
   Partials partials_of(i64 index) const {
-    float* first = reinterpret_cast<float*>(data[epilogue.input_count + index]);
-    Writes kind = epilogue.outputs[index].kind;
+    float* first = reinterpret_cast<float*>(data[epilogue->input_count + index]);
+    Writes kind = epilogue->outputs[index].kind;
     if (kind == Writes::STORE) return {first, 0, 0};
     if (kind == Writes::COLSUM) return {first, plan.batch * parts(plan.m, SUMMED_ROWS), plan.n};
     return {first, parts(plan.n, plan.subtile_n), rows()};
   }
 
   // How many elements apart an output's columns lie in its result, and where the first one is.
-  i64 spacing(const OutputType& output) const { return epilogue.interleaved ? output.halves : 1; }
+  i64 spacing(const OutputType& output) const { return epilogue->interleaved ? output.halves : 1; }
 
   char* start_of(const OutputType& output) const {
-    i64 first = output.half * (epilogue.interleaved ? 1 : plan.n);
+    i64 first = output.half * (epilogue->interleaved ? 1 : plan.n);
     return static_cast<char*>(results[output.result]) + first * itemsize(output.dtype);
   }
 
   bool place_outputs() {
     i64 floats = 0;
-    for (i64 index = 0, at = epilogue.input_count; index < epilogue.output_count; index++, at++) {
-      const OutputType& output = epilogue.outputs[index];
+    for (i64 index = 0, at = epilogue->input_count; index < epilogue->output_count; index++, at++) {
+      const OutputType& output = epilogue->outputs[index];
       data[at] = start_of(output);
       layouts[at] = {output.halves * plan.n, 1, 0, 1, (spacing(output) == 1) * itemsize(output.dtype)};
       if (Partials own = partials_of(index); output.kind != Writes::STORE) floats += own.count * own.width + 1;
@@ -115,8 +127,8 @@ class Driver {
     // Column sums are added to, so they start as zeros.
     if (floats && !(partial_memory = static_cast<float*>(calloc(floats, sizeof(float))))) return false;
     float* next = partial_memory;
-    for (i64 index = 0, at = epilogue.input_count; index < epilogue.output_count; index++, at++)
-      if (Partials own = partials_of(index); epilogue.outputs[index].kind != Writes::STORE) {
+    for (i64 index = 0, at = epilogue->input_count; index < epilogue->output_count; index++, at++)
+      if (Partials own = partials_of(index); epilogue->outputs[index].kind != Writes::STORE) {
         data[at] = reinterpret_cast<char*>(next), layouts[at] = {own.width, 1, 0, 1, 0};
         next += own.count * own.width;
       }
@@ -124,10 +136,10 @@ class Driver {
   }
 
   void merge(i64 index) const {
-    const OutputType& output = epilogue.outputs[index];
+    const OutputType& output = epilogue->outputs[index];
     void* to = start_of(output);
     if (output.kind == Writes::ROWMAX) {
-      void* total = start_of(epilogue.outputs[index + 1]);
+      void* total = start_of(epilogue->outputs[index + 1]);
       merge_softmax(partials_of(index), partials_of(index + 1), static_cast<float*>(to), static_cast<float*>(total));
     } else if (output.kind == Writes::COLSUM || output.kind == Writes::ROWSUM) {
       if (output.dtype == Dtype::FLOAT32) merge_sums(partials_of(index), static_cast<float*>(to), spacing(output));
@@ -136,23 +148,25 @@ class Driver {
     }
   }
 
-  const fusepass::Epilogue& epilogue;
+  const fusepass::Epilogue* epilogue;
   const Argument* arguments;
   void* const* results;
   Layout* layouts;
-  char** data;
-  Plan plan = {};
+  char** data = nullptr;
   i64* gathered = nullptr;
   float* partial_memory = nullptr;
 };
 
-// As `Driver::run`, with the arguments of `fusepass::Run`.
-template <class Choose, class Multiply>
-Status drive(const fusepass::Epilogue* epilogue, const fusepass::Threads* torch, const i64* numbers,
-             void* const* tensors, fusepass::Message message, Choose choose, Multiply multiply) {
-  i64 count = epilogue->input_count + epilogue->output_count;
-  auto layouts = static_cast<Layout*>(__builtin_alloca(count * sizeof(Layout)));
-  auto data = static_cast<char**>(__builtin_alloca(count * sizeof(char*)));
-  auto side_gemm = static_cast<SideGemm*>(__builtin_alloca(count * sizeof(SideGemm)));
-  return Driver(*epilogue, numbers, tensors, layouts, data, side_gemm).run(torch, message, choose, multiply);
+// With the arguments of `fusepass::Run`. `run(drivers, count, threads)` returns whether the calls could run.
+template <class Run>
+Status drive(const fusepass::Epilogue* const* epilogues, const fusepass::Threads* torch, const i64* numbers,
+             void* const* tensors, fusepass::Message message, Run run) {
+  Driver drivers[fusepass::MOST_LINKED];
+  i64 count = 0;
+  for (; epilogues[count]; count++) {
+    void* room = __builtin_alloca(Driver::room_for(*epilogues[count]));
+    if (Status status = drivers[count].read_call(epilogues[count], numbers, tensors, room, message)) return status;
+  }
+  uint32_t threads = 1;
+  return !torch->count(&threads) && run(drivers, count, threads) ? fusepass::DONE : lacking(message);
 }

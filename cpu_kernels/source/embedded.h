@@ -36,10 +36,10 @@ static void require(bool has_them, const char* instructions) {
 [[maybe_unused]] static bool may_use_amx() { return syscall(SYS_arch_prctl, 0x1023, 18) == 0; }
 #endif
 
-static void call(void* run, void* epilogue, const int64_t* numbers, void* const* tensors) {
+static void call(void* run, const Epilogue* const* epilogues, const int64_t* numbers, void* const* tensors) {
   static const Threads threads = {torch_parallel_for, torch_get_num_threads};
   Message message;
-  if (reinterpret_cast<Run*>(run)(static_cast<Epilogue*>(epilogue), &threads, numbers, tensors, message) != DONE)
+  if (reinterpret_cast<Run*>(run)(epilogues, &threads, numbers, tensors, message) != DONE)
     throw std::runtime_error(message);
 }
 

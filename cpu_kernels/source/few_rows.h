@@ -1,4 +1,4 @@
-// The product of a few rows. Packing would cost more than the arithmetic, so the weight is read where it lies.
+// The product of a few rows. They would leave most of a strip empty, so here vectors run along the weight.
 #pragma once
 
 #include "side_gemm.h"
@@ -9,11 +9,11 @@ constexpr int DOT_ROWS = 4, DOT_COLUMNS = LANES == 8 ? 3 : 6;
 // For a weight whose columns are contiguous, as a Linear's are going forward. It takes columns that lie `apart`,
 // so that over successive calls each is one unbroken stream through memory.
 template <int height, int width>
-NEVER_INLINE void add_dots(const float* rows, i64 row_stride, Matrix<Element> weight, i64 depth, i64 columns,
+NEVER_INLINE void add_dots(const float* rows, i64 row_stride, Matrix<Weight> weight, i64 depth, i64 columns,
                            i64 apart, float* to, i64 stride) {
-  const Element* first[width];  // past the edge, the last column is read again
+  const Weight* first[width];  // past the edge, the last column is read again
   UNROLL for (int j = 0; j < width; j++) first[j] = weight.at(0, least(j * apart, columns - 1));
-  i64 whole = depth - depth % LANES, ahead = parts(2048, depth * sizeof(Element)) * weight.column_stride;
+  i64 whole = depth - depth % LANES, ahead = parts(2048, depth * sizeof(Weight)) * weight.column_stride;
   Vector sums[height][width], weights[width];
   // The ragged end comes first, while no sum is in a register yet.
   UNROLL for (int j = 0; j < width; j++)
@@ -29,7 +29,7 @@ NEVER_INLINE void add_dots(const float* rows, i64 row_stride, Matrix<Element> we
       UNROLL for (int j = 0; j < width; j++) sums[i][j] = accumulate(sums[i][j], x, weights[j]);
     }
   };
-  constexpr int line = 64 / sizeof(Element);
+  constexpr int line = 64 / sizeof(Weight);
   i64 k = 0;
   for (; k + line <= whole; k += line) {
     UNROLL for (int j = 0; j < width; j++) prefetch(first[j] + k + ahead, 1);
@@ -50,7 +50,7 @@ INLINE void add_dots_of(i64 rows, Arguments... arguments) {
 
 // For a weight whose rows are contiguous. Adds `count` of them, each times one number of every row.
 template <int count>
-void add_multiples(const float* rows, i64 row_stride, i64 height, Matrix<Element> weight, i64 columns, float* to,
+void add_multiples(const float* rows, i64 row_stride, i64 height, Matrix<Weight> weight, i64 columns, float* to,
                    i64 stride) {
   auto add = [&](i64 j, auto read) ALWAYS_INLINE {
     Vector weights[count];
@@ -63,20 +63,21 @@ void add_multiples(const float* rows, i64 row_stride, i64 height, Matrix<Element
   };
   i64 j = 0;
   for (; j + LANES <= columns; j += LANES)
-    add(j, [&](const Element* from) ALWAYS_INLINE {
-      if (j % (64 / sizeof(Element)) == 0) prefetch(from + count * weight.row_stride, 1);
+    add(j, [&](const Weight* from) ALWAYS_INLINE {
+      if (j % (64 / sizeof(Weight)) == 0) prefetch(from + count * weight.row_stride, 1);
       return load(from);
     });
-  if (j < columns) add(j, [&](const Element* from) { return load_some(from, 1, columns - j); });
+  if (j < columns) add(j, [&](const Weight* from) { return load_some(from, 1, columns - j); });
 }
 
 class FewRows {
  public:
   FewRows(const Call& call, Scratch& scratch)
-      : call(call), plan(call.plan), row_stride(round_up(plan.block_k, 16) + 16),
+      : call(call), plan(call.plan), row_stride(VectorUnit::line_size(plan.block_k)),
         width(round_up(plan.block_n, LANES)), stride(plan.products * width), side_gemm(call) {
     i64 size = plan.block_m * stride;
-    scratch.lay_out({{&rows, plan.block_m * row_stride}, {&sums, size}, {&later, size}, side_gemm.memory()});
+    scratch.lay_out(
+        {{&rows, round_up(plan.block_m, LANES) * row_stride}, {&sums, size}, {&later, size}, side_gemm.memory()});
   }
 
   void run(const Task& block) {
@@ -85,8 +86,9 @@ class FewRows {
     __builtin_memset(sums, 0, size * sizeof(float));
     for (i64 start = 0; start < block.depth; start += plan.block_k) {
       i64 depth = least(plan.block_k, block.depth - start);
+      row_stride = VectorUnit::line_size(depth);
       if (block.row != copied.row || start != copied.start)
-        operands.a.from(0, start).copy_to(rows, row_stride, block.rows, depth);
+        VectorUnit::copy_lines(operands.a.from(0, start), block.rows, depth, rows);
       copied = {block.row, start};
       // Each block of the depth is summed from zero. That lessens the error of a long sum.
       float* to = start ? later : sums;
@@ -95,11 +97,11 @@ class FewRows {
       for (i64 at = 0; start && at < size; at += LANES) store(sums + at, load(sums + at) + load(later + at));
     }
     side_gemm.multiply(block);
-    plan.finish(call, block, side_gemm.beside(Accumulators{{sums, sums + width}, stride}, 0));
+    plan.finish(call, block, side_gemm.beside(sums, width, stride, 0));
   }
 
  private:
-  void add(Matrix<Element> weight, const Block& block, i64 depth, float* to) {
+  void add(Matrix<Weight> weight, const Block& block, i64 depth, float* to) {
     if (weight.row_stride == 1) {
       i64 apart = parts(block.columns, DOT_COLUMNS);
       for (i64 j = 0; j < apart; j++)
@@ -117,7 +119,8 @@ class FewRows {
 
   const Call& call;
   const Plan& plan;
-  const i64 row_stride, width, stride;
+  i64 row_stride;
+  const i64 width, stride;
   SideProducts side_gemm;
   float *rows, *sums, *later;
   struct {

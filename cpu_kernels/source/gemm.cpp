@@ -3,9 +3,7 @@
 #include "few_rows.h"
 #include "tiles.h"
 
-static thread_local Scratch scratch;
-
-// With few rows, reading the weight where it lies beats packing it. Its columns or its rows must be contiguous.
+// `few-rows` needs a weight whose columns or whose rows are contiguous.
 static Kernel choose(const Plan& plan) {
   bool by_columns = true;
   for (i64 p = 1; p <= plan.products; p++) {
@@ -14,31 +12,58 @@ static Kernel choose(const Plan& plan) {
   }
   if (plan.kernels != (TILES | FEW_ROWS)) return Kernel(plan.kernels);
   // Each dot product ends in a sum of lanes, which a shallow one cannot make up for.
-  i64 few = least(by_columns ? most(plan.k / 12, 2) : 8, Unit::COSTS.few_rows);
+  i64 few = by_columns ? least(most(plan.k / 48, 2), Unit::COSTS.few_rows) : 8;
   return plan.batch * plan.m / most(plan.groups, 1) <= few ? FEW_ROWS : TILES;
 }
 
-template <class Multiplier>
-static bool multiply(const Call& call) {
-  bool has_memory = true;
-  bool started = on_threads(call, [&](Blocks& blocks) {
-    Multiplier multiplier(call, scratch);
-    if (!scratch.is_ready()) return __atomic_store_n(&has_memory, false, __ATOMIC_RELAXED);
-    for (Task task; blocks.take(task);) multiplier.run(task);
+static blocking::Product described(const Plan& plan) {
+  bool copies = false;
+  for (i64 p = 1; p <= plan.products; p++)
+    copies |= !reads_in_place<Unit, Weight>(plan.layouts[p].row_stride, Unit::LINES, plan.k);
+  return {&plan, Unit::COSTS, Unit::PER_WORD, Unit::LINES, copies};
+}
+
+static bool multiply(const Linked& linked, const fusepass::Threads& torch) {
+  Blocks blocks(linked.calls[0]);
+  return share_out<Tiles<Unit>>(linked, blocks, torch, linked.calls[0].plan.threads);
+}
+
+static bool run_alone(Driver& driver, const fusepass::Threads& torch, i64 threads) {
+  if (choose(driver.plan) == TILES)
+    return driver.run([&](const Plan& plan) { return blocking::for_tiles(described(plan), threads); },
+                      [&](const Call& call) { return multiply({&call, 1, ALONE}, torch); });
+  return driver.run([&](const Plan& plan) { return blocking::for_few_rows(plan, threads); }, [&](const Call& call) {
+    Blocks blocks(call);
+    return share_out<FewRows>(call, blocks, torch, call.plan.threads);
   });
-  return started && has_memory;
+}
+
+// Returns whether the calls should run as one, in which case they have their blockings.
+static bool link(Driver* drivers, i64 count, i64 threads) {
+  blocking::Product products[fusepass::MOST_LINKED];
+  Blocking found[fusepass::MOST_LINKED];
+  for (i64 at = 0; at < count; at++) {
+    if (drivers[at].is_empty() || choose(drivers[at].plan) != TILES) return false;
+    products[at] = described(drivers[at].plan);
+  }
+  if (drivers->plan.link == SIBLINGS) blocking::for_siblings(products, count, threads, found);
+  else if (!blocking::for_chain(products, threads, found)) return false;
+  for (i64 at = 0; at < count; at++) drivers[at].begin(found[at]);  // linked calls have no reductions
+  return true;
 }
 
 EXPORTED fusepass::Run run;
 
-Status run(const fusepass::Epilogue* epilogue, const fusepass::Threads* torch, const i64* numbers,
+Status run(const fusepass::Epilogue* const* epilogues, const fusepass::Threads* torch, const i64* numbers,
            void* const* tensors, fusepass::Message message) {
-  Kernel kernel;
-  auto block = [&](const Plan& plan, bool reduces_rows, i64 threads) {
-    return (kernel = choose(plan)) == TILES ? blocking::for_tiles(plan, Unit::COSTS, Unit::COLUMNS, threads)
-                                            : blocking::for_few_rows(plan, reduces_rows, threads);
-  };
-  return drive(epilogue, torch, numbers, tensors, message, block, [&](const Call& call) {
-    return kernel == TILES ? multiply<Tiles<Unit>>(call) : multiply<FewRows>(call);
+  return drive(epilogues, torch, numbers, tensors, message, [&](Driver* drivers, i64 count, i64 threads) {
+    if (count > 1 && link(drivers, count, threads)) {
+      static_assert(fusepass::MOST_LINKED == 4);
+      Call calls[] = {drivers[0].call(), drivers[1].call(), drivers[2].call(), drivers[3].call()};
+      return multiply({calls, count, drivers->plan.link == SIBLINGS ? SIBLINGS : CHAIN}, *torch);
+    }
+    for (i64 at = 0; at < count; at++)
+      if (!run_alone(drivers[at], *torch, threads)) return false;
+    return true;
   });
 }

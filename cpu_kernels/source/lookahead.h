@@ -1,32 +1,42 @@
-// Asks for memory a little at a time. Arithmetic in bf16 is so fast that it would otherwise wait for much of it.
+// Asks for memory a little at a time, so that the arithmetic never waits for it.
 #pragma once
 
-#include "operands.h"
+#include "memory.h"
 
 class Lookahead {
  public:
-  void add(const void* first, i64 rows, i64 row_bytes, i64 bytes) {
-    if (count == MOST || rows <= 0 || bytes <= 0) return;
-    regions[count++] = {static_cast<const char*>(first), rows, row_bytes, bytes};
-    lines += rows * parts(bytes, 64);
-  }
+  Lookahead() = default;
 
-  void spread_over(i64 steps) { lines_per_step = steps ? parts(lines, steps) : 0; }
+  // Spreads `rows` runs of `bytes` bytes over this many calls of `step`. The memory need not exist.
+  Lookahead(const void* first, i64 rows, i64 row_bytes, i64 bytes, i64 steps)
+      : next(uintptr_t(first)), end(next + bytes), rows(rows), row_bytes(row_bytes), bytes(bytes),
+        per_step(rows > 0 && steps > 0 ? parts(rows * parts(bytes, 64), steps) : 0) {}
 
   INLINE void step() {
-    for (i64 n = 0; n < lines_per_step && current < count; n++) {
-      Region& region = regions[current];
-      prefetch(region.first + offset, 1);
-      if ((offset += 64) < region.bytes) continue;
-      offset = 0, region.first += region.row_bytes, current += --region.rows == 0;
+    uintptr_t at = next;
+    for (i64 left = per_step; left; left--) {
+      prefetch(reinterpret_cast<void*>(at), 1);
+      if ((at += 64) < end) continue;
+      if (--rows == 0) per_step = 0, left = 1;
+      end += row_bytes, at = end - bytes;
     }
+    next = at;
   }
 
  private:
-  static constexpr i64 MOST = 8;
-  struct Region {
-    const char* first;
-    i64 rows, row_bytes, bytes;
-  } regions[MOST];
-  i64 count = 0, lines = 0, lines_per_step = 0, current = 0, offset = 0;
+  uintptr_t next = 0, end = 0;
+  i64 rows = 0, row_bytes = 0, bytes = 0, per_step = 0;
+};
+
+// What a product fetches as it goes.
+struct Upcoming {
+  static constexpr i64 MOST_STREAMS = 4, WORDS = 16;
+
+  Lookahead lines;                  // takes a step for each WORDS words of a tile
+  Lookahead streams[MOST_STREAMS];  // what the epilogue will read and write; these take one for each tile
+  i64 stream_count = 0;
+
+  INLINE void after_tile() {
+    for (i64 at = 0; at < stream_count; at++) streams[at].step();
+  }
 };

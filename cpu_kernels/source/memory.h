@@ -24,6 +24,17 @@ INLINE auto& operand(const void* from) {
 INLINE Vector load(const float* from) { return read<Vector>(from); }
 INLINE void store(float* to, Vector x) { write(to, x); }
 
+// A word in each lane, bit for bit.
+INLINE Vector broadcast(const void* word) {
+#ifdef X86
+  Vector x;
+  asm("vbroadcastss %1, %0" : "=v"(x) : "m"(operand<4>(word)));
+  return x;
+#else
+  return Vector(Bits{} | read<uint32_t>(word));
+#endif
+}
+
 INLINE Vector load(const bfloat16* from) {
   Bits bits;
 #ifdef X86

@@ -4,11 +4,15 @@
 
 EXPORTED fusepass::Run run;
 
-Status run(const fusepass::Epilogue* epilogue, const fusepass::Threads* torch, const i64* numbers,
+Status run(const fusepass::Epilogue* const* epilogues, const fusepass::Threads* torch, const i64* numbers,
            void* const* tensors, fusepass::Message message) {
-  return drive(epilogue, torch, numbers, tensors, message, blocking::for_pointwise, [](const Call& call) {
-    return on_threads(call, [&](Blocks& blocks) {
+  auto finish = [&](const Call& call) {
+    Blocks blocks(call);
+    return on_threads(*torch, call.plan.threads, [&] {
       for (Task task; blocks.take(task);) call.plan.finish(call, task, Accumulators{});
     });
+  };
+  return drive(epilogues, torch, numbers, tensors, message, [&](Driver* driver, i64, i64 threads) {
+    return driver->run([&](const Plan& plan) { return blocking::for_pointwise(plan, threads); }, finish);
   });
 }

@@ -26,11 +26,11 @@ void PyEval_RestoreThread(void*);
 // kernel.py packs this into the bytes that are the function's `self`.
 struct Bound {
   fusepass::Run* run;
-  const fusepass::Epilogue* epilogue;
   fusepass::Threads threads;
   void* (*data_ptr)(PyObject*);  // it throws for anything but a tensor with memory
   PyObject* bad_indices;         // the class of that error
   ssize_t number_count, tensor_count;
+  const fusepass::Epilogue* epilogues[fusepass::MOST_LINKED + 1];
 };
 
 static PyObject* fail(PyObject* error, const char* message) { return PyErr_SetString(error, message), nullptr; }
@@ -50,7 +50,7 @@ static PyObject* call(PyObject* self, PyObject* const* args, ssize_t count) {
   }
   fusepass::Message message;
   void* state = PyEval_SaveThread();
-  fusepass::Status status = bound.run(bound.epilogue, &bound.threads, numbers, tensors, message);
+  fusepass::Status status = bound.run(bound.epilogues, &bound.threads, numbers, tensors, message);
   PyEval_RestoreThread(state);
   if (status == fusepass::DONE) return Py_BuildValue("");
   return fail(status == fusepass::BAD_INDICES ? bound.bad_indices : PyExc_MemoryError, message);

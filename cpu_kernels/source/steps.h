@@ -65,6 +65,20 @@ INLINE Vector exp(Vector x) {
   return Vector(Mask(fma(e.excess, first, first) * second) & ~vanishes);
 }
 
+// 2^r for |r| <= 1 / 2. The short form is within 3e-6.
+template <bool is_short>
+INLINE Vector near_power_of_two(Vector r) {
+  if constexpr (is_short) return polynomial(r, 1.f, 0.69312419f, 0.24024099f, 0.055906425f, 0.0095828527f);
+  else return polynomial(r, 1.f, 0.693147f, 0.24022247f, 0.055507112f, 0.009671294f, 0.0013269407f);
+}
+
+// For x up to 88. It gives 0 in place of a subnormal number.
+template <bool is_short>
+INLINE Vector bounded_exp(Vector x) {
+  Vector rounded = fma(x, all(LOG2_E), all(ROUNDER + 127)), r = fma(x, all(LOG2_E), ROUNDER + 127 - rounded);
+  return x < -87.f ? all(0) : near_power_of_two<is_short>(r) * Vector(Bits(rounded) << 23);
+}
+
 // For x from -87 to 88.
 INLINE Vector moderate_expm1(Vector x) {
   Exponential e(x);
@@ -106,7 +120,7 @@ INLINE Vector normal_tail(Vector a) {
       a, -1.f, -1.1511075f, -0.45918092f, -0.052597307f, 0.007232211f, -2.809522e-4f, -1.212846e-4f, 2.4753823e-5f,
       -1.5430256e-6f);
   Vector rounded = logarithm + ROUNDER, r = logarithm - (rounded - ROUNDER);  // |r| <= 1 / 2
-  Vector power = polynomial(r, 1.f, 0.693147f, 0.24022247f, 0.055507112f, 0.009671294f, 0.0013269407f);
+  Vector power = near_power_of_two<false>(r);
   return Vector(Mask(scaled(power, Bits(rounded))) & (a < 6.f));
 }
 
@@ -128,7 +142,7 @@ INLINE Vector gelu_slope(Vector x) {
   // The density is 2 to this power. It counts as 0 just before it would be subnormal.
   Vector logarithm = fma(x * x, all(-0.5f * LOG2_E), all(-1.32574806f));
   Vector rounded = logarithm + ROUNDER, r = logarithm - (rounded - ROUNDER);
-  Vector power = polynomial(r, 1.f, 0.693147f, 0.24022247f, 0.055507112f, 0.009671294f, 0.0013269407f);
+  Vector power = near_power_of_two<false>(r);
   return fma(x, Vector(Mask(scaled(power, Bits(rounded))) & (logarithm > -125.f)), normal_cdf(x));
 }
 

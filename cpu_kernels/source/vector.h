@@ -23,8 +23,8 @@ typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef uint8_t Bytes __attribute__((vector_size(LANES)));
 
-// The depth of a block in fp32. A tile's rows then take under half of a small L1.
-constexpr i64 DEEPEST_BLOCK = 384;
+// Words of the depth that are summed in registers. So many of a tile's lines take under half of a small L1.
+constexpr i64 CHUNK = 384;
 constexpr i64 SUMMED_ROWS = 48;      // of one partial column sum; no block of rows may cut one
 constexpr i64 WIDEST_REDUCED = 768;  // the columns of a block whose rows are reduced
 

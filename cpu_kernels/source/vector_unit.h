@@ -1,47 +1,70 @@
-// Multiplies a row panel in fp32 vectors.
+// Multiplies in vector registers, which hold the sums of a tile: TILE_LINES lines times up to TILE_STRIPS strips.
 #pragma once
 
-#include "blocking.h"
-#include "panels.h"
-#include "row_panel.h"
+#include "unit.h"
 
-struct VectorUnit {
-  static constexpr i64 ROWS = TILE_ROWS, COLUMNS = TILE_COLUMNS, PADDING = 0;
-  static constexpr Costs COSTS = {SUMMED_ROWS, 16, DEEPEST_BLOCK, 4, 12, 6, 20, 32};
+template <class Format>
+struct OnVectors : Format, Packer<Format> {
+  static constexpr i64 LINES = TILE_LINES;
+  static constexpr Costs COSTS = {12, 24, 8, 5};
 
-  // The floats that one copied row takes, and one packed column.
-  static i64 row_size(i64) { return ROW_STRIDE; }
-  static i64 column_size(i64 depth) { return depth; }
+  static INLINE bool ends_evenly(i64, i64 depth) { return depth % Format::PER_WORD == 0; }
 
-  void pack_weight(Matrix<Element> weight, i64 depth, i64 columns, float* to) { pack(weight, depth, columns, to); }
-
-  void pack_rows(Rows a, i64 count, i64 depth, float* to) {
-    a.copy_to(to, ROW_STRIDE, count, depth);
-    pad_rows(to, count, depth);
+  static i64 tiles(i64 strips, i64 lines, i64 depth) {
+    return parts(strips, TILE_STRIPS) * parts(lines, LINES) * most(parts(depth, CHUNK * Format::PER_WORD), 1);
   }
 
-  INLINE void multiply(const Call& call, const RowPanel& row_panel) {
-    const Pass& pass = row_panel.pass;
-    for (i64 j = 0, tile = 0; j < row_panel.block.columns; j += COLUMNS) {
-      if (pass.is_last)
-        for_each_stream(call, row_panel.block, [&](const char* first, i64 row_bytes, i64 bytes) ALWAYS_INLINE {
-          for (i64 i = 0; i < ROWS; i++) prefetch(first + i * row_bytes + j * bytes, COLUMNS * bytes);
-        });
-      for (i64 at = j; at < row_panel.stride; at += row_panel.width, tile++) {
-        for (i64 i = 0; i < ROWS && !(pass.is_first && pass.is_last); i++)
-          prefetch(row_panel.earlier + i * row_panel.stride + at, COLUMNS * sizeof(float));
-        multiply_columns(row_panel.block.columns - j, row_panel.rows, row_panel.packed + at * pass.depth, pass.depth,
-                         pass.is_first ? nullptr : row_panel.earlier + at, row_panel.sums + at, row_panel.stride,
-                         upcoming(row_panel, ROWS + least(tile, ROWS - 1)));
-      }
-    }
+  // Each chunk of the depth is summed from zero. That lessens the error of a long sum.
+  static void multiply(Panel panel, Lines lines, i64 depth, Sums sums, bool adds, Upcoming& upcoming) {
+    i64 words = Packer<Format>::words(depth);
+    for (i64 j = 0; j < lines.count; j += LINES)
+      for (i64 k = 0; k == 0 || k < words; k += CHUNK)
+        for (i64 strip = 0, width; strip < panel.strips; strip += width) {
+          // A tile of one strip is the slowest kind, so the last two tiles share what is left.
+          i64 left = panel.strips - strip;
+          width = left == TILE_STRIPS + 1 && TILE_STRIPS > 2 ? 2 : least(left, TILE_STRIPS);
+          multiply_strips(width, panel.from(strip, k), lines.from(j, k), least(CHUNK, words - k), sums.from(j, strip),
+                          adds || k, upcoming.lines);
+          upcoming.after_tile();
+        }
   }
 
  private:
-  // Each tile fetches one of the next row panel's rows.
-  INLINE static Upcoming upcoming(const RowPanel& row_panel, i64 row) {
-    if (row_panel.pass.copies_rows && row_panel.source.matrix.column_stride == 1)
-      return {row_panel.source.at(least(row, row_panel.source_rows - 1)), sizeof(Element)};
-    return {row_panel.rows + row * ROW_STRIDE, sizeof(float)};
+  template <int strips = TILE_STRIPS, class... Arguments>
+  static INLINE void multiply_strips(i64 width, Arguments&&... arguments) {
+    if constexpr (strips > 1)
+      if (width < strips) return multiply_strips<strips - 1>(width, arguments...);
+    multiply_tile<strips>(arguments...);
+  }
+
+  template <int strips>
+  NEVER_INLINE static void multiply_tile(const Panel& panel, const Lines& lines, i64 words, const Sums& to, bool adds,
+                                         Lookahead& lookahead) {
+    Vector sums[LINES][strips] = {};
+    const char* line[LINES];  // past the edge, the last one is read again
+    UNROLL for (int j = 0; j < LINES; j++) line[j] = lines.first + least(j, lines.count - 1) * lines.stride;
+    const float* vectors = panel.first;
+    auto step = [&, stride = panel.stride](i64 k, int next) ALWAYS_INLINE {
+      Vector x[strips];
+      UNROLL for (int v = 0; v < strips; v++) x[v] = load(vectors + v * stride + next * LANES);
+      UNROLL for (int j = 0; j < LINES; j++) {
+        Vector word = broadcast(line[j] + 4 * (k + next));
+        UNROLL for (int v = 0; v < strips; v++) sums[j][v] = Format::add_product(sums[j][v], x[v], word);
+      }
+    };
+    i64 k = 0;
+    for (; k + 4 <= words; k += 4, vectors += 4 * LANES) {
+      if (k % Upcoming::WORDS == 0) lookahead.step();
+      UNROLL for (int next = 0; next < 4; next++) step(k, next);
+    }
+    for (; k < words; k++, vectors += LANES) step(k, 0);
+    Sums own = to;  // no store can change this copy
+    if (adds)
+      UNROLL for (int j = 0; j < LINES; j++)
+        UNROLL for (int v = 0; v < strips; v++) sums[j][v] += load(own.at(j, v));
+    UNROLL for (int j = 0; j < LINES; j++)
+      UNROLL for (int v = 0; v < strips; v++) store(own.at(j, v), sums[j][v]);
   }
 };
+
+using VectorUnit = OnVectors<Floats>;

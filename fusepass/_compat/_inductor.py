@@ -17,7 +17,7 @@ from torch._dynamo.utils import counters
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor import aoti_compile_and_package, config
+from torch._inductor import aoti_compile_and_package, config, inductor_prims
 from torch._inductor.async_compile import get_compile_threads
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, CustomPartitionerFn
@@ -53,6 +53,11 @@ def settings(mode: str | None, options: dict[str, Any]) -> Any:
 
 def setting(patches: dict[str, Any], name: str) -> Any:
     return patches[name] if name in patches else getattr(config, name)
+
+
+def draw_seed(device: torch.device) -> torch.Tensor:
+    """As a dropout of Inductor's does. A graph's seeds are drawn together, in the order of these calls."""
+    return inductor_prims.seed(device)
 
 
 def compile_threads() -> int:

@@ -93,6 +93,20 @@ def allocate(shape: Sequence[Any], dtype: torch.dtype, device: torch.device, zer
     return lowering.empty_strided(sizes, None, dtype=dtype, device=device)
 
 
+def allocate_permuted(
+    shape: Sequence[Any], order: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Any:
+    """`order` lists the dimensions from the outermost in memory to the innermost."""
+    sizes, strides, step = convert_shape_to_inductor(shape), {}, sympy.S.One
+    for dim in reversed(order):
+        strides[dim], step = step, step * sizes[dim]
+    return lowering.empty_strided(sizes, [strides[dim] for dim in sorted(order)], dtype=dtype, device=device)
+
+
+def register(op: Any, lower: Callable[..., Any]) -> None:
+    lowering.lowerings[op] = lower
+
+
 def inline(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
     """Lowers ATen ops as if they stood in the graph. Each rounds its result, as it does in eager."""
     module: Any = graph.owning_module

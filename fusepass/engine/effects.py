@@ -18,6 +18,7 @@ _FRESH_COMPOSITES = {f"aten.{name}" for name in ("linear", "matmul", "square", "
 # These return their first input or a copy of it.
 _HIDDEN_ALIASES = {"aten._unsafe_view", "aten.type_as", "aten.dropout"}
 _PURE_FOREIGN = {"transformers.grouped_mm_fallback", "transformers.grouped_mm_fallback_backward"}
+_NEVER_RANDOM = "aten._scaled_dot_product_flash_attention_for_cpu"  # it has the tag, but refuses dropout
 _METADATA_READERS = {"aten.sym_size", "aten._assert_tensor_metadata"}
 
 
@@ -81,7 +82,9 @@ def _writes_only_self(op: OpOverload) -> bool:
 
 def _is_random(node: Node) -> bool:
     assert isinstance(node.target, OpOverload)
-    return torch.Tag.nondeterministic_seeded in node.target.tags and not is_idle_dropout(node)
+    return torch.Tag.nondeterministic_seeded in node.target.tags and not (
+        is_idle_dropout(node) or op_name(node) == _NEVER_RANDOM
+    )
 
 
 def is_idle_dropout(node: Node) -> bool:

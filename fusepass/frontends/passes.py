@@ -5,17 +5,19 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from fusepass.engine.nodes import graph_modules, note_on
+from fusepass.engine.nodes import arguments, graph_modules, note_on
 from fusepass.engine.pattern import Pattern
 from fusepass.engine.rewrite import LABEL, PARTNER, SIDE_GEMM
 from fusepass.engine.run import WHY_NOT_MORE, Outcome, run_patterns
 from fusepass.epilogue.kinds import LEFT
 from fusepass.epilogue.label import backward_label, label, label_with_grads
+from fusepass.ops import attention
 from fusepass.ops.calls import call_of
 from fusepass.ops.gemm import is_fused
 from fusepass.ops.loss.forward_gradients import WITH_GRADS
 from fusepass.ops.loss.repeated_product import BACKWARD
 from fusepass.patterns.aten.products import is_product, operands
+from fusepass.patterns.attention.common import label_of
 from fusepass.patterns.heads.written import why_written
 from fusepass.report import Report
 from fusepass.report.drawing.sketch import ORIGIN, Product, Sketch, origin_of, steps_of
@@ -132,6 +134,8 @@ def problem_of(node: Node) -> Problem | None:
 
 def fused_label(node: Node) -> str | None:
     """The label of a node that fusepass wrote."""
+    if node.args and node.target in (attention.FORWARD, attention.BACKWARD):
+        return label_of(attention.read_call(*arguments(node)))
     name = label if is_fused(node) else _LABELS.get(node.target)
     return name(call_of(node).epilogue) if name and node.args else node.meta.get(LABEL)
 

@@ -39,6 +39,7 @@ class Row(TypedDict):
     taken: bool | None  # from `explain`, for what can fuse: whether the backend would fuse it on this device
     why_not_taken: str | None  # and why not. From the backend: why a bare product stays PyTorch's.
     kernel: str | None  # the algorithm of the fused node, where the backend has chosen one
+    linked: str | None  # from the backend: how it shares a call with other products, if it does
     microseconds: float | None  # of the fastest kernel
     rival: str | None  # what that was timed against
     rival_microseconds: float | None

@@ -36,6 +36,7 @@ def _result(row: Row) -> str:
     untaken = "the backend would not take it here" if row["fused"] else "left on PyTorch's product"
     parts = (
         f"{unfused}: {row['reason']}" if row["reason"] else row["fused"],
+        row["linked"],
         row["why_not_more"] and f"no more fused: {row['why_not_more']}",
         row["why_not_taken"] and f"{untaken}: {row['why_not_taken']}",
         # A reason that comes from timing has both times in it.

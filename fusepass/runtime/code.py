@@ -4,6 +4,7 @@ Tensors are numbered as in `Problem`, with the inputs first. Sizes may be symbol
 calls into its own code. The eager op allocates the same tensors.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -47,6 +48,14 @@ class HostCall(NamedTuple):
     # Given a name for it, this returns the function's C++ definition. What that needs comes first, in parts
     # that other functions may share.
     cpp: Callable[[str], Sequence[str]] | None = None
+    function: Any = None  # called with no arguments, it gives what `python` does
+
+    def bound_to(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
+        given = (tensors[x.tensor] if isinstance(x, Pointer) else x for x in self.arguments)
+        return functools.partial(self.function(), *given)
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.bound_to(tensors)()
 
 
 class TritonCall(NamedTuple):

@@ -11,8 +11,10 @@ import torch
 from fusepass.epilogue.expr import walk
 from fusepass.epilogue.primitives import expand
 from fusepass.epilogue.program import Epilogue
-from fusepass.runtime.code import Code
-from fusepass.runtime.problem import Empty, Plan, Problem, Size
+from fusepass.runtime import attention
+from fusepass.runtime.code import Code, HostCall
+from fusepass.runtime.links import Link
+from fusepass.runtime.problem import Empty, Layout, Plan, Problem, Size
 
 POINTWISE = "pointwise"  # the name of the kernel that runs an epilogue on products that are in memory
 # A compiler inlines each of these several times over, and its time grows faster than their number.
@@ -37,6 +39,19 @@ class Algo(Protocol):
         """One algorithm for each kernel among which it chooses at each call. Most have only themselves."""
 
 
+class Composite(abc.ABC):
+    """An algorithm for more than one product. It brings its own self-check, and its `repr` says all of it."""
+
+    is_library = False
+
+    @property
+    def parts(self) -> Sequence[Algo]:
+        return (self,)
+
+    @abc.abstractmethod
+    def wrong_result(self, sample: Problem) -> str | None: ...
+
+
 class Heuristic(NamedTuple):
     """What a target expects of its first kernel. Unless it is sure, this serves only where timing cannot."""
 
@@ -58,6 +73,7 @@ class Target(abc.ABC):
     library: Algo
     has_kernels = True
     takes_bare_products = False  # whether a kernel may beat PyTorch's product with nothing to fuse
+    links_products = False  # whether several can run as one call
 
     tanh_error = 0.0  # relative, of the instruction that the fast GELUs use
 
@@ -99,6 +115,17 @@ class Target(abc.ABC):
 
     def code(self, problem: Problem, example: Problem, algo: Algo | None) -> Code:
         """For a problem whose sizes may be symbolic. `example` has numbers in their place."""
+        raise NotImplementedError
+
+    def linked(self, problems: Sequence[Problem], algo: Algo, link: Link) -> HostCall:
+        """Its tensors are each product's inputs and its one result, one product after another."""
+        raise NotImplementedError
+
+    def attention_heuristic(self, problem: Problem) -> Heuristic:
+        """With a reason that it is sure of, the target has no kernel for these scores."""
+        return Heuristic("on this device PyTorch's own attention stays", is_sure=True)
+
+    def attention(self, call: attention.Call, results: Sequence[Layout]) -> HostCall:
         raise NotImplementedError
 
     def sample_size(self, problem: Problem, algo: Algo | None) -> Size:
@@ -156,9 +183,11 @@ def register(find: Finder, kernels: Callable[[], Iterable[str]] = tuple) -> None
     _listers.append(kernels)
 
 
-def kernel_names() -> set[str]:
-    """This may import Triton."""
-    return {POINTWISE, *(name for lister in _listers for name in lister())}
+def kernel_names() -> Iterator[str]:
+    """The GPU's come last, because finding them imports Triton."""
+    yield POINTWISE
+    for lister in reversed(_listers):
+        yield from lister()
 
 
 def _targets(device: torch.device) -> Iterator[Target]:

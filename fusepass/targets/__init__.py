@@ -9,7 +9,7 @@ from fusepass.targets.triton import target as triton
 from fusepass.triton_kernels import catalog
 
 register(triton.find, catalog.names)
-register(cpu.find, lambda: cpu.choice.KERNELS)
+register(cpu.find, lambda: (*cpu.choice.KERNELS, *cpu.choice.COMPOSITES))
 register(aten.find)
 
 

@@ -7,20 +7,23 @@ from typing import Any
 import torch
 
 from fusepass._compat import _torch
-from fusepass.cpu_kernels import choice, codegen, compiler, kernel
-from fusepass.cpu_kernels.arguments import numbers
+from fusepass.cpu_kernels import arguments, choice, codegen, compiler, kernel
 from fusepass.cpu_kernels.machine import Machine, Unit, this_machine
-from fusepass.runtime import settings, timing
+from fusepass.runtime import attention, settings, timing
 from fusepass.runtime.code import Buffers, Code, HostCall, Pointer, allocating
-from fusepass.runtime.problem import Empty, Plan, Problem, Size
+from fusepass.runtime.links import Link
+from fusepass.runtime.problem import Empty, Layout, Plan, Problem, Size
 from fusepass.runtime.target import Algo, Heuristic, Target
 from fusepass.runtime.verdicts import fallback
 
 fallback.on_forgetting.append(compiler.forget_errors)
 
+_ATTENTION = "attention_forward.cpp", "attention_backward.cpp"
+
 
 class Cpu(Target):
     kind, library, takes_bare_products, checks_indices = "cpu", choice.LIBRARY, True, True
+    links_products = True
     few_logits, shortest_chunk, deepest_repeated, typical_size = 2**20, 256, 128, 1024
 
     def __init__(self, machine: Machine) -> None:
@@ -46,16 +49,33 @@ class Cpu(Target):
         return True
 
     def code(self, problem: Problem, example: Problem, algo: Any) -> Code:
-        buffers, own = Buffers.of_results(problem), self._kernel(problem)
-        dtypes = [*(x.dtype for x in problem.inputs), *(dtype for _, dtype in buffers.fresh)]
-        given = [
-            *numbers(problem, algo or self.library, self.machine),
-            *map(Pointer, range(len(dtypes)), dtypes),
-        ]
-        in_cpp = functools.partial(own.in_cpp, self.machine.instructions(self._unit(problem)))
-        return Code(
-            buffers, [HostCall(given, kernel.__name__, f"{kernel.__name__}.{own!r}.function()", in_cpp)]
+        return Code(Buffers.of_results(problem), [self.linked([problem], algo or self.library, Link.ALONE)])
+
+    def linked(self, problems: Sequence[Problem], algo: Any, link: Link) -> HostCall:
+        given = [x for each in problems for x in arguments.numbers(each, algo, self.machine, link)]
+        dtypes = [x for each in problems for x in _dtypes(each)]
+        return self._host_call(self._kernel(*problems), given, dtypes, self._unit(problems[0]))
+
+    def attention_heuristic(self, problem: Problem) -> Heuristic:
+        return choice.attention_heuristic(problem, self.machine)
+
+    def attention(self, call: attention.Call, results: Sequence[Layout]) -> HostCall:
+        problem, given = call.problem(), arguments.for_attention(call, results)
+        dtypes, unit = [x.dtype for x in (*call.tensors, *results)], self._unit(problem)
+        driver = codegen.gemm_source(problem.bound.dtype, unit).replace(
+            "gemm.cpp", _ATTENTION[bool(call.saved)]
         )
+        own = kernel.Kernel(
+            driver, (codegen.epilogue_source(problem),), tuple(self.machine.vectors), len(given), len(dtypes)
+        )
+        return self._host_call(own, given, dtypes, unit)
+
+    def _host_call(
+        self, own: kernel.Kernel, given: list[int], dtypes: list[torch.dtype], unit: Unit
+    ) -> HostCall:
+        in_cpp = functools.partial(own.in_cpp, self.machine.instructions(unit))
+        python, pointers = f"{kernel.__name__}.{own!r}.function()", map(Pointer, range(len(dtypes)), dtypes)
+        return HostCall([*given, *pointers], kernel.__name__, python, in_cpp, own.function)
 
     def sample_size(self, problem: Problem, algo: Algo | None) -> Size:
         """No size is compiled in. These end inside a tile, just past a block."""
@@ -72,24 +92,31 @@ class Cpu(Target):
         compiler.finish_compiling()
 
     def _plan(self, problem: Problem, algo: Any, empty: Empty | None) -> Plan:
-        given = numbers(problem, algo, self.machine)
+        given = arguments.numbers(problem, algo, self.machine)
         run = functools.partial(self._kernel(problem).function(), *given)
         return allocating(problem, Buffers.of_results(problem), empty or _torch.empty_on_cpu, run)
 
     def _unit(self, problem: Problem) -> Unit:
         return Unit.VECTOR if problem.is_pointwise else self.machine.unit_for(problem.bound.dtype)
 
-    def _kernel(self, problem: Problem) -> kernel.Kernel:
+    def _kernel(self, *problems: Problem) -> kernel.Kernel:
+        first = problems[0]
         driver = (
             codegen.POINTWISE
-            if problem.is_pointwise
-            else codegen.gemm_source(problem.bound.dtype, self._unit(problem))
+            if first.is_pointwise
+            else codegen.gemm_source(first.bound.dtype, self._unit(first))
         )
-        counts = (
-            len(numbers(problem, self.library, self.machine)),
-            len(problem.inputs) + len(problem.bound.epilogue.results),
+        return kernel.Kernel(
+            driver,
+            tuple(map(codegen.epilogue_source, problems)),
+            tuple(self.machine.vectors),
+            sum(len(arguments.numbers(each, self.library, self.machine)) for each in problems),
+            sum(len(_dtypes(each)) for each in problems),
         )
-        return kernel.Kernel(driver, codegen.epilogue_source(problem), tuple(self.machine.vectors), *counts)
+
+
+def _dtypes(problem: Problem) -> list[torch.dtype]:
+    return [*(x.dtype for x in problem.inputs), *(dtype for _, dtype in Buffers.of_results(problem).fresh)]
 
 
 def find(device: torch.device) -> Target | None:

@@ -219,10 +219,10 @@ def possible_readers(node: Node) -> list[Node]:
 
 
 def _operand(node: Node) -> Expr:
-    return _constant(node) or leaf(node)
+    return constant_of(node) or leaf(node)
 
 
-def _constant(node: Node) -> Expr | None:
+def constant_of(node: Node) -> Expr | None:
     fill = _FILLS.get(op_name(node))
     if fill and val(node).dtype in FLOATS and isinstance(number := fill(arguments(node)), int | float):
         return const(round_to(float(number), val(node).dtype))
@@ -231,7 +231,7 @@ def _constant(node: Node) -> Expr | None:
 
 def constants(node: Node) -> list[Node]:
     """The inputs that `read_step` turned into numbers."""
-    return [each for each in node.all_input_nodes if _constant(each)]
+    return [each for each in node.all_input_nodes if constant_of(each)]
 
 
 def nodes_read(step: Expr) -> list[Node]:

@@ -251,7 +251,7 @@ class Replacement:
         )
 
     def _decide(self) -> Decision:
-        a, weights, sides = self._emit_inputs(_emit_elsewhere)
+        a, weights, sides = self._emit_inputs(emit_elsewhere)
         problem = FusedCall(a, weights, sides, to_text(self.epilogue)).foreseen()
         if problem is None:
             return Decision("its size depends on data, so no kernel can be expected to win")
@@ -270,7 +270,7 @@ def _has_equal_shapes(step: Node) -> bool:
     return len(set(shapes)) == 1 and not (len(shapes) == 1 and op_name(step) in _ARITHMETIC)
 
 
-def _emit_elsewhere(target: Any, *args: Any, val: Any, kwargs: Any = None) -> Node:
+def emit_elsewhere(target: Any, *args: Any, val: Any, kwargs: Any = None) -> Node:
     """A node with the value that it would have, which leaves the graph as it is."""
     node = Graph().placeholder("unused")
     node.meta["val"] = val

@@ -1,13 +1,19 @@
 // The bf16 instructions in plain C++. They test the kernels on any CPU, and let a sanitizer see what AMX reads.
 #define EMULATED_BF16
 
-#include "vector.h"
+#include "memory.h"
 
 // Of the upper half of each lane. A subnormal number counts as zero.
 INLINE Vector widened(Bits x) { return Vector(x & 0xffff0000 & Bits((x & 0x7f800000) != 0)); }
 
 INLINE Vector add_pairs(Vector sum, Vector a, Vector b) {
   return sum + widened(Bits(a)) * widened(Bits(b)) + widened(Bits(a) << 16) * widened(Bits(b) << 16);
+}
+
+INLINE Vector narrowed(Vector first, Vector second) {
+  bfloat16 both[2 * LANES];
+  store(both, first), store(both + LANES, second);
+  return read<Vector>(both);
 }
 
 namespace amx {
@@ -23,18 +29,18 @@ void zero() {
 }
 
 template <int to>
-void load(const float* from, i64 stride) {
-  for (int i = 0; i < 16; i++) __builtin_memcpy(registers[to][i], from + i * stride, 64);
+void load(const void* from, i64 stride) {
+  for (int i = 0; i < 16; i++) __builtin_memcpy(registers[to][i], static_cast<const char*>(from) + i * stride, 64);
 }
 
 template <int to>
-void load_once(const float* from, i64 stride) {
+void load_once(const void* from, i64 stride) {
   load<to>(from, stride);
 }
 
 template <int from>
 void store(float* to, i64 stride) {
-  for (int i = 0; i < 16; i++) __builtin_memcpy(to + i * stride, registers[from][i], 64);
+  for (int i = 0; i < 16; i++) __builtin_memcpy(to + i * stride / 4, registers[from][i], 64);
 }
 
 template <int sums, int rows, int weight>

@@ -13,6 +13,7 @@ from fusepass.cpu_kernels.machine import AVX512, Unit, this_machine
 from fusepass.runtime import launch
 from fusepass.runtime.plans import plan_for
 from tests import product_forms as forms
+from tests.cpu_kernels import test_attention_kernels, test_linked_products
 from tests.cpu_kernels.conftest import IS_SANITIZED, runnable
 from tests.cpu_kernels.test_backend import assert_as_accurate_as_eager
 from tests.cpu_kernels.test_products import check, other_way_round
@@ -120,3 +121,12 @@ def test_a_loss_of_sorted_labels_trains_as_accurately_as_in_eager():
         *(x, weight, torch.randint(2100, (520,)).sort().values),
     )
     assert "cross_entropy" in fusepass.backend_report()[0]["fused"]
+
+
+def test_attention():
+    test_attention_kernels.check_sizes(BF16)
+    test_attention_kernels.check_masks(BF16)
+
+
+def test_siblings_and_chains():
+    test_linked_products.check_sizes(BF16)

@@ -37,7 +37,7 @@ def test_head_after_pytorchs_product(name, monkeypatch):
 
 @pytest.mark.parametrize("algo", [choice.TILES, choice.FEW_ROWS, choice.LIBRARY], ids=str)
 def test_a_label_in_any_column_counts_once(algo, machine):
-    for columns in [*range(1, 2 * machine.vectors.tile_columns + 2), 383, 384, 385, 767, 768, 769]:
+    for columns in [*range(1, 6 * machine.vectors.lanes + 2), 383, 384, 385, 767, 768, 769]:
         a, b, (bias, _), text = call_of("loss", F32, 3, columns, 8)
         # Far below zero, so that a lane past the edge would be the maximum.
         sides = [bias - 100, torch.tensor([[0], [columns // 2], [columns - 1]])]

@@ -21,7 +21,7 @@ def test_an_adapter_of_every_rank_and_size(dtype, factors, algo, machine):
     sizes = [(19, 35, 9, rank) for rank in (1, 2, 15, 16, 17, 64)] + [
         (rows, 35, 9, 4) for rows in range(1, 20)
     ]
-    sizes += [(7, columns, 9, 4) for columns in range(1, 2 * machine.vectors.tile_columns + 2)]
+    sizes += [(7, columns, 9, 4) for columns in range(1, 6 * machine.vectors.lanes + 2)]
     for size in sizes:
         for k_major in True, False:
             assert_exact(algo, *forms.adapted(dtype, *size, factors, k_major))
@@ -75,7 +75,7 @@ def test_a_nan_in_one_group_stays_there():
 
 @each_algo
 def test_interleaved_results(algo, machine):
-    for columns in *range(1, 2 * machine.vectors.tile_columns + 2), 900:
+    for columns in *range(1, 6 * machine.vectors.lanes + 2), 900:
         assert_exact(algo, *forms.interleaved(BF16, 19, columns, 9))
 
 

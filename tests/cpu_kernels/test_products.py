@@ -39,7 +39,7 @@ def test_epilogue(name, dtype, machine):
 @pytest.mark.parametrize(("flips_a", "flips_b"), list(itertools.product([False, True], repeat=2)))
 @pytest.mark.parametrize("dtype", [F16, BF16, F32])
 def test_every_size_up_to_two_tiles(dtype, flips_a, flips_b, algo, machine):
-    limit = 2 * machine.vectors.tile_columns + 1
+    limit = 2 * 3 * machine.vectors.lanes + 1
     sizes = [(rows, 35, 19) for rows in range(1, 34)] + [(17, columns, 19) for columns in range(1, limit + 1)]
     for size in sizes + [(17, 35, depth) for depth in range(1, 66)]:
         a, b, _, _ = arguments("no sides", dtype, *size)

@@ -20,6 +20,7 @@ from fusepass.frontends.compile.heads.graph_breaks import note_graph_break
 from fusepass.frontends.explaining import NOT_TAKEN, explain_graph
 from fusepass.frontends.export.programs import copy_module
 from fusepass.frontends.passes import sketch_graph
+from fusepass.patterns.attention.native import NATIVE
 from fusepass.patterns.heads.matching import LEFT_WHOLE
 from fusepass.patterns.region.bare import BARE_PRODUCTS
 from fusepass.patterns.region.single import ARITHMETIC
@@ -50,13 +51,17 @@ class Fusion:
         if self.prefer not in ("speed", "memory"):
             raise ValueError(f"fusepass's option `prefer` is 'speed' or 'memory', not {self.prefer!r}")
 
+    @property
+    def has_own_kernels(self) -> bool:
+        """Whether it also takes what has no stored form, and changes no count of nodes."""
+        return self.generates_code and ARITHMETIC in self.patterns
+
     def run(self, graph: Graph, name: str | None = None, is_last: bool = False) -> Sketch:
         name = name or ("backward" if _inductor.is_backward(graph) else "forward")
         if self.explains:
             return explain_graph(graph, self.patterns, name, compiled=True)
         # Bare products wait for the last run, because until then something may still fuse with them.
-        takes_bare = is_last and self.generates_code and ARITHMETIC in self.patterns
-        patterns = (*self.patterns, *[BARE_PRODUCTS] * takes_bare)
+        patterns = (*self.patterns, *[BARE_PRODUCTS, NATIVE] * (is_last and self.has_own_kernels))
         with self.deciding():
             return sketch_graph(graph, patterns, name, compiled=True, only_faster=not self.always)
 

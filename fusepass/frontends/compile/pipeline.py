@@ -12,19 +12,23 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from fusepass._compat import _inductor
-from fusepass.engine.nodes import graph_modules
-from fusepass.frontends.compile import recorded
+from fusepass.engine.nodes import graph_modules, op_name
+from fusepass.engine.rewrite import PARTNER
+from fusepass.engine.run import run_patterns
+from fusepass.frontends.compile import attention, recorded
 from fusepass.frontends.compile.fusion import LOWERED_BY, Fusion
 from fusepass.frontends.compile.partitioner import Partitioner
 from fusepass.frontends.compile.precompile import choose_for_losses, precompile
 from fusepass.frontends.compile.recomputed_steps import keep_steps_after_saved_tensors
-from fusepass.ops.gemm import is_fused
-from fusepass.report.drawing.sketch import Sketch
+from fusepass.patterns.attention.written import WRITTEN
+from fusepass.patterns.links import LINKS
+from fusepass.report.drawing.sketch import ORIGIN, Sketch
+from fusepass.runtime import settings
 
 # Takes a fused graph, whether it is a backward, and its sketches. It returns what runs in the graph's place.
 Finish = Callable[[GraphModule, bool, list[Sketch]], Callable[..., Any]]
 
-_PRE_PASS = "post_grad_custom_pre_pass"
+_PRE_PASS, _JOINT_PASS = "post_grad_custom_pre_pass", "joint_custom_pre_pass"
 
 
 class PostGradPass(_inductor.CustomGraphPass):
@@ -36,8 +40,11 @@ class PostGradPass(_inductor.CustomGraphPass):
         precompile(graph)
         choose_for_losses(graph)
         _inductor.keep_inputs_of_subgraphs(graph)
-        for node in filter(is_fused, graph.nodes):
-            node.meta[LOWERED_BY] = self.fusion
+        if self.fusion.has_own_kernels:
+            _link(graph, sketch)
+        for node in graph.nodes:
+            if op_name(node).startswith("fusepass."):
+                node.meta[LOWERED_BY] = self.fusion
         recorded.add(sketch)
 
     def fuse(self, graph: Graph, name: str | None = None) -> Sketch:
@@ -50,6 +57,26 @@ class PostGradPass(_inductor.CustomGraphPass):
         # Inductor's own key leaves out which saved tensors a backward may overwrite. One compiled for
         # retain_graph=True could then get cached code that does, and be wrong the second time.
         return key and f"{key} {_inductor.get_donated_idxs()}"
+
+
+def _link(graph: Graph, sketch: Sketch) -> None:
+    rows = {product.name: product.row for product in sketch.products}
+    for outcome in run_patterns(
+        graph, [x for x in LINKS if x.name not in settings.disabled()], compiled=True
+    ).values():
+        metas = (meta for node in outcome.nodes for meta in (node.meta, node.meta.get(PARTNER, {})))
+        for row in filter(None, (rows.get(meta.get(ORIGIN, "")) for meta in metas)):
+            row["linked"] = outcome.fused
+
+
+class WrittenAttentionPass(PostGradPass):
+    """For the joint graph, before Inductor's own passes."""
+
+    def __call__(self, graph: Graph) -> None:
+        for other in self.before:
+            other(graph)
+        with self.fusion.deciding():
+            run_patterns(graph, [WRITTEN], compiled=True)
 
 
 class PassAlone(PostGradPass):
@@ -70,7 +97,11 @@ def compile_graph(
     """`patches` are Inductor's settings. With `finish`, Inductor stops before it generates any code."""
     if finish:
         fusion, patches = dataclasses.replace(fusion, generates_code=False), {"freezing": False} | patches
-    finished = _before_the_users_pass(fusion, patches).run_early(module)
+    early = _before_the_users_pass(fusion, patches)
+    finished = early.run_early(module)
+    if early.has_own_kernels and not _inductor.setting(patches, "fallback_random"):
+        for _, each in graph_modules(module):
+            attention.take_dropout(each)
     patches = with_fusion(patches, fusion, is_inference=not torch.is_grad_enabled())
 
     def fuse_and_finish(graph: GraphModule, is_backward: bool) -> Callable[..., Any]:
@@ -99,6 +130,8 @@ def with_fusion(patches: dict[str, Any], fusion: Fusion, is_inference: bool) -> 
         ours = {"joint_custom_post_pass": PostGradPass(fusion, _passes(patches, "joint_custom_post_pass"))}
     at_split = _before_the_users_pass(fusion, patches)
     ours["custom_partitioner_fn"] = Partitioner(at_split, _inductor.setting(patches, "custom_partitioner_fn"))
+    if at_split.has_own_kernels:
+        ours[_JOINT_PASS] = WrittenAttentionPass(fusion, _passes(patches, _JOINT_PASS))
     if fusion.always:
         patches = {"shape_padding": False} | patches  # padding puts a slice between product and epilogue
     return patches | ours

@@ -10,7 +10,7 @@ from fusepass._compat import _torch
 from fusepass.runtime import library, memory, settings, timing
 from fusepass.runtime.dispatch import cases
 from fusepass.runtime.plans import plan_for
-from fusepass.runtime.problem import Plan, Problem
+from fusepass.runtime.problem import Plan, Problem, Tensors
 from fusepass.runtime.schedule import Map, as_compiled, schedule_for
 from fusepass.runtime.target import Algo, target_of
 from fusepass.runtime.verdicts import fallback, samples
@@ -41,18 +41,62 @@ def can_time(problem: Problem) -> bool:
     return 2 * samples.bytes_of(timed) < memory.free_bytes(problem.device)
 
 
-class Autotuner:
-    """Make and use it inside `_torch.unobserved`. `kernels` holds those that passed their checks and ran."""
+class Race:
+    """Make and use it inside `_torch.unobserved`. The rivals take `tensors`, whose size is `timed_at`."""
 
-    def __init__(self, problem: Problem, kernels: Sequence[Algo], patience: float = _SECONDS) -> None:
+    def __init__(self, problem: Problem, tensors: Tensors, timed_at: str, patience: float = _SECONDS) -> None:
         """`patience` is how many seconds of disturbed rounds it sits out."""
-        self._target, self._patience = target_of(problem), patience
-        self._timed = timed = samples.for_timing(problem, self._target.timed_work)
-        jobs = [(each, algo) for algo in kernels for each in (fallback.sample_of(problem, algo), timed)]
-        self._target.compile_together([(as_compiled(x), algo) for x, algo in jobs], len(jobs))
-        self._tensors = samples.inputs(timed)
+        self._timed, self._tensors, self._timed_at, self._patience = problem, tensors, timed_at, patience
         self.kernels: dict[str, timing.Call] = {}
         self.seconds: dict[str, float] = {}
+
+    def enter(self, name: str, call: timing.Call) -> None:
+        call()
+        self.kernels[name] = call
+
+    def against(self, rival: str, plan: Plan | None, fewest_rounds: int = _FEWEST_ROUNDS) -> Choice:
+        """With no plan, the fastest kernel wins."""
+        calls = self.kernels | ({rival: self._warmed_up(plan)} if plan else {})
+        times: timing.Samples = {name: [] for name in calls}
+        target_of(self._timed).finish_compiling()
+        timing.settle(calls, self._timed.device)
+        end = time.monotonic() + _SECONDS
+        for rounds in range(1, max(_MOST_ROUNDS, fewest_rounds) + 1):
+            for name, seconds in self._undisturbed_round(calls).items():
+                times[name].append(seconds)
+            self.seconds = {name: statistics.median(each) for name, each in times.items()}
+            kernel = min(self.kernels, key=self.seconds.__getitem__)
+            own, other = times[kernel], times.get(rival, [math.inf] * rounds)
+            if rounds >= fewest_rounds and (_is_plain(own, other) or time.monotonic() > end):
+                break
+        medians = self.seconds[kernel], rival, self.seconds.get(rival, 0.0)
+        return Choice(kernel, _wins(own, other), *medians, self._timed_at)
+
+    def _undisturbed_round(self, calls: dict[str, timing.Call]) -> dict[str, float]:
+        while True:
+            watch = timing.Preemptions()
+            times = timing.one_round(calls, self._timed.device)
+            if self._timed.device.type != "cpu" or not watch.are_frequent():
+                return times
+            self._patience -= watch.seconds()
+            if self._patience < 0:
+                raise Disturbed
+
+    def _warmed_up(self, plan: Plan) -> timing.Call:
+        call = functools.partial(plan, *self._tensors)
+        call()
+        return call
+
+
+class Autotuner(Race):
+    """Of a product's kernels. `kernels` holds those that passed their checks and ran."""
+
+    def __init__(self, problem: Problem, kernels: Sequence[Algo], patience: float = _SECONDS) -> None:
+        self._target = target_of(problem)
+        timed = samples.for_timing(problem, self._target.timed_work)
+        jobs = [(each, algo) for algo in kernels for each in (fallback.sample_of(problem, algo), timed)]
+        self._target.compile_together([(as_compiled(x), algo) for x, algo in jobs], len(jobs))
+        super().__init__(timed, samples.inputs(timed), str(timed.size), patience)
         for algo in kernels:
             try:
                 if fallback.why_failed(problem, algo) is None:
@@ -89,39 +133,6 @@ class Autotuner:
                 if most.seconds > most.rival_seconds:
                     return most
         return self.against(name, _inductor.compiled(_unfused(timed), self._tensors))
-
-    def against(self, rival: str, plan: Plan | None, fewest_rounds: int = _FEWEST_ROUNDS) -> Choice:
-        """With no plan, the fastest kernel wins."""
-        calls = self.kernels | ({rival: self._warmed_up(plan)} if plan else {})
-        times: timing.Samples = {name: [] for name in calls}
-        self._target.finish_compiling()
-        timing.settle(calls, self._timed.device)
-        end = time.monotonic() + _SECONDS
-        for rounds in range(1, max(_MOST_ROUNDS, fewest_rounds) + 1):
-            for name, seconds in self._undisturbed_round(calls).items():
-                times[name].append(seconds)
-            self.seconds = {name: statistics.median(each) for name, each in times.items()}
-            kernel = min(self.kernels, key=self.seconds.__getitem__)
-            own, other = times[kernel], times.get(rival, [math.inf] * rounds)
-            if rounds >= fewest_rounds and (_is_plain(own, other) or time.monotonic() > end):
-                break
-        medians = self.seconds[kernel], rival, self.seconds.get(rival, 0.0)
-        return Choice(kernel, _wins(own, other), *medians, str(self._timed.size))
-
-    def _undisturbed_round(self, calls: dict[str, timing.Call]) -> dict[str, float]:
-        while True:
-            watch = timing.Preemptions()
-            times = timing.one_round(calls, self._timed.device)
-            if self._timed.device.type != "cpu" or not watch.are_frequent():
-                return times
-            self._patience -= watch.seconds()
-            if self._patience < 0:
-                raise Disturbed
-
-    def _warmed_up(self, plan: Plan) -> timing.Call:
-        call = functools.partial(plan, *self._tensors)
-        call()
-        return call
 
 
 def _products_alone(problem: Problem) -> Plan:

@@ -40,7 +40,7 @@ def noting_provisional() -> Iterator[list[Problem]]:
         _provisional.reset(token)
 
 
-def _note_provisional(problem: Problem) -> None:
+def note_provisional(problem: Problem) -> None:
     if (problems := _provisional.get()) is not None:
         problems.append(problem)
 
@@ -85,9 +85,9 @@ def decide(problem: Problem, against_inductor: bool = False) -> Decision:
     choice = _choice(problem, heuristic, kernels, against_inductor)
     timed = choice if choice.seconds else None
     if _is_timed(heuristic) and not timed:
-        _note_provisional(problem)
+        note_provisional(problem)
     if not choice.wins:
-        return Decision(_why_lost(choice) if timed else heuristic.reason or _UNTIMED, target.library, timed)
+        return Decision(why_lost(choice) if timed else heuristic.reason or _UNTIMED, target.library, timed)
     if against_inductor and heuristic.is_small:
         return Decision(heuristic.reason, target.library)
     failure = None
@@ -96,7 +96,7 @@ def decide(problem: Problem, against_inductor: bool = False) -> Decision:
             reason = heuristic.reason if heuristic.is_small else None
             return Decision(reason, algo, timed if str(algo) == choice.kernel else None, failure)
         failure = failure or cause
-        _note_provisional(problem)
+        note_provisional(problem)
     return Decision(failure, target.library, None, failure)
 
 
@@ -172,7 +172,7 @@ def _measured(
         return guess
 
 
-def _why_lost(choice: Choice) -> str:
+def why_lost(choice: Choice) -> str:
     own, other = (f"{1000 * each:.3g} ms" for each in (choice.seconds, choice.rival_seconds))
     reason = f"timed at {choice.timed_at}, the fused kernel takes {own} and {choice.rival} {other}"
     if choice.seconds >= choice.rival_seconds:

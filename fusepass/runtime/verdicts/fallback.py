@@ -11,7 +11,7 @@ from fusepass.epilogue.products import BadIndices
 from fusepass.epilogue.text import to_text
 from fusepass.runtime import settings
 from fusepass.runtime.problem import Plan, Problem, Tensors
-from fusepass.runtime.target import POINTWISE, Algo, kernel_names, target_of
+from fusepass.runtime.target import POINTWISE, Algo, Composite, kernel_names, target_of
 from fusepass.runtime.verdicts import samples, self_check, store
 
 
@@ -88,14 +88,22 @@ def _fault(sample: Problem, algo: Algo | None) -> str:
         bound = sample.bound
         types = bound.dtype, bound.side_dtypes, bound.output_dtypes
         flags = sample.tf32, sample.is_dynamic
-        key = repr((known[0], name_of(algo), to_text(bound.epilogue), types, sample.inputs, flags))
+        name = algo if isinstance(algo, Composite) else name_of(algo)
+        key = repr((known[0], name, to_text(bound.epilogue), types, sample.inputs, flags))
         if (fault := store.check(key)) is None:
             if _torch.is_capturing(sample.device):
                 return "it cannot be checked during CUDA graph capture; run the model once before that"
-            fault = self_check.wrong_result(sample, algo) or ""
+            fault = _wrong_result(sample, algo) or ""
             store.add_check(key, fault)
         _faults[known] = fault and f"it did not pass its self-check, where {fault}"
     return _faults[known]
+
+
+def _wrong_result(sample: Problem, algo: Algo | None) -> str | None:
+    if not isinstance(algo, Composite):
+        return self_check.wrong_result(sample, algo)
+    with _torch.unobserved():
+        return algo.wrong_result(sample)
 
 
 def fail(problem: Problem, algo: Algo | None, error: Exception | str) -> None:
