@@ -23,6 +23,7 @@ from fusepass.epilogue.kinds import (
     ROWMAX,
     ROWSUM,
     ROWSUMEXP,
+    SEED,
     SideKind,
 )
 from fusepass.epilogue.primitives import expand
@@ -44,6 +45,7 @@ TEMPLATES = {
     "and": "steps::truth({}) & steps::truth({})",
     "or": "steps::truth({}) | steps::truth({})",
 }
+_READERS = {LABELS: "Labels", SEED: "Uniform"}
 _WRITERS = {COLSUM: "ColumnSum", ROWSUM: "RowSum", ROWMAX: "RowMax"}
 
 _DTYPES = {dtype: f"Dtype::{dtype_name(dtype).upper()}" for dtype in (*TYPES, torch.int32, torch.int64)}
@@ -104,8 +106,8 @@ def epilogue_source(problem: Problem) -> str:
 
 
 def _reader(tensor: int, kind: SideKind, matrix: Matrix) -> str:
-    if kind is LABELS:
-        return f"Labels(row, {tensor})"
+    if kind in _READERS:
+        return f"{_READERS[kind]}(row, {tensor})"
     stride = matrix.column_stride
     spacing = "REPEATED" if known(stride == 0) else "ADJACENT" if known(stride == 1) else "STRIDED"
     return f"Input<{TYPES[matrix.dtype]}, {spacing}, {int(kind is GROUPS)}>(row, {tensor})"

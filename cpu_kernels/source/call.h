@@ -65,7 +65,7 @@ struct SideGemm {
 using Finish = void(const Call&, const Block&, const Accumulators&);
 
 // These are the kinds of epilogue/kinds.py. An operand is a `MATRIX`.
-enum class Reads { SCALAR, ROW, COLUMN, MATRIX, GROUPS, LABELS, LEFT, RIGHT, GATHER, ROW_ENDS, DEPTH_ENDS };
+enum class Reads { SCALAR, ROW, COLUMN, MATRIX, GROUPS, LABELS, SEED, LEFT, RIGHT, GATHER, ROW_ENDS, DEPTH_ENDS };
 enum class Writes { STORE, COLSUM, ROWSUM, ROWMAX, ROWSUMEXP };
 enum class Dtype { FLOAT32, BFLOAT16, FLOAT16, BOOL, INT32, INT64 };
 

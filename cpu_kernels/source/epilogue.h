@@ -7,6 +7,7 @@
 #endif
 
 #include "call.h"
+#include "random.h"
 #include "steps.h"
 
 struct Row {
@@ -97,6 +98,18 @@ struct Labels {
   INLINE Mask operator()(At at) const {
     i64 lane = column - at.column;
     return lane_numbers() == (lane >= 0 && lane < LANES ? int32_t(lane) : -1);
+  }
+};
+
+struct Uniform {
+  i64 seed, first;
+
+  INLINE Uniform(const Row& row, i64 tensor)
+      : seed(*row.call.row<i64>(tensor, 0)), first(row.index * row.call.plan.n + row.column) {}
+
+  template <class At>
+  INLINE Vector operator()(At at) const {
+    return uniform(seed, first + at.column);
   }
 };
 

@@ -103,6 +103,15 @@ def allocate_permuted(
     return lowering.empty_strided(sizes, [strides[dim] for dim in sorted(order)], dtype=dtype, device=device)
 
 
+def placeholder(shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Any:
+    """A tensor of this shape in the memory of one element, which is never written."""
+    return lowering.expand(allocate([1] * len(shape), dtype, device, zeroed=False), list(shape))
+
+
+def viewed(x: Any, shape: Sequence[Any]) -> Any:
+    return lowering.view(x, list(shape))
+
+
 def register(op: Any, lower: Callable[..., Any]) -> None:
     lowering.lowerings[op] = lower
 

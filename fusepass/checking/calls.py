@@ -12,7 +12,8 @@ from fusepass.checking.intervals import Interval, Slack, enclose, point
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.evaluate import join
 from fusepass.epilogue.expr import ACCS, Expr, side
-from fusepass.epilogue.kinds import COLSUM, DEPTH_ENDS, LEFT, ROW_ENDS, STORE
+from fusepass.epilogue.kinds import COLSUM, DEPTH_ENDS, LEFT, ROW_ENDS, SEED, STORE
+from fusepass.epilogue.philox import uniform
 from fusepass.epilogue.products import as_rows, edges, gathered, product_shape
 from fusepass.epilogue.program import Epilogue
 
@@ -116,6 +117,8 @@ def _inputs(
             part = kind.in_rows(x, slice(block.start, block.stop), rows)
             if kind is LEFT:
                 inputs[name] = as_value(rights[name].product(part), x.dtype)
+            elif kind is SEED:
+                inputs[name] = point(uniform(x, len(block), columns, block.start).to(wide))
             elif kind.is_value:
                 part = kind.as_matrix(part, len(block), columns)
                 inputs[name] = point(part if part.dtype == torch.bool else part.to(wide))

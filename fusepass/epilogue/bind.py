@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusepass.epilogue.dtypes import FLOATS, Type, infer, promote, type_of
 from fusepass.epilogue.expr import ACCS, Expr, call, const, fold, inputs, rebuilt, side, substitute
-from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, INDICES, LABELS, LEFT, ROW_REDUCTIONS, STORE, differ
+from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, INDICES, LEFT, ROW_REDUCTIONS, STORE, differ
 from fusepass.epilogue.primitives import CAST_TO, CASTS, COMPARISONS, LOGIC
 from fusepass.epilogue.products import product_shape
 from fusepass.epilogue.program import Epilogue, Output, result
@@ -123,7 +123,7 @@ def _check_operands(a: torch.Tensor, b: torch.Tensor, wanted: Sequence[int]) -> 
 def step_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, ...]) -> dict[Expr, Type]:
     """The type of each of the epilogue's values, for a product of this dtype."""
     known = dict.fromkeys(ACCS, Type(dtype)) | {side(index): each for index, each in enumerate(side_types)}
-    known |= {name: Type(torch.bool) for name, kind in epilogue.side_kinds.items() if kind is LABELS}
+    known |= {name: Type(kind.seen_as) for name, kind in epilogue.side_kinds.items() if kind.seen_as}
     reduced = Type(torch.promote_types(dtype, torch.float32))
     known |= dict.fromkeys(map(result, range(len(epilogue.outputs))), reduced)
     return infer(epilogue.values, known)

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fusepass.epilogue.philox import uniform
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Kind:
@@ -28,6 +30,7 @@ class Kind:
 
 
 class SideKind(Kind):
+    seen_as: torch.dtype | None = None  # the dtype of what the steps see, if that is not the tensor's
     is_value = True  # whether steps may read it. The others only say how to multiply.
 
     @property
@@ -102,7 +105,7 @@ class _Groups(SideKind):
 class _Labels(SideKind):
     """The number of one column for each row. The steps see the mask of those places."""
 
-    fills_tile = True
+    fills_tile, seen_as = True, torch.bool
 
     def _why_not_dtype(self, dtype: torch.dtype) -> str | None:
         return None if dtype == torch.int64 else f"holds labels, and must be int64, not {dtype}"
@@ -112,6 +115,21 @@ class _Labels(SideKind):
 
     def in_columns(self, x: Tensor, chunk: slice) -> Tensor:
         return x - chunk.start if chunk.start else x
+
+
+class _Seed(SideKind):
+    """One integer. The steps see the numbers in [0, 1) that Inductor draws from it for the whole product.
+
+    Each depends on its place in the product, so the product cannot be cut into chunks or shards.
+    """
+
+    fills_tile, seen_as = True, torch.float32
+
+    def _why_not_dtype(self, dtype: torch.dtype) -> str | None:
+        return None if dtype == torch.int64 else f"is a seed, and must be int64, not {dtype}"
+
+    def as_matrix(self, x: Tensor, rows: int, columns: int) -> Tensor:
+        return uniform(x, rows, columns)
 
 
 class _Left(SideKind):
@@ -162,6 +180,7 @@ COLUMN = SideKind("column", has_rows=True, has_columns=False)
 MATRIX = SideKind("tile", has_rows=True, has_columns=True)  # stored text calls it a tile
 GROUPS = _Groups("groups", has_rows=True, has_columns=True)
 LABELS = _Labels("labels", has_rows=True, has_columns=False)
+SEED = _Seed("seed", has_rows=False, has_columns=False)
 LEFT = _Left("left", has_rows=True, has_columns=False)
 RIGHT = _Right("right", has_rows=False, has_columns=True)
 # The product's row i is that of `a[gather[i]]`.
@@ -171,7 +190,7 @@ ROW_ENDS = _Indices("row_ends", False, False, torch.int32)
 DEPTH_ENDS = _Indices("depth_ends", False, False, torch.int32)
 INDICES = GATHER, ROW_ENDS, DEPTH_ENDS
 SIDE_KINDS = {
-    kind.name: kind for kind in (SCALAR, ROW, COLUMN, MATRIX, GROUPS, LABELS, LEFT, RIGHT, *INDICES)
+    kind.name: kind for kind in (SCALAR, ROW, COLUMN, MATRIX, GROUPS, LABELS, SEED, LEFT, RIGHT, *INDICES)
 }
 
 

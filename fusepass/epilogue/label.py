@@ -15,6 +15,7 @@ from fusepass.epilogue.kinds import (
     ROWMAX,
     ROWSUM,
     ROWSUMEXP,
+    SEED,
     SOFTMAXES,
     SideKind,
 )
@@ -45,7 +46,7 @@ _UNNAMED = {
 WORDS = frozenset({"residual", "bias_grad", "gate", *PRIMITIVES} - _UNNAMED - {*NAMED, *CLAMPS})
 _INDEX_WORDS = {GATHER: "gathered", ROW_ENDS: "grouped", DEPTH_ENDS: "grouped"}
 # The other words of labels. Unlike `WORDS`, users' patterns may have these names.
-FREE_WORDS = frozenset(("product", *_INDEX_WORDS.values(), *map(str, SOFTMAXES))).union(
+FREE_WORDS = frozenset(("product", "dropout", *_INDEX_WORDS.values(), *map(str, SOFTMAXES))).union(
     *((name, f"{name}_grad") for name in ("cross_entropy", "logsumexp", "softmax_sum", "argmax", ROWSUM.name))
 )
 
@@ -63,7 +64,9 @@ def label(epilogue: Epilogue) -> str:
         if step not in named or step.op in _UNNAMED or epilogue.is_padding(step):
             continue
         others = [arg for arg in step.args if arg not in on_first]
-        if step.op == "mul" and not on_second.isdisjoint(others):
+        if _is_dropout(step, epilogue):
+            words.append("dropout")
+        elif step.op == "mul" and not on_second.isdisjoint(others):
             words.append("gate")
         elif step.op in ("add", "bias"):
             words.append(_addition({epilogue.side_kinds.get(each, MATRIX) for each in inputs(others)}))
@@ -92,6 +95,14 @@ def _reduction(epilogue: Epilogue) -> str:
         return "cross_entropy"
     read = {epilogue.outputs[at].kind for at in epilogue.results_read(epilogue.values)}
     return "softmax_sum" if ROWSUMEXP in read else "argmax" if read else "logsumexp"
+
+
+def _is_dropout(step: Expr, epilogue: Epilogue) -> bool:
+    """Whether it multiplies by a mask that the kernel draws, or scales what that has kept."""
+    if step.op == "mul" and step.args[1].op == "const":
+        step = step.args[0]
+    read = ({epilogue.side_kinds.get(each) for each in inputs([arg])} for arg in step.args)
+    return step.op == "mul" and any(kinds == {SEED} for kinds in read)
 
 
 def _addition(kinds: set[SideKind]) -> str:

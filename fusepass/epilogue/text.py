@@ -20,6 +20,7 @@ from fusepass.epilogue.kinds import (
     ROWMAX,
     ROWSUM,
     ROWSUMEXP,
+    SEED,
     SIDE_KINDS,
     STORE,
     SideKind,
@@ -133,6 +134,8 @@ def _check_rows(epilogue: Epilogue) -> None:
         raise EpilogueError("labels, row reductions and softmax take one product, and no result in halves")
     if epilogue.has_softmax and epilogue.reduces_rows:
         raise EpilogueError("an epilogue has either softmaxes or row reductions")
+    if SEED in epilogue.sides and (epilogue.autocast or epilogue.needs_whole_rows):
+        raise EpilogueError("a seed stands only in a compiled graph, and with no row reduction or softmax")
     if LABELS in epilogue.sides and not epilogue.reduces_rows:
         raise EpilogueError("labels need a row reduction")
     for index, (kind, value) in enumerate(epilogue.outputs):

@@ -87,6 +87,10 @@ class Target(abc.ABC):
     def runs(self, problem: Problem) -> bool:
         return why_no_kernel(problem) is None
 
+    def draws_masks(self, dtype: torch.dtype) -> bool:
+        """Whether its best kernel for products of this dtype can draw a dropout's mask."""
+        return self.has_kernels
+
     @abc.abstractmethod
     def fingerprint(self) -> str:
         """Names the device, and all else outside fusepass and torch that a verdict on a kernel depends on."""

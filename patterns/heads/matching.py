@@ -77,7 +77,7 @@ def _match(
             _ATTENTION if is_attention else "the head has a batch of weights, and a fused head takes only one"
         )
     try:
-        region = Region({node: product}, context, sums=SUMS in context.patterns)
+        region = Region({node: product}, context, sums=SUMS in context.patterns, draws=False)
         head = fit(region, [each for each in normalisers if each.users])
     except Blocked as stop:
         return Refusal(str(stop))

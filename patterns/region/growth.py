@@ -26,6 +26,7 @@ from fusepass.epilogue.dtypes import FLOATS, dtype_name
 from fusepass.epilogue.expr import ACC, ACC2, ACCS, Expr, call, inputs, inputs_of, leaf, substitute, walk
 from fusepass.epilogue.kinds import MATRIX, ROW
 from fusepass.epilogue.primitives import CAST_TO, activation_of, is_gradient
+from fusepass.patterns.aten.dropout import read_draw
 from fusepass.patterns.aten.halves import (
     Joined,
     half_placed,
@@ -41,6 +42,7 @@ from fusepass.patterns.aten.views import is_view, same_order
 from fusepass.patterns.region.side_products import SideProducts
 from fusepass.patterns.region.sides import Sides, side_kind
 from fusepass.patterns.region.steps import RegionStep, steps_of
+from fusepass.runtime.target import target_for
 
 MAX_MEMBERS = 64
 # More would not fit a kernel's registers.
@@ -53,8 +55,9 @@ REARRANGED = "the arithmetic after it needs the result rearranged, as in a rotar
 
 # Whether a member is worth keeping follows from its role; see `selection`.
 Role = Literal[
-    "product", "view", "widening", "narrowing", "step", "sum", "activation", "gate", "glu", "colsum"
-]
+    "product", "view", "widening", "narrowing", "step", "sum", "activation", "gate", "glu", "colsum",
+    "mask", "dropout",
+]  # fmt: skip
 
 # In the `meta` of a node that no kernel may take in: the reason.
 STAYS = "fusepass_stays"
@@ -73,9 +76,17 @@ class Region:
     """Starts from one product, from two with the same left operand, or from the halves of a packed one."""
 
     def __init__(
-        self, products: dict[Node, Product], context: Context, packed: bool = False, sums: bool = False
+        self,
+        products: dict[Node, Product],
+        context: Context,
+        packed: bool = False,
+        sums: bool = False,
+        draws: bool = True,
     ) -> None:
-        """With `sums`, it takes in side products that meet its own before any activation."""
+        """With `sums`, it takes in side products that meet its own before any activation.
+
+        With `draws`, it takes in dropouts' masks where the device's kernel can draw them.
+        """
         self.products, self.context, self.packed = products, context, packed
         self.root, self._product = next(iter(products.items()))
         self.steps = context.analysis(steps_of)
@@ -83,6 +94,7 @@ class Region:
         self.columns: Any = shape(self.sides.as_rows(self.root))[-1] // (1 + packed)
         self.interleaved: bool | None = None  # how halves lie, once one has been taken or joined
         self._side_gemm = SideProducts(products, self.sides, context) if sums else None
+        self._draws = draws and context.compiled and not self._product.channels_last
         self.members = {
             node: Member("product", self._product_values(node, ACCS if packed else (acc,)))
             for node, acc in zip(products, ACCS, strict=False)
@@ -240,6 +252,7 @@ class Region:
         return None
 
     def _pointwise(self, node: Node, step: RegionStep) -> Member | None:
+        self._take_mask(node, step)
         parents = tuple(filter(self._has, nodes_read(step.expr)))
         name = step.activation or describe(node)
         # A gradient belongs with the product that makes its incoming gradient.
@@ -268,11 +281,40 @@ class Region:
             raise Blocked(TOO_MANY_READ)
         role = _role(node, step, parents[0], values[0])
         role = "sum" if role == "step" and any(map(is_product, absorbed)) else role
+        role = "dropout" if role == "step" and self._is_dropout(step, parents) else role
         overwritten = read.get(leaf(node.all_input_nodes[0]))
         if overwritten and len(read) > 1 and is_private_write(node):
             # Under autocast the operands' dtypes may differ, and then the overwritten one's counts.
             values = tuple(call("type_as", *pair) for pair in zip(values, overwritten, strict=True))
         return Member(role, values, parents, frozenset(absorbed))
+
+    def _take_mask(self, node: Node, step: RegionStep) -> None:
+        """If this is a dropout, its mask becomes a member, which is stored if the backward reads it."""
+        factors = nodes_read(step.expr)
+        if not self._draws or step.expr.op != "mul" or len(factors) != 2:
+            return
+        mask, kept = sorted(factors, key=self._has)
+        draw = read_draw(mask)
+        is_whole = self._has(kept) and len(self.members[kept].values) == 1
+        if not draw or not is_whole or shape(mask) != shape(kept):
+            return
+        # Another reader might stand before the fused op, or feed it.
+        is_read_elsewhere = any(user is not node and user.op != "output" for user in mask.users)
+        if is_read_elsewhere or self.sides.why_late(draw.seed):
+            return
+        can_draw = target_for(val(mask).device).draws_masks(val(self.root).dtype)
+        if can_draw and not self.context.barrier_between(self.root, draw.nodes[0]):
+            value = call("gt", self.sides.uniform(draw.seed), draw.threshold)
+            self.members[mask] = Member("mask", (value,), absorbed=frozenset(draw.nodes))
+
+    def _is_dropout(self, step: RegionStep, parents: tuple[Node, ...]) -> bool:
+        """Whether the step applies a drawn mask, or is the scale or the residual that follows that."""
+        members = [self.members[each] for each in parents]
+        if any(each.role == "mask" for each in members):
+            return True
+        is_scale = step.expr.op == "mul" and step.expr.args[1].op == "const"
+        follows = any(each.role == "dropout" and each.values[0].op != "add" for each in members)
+        return follows and (is_scale or step.expr.op == "add")
 
     def _read(
         self, node: Node, reader: Node, step: RegionStep, parents: tuple[Node, ...], absorbed: set[Node]

@@ -33,6 +33,7 @@ aten = torch.ops.aten
 # Below the format's limits, to leave room for what training adds, and to keep a kernel in its registers.
 _MAX_OUTPUTS, _MAX_OUTPUTS_OF_LOSS = 4, 16
 _MAX_STEPS = 64
+_STORED_LATER = {"product": 1, "mask": 2, "colsum": 3}
 _ARITHMETIC = {f"aten.{name}" for name in ("add", "sub", "rsub", "mul", "div")}
 
 
@@ -118,7 +119,7 @@ class Replacement:
             self._nodes, [*computed, *self._size_readers, *self._head.results, *self._other_results]
         )
         stored = [node for node in computed if node not in erasable([node], gone - {node})]
-        return sorted(stored, key=lambda node: {"product": 1, "colsum": 2}.get(self._members[node].role, 0))
+        return sorted(stored, key=lambda node: _STORED_LATER.get(self._members[node].role, 0))
 
     def _write_epilogue(self) -> Epilogue:
         names = {each: side(index) for index, each in enumerate(self._sides)}

@@ -14,8 +14,8 @@ def selections(region: Region) -> Iterator[list[Node]]:
     goals = [
         node
         for node, member in members.items()
-        if member.role in ("sum", "activation", "gate", "glu")
-        or (member.role not in ("view", "colsum") and reaches_memory(node))
+        if member.role in ("sum", "activation", "gate", "glu", "dropout")
+        or (member.role not in ("view", "colsum", "mask") and reaches_memory(node))
     ]
     for count in range(len(goals), 0, -1):
         chosen = with_ancestors([*region.products, *goals[:count]], region)

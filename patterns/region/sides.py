@@ -20,7 +20,7 @@ from fusepass.engine.pattern import Blocked, Context
 from fusepass.engine.search import SEARCH_LIMIT
 from fusepass.epilogue.dtypes import FLOATS, NUMBER, Type, dtype_name, step_type, type_of
 from fusepass.epilogue.expr import ACCS, Expr, call, inputs_of, leaf, substitute, walk
-from fusepass.epilogue.kinds import COLUMN, GROUPS, LEFT, MATRIX, ROW, SCALAR, SideKind
+from fusepass.epilogue.kinds import COLUMN, GROUPS, LEFT, MATRIX, ROW, SCALAR, SEED, SideKind
 from fusepass.epilogue.primitives import CAST_TO, CASTS
 from fusepass.patterns.aten.halves import Half
 from fusepass.patterns.aten.pointwise import is_widening, nodes_read
@@ -119,6 +119,12 @@ class Sides:
     def add(self, node: Any, kind: SideKind) -> Expr:
         value = leaf(node)
         self.kinds[value] = kind
+        return value
+
+    def uniform(self, seed: Node) -> Expr:
+        """The random numbers that the kernel draws from this seed."""
+        value = self.add(seed, SEED)
+        self._types[value] = Type(torch.float32)
         return value
 
     def read(self, node: Node, reader: Node, name: str, absorbed: set[Node]) -> Expr:

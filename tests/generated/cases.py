@@ -26,6 +26,7 @@ FUSED, LEFT_ALONE, INVALID, AS_INDUCTOR = OUTCOMES = (
     "fails unfused",
     "as wrong in Inductor",
 )
+SHARES[routes.DROPOUT] = 0  # only when it is asked for, so that no other program changes its number
 
 
 class WrongResults(AssertionError):
@@ -53,7 +54,8 @@ def draw(seed, number, target, route=None, forms=False):
     # Only a compiled loss takes its gradients in the forward.
     with_loss = random.random() < (0.3 if route in routes.TRACERS else 0.55)
     # The interpreter takes long for each tile, and has none larger than this.
-    program = write(random, with_loss, 128 if target == "interpreter" else 2048, forms)
+    largest = 128 if target == "interpreter" else 2048
+    program = write(random, with_loss, largest, forms, route == routes.DROPOUT)
     return Case(program, route, random.choice(["normal"] * 8 + list(UPSTREAM)), random.random() < 0.7)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from fusepass.epilogue.philox import uniform
 from tests.generated.data import EXACT, LABELS, VALUES, Input
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -174,6 +175,14 @@ EDGES = (8, 16, 24, 32, 48, 64, 128, 256, 384, 512, 768, 1024, 2048)
 MOST_ELEMENTS = 40_000  # of one matrix
 
 
+def dropout(x):
+    """In eager too, it has the mask that Inductor draws for a graph's only dropout."""
+    if torch.compiler.is_compiling():
+        return F.dropout(x.contiguous(), 0.25)
+    seed = torch.randint(-(2**63), 2**63 - 1, (1,), device=x.device)
+    return x.contiguous() * (uniform(seed, 1, x.numel()).view(x.shape) > 0.25) * (1 / 0.75)
+
+
 @dataclass(frozen=True, repr=False)
 class Program:
     source: str
@@ -190,7 +199,7 @@ class Program:
         return "\n".join([self.source, *(f"# x{index}: {each}" for index, each in enumerate(self.inputs))])
 
     def function(self):
-        namespace = {"torch": torch, "F": F, "math": math}
+        namespace = {"torch": torch, "F": F, "math": math, "dropout": dropout}
         exec(self.source, namespace)
         return namespace["program"]
 
@@ -321,14 +330,23 @@ class Writer(dict):
             self.statement(self.random.choice([BEFORE_A_LOSS] * 6 + [ACTIVATIONS, ARITHMETIC, OTHERS]))
         return [self.expression(LOSSES), *self.outputs(self.random.random() < 0.15)]
 
+    def dropping(self):
+        """The same for one whose only random numbers are those of a dropout."""
+        self.statement([each for each in self.products if "dropout" not in each])
+        steps = [self.random.choice([ACTIVATIONS, ARITHMETIC]) for _ in range(self.random.randint(0, 3))]
+        steps.insert(self.random.randint(0, len(steps)), ["dropout({h})"])
+        for templates in steps:
+            self.statement(templates)
+        return [self["h"], *self.outputs(self.random.randint(0, 1))]
+
     def outputs(self, count):
         for _ in range(count):
             self["h"] = self.any_value()
             yield self.expression(OUTPUTS)
 
 
-def write(random, with_loss, largest, forms=False):
+def write(random, with_loss, largest, forms=False, drops=False):
     writer = Writer(random, largest, random.choice([FORMS] * 3 + [GROUPED]) if forms else PRODUCTS)
-    outputs = writer.head() if with_loss else writer.chain()
+    outputs = writer.dropping() if drops else writer.head() if with_loss else writer.chain()
     constants = f"ROWS, M, K, N = {writer.rows}, {math.prod(writer.rows)}, {writer.depth}, {writer.columns}"
     return Program.written(writer, [constants], outputs)

@@ -36,6 +36,7 @@ LOWERED = {
     choice: {"FEWEST_ROWS": 2},
 }
 EAGER_DRAWS = {"fallback_random": True}
+DROPOUT = "dropout"  # the backend with Inductor's own random numbers
 
 
 class Fused(NamedTuple):
@@ -102,6 +103,8 @@ def compiled(route, function):
     if route == "recorder":
         recorder = Recorder()
         return Fused(torch.compile(function, backend=recorder, dynamic=False), lambda: recorder.report)
+    if route == DROPOUT:
+        return Fused(torch.compile(function, backend="fusepass", options=ALWAYS), fusepass.backend_report)
     ours = torch.compile(function, backend="fusepass", options=ALWAYS | EAGER_DRAWS, dynamic=False)
     return Fused(ours, fusepass.backend_report)
 

@@ -60,6 +60,12 @@ def test_what_users_do_around_a_call(route, count, in_cpp):
     assert outcomes[cases.FUSED] >= count / 3, outcomes
 
 
+@pytest.mark.parametrize(("target", "forms"), [("cpu", False), ("cpu", True), (KERNELS, False)])
+def test_generated_dropouts(target, forms):
+    drawn = [cases.draw(0, number, target, routes.DROPOUT, forms) for number in range(2)]
+    assert {cases.check(case, target) for case in drawn} == {cases.FUSED}
+
+
 # Programs of seed 1 that are right, and whose rounding one eager run does not show.
 UNLUCKY = {
     "a tie with a saturated sigmoid": 3268,

@@ -110,6 +110,8 @@ def chain(steps):
         ("v1; s0: cube; store acc", "expected `s0: row`"),
         ("v1; softmax acc", "need format v2"),
         ("v2; t0 = clamp_min(acc, 0); store t0", "need format v3"),
+        ("v4; s0: seed; store s0", "a seed stands only in a compiled graph"),
+        ("v4; no_autocast; s0: seed; t0 = mul(acc, s0); rowsum t0", "with no row reduction"),
         ("v3; s0: left; s1: right; store s0", "need format v4"),
         ("v4; s0: left; store s0", "a `left` and a `right` stand together"),
         ("v4; s0: left; s1: right; store s1", "which no step can read"),

@@ -16,6 +16,7 @@ from fusepass.epilogue.expr import ACC, call, side
 from fusepass.epilogue.kinds import SCALAR, STORE
 from fusepass.epilogue.primitives import CAST_TO, LOGIC, PRIMITIVES
 from fusepass.epilogue.program import Epilogue, Output
+from fusepass.epilogue.text import parse
 from fusepass.runtime.code import Pointer
 from fusepass.runtime.problem import Matrix
 from fusepass.triton_kernels.common import launcher, plans, pointwise, sums
@@ -154,6 +155,17 @@ def test_one_tf32_product_where_the_user_allows_it(offline):
     )
     assert three.count("wgmma.mma_async") == 3 * one.count("wgmma.mma_async") > 0
     assert "cvt.rna.tf32" in one
+
+
+def compile_dropout(gpu):
+    problem, text = sketch("no sides", BF16, *SIZE), "v1; no_autocast; s0: seed; t0 = mul(acc, s0); store t0"
+    bound = bind_types(parse(text), BF16, (Type(torch.int64),))
+    problem = dataclasses.replace(problem, bound=bound, sides=(Matrix.dense(torch.int64, 1, 1),))
+    return compile_product(gpu, algos.MEDIUM, problem)
+
+
+def test_portable_kernel_draws_a_dropouts_mask(offline):
+    assert "mul.hi.u32" in offline(compile_dropout, A100).ptx  # a round of Philox
 
 
 def every_step(dtype, stored):

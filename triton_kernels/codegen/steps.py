@@ -57,6 +57,17 @@ def _nearest_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def uniform(seed: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    """Inductor's random numbers. The interpreter has a CPU's tensors, for which it draws other ones."""
+    if INTERPRETED:
+        bits = tl.randint(seed & 0xFFFFFFFF, offsets)
+        x = tl.uint_to_uniform_float(bits & 0x7FFFFFFF)
+    else:
+        x = tl.rand(seed, offsets)
+    return x
+
+
+@triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
     return tl.exp(x) if INTERPRETED else libdevice.exp(x)
 

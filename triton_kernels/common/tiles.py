@@ -57,6 +57,8 @@ def read(
         # In a chunk of the classes, a label that belongs to the next chunk may lie in the tile's overhang.
         labels = tl.load(side.pointer + m * side.row_stride, m < M)
         x = tl.cast(tl.where(labels < N, labels, -1), n.dtype)[:, None] == n[None, :]
+    elif KIND == "seed":
+        x = steps.uniform(tl.load(side.pointer), (m[:, None] * N + n[None, :]).to(tl.uint32))
     else:
         rows = m // side.group_rows if KIND == "groups" else m
         at = rows[:, None] * side.row_stride + n[None, :] * side.column_stride

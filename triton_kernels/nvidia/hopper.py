@@ -23,6 +23,7 @@ from fusepass._compat._gluon import (
     tma_load,
     tma_store,
 )
+from fusepass.epilogue.kinds import SEED
 from fusepass.runtime.problem import Problem
 from fusepass.triton_kernels.codegen import steps
 from fusepass.triton_kernels.common import tiles
@@ -404,6 +405,7 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
         and not problem.is_packaged
         and problem.bound.epilogue.is_plain
         and not problem.bound.epilogue.interleaved
+        and SEED not in problem.bound.epilogue.sides
         and problem.bound.dtype.itemsize == 2
         and all(matrix.suits_tma for matrix in problem.stored_operands)
         and not (problem.batch > 1 and crosses)

@@ -138,7 +138,7 @@ def _has_failed(problem: Problem, example: Problem, algo: Algo | None) -> bool:
 
 
 def _ready(op: Any) -> Callable[..., Sequence[Any]]:
-    return functools.partial(_kernel if isinstance(op, Gemm | Map) else inlined, op)
+    return functools.partial(lower_kernel if isinstance(op, Gemm | Map) else inlined, op)
 
 
 def inlined(function: Callable[..., Any], *tensors: Any) -> list[Any]:
@@ -147,7 +147,7 @@ def inlined(function: Callable[..., Any], *tensors: Any) -> list[Any]:
     return _lowering.inline(trace_on(function, fakes, decomposition_table=table), inputs)
 
 
-def _kernel(op: Gemm | Map, *given: Any) -> list[Any]:
+def lower_kernel(op: Gemm | Map, *given: Any) -> list[Any]:
     inputs, algo = [_lowering.in_memory(x) for x in given], op.algo if isinstance(op, Gemm) else None
     for at in _problems(op.bound, inputs, algo is None)[0].copied:
         inputs[at] = _lowering.contiguous(inputs[at])

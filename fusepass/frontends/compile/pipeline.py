@@ -16,6 +16,7 @@ from fusepass.engine.nodes import graph_modules, op_name
 from fusepass.engine.rewrite import PARTNER
 from fusepass.engine.run import run_patterns
 from fusepass.frontends.compile import attention, recorded
+from fusepass.frontends.compile.dropout_masks import read_seeds_in_place, take_masks
 from fusepass.frontends.compile.fusion import LOWERED_BY, Fusion
 from fusepass.frontends.compile.partitioner import Partitioner
 from fusepass.frontends.compile.precompile import choose_for_losses, precompile
@@ -37,6 +38,8 @@ class PostGradPass(_inductor.CustomGraphPass):
 
     def __call__(self, graph: Graph) -> None:
         sketch = self.fuse(graph)
+        take_masks(graph, self.fusion)
+        read_seeds_in_place(graph)
         precompile(graph)
         choose_for_losses(graph)
         _inductor.keep_inputs_of_subgraphs(graph)

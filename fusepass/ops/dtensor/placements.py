@@ -13,7 +13,7 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fusepass._compat._torch import size_hint
-from fusepass.epilogue.kinds import OutputKind
+from fusepass.epilogue.kinds import SEED, OutputKind
 from fusepass.epilogue.program import Epilogue
 from fusepass.ops.dtensor.linearity import addends
 
@@ -137,7 +137,9 @@ def choose_split(call: Call) -> Split:
 @functools.lru_cache(maxsize=1024)
 def _choose_split(call: Call) -> Split:
     axes: list[Axis] = [None, *range(len(call.leading))]
-    if not call.epilogue.needs_whole_rows:
+    if SEED in call.epilogue.sides:  # each rank would draw the numbers of the first shard
+        axes = [None]
+    elif not call.epilogue.needs_whole_rows:
         axes += ["columns", "depth"]
     elif call.epilogue.reduces_rows and guard_or_false(
         call.operands[1].shape[-1] >= math.prod(call.mesh_shape) ** 2

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 
 from fusepass._compat import _torch
+from fusepass.epilogue.kinds import SEED
 from fusepass.runtime import library, memory, settings, timing
 from fusepass.runtime.dispatch import cases
 from fusepass.runtime.plans import plan_for
@@ -118,7 +119,8 @@ class Autotuner(Race):
         from fusepass._compat import _inductor
 
         timed, name = self._timed, inductors_name()
-        if timed.bound.epilogue.has_ends:  # it calls PyTorch's grouped product
+        # It calls PyTorch's grouped product. A seed would compile to integer ops that it never runs.
+        if timed.bound.epilogue.has_ends or SEED in timed.bound.epilogue.sides:
             return self.against(name, plan_for(timed, self._target.library))
         # It writes its own kernel for a product with a vector, and otherwise calls PyTorch's.
         if not _inductor.tunes_products() and min(timed.m, timed.n, timed.k) > 1:

@@ -15,6 +15,7 @@ from fusepass.epilogue.kinds import (
     LEFT,
     RIGHT,
     ROW_ENDS,
+    SEED,
     SideKind,
 )
 from fusepass.runtime.problem import Matrix, Problem, Size, Tensors
@@ -148,8 +149,9 @@ def inputs(problem: Problem, draw: Draw = DRAWS[0]) -> Tensors:
         if kind in INDICES:
             tensors.append(_indices(problem, kind, matrix, generator))
             continue
-        if kind is LABELS:
-            values = torch.randint(problem.n, (count,), generator=generator, device="cpu")
+        if kind in (LABELS, SEED):
+            limit = problem.n if kind is LABELS else 2**63 - 1
+            values = torch.randint(limit, (count,), generator=generator, device="cpu")
         else:
             values = torch.randn(count, generator=generator, dtype=torch.float32, device="cpu")
             values = values.abs() if positive else values

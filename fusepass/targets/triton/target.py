@@ -32,6 +32,9 @@ class Triton(Target):
         if gpu.vendor == gpus.NVIDIA:
             self.tanh_error = TANH_APPROX_ERROR
 
+    def draws_masks(self, dtype: torch.dtype) -> bool:
+        return self.gpu.arch != gpus.HOPPER or dtype.itemsize > 2
+
     def fingerprint(self) -> str:
         forms = (f"{form.step!r} {inspect.getsource(form.function.fn)}" for form in user_forms.defined())
         return f"{self.gpu} Triton {gpus.triton_version()} {sorted(forms)}"
