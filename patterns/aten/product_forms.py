@@ -113,6 +113,10 @@ _BACKWARD_READERS: dict[str, Callable[..., Product | None]] = {
 ALWAYS_PRODUCTS = {name.rpartition(".")[0] for name in _READERS if "conv" not in name}
 
 
+def gives_gradients(node: Node) -> bool:
+    return overload_name(node) in _BACKWARD_READERS
+
+
 def as_written(node: Node) -> Product | None:
     if node.target is operator.getitem:
         source, position = node.args

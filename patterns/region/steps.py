@@ -16,6 +16,7 @@ from fusepass.epilogue.text import promotable
 from fusepass.patterns.activations.recognise import Activations
 from fusepass.patterns.activations.spellings import Activation
 from fusepass.patterns.aten.pointwise import constants, nodes_read, read_step
+from fusepass.patterns.aten.product_forms import gives_gradients
 from fusepass.patterns.aten.products import is_product
 from fusepass.patterns.aten.views import is_view
 
@@ -106,7 +107,8 @@ def reaches_memory(node: Node) -> bool:
             break
         user = stack.pop()
         name = op_name(user)
-        if user.op == "output" or is_product(user) or name.startswith("fusepass.") or "attention" in name:
+        multiplies = is_product(user) or gives_gradients(user) or "attention" in name
+        if user.op == "output" or multiplies or name.startswith("fusepass."):
             return True
         if is_view(user) and not _copies(user):
             stack += itertools.islice(user.users, SEARCH_LIMIT)

@@ -10,7 +10,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import fusepass
 from fusepass.testing import Recorder, assert_node_counts, count_nodes, verify
-from tests.helpers import ALWAYS, check, epilogues, export, randn, reasons
+from tests.helpers import ALWAYS, check, epilogues, export, ops_run, randn, reasons
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
 
@@ -49,7 +49,8 @@ def routed(dtype, routing="random", tokens=21, device="cpu"):
 )
 def test_the_gate_fuses_in_both_directions(family, dtype, route, each_target):
     module, act = experts(family, dtype).to(each_target), "quick_gelu" if family == "gpt-oss" else "silu"
-    result = check(route, module, routed(dtype, device=each_target), {GATED: 1, act: 0}, {f"{act}_grad": 0})
+    backward = {f"{act}_grad": 0, act: 0, "aten.cat": 0}
+    result = check(route, module, routed(dtype, device=each_target), {GATED: 1, act: 0}, backward)
     (text,) = (text for text in epilogues(result.forward[0]) if "acc2" in text)
     # A compiled backward needs the gathered rows for the weights' gradient.
     assert ("row_ends" in text, "gather" in text) == (True, route == "export")
@@ -81,6 +82,9 @@ def test_a_new_routing_compiles_nothing_and_each_gives_the_same_bits_twice(in_cp
                 assert torch.equal(x, again)
                 assert (x - wanted).norm() <= 1e-5 * wanted.norm()
     assert any("grouped+silu+gate" in (row["fused"] or "") for row in fusepass.backend_report())
+    with ops_run() as names:
+        step(compiled, args)
+    assert not [name for name in names if "grouped_mm" in name]
 
 
 def weighted(x, w, ends, weights):
