@@ -68,7 +68,14 @@ SUCCEEDS(cudaMemcpyAsync, (void *to, void *from, size_t size, enum cudaMemcpyKin
          if (kind == cudaMemcpyDeviceToHost) memset(to, 0, size); else launches++)
 LAUNCHES(cudaMemsetAsync) IGNORED(cudaFreeHost)
 
+/* A package copies its weights to a block of its own, and torch asks where that lies. */
+NOT_IN_CAPTURE(cudaMemcpy, (void *to, void *from, size_t size, enum cudaMemcpyKind kind),
+               cudaMemcpyAsync(to, from, size, kind))
+SUCCEEDS(cudaPointerGetAttributes, (struct cudaPointerAttributes *found),
+         *found = ((struct cudaPointerAttributes){.type = cudaMemoryTypeDevice}))
+
 MAKES_HANDLE(cudaStreamCreateWithPriority) MAKES_HANDLE(cudaStreamCreateWithFlags) MAKES_HANDLE(cudaEventCreateWithFlags)
+MAKES_HANDLE(cudaEventCreate)
 NOT_IN_CAPTURE(cudaDeviceSynchronize, (void), )
 NOT_IN_CAPTURE(cudaEventSynchronize, (void), )
 SUCCEEDS(cudaEventElapsedTime, (float *milliseconds), *milliseconds = 1) /* Inductor times its tiles */

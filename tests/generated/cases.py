@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 
 import torch
@@ -18,7 +19,8 @@ from tests.generated.programs import Program, write
 from tests.metadata import layout
 
 # By what each costs: from a twentieth of a second to several seconds.
-SHARES = {"traced": 860, "exported": 45, "decomposed": 15, "saved": 20, "recorder": 56, "backend": 4}
+SHARES = {"traced": 860, "exported": 45, "decomposed": 15, "saved": 20, "recorder": 56}
+SHARES |= {"backend": 2, routes.DYNAMIC: 2}
 # The last two blame the program or PyTorch. Only a run with nothing of ours in it can do that.
 FUSED, LEFT_ALONE, INVALID, AS_INDUCTOR = OUTCOMES = (
     "fused",
@@ -131,7 +133,8 @@ def check_compiled(case, question):
         return check_fused(case, question, routes.compiled(case.route, case.program.function()))
     except Exception as error:
         # A Recorder generates no code, and a crash of Inductor's reads otherwise without it.
-        controls = [routes.without_code] * (case.route == "recorder") + [routes.by_inductor]
+        controls = [routes.without_code] * (case.route == "recorder")
+        controls += [partial(routes.by_inductor, dynamic=case.route == routes.DYNAMIC)]
         if any(fails_alike(case, question, error, control) for control in controls):
             return AS_INDUCTOR
         raise

@@ -37,6 +37,7 @@ LOWERED = {
 }
 EAGER_DRAWS = {"fallback_random": True}
 DROPOUT = "dropout"  # the backend with Inductor's own random numbers
+DYNAMIC = "dynamic"  # the backend, with a symbol for every size
 
 
 class Fused(NamedTuple):
@@ -105,13 +106,14 @@ def compiled(route, function):
         return Fused(torch.compile(function, backend=recorder, dynamic=False), lambda: recorder.report)
     if route == DROPOUT:
         return Fused(torch.compile(function, backend="fusepass", options=ALWAYS), fusepass.backend_report)
-    ours = torch.compile(function, backend="fusepass", options=ALWAYS | EAGER_DRAWS, dynamic=False)
+    options, dynamic = ALWAYS | EAGER_DRAWS, route == DYNAMIC
+    ours = torch.compile(function, backend="fusepass", options=options, dynamic=dynamic)
     return Fused(ours, fusepass.backend_report)
 
 
-def by_inductor(function):
+def by_inductor(function, dynamic=False):
     torch.compiler.reset()
-    return torch.compile(function, options=dict(EAGER_DRAWS), dynamic=False)
+    return torch.compile(function, options=dict(EAGER_DRAWS), dynamic=dynamic)
 
 
 def without_code(function):

@@ -30,12 +30,13 @@ RUNS = [
     ("backend", "cpu", 3),
 ]
 WITH_FORMS = [("traced", "aten", 40), ("exported", "aten", 6), ("recorder", "aten", 8), ("traced", "cpu", 6)]
+ALL_RUNS = [*RUNS, *WITH_FORMS, (routes.DYNAMIC, KERNELS, 2), (routes.DYNAMIC, "cpu", 3)]
 
 
-@pytest.mark.parametrize(("route", "target", "count"), RUNS + WITH_FORMS)
+@pytest.mark.parametrize(("route", "target", "count"), ALL_RUNS)
 def test_generated_programs(route, target, count):
-    seed, outcomes = (RUNS + WITH_FORMS).index((route, target, count)), collections.Counter()
-    forms = seed >= len(RUNS)
+    seed, outcomes = ALL_RUNS.index((route, target, count)), collections.Counter()
+    forms = (route, target, count) in WITH_FORMS
     for number in range(count):
         case = cases.draw(seed, number, target, route, forms)
         try:
@@ -47,7 +48,9 @@ def test_generated_programs(route, target, count):
     assert outcomes[cases.INVALID] + outcomes[cases.AS_INDUCTOR] <= 1 + count / 6, outcomes
 
 
-@pytest.mark.parametrize(("route", "count"), [("exported", 60), ("backend", 6), ("prepared", 6)])
+@pytest.mark.parametrize(
+    ("route", "count"), [("exported", 60), ("backend", 6), (routes.DYNAMIC, 3), ("prepared", 6)]
+)
 def test_what_users_do_around_a_call(route, count, in_cpp):
     outcomes = collections.Counter()
     for number in range(count):
@@ -129,7 +132,11 @@ def test_the_checker_follows_a_relu_before_a_loss():
 def test_a_crash_of_ours_is_not_blamed_on_pytorch(route):
     """This one needs no pattern, so a control run through fusepass would crash too."""
     crash = mock.patch.object(fusepass.frontends.passes, "run_patterns", side_effect=RuntimeError("ours"))
-    with crash, mock.patch.object(routes, "by_inductor", lambda f: f), pytest.raises(Exception, match="ours"):
+    with (
+        crash,
+        mock.patch.object(routes, "by_inductor", lambda f, dynamic: f),
+        pytest.raises(Exception, match="ours"),
+    ):
         cases.check(case_of("F.gelu(x @ w)", route), "aten")
 
 
@@ -137,6 +144,8 @@ def test_a_wrong_result_of_ours_is_not_excused_by_another_of_inductors():
     def doubled(*args, right=plans.evaluate_product):
         return tuple(2 * y for y in right(*args))
 
-    wrong_too = mock.patch.object(routes, "by_inductor", lambda f: lambda *xs: [3 * y for y in f(*xs)])
+    wrong_too = mock.patch.object(
+        routes, "by_inductor", lambda f, dynamic: lambda *xs: [3 * y for y in f(*xs)]
+    )
     with wrong_too, mock.patch.object(plans, "evaluate_product", doubled), pytest.raises(cases.WrongResults):
         cases.check(case_of("F.gelu(x @ w)", "recorder"), "aten")

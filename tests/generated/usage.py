@@ -1,12 +1,14 @@
 """What users do around a call: they overwrite tensors before the backward, change something, and call again.
 
-Each program goes through the backend with its default options, through `prepare`, or through export.
+Each program goes through the backend with its default options or with dynamic sizes, through `prepare`, or
+through export.
 """
 
 import contextlib
 import copy
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 from unittest import mock
 
@@ -22,12 +24,13 @@ from tests.generated.cases import AS_INDUCTOR, FUSED, INVALID, LEFT_ALONE, Wrong
 from tests.generated.programs import Program
 
 # By what each costs: a compile by Inductor takes ten times as long as an export.
-SHARES = {"exported": 90, "backend": 6, "prepared": 4}
+SHARES = {"exported": 90, "backend": 3, routes.DYNAMIC: 3, "prepared": 4}
 _OF_ANY_CALL = ("sizes", "strides", "requires_grad", "threads")
 # `torch.compile` by itself does not notice a new hook, and an exported program has no mode.
 CHANGES = {
     "exported": _OF_ANY_CALL,
     "backend": (*_OF_ANY_CALL, "training mode"),
+    routes.DYNAMIC: ("sizes", "sizes", "strides", "threads"),
     "prepared": (
         *_OF_ANY_CALL,
         "training mode",
@@ -186,14 +189,15 @@ def _compiled(use):
         torch._dynamo.utils.counters.clear()
         _both_calls(use, Caller(use, lambda model: model), Caller(use, wrap))
 
+    plain = partial(torch.compile, dynamic=use.route == routes.DYNAMIC or None)
     try:
-        run(fusepass.prepare if use.route == "prepared" else lambda x: torch.compile(x, backend="fusepass"))
+        run(fusepass.prepare if use.route == "prepared" else partial(plain, backend="fusepass"))
     except Unfit:
         raise
     except Exception as ours:
         try:
             with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
-                run(torch.compile)
+                run(plain)
         except Exception as theirs:
             if _are_alike(ours, theirs):
                 return AS_INDUCTOR

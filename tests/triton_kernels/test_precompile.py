@@ -19,7 +19,7 @@ from fusepass.triton_kernels.common import launcher, portable, rows, sums
 from fusepass.triton_kernels.nvidia import hopper
 from tests.triton_kernels.cases import F32
 
-TINY = "linear-gelu-bf16-16x384x1536"
+TINY = cases.layer("linear", "gelu", "bf16", 16, 384, 1536)
 
 
 def forget_kernels():
@@ -33,7 +33,7 @@ def compiled_where(work, *args, **kwargs):
 
     def listener(src, **_):
         if re.fullmatch("fusepass_[a-z]+", src.name):  # Inductor numbers those that it launches
-            seen.append(threading.current_thread() is not threading.main_thread())
+            seen.append(threading.current_thread().name.startswith(("fusepass-compile", "ThreadPool")))
 
     forget_kernels()
     with triton.knobs.compilation.scope():
@@ -42,10 +42,12 @@ def compiled_where(work, *args, **kwargs):
     return seen
 
 
-def first_step(name, dynamic=False, **options):
+def first_step(case, dynamic=False, **options):
     torch.compiler.reset()
     launch.forget_plans()
-    trial = Trial(cases.CASES[name], "cuda")
+    trial = Trial(case, "cuda")
+    for weight in trial.inputs[1:]:  # as parameters are, for a dynamic N or K counts as unaligned
+        torch._dynamo.mark_static(weight)
     options = {"compile_threads": 2, "fx_graph_cache": False} | options
     compiled = torch.compile(trial.module, backend="fusepass", dynamic=dynamic, options=options)
     with torch.set_grad_enabled(trial.case.train):
@@ -53,19 +55,23 @@ def first_step(name, dynamic=False, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "dynamic", "kernels"),
+    ("case", "dynamic", "kernels"),
     [
-        (cases.GELU_MLP.name, False, 3),  # forward, backward, and the bias gradient's sum
-        (cases.LOSSES[0].name, False, 2),
-        pytest.param(cases.GELU_MLP.name, True, 3, marks=pytest.mark.slow),
-        pytest.param(cases.GATED.name, False, 2, marks=pytest.mark.slow),
-        pytest.param("head-log_softmax-bf16-8192x768x50257", False, 2, marks=pytest.mark.slow),
+        (cases.GELU_MLP, False, 3),  # forward, backward, and the bias gradient's sum
+        (cases.LOSSES[0], False, 2),
+        # A dynamic M counts as odd, and the Hopper kernel has another form for sums over whole tiles.
+        pytest.param(
+            cases.layer("mlp", "gelu", "fp16", 8191, 768, 3072, train=True), True, 3, marks=pytest.mark.slow
+        ),
+        pytest.param(cases.GATED, False, 2, marks=pytest.mark.slow),
+        pytest.param(cases.head("log_softmax", "bf16", 8192, 768, 32_000), False, 2, marks=pytest.mark.slow),
     ],
+    ids=lambda each: getattr(each, "name", None),
 )
-def test_the_kernels_foreseen_are_those_that_run(name, dynamic, kernels, on_stub):
+def test_the_kernels_foreseen_are_those_that_run(case, dynamic, kernels, on_stub):
     # A softmax's second step is a small pointwise kernel, which waits for its first call.
-    late = [False] * ("softmax" in name)
-    assert on_stub(compiled_where, first_step, name, dynamic) == [True] * kernels + late
+    late = [False] * ("softmax" in case.name)
+    assert on_stub(compiled_where, first_step, case, dynamic) == [True] * kernels + late
 
 
 @pytest.mark.parametrize("threads", [0, 1])
