@@ -19,12 +19,10 @@ class Tile(NamedTuple):
     stages: int
 
     def count_in(self, problem: Problem) -> int:
-        down, across = (
-            parts(problem.m, self.m),
-            parts(problem.products * problem.n, self.n),
-        )
+        down, across = parts(problem.m, self.m), parts(problem.products * problem.n, self.n)
         # Each group of rows may end in a short tile.
-        return (problem.batch * down + problem.groups * (ROW_ENDS in problem.bound.epilogue.sides)) * across
+        short = problem.groups if ROW_ENDS in problem.bound.epilogue.sides else 0
+        return (problem.batch * down + short) * across
 
     def smaller(self) -> "Tile":
         """The same rows and columns in less shared memory."""
