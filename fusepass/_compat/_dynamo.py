@@ -2,11 +2,12 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch._dynamo
+import torch.fx.experimental._config
 from torch.utils.hooks import BackwardHook
 
 # In torch 2.11 this crashes on some models, such as Mixtral with its router's loss.
@@ -17,18 +18,50 @@ RESUMES_IN_CALLERS = torch.__version__ >= "2.16"
 BackwardHook._apply_on_tensors._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
-def tracing_whole_models() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def tracing_whole_models(any_batch: bool, any_cache: bool) -> Iterator[None]:
     """Dynamo's settings for one call.
 
     After a graph break it resumes in the callers too, so that they can drop a result before it is written.
     And it traces a checkpointed layer that has side effects, which then happen in the forward alone.
     It also notices a hook that is added to a module which had none, as PEFT does for `adapter_names`.
+
+    With `any_batch`, a dynamic size of one is traced as any other is. With `any_cache`, the length of a
+    static cache is dynamic.
     """
-    return torch._dynamo.config.patch(
-        nested_graph_breaks=RESUMES_IN_CALLERS,
-        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
-        skip_nnmodule_hook_guards=False,
-    )
+    config: Any = torch.compiler.config
+    reverts = [
+        _set(
+            torch._dynamo.config,
+            nested_graph_breaks=RESUMES_IN_CALLERS,
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+            skip_nnmodule_hook_guards=False,
+        )
+    ]
+    if any_batch:
+        reverts.append(_set(torch.fx.experimental._config, backed_size_oblivious=True))
+        # Inductor's cache would not notice that setting.
+        reverts.append(_set(config, cache_key_tag=f"{config.cache_key_tag} any batch"))
+    if any_cache:
+        sources = filter(None, [config.dynamic_sources, r".*\.max_cache_len"])
+        reverts.append(_set(config, dynamic_sources=",".join(sources)))
+    try:
+        yield
+    finally:
+        for revert in reverts:
+            revert()
+
+
+def _set(config: Any, **changes: Any) -> Callable[[], None]:
+    """Returns what undoes it. `config.patch` defines a class each time, which would show in a short call."""
+    return config._make_closure_patcher(**changes)()
+
+
+def marked_dynamic(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
+    """The marks go on an alias. On the caller's own tensor, they would reach other compiled code."""
+    alias = x.detach()
+    torch._dynamo.maybe_mark_dynamic(alias, dims)
+    return alias
 
 
 _traced_without_global_hooks = False

@@ -9,8 +9,10 @@ import types
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
+import torch.fx.experimental._config
 from torch._dynamo import register_backend
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import counters
@@ -27,6 +29,7 @@ from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.runtime.cache_dir_utils import cache_dir, triton_cache_dir
 from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
+from torch._subclasses import fake_impls
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -89,6 +92,18 @@ def compiled(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Ca
         with V.set_fake_mode(fakes[0].fake_mode):
             code = compile_fx_inner(module, fakes, is_inference=True)
     return lambda *tensors: code(list(tensors))
+
+
+def keeping_sizes_of_one_dynamic() -> contextlib.AbstractContextManager[Any]:
+    """Under `backed_size_oblivious`, Inductor's views would still tie a graph to a first batch of one."""
+    if not torch.fx.experimental._config.backed_size_oblivious:
+        return contextlib.nullcontext()
+    compute = fake_impls._compute_stride
+
+    def strides(size: Any, stride: Any, new: Any, size_oblivious: bool = False) -> Any:
+        return compute(size, stride, new, True) or compute(size, stride, new, size_oblivious)
+
+    return mock.patch.object(fake_impls, "_compute_stride", strides)
 
 
 def choose_triton_cache(device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""`prepare`: compiles a model for a trainer that knows nothing of fusepass."""
+"""`prepare`: compiles a model for a trainer or a server that knows nothing of fusepass."""
 
 import dataclasses
 import functools
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from fusepass._compat._torch import REPLICATE
+from fusepass.frontends.calls import Purpose, is_instance, purpose_of, with_dynamic_sizes
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -21,7 +22,8 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 _KEEP_LOGITS = "_fusepass_keep_logits"
 _FORWARD, _BASE = "_fusepass_forward", "_fusepass_base"
 _NOT_GIVEN = object()
-_PLAIN = (Tensor, int, float, str, tuple, list, dict, types.NoneType)
+# Inductor would otherwise leave a loop on one thread for good, because the first request was short.
+_OPTIONS = {purpose: {"cpp.dynamic_threads": True} for purpose in (Purpose.SERVING, Purpose.PREFILL)}
 
 
 @overload
@@ -29,7 +31,7 @@ def prepare(model: Model, keep_logits: bool = False, **compile_keywords: Any) ->
 @overload
 def prepare(*, keep_logits: bool = False, **compile_keywords: Any) -> Callable[[Model], Model]: ...
 def prepare(model: Any = _NOT_GIVEN, keep_logits: bool = False, **compile_keywords: Any) -> Any:
-    """Compiles a module in place, preferring memory to speed, and returns it.
+    """Compiles a module or a pipeline of transformers in place, preferring memory to speed, and returns it.
 
     In training mode and given `labels`, the module then returns its loss with `logits=None`, unless
     `keep_logits` is set. Other keywords go to `torch.compile`.
@@ -42,8 +44,9 @@ def prepare(model: Any = _NOT_GIVEN, keep_logits: bool = False, **compile_keywor
     _check_keywords(compile_keywords)
     if model is _NOT_GIVEN:
         return functools.partial(prepare, keep_logits=keep_logits, **compile_keywords)
-    if isinstance(model, nn.Module):
-        _prepare_module(_without_peft_wrapper(model), keep_logits, compile_keywords)
+    if isinstance(model, nn.Module) or is_instance(model, "transformers", "Pipeline"):
+        for part in _parts(model):
+            _prepare_module(part, keep_logits, compile_keywords)
         return model
     if isinstance(model, type) or not callable(model):
         raise TypeError(f"fusepass.prepare takes a torch.nn.Module or a function, not {model!r:.80}")
@@ -59,10 +62,26 @@ def _check_keywords(keywords: dict[str, Any]) -> None:
         )
 
 
-def _without_peft_wrapper(model: nn.Module) -> nn.Module:
-    """It only passes calls on, inside a context manager in which Dynamo cannot resume after a break."""
-    peft = sys.modules.get("peft")
-    return model.get_base_model() if peft and isinstance(model, peft.PeftModel) else model
+def _parts(model: Any) -> list[nn.Module]:
+    """The modules to compile. What other libraries wrap them in is left alone."""
+    # It only passes calls on, inside a context manager in which Dynamo cannot resume after a break.
+    if is_instance(model, "peft", "PeftModel"):
+        return _parts(model.get_base_model())
+    if not isinstance(model, nn.Module):
+        return _parts(model.model)
+    # Its own modules pass on a tokenizer's output, which they change in place.
+    if is_instance(model, "sentence_transformers", "SentenceTransformer", "CrossEncoder"):
+        return _transformers_in(model) or [model]
+    # `generate` calls an encoder by itself.
+    if is_instance(model, "transformers", "PreTrainedModel") and model.config.is_encoder_decoder:  # type: ignore[union-attr]
+        return [model, model.get_encoder()]  # type: ignore[operator]
+    return [model]
+
+
+def _transformers_in(module: nn.Module) -> list[nn.Module]:
+    if is_instance(module, "transformers", "PreTrainedModel"):
+        return [module]
+    return [each for child in module.children() for each in _transformers_in(child)]
 
 
 def _prepare_function(function: Any, keywords: dict[str, Any]) -> Any:
@@ -70,7 +89,7 @@ def _prepare_function(function: Any, keywords: dict[str, Any]) -> Any:
 
     @functools.wraps(function)
     def prepared(*args: Any, **kwargs: Any) -> Any:
-        return compiled(function, args, kwargs, False)
+        return compiled(Purpose.TRAINING, function, args, kwargs, False)
 
     return prepared
 
@@ -81,7 +100,8 @@ def _prepare_module(model: nn.Module, keep_logits: bool, keywords: dict[str, Any
     It is a method of a subclass. Stored on the model, it would still run this model in a shallow copy, and
     would keep the weights alive after `del`.
     """
-    compiled = _Compiled(f"{type(model).__name__}.forward", keywords)
+    takes_batches = is_instance(model, "transformers", "PreTrainedModel")
+    compiled = _Compiled(f"{type(model).__name__}.forward", keywords, takes_batches)
     if earlier := vars(model).get(_FORWARD):  # a trainer may have wrapped it since
         vars(model)[_FORWARD] = dataclasses.replace(earlier, compiled=compiled)
     else:
@@ -151,50 +171,60 @@ class _Forward:
     def __call__(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         labels = args[self.labels_at] if self.labels_at < len(args) else kwargs.get("labels")
         drops = model.training and labels is not None and not getattr(model, _KEEP_LOGITS)
-        run = _call if _is_decoding(args, kwargs) else self.compiled
-        if self.own is None:
-            return run(getattr(model, _BASE, type(model)).forward, (model, *args), kwargs, drops)
-        return run(self.own, (model, *args) if self.takes_model else args, kwargs, drops)
-
-
-def _is_decoding(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """A cache of keys and values changes with each token, and Dynamo would compile for each of its states."""
-    return not torch.is_grad_enabled() and not all(isinstance(x, _PLAIN) for x in (*args, *kwargs.values()))
+        # Inside other compiled code, there is nothing left to compile.
+        is_traced, values = torch.compiler.is_compiling(), (*args, *kwargs.values())
+        purpose = None if is_traced else purpose_of(model, values, labels is not None)
+        function = getattr(model, _BASE, type(model)).forward if self.own is None else self.own
+        takes_model = self.takes_model or self.own is None
+        return self.compiled(purpose, function, (model, *args) if takes_model else args, kwargs, drops)
 
 
 class _Compiled:
-    """`_call`, compiled. A copy or a pickle compiles afresh."""
+    """`_call`, compiled for each purpose. A copy or a pickle compiles afresh."""
 
-    def __init__(self, name: str, keywords: dict[str, Any]) -> None:
+    def __init__(self, name: str, keywords: dict[str, Any], takes_batches: bool = False) -> None:
         self.name, self.keywords = name, keywords
+        self.marks_sizes = takes_batches and keywords.get("dynamic") is not False
         # Dynamo limits the recompiles of each code object, and two models should not share that limit.
-        call = types.FunctionType(_call.__code__.replace(co_name=name), _call.__globals__)
-        self.call = torch.compile(call, **_preferring_memory(keywords))
+        self.calls = {
+            purpose: torch.compile(
+                types.FunctionType(_call.__code__.replace(co_name=name), _call.__globals__),
+                **_with_options(keywords, _OPTIONS.get(purpose, {})),
+            )
+            for purpose in Purpose
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Compiled, (self.name, self.keywords)
+        return _Compiled, (self.name, self.keywords, self.marks_sizes)
 
-    def __call__(self, *args: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return _call(*args)
+    def __call__(
+        self, purpose: Purpose | None, function: Any, args: Any, kwargs: Any, drops_logits: bool
+    ) -> Any:
+        if purpose is None or torch.compiler.is_compiling():
+            return _call(function, args, kwargs, drops_logits)
         from fusepass._compat import _dynamo
 
         if _dynamo.would_miss_global_hooks():
             message = "fusepass runs a prepared model uncompiled while it has a late global hook"
             warnings.warn(message, stacklevel=1)
-            return _call(*args)
-        with _dynamo.tracing_whole_models():
-            return self.call(*args)
+            return _call(function, args, kwargs, drops_logits)
+        if self.marks_sizes:
+            args, kwargs = with_dynamic_sizes(args, kwargs)
+        # A decoder's views tie its graph to a batch of one in any case, and it is quicker for knowing that.
+        any_batch = self.marks_sizes and purpose is Purpose.SERVING
+        any_cache = self.marks_sizes and purpose in (Purpose.PREFILL, Purpose.DECODING)
+        with _dynamo.tracing_whole_models(any_batch, any_cache):
+            return self.calls[purpose](function, args, kwargs, drops_logits)
 
 
-def _preferring_memory(keywords: dict[str, Any]) -> dict[str, Any]:
+def _with_options(keywords: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     from fusepass._compat import _inductor
 
     if keywords.get("backend", "fusepass") != "fusepass":
         return keywords
     # torch.compile takes a mode or options, but not both.
     of_mode = _inductor.settings(keywords.get("mode"), {}).config
-    options = {"fusepass.prefer": "memory", **of_mode, **(keywords.get("options") or {})}
+    options = {"fusepass.prefer": "memory", **defaults, **of_mode, **(keywords.get("options") or {})}
     return keywords | {"backend": "fusepass", "mode": None, "options": options}
 
 

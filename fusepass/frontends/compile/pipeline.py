@@ -116,7 +116,8 @@ def compile_graph(
 
     if finish:
         return finished(_inductor.trace_only(module, inputs, fuse_and_finish, patches))
-    compiled = _inductor.compile_fx(module, inputs, config_patches=patches)
+    with _inductor.keeping_sizes_of_one_dynamic():
+        compiled = _inductor.compile_fx(module, inputs, config_patches=patches)
     return finished(_inductor.with_resolved_gradients(compiled, inputs))
 
 
