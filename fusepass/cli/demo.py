@@ -1,4 +1,4 @@
-"""Fuses the reference network, and shows the report, the node counts, the errors and the speed-up."""
+"""Shows the reference network's speed, what fused in it and its errors, on one screen."""
 
 import torch
 import torch.nn.functional as F
@@ -15,27 +15,26 @@ _COUNTED = ("fusepass.gemm_epilogue", "aten.addmm", "aten.mm", "aten.bmm", "gelu
 _SECONDS = 0.25  # of timing, for each contender in each row
 _CHECKED = {"gpu": (64, 128, 768), "cpu": (4, 128, 96)}
 _TINY = 2, 16, 32
+_NEXT = """\
+Next, try your own model:
+  model = torch.compile(model, backend="fusepass")  # or fusepass.prepare(model), for transformers
+  model(*inputs); print(fusepass.backend_report())"""
 
 
 def run_demo() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kernels, where = kernels_on(device)
-    checked = _CHECKED.get(kernels, _TINY)
-    print(
-        f"The reference network with GELU, input {' x '.join(map(str, checked))}, on {hardware(device)}.",
-        flush=True,
-    )
-    single = verify(*_build(checked, torch.float32, device), backward=True)
-    _section("Report", single.report)
-    _section("Node counts", _counts(*_build(checked, torch.float32, device), single))
-    _section("Errors in float32, relative to float64", single)
-    half = verify(*_build(checked, torch.float16, device), backward=True)
-    _section("Errors in float16, relative to float64", half)
+    _say(f"A network of five matrix products and three GELUs, on {hardware(device)}. Compiling...")
     if kernels in cases.DEMO:
-        _section(f"Milliseconds on {hardware(device)}", "Compiling...\n")
-        print(timings(cases.DEMO[kernels], device))
+        _say(timings(cases.DEMO[kernels], device))
     else:
-        print(f"\n{where} So there is no speed to measure.")
+        _say(f"{where} So there is no speed to measure.")
+    size = _CHECKED.get(kernels, _TINY)
+    single, half = (verify(*_build(size, x, device), backward=True) for x in (torch.float32, torch.float16))
+    _say(_labels(single, "forward"), _labels(single, "backward"))
+    _say(_counts(*_build(size, torch.float32, device), single))
+    _say(_errors(single), _errors(half))
+    print(_NEXT)
 
 
 def _build(
@@ -46,21 +45,39 @@ def _build(
     return ReferenceNetwork(F.gelu, size[-1]).to(device, dtype), inputs
 
 
-def _section(title: str, body: object) -> None:
-    print(f"\n== {title}\n\n{body}", flush=True)
+def _say(*lines: str) -> None:
+    print(*lines, "", sep="\n", flush=True)
+
+
+def _labels(checked: Verification, graph: str) -> str:
+    labels = [row["fused"] for row in checked.report if row["fused"] and row["graph"] == graph]
+    return f"Fused in the {graph}: {', '.join(dict.fromkeys(labels))}"
 
 
 def _counts(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...], after: Verification) -> str:
     before = Recorder(patterns=[])
     torch.compile(model, backend=before, dynamic=False)(*inputs)
-    counts = [
-        count_nodes(graphs) for graphs in (before.forward, after.forward, before.backward, after.backward)
-    ]
-    headers = ["", "forward before", "forward after", "backward before", "backward after"]
-    return tabulate([[name, *(each[name] for each in counts)] for name in _COUNTED], headers)
+    rows = []
+    for graph in "forward", "backward":
+        old, new = (count_nodes(getattr(each, graph)) for each in (before, after))
+        rows.append([graph, *(f"{old[name]} -> {new[name]}" for name in _COUNTED)])
+    return tabulate(rows, ["nodes", *(name.rpartition(".")[2] for name in _COUNTED)])
+
+
+def _errors(checked: Verification) -> str:
+    """`verify` has raised if any is too large."""
+    rows = checked.errors
+    fused, unfused = max(x["fused_error"] for x in rows), max(x["unfused_error"] for x in rows)
+    return (
+        f"In {rows[0]['dtype']}, the output and {len(rows) - 1} gradients are within {fused:.1e} of float64's"
+        f" (unfused: {unfused:.1e})."
+    )
 
 
 def timings(timed: list[cases.Case], device: torch.device) -> str:
-    runs = (runner.run(case._replace(contenders=cases.COMPILED), device.type, _SECONDS) for case in timed)
-    rows = [[run.trial.case.name, *runner.cells(run.milliseconds())] for run in runs]
-    return tabulate(rows, ["", *runner.HEADERS], floatfmt=".2f")
+    rows = []
+    for case in timed:
+        times = runner.run(case._replace(contenders=cases.COMPILED), device.type, _SECONDS).milliseconds()
+        name = f"{str(case.dtype).removeprefix('torch.')} {'training' if case.train else 'inference'}"
+        rows.append([name, *runner.cells(times)])
+    return tabulate(rows, ["milliseconds", *runner.HEADERS], floatfmt=".2f")

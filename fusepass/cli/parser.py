@@ -25,9 +25,7 @@ def build_parser() -> ArgumentParser:
         "fusepass", description="Fuses matmul + bias + activation in PyTorch graphs.", epilog=_EPILOG
     )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    subparsers.add_parser("demo", help="fuse the reference network, check it and time it").set_defaults(
-        run=commands.demo
-    )
+    subparsers.add_parser("demo", help="time, fuse and check a small network").set_defaults(run=commands.demo)
 
     def command(
         name: str,

@@ -10,7 +10,7 @@ from tests.helpers import ROOT
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
-    if "```python\n" in page.read_text() and page.stem != "training"  # tests/trainers runs its recipes
+    if "```python\n" in page.read_text() and page.stem not in ("training", "serving")  # see tests/trainers
 ]
 
 

@@ -13,9 +13,11 @@ from tests.helpers import ROOT, python
 
 
 def assert_is_the_demo(output):
-    assert re.search(r"fusepass.gemm_epilogue +0 +3 +0 +3\n", output)
+    assert re.search(r"nodes +gemm_epilogue .*\n.*\nforward +0 -> 3 .*\nbackward +0 -> 3 ", output)
     assert "matmul+gelu_grad+bias_grad" in output
-    assert len(re.findall(r"float(32|16) .* ok\n", output)) == 14
+    assert re.findall(r"In (\w+), the output and 6 gradients are within", output) == ["float32", "float16"]
+    assert len(output.splitlines()) <= 24
+    assert output.endswith("print(fusepass.backend_report())\n")
 
 
 def test_demo_in_the_interpreter():
@@ -33,15 +35,15 @@ def test_the_demo_divides_the_times_that_it_measured(monkeypatch):
 
     monkeypatch.setattr(runner, "race", made_up)
     table = demo.timings([cases.DEMO["cpu"][1]._replace(tiny=True)], torch.device("cpu"))
-    assert re.search(r"fp32-4x3136x96-train +6.00 +3.00 +2.00 +3.00x +1.50x", table)
+    assert re.search(r"float32 training +6.00 +3.00 +2.00 +3.00x +1.50x", table)
 
 
 @pytest.mark.slow
 def test_demo_measures_a_speedup():
     output = python("-m", "fusepass", "demo", TRITON_INTERPRET="0").stdout
     assert_is_the_demo(output)
-    assert re.search(r"== Milliseconds on \w", output)
-    assert re.search(r"train( +\d+\.\d\d){3}( +\d+\.\d\dx){2}", output)
+    assert output.splitlines()[2].startswith("milliseconds")
+    assert re.search(r"training( +\d+\.\d\d){3}( +\d+\.\d\dx){2}", output)
 
 
 @pytest.mark.slow

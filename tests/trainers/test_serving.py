@@ -1,6 +1,7 @@
 """`prepare` for serving: what compiles how often, and that the results are eager's."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import transformers
 from torch.testing import assert_close
 
 import fusepass
+from tests.helpers import ROOT
 from tests.trainers.models import CLASSES, llama
 
 TEXTS = ["a", "b a c c a b", "c a b", "a a a a b b b b c c c c", "b c"]
@@ -29,9 +31,11 @@ def bert(kind=transformers.BertModel):
     return kind(transformers.BertConfig(vocab_size=CLASSES, initializer_range=0.2, **sizes)).eval()
 
 
-def tokenizer():
+def tokenizer(**settings):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
-    return transformers.BertTokenizer({word: index for index, word in enumerate(words)}, model_max_length=64)
+    return transformers.BertTokenizer(
+        {word: index for index, word in enumerate(words)}, model_max_length=64, **settings
+    )
 
 
 def texts(*lengths, side="right"):
@@ -141,17 +145,25 @@ def test_a_trainer_compiles_once_for_training_and_once_for_evaluation():
 
 
 @pytest.mark.slow
-def test_sentence_transformers_encodes_any_batch_after_one_sentence(tmp_path):
+def test_the_page_on_serving_runs_and_its_warm_ups_are_enough():
+    """Folders with the names of its models hold tiny ones."""
     library = pytest.importorskip("sentence_transformers")
-    for each in bert(), tokenizer():
-        each.save_pretrained(tmp_path)
-    model = library.SentenceTransformer(str(tmp_path), device="cpu")
-    expected = model.encode(TEXTS)
-    fusepass.prepare(model, options={"fusepass.always": True}).encode("a b")
+    page = (ROOT / "docs" / "serving.md").read_text()
+    names = dict.fromkeys(re.findall(r'"([\w-]+/[\w-]+)"', page))
+    models = bert(), bert(transformers.BertForSequenceClassification), llama()
+    for name, model in zip(names, models, strict=True):
+        model.save_pretrained(name)
+        tokenizer(model_input_names=["input_ids", "attention_mask"]).save_pretrained(name)
+    plain = library.SentenceTransformer(encoder := next(iter(names)), device="cpu")
+    plain.append(library.sentence_transformer.modules.Normalize()).save(encoder)
+
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), made := {})
+
+    assert {"matmul+bias+gelu", "attention"} <= {row["fused"] for row in fusepass.backend_report()}
     with torch.compiler.set_stance("fail_on_recompile"):
         for batch in 1, 2, 5:
-            assert_close(model.encode(TEXTS, batch_size=batch), expected)
-    assert [row["fused"] for row in fusepass.backend_report()].count("matmul+bias+gelu") == 1
+            assert_close(made["embedder"].encode(TEXTS, batch_size=batch), plain.encode(TEXTS))
+        made["writer"].generate(**texts(33), max_new_tokens=40, cache_implementation="static")
 
 
 @pytest.mark.slow
