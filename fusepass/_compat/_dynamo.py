@@ -12,6 +12,8 @@ from torch.utils.hooks import BackwardHook
 
 # In torch 2.11 this crashes on some models, such as Mixtral with its router's loss.
 RESUMES_IN_CALLERS = torch.__version__ >= "2.16"
+# In torch 2.11, attention ties a graph to a batch of one whatever the settings.
+TRACES_ONE_AS_ANY = torch.__version__ >= "2.16"
 
 # Dynamo always breaks the graph at a full backward hook. Resuming inside nn.Module's own code, it would then
 # trace this method, which looks for a node of autograd's that tracing removes. No other compile gets here.
@@ -38,7 +40,7 @@ def tracing_whole_models(any_batch: bool, any_cache: bool) -> Iterator[None]:
             skip_nnmodule_hook_guards=False,
         )
     ]
-    if any_batch:
+    if any_batch and TRACES_ONE_AS_ANY:
         reverts.append(_set(torch.fx.experimental._config, backed_size_oblivious=True))
         # Inductor's cache would not notice that setting.
         reverts.append(_set(config, cache_key_tag=f"{config.cache_key_tag} any batch"))

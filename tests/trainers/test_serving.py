@@ -9,9 +9,11 @@ import transformers
 from torch.testing import assert_close
 
 import fusepass
+from fusepass._compat._dynamo import TRACES_ONE_AS_ANY
 from tests.helpers import ROOT
 from tests.trainers.models import CLASSES, llama
 
+ENCODER_GRAPHS = 1 if TRACES_ONE_AS_ANY else 2
 TEXTS = ["a", "b a c c a b", "c a b", "a a a a b b b b c c c c", "b c"]
 
 
@@ -66,7 +68,7 @@ def test_one_sentence_warms_up_every_batch_with_or_without_padding():
         inputs = texts(*lengths)
         assert_close(model(**inputs), plain(**inputs))
         assert vars(inputs["input_ids"]) == {}
-    assert len(graphs) == 1
+    assert len(graphs) == ENCODER_GRAPHS
 
 
 @torch.no_grad()
@@ -88,7 +90,7 @@ def test_a_pipeline_compiles_its_model_once():
     assert fusepass.prepare(classify, backend=graphs) is classify
     for got in classify(TEXTS), classify(TEXTS, batch_size=2):
         assert got == [pytest.approx(each, abs=1e-6) for each in expected]
-    assert len(graphs) == 1
+    assert len(graphs) == ENCODER_GRAPHS
 
 
 def test_prefill_and_decoding_compile_once_each():
