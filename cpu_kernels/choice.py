@@ -3,6 +3,7 @@
 Which of its kernels runs, and in which blocks, the C++ chooses at each call: see source/gemm.cpp.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -38,6 +39,7 @@ TILES, FEW_ROWS = EITHER.parts
 _MOST_FEW_ROWS = 64  # where `few-rows` has to do without `tiles`
 _TINY = 2**18  # multiplications, which take less time than PyTorch needs to start a product
 _PAST_THE_CACHE = 2**21  # elements of a result, of which unfused code holds several
+_LIKE_A_HEAD = 2**24  # elements of a product's largest matrix
 _SHORT_SIDE = 512  # an untuned library is slowest where the rows or the columns are at most this many
 _HAS_16_BITS = "this CPU has 16-bit arithmetic, which PyTorch's product uses and the fused kernel does not"
 
@@ -66,6 +68,10 @@ def heuristic(problem: Problem, machine: Machine) -> Heuristic:
     if size.rows * size.n * size.k <= _TINY:
         return Heuristic(is_sure=True)
     has_slow_library = machine.has_slow_library and dtype == torch.float32
+    shortest, *longer = sorted((problem.m, size.n, size.k))
+    # A timing would shrink a head's product until it fits the cache, and miss PyTorch's page faults.
+    if machine.unit_for(dtype) is Unit.DOT and shortest >= 128 and math.prod(longer) >= _LIKE_A_HEAD:
+        return Heuristic(is_sure=True)
     if machine.unit_for(dtype) is not Unit.VECTOR:
         dtype = torch.float32  # as there, the kernel has the same arithmetic as PyTorch's product
     elif machine.multiplies_in_16_bits(dtype):

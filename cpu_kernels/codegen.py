@@ -74,9 +74,10 @@ EXPORTED const fusepass::Epilogue epilogue = {{finish, {counts}, INPUTS, OUTPUTS
 """
 
 
-def gemm_source(dtype: torch.dtype, unit: Unit = Unit.VECTOR) -> str:
+def gemm_source(dtype: torch.dtype, unit: Unit = Unit.VECTOR, narrows: bool = False) -> str:
+    weight = "Narrowed" if narrows else "Element"
     return (
-        f'#define ELEMENT {TYPES[dtype]}\n#define WEIGHT Element\n#include "{unit.value}_unit.h"\n'
+        f'#define ELEMENT {TYPES[dtype]}\n#define WEIGHT {weight}\n#include "{unit.value}_unit.h"\n'
         f'using Unit = {unit.value.title()}Unit;\n#include "gemm.cpp"\n'
     )
 

@@ -31,6 +31,11 @@ def _can_link(node: Node) -> bool:
     return is_plain and val(call.weights[0]).dim() == 2 and target_for(val(node).device).links_products
 
 
+def _reads_alike(first: Node, second: Node) -> bool:
+    """One kernel is compiled for one dtype of the weights."""
+    return val(call_of(first).weights[0]).dtype == val(call_of(second).weights[0]).dtype
+
+
 def _views_before(node: Node) -> list[Node]:
     """The node, and then what it is a view or a copy of."""
     return reached([node], lambda each: filter(None, [same_order(each)]), _MOST_VIEWS)
@@ -41,7 +46,11 @@ def match_chain(node: Node, context: Context) -> Match | None:
     if not _can_link(first) or shape(first) != shape(a) or val(first).dtype != val(call_of(first).a).dtype:
         return None
     is_private = all(map(has_one_reader, (*views, first))) and a not in call_of(node).tensors[1:]
-    return _match("chained", [first, node], views, is_chain=True) if is_private else None
+    return (
+        _match("chained", [first, node], views, is_chain=True)
+        if is_private and _reads_alike(first, node)
+        else None
+    )
 
 
 def match_siblings(node: Node, context: Context) -> Match | None:
@@ -55,7 +64,7 @@ def match_siblings(node: Node, context: Context) -> Match | None:
         for view in views
         if shape(view) == shape(a)
         for x in view.users
-        if _can_link(x) and call_of(x).a is view
+        if _can_link(x) and call_of(x).a is view and _reads_alike(x, node)
     }
     found = sorted(
         x for x in readers if x >= node and all(_is_ready(each, node) for each in call_of(x).tensors[1:])

@@ -59,7 +59,7 @@ struct Accumulators {
 
 // A side product. Its right factor is the tensor after its left one.
 struct SideGemm {
-  i64 left, depth, is_fp32;
+  i64 left, depth, is_fp32, has_fp32_right;
 };
 
 using Finish = void(const Call&, const Block&, const Accumulators&);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "indices.h"
 #include "partials.h"
@@ -17,6 +18,16 @@ constexpr i64 itemsize(Dtype dtype) {
 inline Status lacking(fusepass::Message message) {
   snprintf(message, sizeof(fusepass::Message), "a fused product could not get its threads or their working memory");
   return fusepass::NO_RESOURCES;
+}
+
+// From this size on, glibc maps fresh memory for each tensor, and its page faults take a third as long as a product.
+// Huge pages need 512 times fewer. It is only advice, so a system that has none may refuse it.
+inline void ask_for_huge_pages(const void* first, i64 bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr i64 FRESH = 32 << 20, PAGE = 2 << 20;
+  i64 start = round_up(i64(first), PAGE), end = (i64(first) + bytes) / PAGE * PAGE;
+  if (bytes >= FRESH) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
+#endif
 }
 
 class Driver {
@@ -77,6 +88,7 @@ class Driver {
     data[at] = tensor;
     layouts[at] = {x.row_stride, x.column_stride, x.batch_stride, group_rows, is_streamed * itemsize(dtype)};
     if (kind == Reads::LEFT) side_gemm[plan.side_gemm_count++] = {at, x.columns, dtype == Dtype::FLOAT32};
+    if (kind == Reads::RIGHT) side_gemm[plan.side_gemm_count - 1].has_fp32_right = dtype == Dtype::FLOAT32;
     if (kind == Reads::GATHER) plan.gather = at;
     if (kind == Reads::ROW_ENDS) plan.row_ends = at;
     if (kind == Reads::DEPTH_ENDS) plan.depth_ends = at;
@@ -123,6 +135,7 @@ class Driver {
       data[at] = start_of(output);
       layouts[at] = {output.halves * plan.n, 1, 0, 1, (spacing(output) == 1) * itemsize(output.dtype)};
       if (Partials own = partials_of(index); output.kind != Writes::STORE) floats += own.count * own.width + 1;
+      else if (!output.half) ask_for_huge_pages(data[at], rows() * layouts[at].row_stride * itemsize(output.dtype));
     }
     // Column sums are added to, so they start as zeros.
     if (floats && !(partial_memory = static_cast<float*>(calloc(floats, sizeof(float))))) return false;

@@ -121,7 +121,7 @@ class FewRows {
   const Plan& plan;
   i64 row_stride;
   const i64 width, stride;
-  SideProducts side_gemm;
+  SideProducts<VectorUnit> side_gemm;
   float *rows, *sums, *later;
   struct {
     i64 row, start;

@@ -5,22 +5,27 @@
 #include "scratch.h"
 #include "vector_unit.h"
 
+// `Unit` multiplies those that are in 16 bits.
+template <class Unit>
 class SideProducts {
  public:
   explicit SideProducts(const Call& call)
       : call(call), plan(call.plan), width(round_up(plan.subtile_n, LANES)),
-        size(round_up(plan.block_m, VectorUnit::LINES) * width) {}
+        size((plan.block_m + most(Unit::LINES, VectorUnit::LINES)) * width) {}
 
   Scratch::Part memory() {
     i64 count = plan.side_gemm_count;
-    return {&sums, count ? count * size + Product::room_for(plan.block_m, width, CHUNK) : 0};
+    i64 room = most(SmallProduct<Unit>::room_for(plan.block_m, width, CHUNK * Unit::PER_WORD),
+                    SmallProduct<VectorUnit>::room_for(plan.block_m, width, CHUNK));
+    return {&sums, count ? count * size + room : 0};
   }
 
   void multiply(const Block& subtile) {
     for (i64 p = 0; p < plan.side_gemm_count; p++) {
       const SideGemm& product = plan.side_gemm[p];
-      product.is_fp32 ? multiply<float>(product, subtile, sums + p * size)
-                      : multiply<Element>(product, subtile, sums + p * size);
+      if (product.is_fp32) multiply<VectorUnit, float, float>(product, subtile, sums + p * size);
+      else if (product.has_fp32_right) multiply<Unit, Element, Weight>(product, subtile, sums + p * size);
+      else multiply<Unit, Element, Element>(product, subtile, sums + p * size);
     }
   }
 
@@ -30,14 +35,13 @@ class SideProducts {
   }
 
  private:
-  using Product = SmallProduct<VectorUnit>;
-
-  template <class T>
+  template <class On, class Left, class Right>
   void multiply(const SideGemm& product, const Block& subtile, float* to) {
-    Matrix<T> left = matrix_of<T>(call, product.left), right = matrix_of<T>(call, product.left + 1);
-    for (i64 k = 0; k == 0 || k < product.depth; k += CHUNK)
-      Product::run(left.from(subtile.row, k), right.from(k, subtile.column), subtile.rows, subtile.columns,
-                   least(CHUNK, product.depth - k), to, width, k > 0, sums + plan.side_gemm_count * size);
+    Matrix<Left> left = matrix_of<Left>(call, product.left);
+    Matrix<Right> right = matrix_of<Right>(call, product.left + 1);
+    for (i64 k = 0, step = CHUNK * On::PER_WORD; k == 0 || k < product.depth; k += step)
+      SmallProduct<On>::run(left.from(subtile.row, k), right.from(k, subtile.column), subtile.rows, subtile.columns,
+                            least(step, product.depth - k), to, width, k > 0, sums + plan.side_gemm_count * size);
   }
 
   const Call& call;

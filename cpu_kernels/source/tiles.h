@@ -134,7 +134,7 @@ class Tiles {
   }
 
   const Linked& linked;
-  SideProducts side_gemm;
+  SideProducts<Unit> side_gemm;
   Unit unit;
   float *packed, *inner, *copied, *sums, *strip, *stored;
   struct {

@@ -36,7 +36,9 @@ class Expected:
     ) -> None:
         self._types = bound.result_types(product_shape(bound.epilogue, a, b, sides))
         with torch.no_grad(), torch.autocast(a.device.type, enabled=False):
-            self._bounds = _bounds(bound, a, (b,) if c is None else (b, c), sides, tanh_error)
+            self._bounds = _bounds(
+                bound, a, [x.to(a.dtype) for x in (b, c) if x is not None], sides, tanh_error
+            )
 
     def problem(self, results: Sequence[torch.Tensor]) -> str | None:
         """What is wrong with the call's results, or None."""
@@ -106,7 +108,7 @@ def _inputs(
     wide = torch.float64 if torch.float64 in (bound.dtype, *bound.side_dtypes) else torch.float32
     epilogue, a = bound.epilogue, gathered(bound.epilogue, a, sides)
     rows, columns = math.prod(a.shape[:-1]), weights[0].shape[-1]
-    rights = {side(at): sums.Weight(sides[at + 1]) for at in epilogue.sides_of(LEFT)}
+    rights = {side(at): sums.Weight(sides[at + 1].to(sides[at].dtype)) for at in epilogue.sides_of(LEFT)}
 
     def as_value(product: Interval, dtype: torch.dtype) -> Interval:
         return product.map(lambda x: x.to(wide).flatten(0, -2)).or_rounded(dtype)  # as PyTorch's product is

@@ -59,12 +59,18 @@ def bind(
     weights = (b,) if c is None else (b, c)
     check_dense(a, *weights, *sides)
     _check_count(epilogue, sides)
+    # In a compiled graph, fp32 weights stand for their casts to the 16 bits of `a`.
+    narrows = not epilogue.autocast and all(is_narrowed(a.dtype, weight.dtype) for weight in weights)
     for weight in weights:
-        _check_operands(a, weight, _weight_shape(epilogue, a, b, sides))
+        _check_operands(a, weight, _weight_shape(epilogue, a, b, sides), narrows)
     if epilogue.needs_whole_rows:
         _check_whole_rows(b)
-    check_sides(epilogue, sides, product_shape(epilogue, a, b, sides))
+    check_sides(epilogue, sides, product_shape(epilogue, a, b, sides), narrows)
     return bind_types(epilogue, a.dtype, tuple(map(type_of, sides)))
+
+
+def is_narrowed(left: torch.dtype, right: torch.dtype) -> bool:
+    return left in (torch.bfloat16, torch.float16) and right == torch.float32
 
 
 def check_dense(first: torch.Tensor, *others: torch.Tensor) -> None:
@@ -80,14 +86,16 @@ def _check_count(epilogue: Epilogue, sides: Sequence[torch.Tensor]) -> None:
         raise EpilogueError(f"the epilogue reads {len(epilogue.sides)} side inputs, but got {len(sides)}")
 
 
-def check_sides(epilogue: Epilogue, sides: Sequence[torch.Tensor], shape: Sequence[int]) -> None:
+def check_sides(
+    epilogue: Epilogue, sides: Sequence[torch.Tensor], shape: Sequence[int], narrows: bool = False
+) -> None:
     _check_count(epilogue, sides)
     for index, (kind, tensor) in enumerate(zip(epilogue.sides, sides, strict=True)):
         if problem := kind.why_not(tensor, math.prod(shape[:-1]), shape[-1]):
             raise EpilogueError(f"side input {index} {problem}")
     for index in epilogue.sides_of(LEFT):
         left, right = sides[index : index + 2]
-        _check_operands(left, right, (*left.shape[-1:], shape[-1]))
+        _check_operands(left, right, (*left.shape[-1:], shape[-1]), narrows)
 
 
 def _check_whole_rows(b: torch.Tensor) -> None:
@@ -110,13 +118,14 @@ def _weight_shape(
     return *batch, *a.shape[-1:], *b.shape[-1:]
 
 
-def _check_operands(a: torch.Tensor, b: torch.Tensor, wanted: Sequence[int]) -> None:
+def _check_operands(a: torch.Tensor, b: torch.Tensor, wanted: Sequence[int], narrows: bool) -> None:
     if a.dim() < 1 or b.dim() < 2 or b.dim() != len(wanted) or any(map(differ, b.shape, wanted)):
         raise EpilogueError(
             f"cannot multiply {list(a.shape)} by {list(b.shape)}: pass [..., K] and [K, N], or a batch of "
             "[M, K] and an equal batch of [K, N], with both weights of a gated op alike"
         )
-    if a.dtype != b.dtype or a.dtype not in (*FLOATS, torch.float64):
+    is_alike = a.dtype == b.dtype or (narrows and is_narrowed(a.dtype, b.dtype))
+    if not is_alike or a.dtype not in (*FLOATS, torch.float64):
         raise EpilogueError(f"the operands must have one floating-point dtype, not {a.dtype} and {b.dtype}")
 
 

@@ -21,7 +21,7 @@ _GELU_FORMS = {"gelu_slope": "none", "gelu_tanh_slope": "tanh"}
 
 def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """`tensors` are the weights, then the side inputs."""
-    weights = dict(zip(ACCS, tensors[: 1 + epilogue.is_gated], strict=False))
+    weights = {acc: x.to(a.dtype) for acc, x in zip(ACCS, tensors[: 1 + epilogue.is_gated], strict=False)}
     given = tensors[len(weights) :]
     a, sides = gathered(epilogue, a, given), dict(zip(epilogue.side_kinds, given, strict=True))
     for at in epilogue.sides_of(ROW_ENDS, DEPTH_ENDS):

@@ -23,8 +23,9 @@ def evaluate_product(
     sides: Sequence[torch.Tensor],
     c: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, ...]:
+    weights = [x.to(a.dtype) for x in (b, c) if x is not None]
     a = gathered(bound.epilogue, a, sides).to(torch.promote_types(a.dtype, torch.float32))
-    acc, *acc2 = (multiply(bound.epilogue, a, x.to(a.dtype), sides) for x in (b, c) if x is not None)
+    acc, *acc2 = (multiply(bound.epilogue, a, x.to(a.dtype), sides) for x in weights)
     return evaluate(bound, acc, sides, *acc2)
 
 

@@ -54,7 +54,7 @@ def side_values(
     """What the steps see. With a `dtype`, numbers are widened to that first."""
     wide = [x.to(dtype) if dtype and x.is_floating_point() else x for x in sides]
     return {
-        side(at): (x @ wide[at + 1]).reshape(rows, columns)
+        side(at): (x @ sides[at + 1].to(sides[at].dtype).to(x.dtype)).reshape(rows, columns)
         if kind is LEFT
         else kind.as_matrix(x, rows, columns)
         for at, (kind, x) in enumerate(zip(epilogue.sides, wide, strict=True))

@@ -42,7 +42,7 @@ def products(
     epilogue: Epilogue, biases: Sequence[int | None], a: torch.Tensor, *rest: torch.Tensor
 ) -> Tensors:
     """That of each weight with its bias, and then each side product."""
-    weights, sides = rest[: len(biases)], rest[len(biases) :]
+    weights, sides = tuple(x.to(a.dtype) for x in rest[: len(biases)]), rest[len(biases) :]
     a, addends = gathered(epilogue, a, sides), [None if at is None else sides[at] for at in biases]
     if epilogue.has_ends:
         found = [multiply(epilogue, a, b, sides).contiguous() for b in weights]
@@ -54,6 +54,7 @@ def products(
 
 
 def _multiply(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    b = b.to(a.dtype)
     if b.dim() > 2 and bias is None:
         y = torch.bmm(a.flatten(0, -3), b.flatten(0, -3))
     else:  # cuBLASLt takes only a 1-D bias into its own epilogue

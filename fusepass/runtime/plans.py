@@ -24,8 +24,8 @@ from fusepass.runtime.verdicts import fallback
 
 MAX_PLANS = 1024
 
-BARE = Epilogue((), (Output(STORE, ACC),))
-_ADDED = Epilogue((MATRIX,), (Output(STORE, ACC + side(0)),))
+BARE = Epilogue((), (Output(STORE, ACC),), autocast=False)
+_ADDED = Epilogue((MATRIX,), (Output(STORE, ACC + side(0)),), autocast=False)
 
 _plans: dict[Hashable, Plan] = {}
 _plans_lock = threading.Lock()

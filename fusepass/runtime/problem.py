@@ -183,6 +183,11 @@ class Problem:
         return self.operands[1].row_stride == 1
 
     @property
+    def is_narrowed(self) -> bool:
+        """Whether its weights are in fp32, and are to be rounded to the 16 bits of `a`."""
+        return not self.is_pointwise and self.operands[1].dtype != self.operands[0].dtype
+
+    @property
     def stored_operands(self) -> tuple[Matrix, ...]:
         a, *weights = self.operands
         return a, *(weight.transposed if self.k_major else weight for weight in weights)

@@ -75,6 +75,7 @@ class Target(abc.ABC):
     takes_bare_products = False  # whether a kernel may beat PyTorch's product with nothing to fuse
     links_products = False  # whether several can run as one call
 
+    narrows_weights = False  # whether its kernels round an fp32 weight to 16 bits as they read it
     tanh_error = 0.0  # relative, of the instruction that the fast GELUs use
 
     timed_work = 2**41  # multiplications; a larger product is cut down for timing
@@ -85,7 +86,7 @@ class Target(abc.ABC):
     deepest_repeated = math.inf  # up to this depth, a loss's backward may as well repeat the product
 
     def runs(self, problem: Problem) -> bool:
-        return why_no_kernel(problem) is None
+        return why_no_kernel(problem) is None and (self.narrows_weights or not problem.is_narrowed)
 
     def draws_masks(self, dtype: torch.dtype) -> bool:
         """Whether its best kernel for products of this dtype can draw a dropout's mask."""
@@ -148,7 +149,7 @@ class Target(abc.ABC):
 
     def multiply_into(self, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor, add: bool) -> None:
         """Writes a @ b to a contiguous matrix, or adds it. If that is fp32, nothing is rounded to 16 bits."""
-        out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(add))
+        out.addmm_(a.to(out.dtype), b.to(a.dtype).to(out.dtype), beta=int(add))
 
 
 def alike(size: int, tile: int = 256) -> int:

@@ -23,7 +23,7 @@ _ATTENTION = "attention_forward.cpp", "attention_backward.cpp"
 
 class Cpu(Target):
     kind, library, takes_bare_products, checks_indices = "cpu", choice.LIBRARY, True, True
-    links_products = True
+    links_products = narrows_weights = True
     few_logits, shortest_chunk, deepest_repeated, typical_size = 2**20, 256, 128, 1024
 
     def __init__(self, machine: Machine) -> None:
@@ -104,7 +104,7 @@ class Cpu(Target):
         driver = (
             codegen.POINTWISE
             if first.is_pointwise
-            else codegen.gemm_source(first.bound.dtype, self._unit(first))
+            else codegen.gemm_source(first.bound.dtype, self._unit(first), first.is_narrowed)
         )
         return kernel.Kernel(
             driver,

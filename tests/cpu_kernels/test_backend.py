@@ -91,6 +91,7 @@ def test_an_exported_program_trains_with_a_users_activation(dtype):
         (WITH_BF16, BF16, (1024, 3072, 768), "has 16-bit arithmetic", True),
         (WITH_AMX, BF16, (1024, 3072, 768), "PyTorch's product may gain more", True),
         (ZEN_4, BF16, (1024, 3072, 768), "PyTorch's product may gain more", True),
+        (ZEN_4, BF16, (1024, 49152, 576), None, False),
         (ZEN_4, F32, (1024, 3072, 768), None, True),
         (WITH_AMX, BF16, (8, 512, 512), "PyTorch's product may gain more", True),
         (WITH_BF16, F16, (1024, 3072, 768), None, False),

@@ -13,7 +13,7 @@ from fusepass.cpu_kernels.machine import AVX512, Unit, this_machine
 from fusepass.runtime import launch
 from fusepass.runtime.plans import plan_for
 from tests import product_forms as forms
-from tests.cpu_kernels import test_attention_kernels, test_linked_products
+from tests.cpu_kernels import test_attention_kernels, test_linked_products, test_narrowed_weights
 from tests.cpu_kernels.conftest import IS_SANITIZED, runnable
 from tests.cpu_kernels.test_backend import assert_as_accurate_as_eager
 from tests.cpu_kernels.test_products import check, other_way_round
@@ -70,6 +70,12 @@ def test_epilogue(name):
 def test_strides(layout):
     a, b = map(LAYOUTS[layout], arguments("no sides", BF16, 50, 45, 67)[:2])
     assert torch.equal(product(a, b), (a.double() @ b.double()).to(BF16))
+
+
+@pytest.mark.parametrize("flipped", [False, True])
+def test_fp32_weights(flipped):
+    for size in (17, 35, 33), (49, 130, 1601):
+        test_narrowed_weights.check_kernel(choice.TILES, BF16, *size, flipped)
 
 
 def test_adapters():

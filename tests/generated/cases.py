@@ -28,7 +28,8 @@ FUSED, LEFT_ALONE, INVALID, AS_INDUCTOR = OUTCOMES = (
     "fails unfused",
     "as wrong in Inductor",
 )
-SHARES[routes.DROPOUT] = 0  # only when it is asked for, so that no other program changes its number
+# Only when they are asked for, so that no other program changes its number.
+SHARES |= {routes.DROPOUT: 0, routes.NARROWED: 0}
 
 
 class WrongResults(AssertionError):
@@ -57,7 +58,7 @@ def draw(seed, number, target, route=None, forms=False):
     with_loss = random.random() < (0.3 if route in routes.TRACERS else 0.55)
     # The interpreter takes long for each tile, and has none larger than this.
     largest = 128 if target == "interpreter" else 2048
-    program = write(random, with_loss, largest, forms, route == routes.DROPOUT)
+    program = write(random, with_loss, largest, forms, route == routes.DROPOUT, route == routes.NARROWED)
     return Case(program, route, random.choice(["normal"] * 8 + list(UPSTREAM)), random.random() < 0.7)
 
 

@@ -235,6 +235,8 @@ def sizes(random, largest):
 class Writer(dict):
     """Fills each {field} of a template, adding an input where the field is a tensor."""
 
+    narrows = False  # whether weights are in fp32 and cast, as under autocast
+
     def __init__(self, random, largest, products=PRODUCTS):
         self.random, self.inputs, self.lines = random, [], []
         self.rows, self.depth, self.columns = self.draw_sizes(largest)
@@ -276,6 +278,8 @@ class Writer(dict):
         numbers = {"c": [1, 2, -0.5, 0], "dtype": FLOATS, "reduction": ["'mean'", "'sum'"] * 2 + ["'none'"]}
         if field in numbers:
             return choice(numbers[field])
+        if field in weights and self.narrows:
+            return f"{self.tensor(weights[field], torch.float32, summed=k)}.to({self.dtype})"
         if field in weights:
             return self.tensor(weights[field], summed=k)
         if field in shapes:
@@ -345,8 +349,9 @@ class Writer(dict):
             yield self.expression(OUTPUTS)
 
 
-def write(random, with_loss, largest, forms=False, drops=False):
+def write(random, with_loss, largest, forms=False, drops=False, narrows=False):
     writer = Writer(random, largest, random.choice([FORMS] * 3 + [GROUPED]) if forms else PRODUCTS)
+    writer.narrows = narrows
     outputs = writer.dropping() if drops else writer.head() if with_loss else writer.chain()
     constants = f"ROWS, M, K, N = {writer.rows}, {math.prod(writer.rows)}, {writer.depth}, {writer.columns}"
     return Program.written(writer, [constants], outputs)

@@ -69,6 +69,12 @@ def test_generated_dropouts(target, forms):
     assert {cases.check(case, target) for case in drawn} == {cases.FUSED}
 
 
+@pytest.mark.parametrize("forms", [False, True])
+def test_generated_casts_of_weights(forms, in_cpp):
+    drawn = [cases.draw(0, number, "cpu", routes.NARROWED, forms) for number in range(3)]
+    assert cases.FUSED in [cases.check(case, "cpu") for case in drawn]
+
+
 # Programs of seed 1 that are right, and whose rounding one eager run does not show.
 UNLUCKY = {
     "a tie with a saturated sigmoid": 3268,

@@ -3,8 +3,10 @@
 import operator
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
+from fusepass.engine.effects import reads_metadata_only
 from fusepass.engine.rewrite import erase_unused
 from fusepass.engine.search import reached
 
@@ -79,6 +81,16 @@ def is_alias(node: Node) -> bool:
 def aliases(node: Node) -> list[Node]:
     """The node and its views."""
     return reached([node], lambda x: (user for user in x.users if is_alias(user) and user.args[0] is x))
+
+
+def is_overwritten(node: Node) -> bool:
+    return any(user.target is torch.ops.aten.copy_.default and user.args[0] is node for user in node.users)
+
+
+def readers(node: Node) -> set[Node]:
+    """Those that read its values, directly or through views."""
+    users = (user for alias in aliases(node) for user in alias.users)
+    return {user for user in users if not is_alias(user) and not reads_metadata_only(user)}
 
 
 def base_of(node: Node) -> Node:

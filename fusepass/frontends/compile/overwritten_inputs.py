@@ -13,11 +13,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusepass.engine.effects import reads_metadata_only
 from fusepass.engine.nodes import is_tensor, shape, size_keys, val
 from fusepass.engine.rewrite import origin
 from fusepass.engine.search import reached
-from fusepass.frontends.compile.links import Links, aliases, base_of, is_alias
+from fusepass.frontends.compile.links import Links, base_of, is_alias, is_overwritten, readers
 from fusepass.ops.gemm import is_fused
 from fusepass.ops.snapshots import SNAPSHOT
 
@@ -30,7 +29,7 @@ def keep_readers_of_overwritten_inputs(joint: Graph) -> None:
     """Forbids computing them again. They are saved only if the backward needs them."""
     writes = joint.find_nodes(op="call_function", target=aten.copy_.default)
     for write in (write for write in writes if not _is_backward(write)):
-        for reader in _readers(write.all_input_nodes[0]):
+        for reader in readers(write.all_input_nodes[0]):
             if reader not in writes and reader.op != "output" and not _is_backward(reader):
                 _save(reader)
 
@@ -56,7 +55,7 @@ def saved_by_eager(joint: Graph) -> set[str]:
     return {
         node.name
         for node in joint.find_nodes(op="placeholder")
-        if any(_is_backward(reader) or _is_recomputed(reader) for reader in _readers(node))
+        if any(_is_backward(reader) or _is_recomputed(reader) for reader in readers(node))
     }
 
 
@@ -69,8 +68,8 @@ def guard_saved_tensors(links: Links, by_eager: Collection[str]) -> None:
     for saved, link in links.pairs():
         if base_of(saved).target is SNAPSHOT:  # now that it is a result, Inductor keeps a plain copy
             base_of(saved).target = aten.clone.default
-        base, has_fused_reader = base_of(saved), any(map(is_fused, _readers(link)))
-        if not is_tensor(saved) or 0 in shape(saved) or _is_overwritten(base):
+        base, has_fused_reader = base_of(saved), any(map(is_fused, readers(link)))
+        if not is_tensor(saved) or 0 in shape(saved) or is_overwritten(base):
             continue
         if base.op == "placeholder":
             is_held, needs_copy = True, base.name not in by_eager and (saved is not base or has_fused_reader)
@@ -81,10 +80,6 @@ def guard_saved_tensors(links: Links, by_eager: Collection[str]) -> None:
             links.swap(link, copy)
         elif is_held and saved is not base:
             _view_in_backward(saved, link, links.add(base, beside=link), links)
-
-
-def _is_overwritten(node: Node) -> bool:
-    return any(user.target is aten.copy_.default and user.args[0] is node for user in node.users)
 
 
 def _is_fused_result(node: Node) -> bool:
@@ -113,12 +108,6 @@ def _view_in_backward(view: Node, link: Node, base: Node, links: Links) -> None:
             base.meta = origin(node) | {"val": node.meta["val"]}
     link.replace_all_uses_with(base)
     links.drop(link)
-
-
-def _readers(node: Node) -> set[Node]:
-    """Those that read its values, directly or through views."""
-    users = (user for alias in aliases(node) for user in alias.users)
-    return {user for user in users if not is_alias(user) and not reads_metadata_only(user)}
 
 
 def _save(node: Node) -> None:

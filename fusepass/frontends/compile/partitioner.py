@@ -9,10 +9,12 @@ from fusepass._compat import _inductor
 from fusepass.frontends.compile import overwritten_inputs
 from fusepass.frontends.compile.fusion import Fusion
 from fusepass.frontends.compile.links import Links
+from fusepass.frontends.compile.narrowed_weights import save_weights_uncast
 from fusepass.frontends.compile.precompile import precompile
 from fusepass.frontends.compile.recomputed_steps import keep_recomputed_steps
 from fusepass.frontends.compile.saved_tensors import trim_saved_tensors
 from fusepass.frontends.compile.scaled_results import scale_after_products
+from fusepass.frontends.compile.tied_embeddings import add_rows_in_place
 
 
 class Partitioner(_inductor.CustomPartitionerFn):
@@ -34,6 +36,10 @@ class Partitioner(_inductor.CustomPartitionerFn):
         self.fusion.run(backward.graph)
         trim_saved_tensors(backward.graph, links)
         scale_after_products(backward.graph)
+        if self.fusion.has_own_kernels:
+            add_rows_in_place(backward.graph)
+            with self.fusion.deciding():
+                save_weights_uncast(links)
         overwritten_inputs.guard_saved_tensors(links, by_eager)
         if self.fusion.generates_code:
             precompile(forward.graph, backward.graph)

@@ -65,7 +65,9 @@ def _to_bound(epilogue: Epilogue) -> tuple[list[Expr], list[Expr]] | None:
 
 def _of_product(left: torch.Tensor, right: torch.Tensor) -> Interval:
     """It is rounded to the operands' dtype, in which it may overflow."""
-    largest = _extremes(left).magnitude() * _extremes(right).magnitude() * right.shape[0]
+    largest = (
+        _extremes(left).magnitude() * _extremes(right).or_rounded(left.dtype).magnitude() * right.shape[0]
+    )
     return Interval(-largest, largest).or_rounded(left.dtype)
 
 

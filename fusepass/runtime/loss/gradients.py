@@ -80,7 +80,7 @@ class Differential:
             terms = [None if at is None else found[at] for at in self.places]
             for at in self.products:
                 (left, right), (for_left, for_right) = inputs[at : at + 2], terms[at : at + 2]
-                terms[at] = None if for_left is None else for_left @ right.t()
+                terms[at] = None if for_left is None else for_left @ right.t().to(left.dtype)
                 terms[at + 1] = None if for_right is None else (for_right.t() @ as_rows(left)).t()
         return self.shaped(terms, inputs)
 

@@ -111,12 +111,14 @@ def _chunks_of_rows(
     bound: Bound, differential: Differential, inputs: Tensors, for_memory: bool
 ) -> list[slice] | None:
     """None where it takes less memory to repeat the product, and that is preferred."""
-    (a, *_), wanted, products = inputs, differential.wanted, differential.products
+    (a, b, *_), wanted, products = inputs, differential.wanted, differential.products
     weights = [inputs[at + 1] for at in products if wanted[at + 1]]
     with_gradient = [inputs[at].dtype for at in products[1:] if wanted[at] or wanted[at + 1]]
     parts = row_chunks.parts_for(bound, row_chunks.ROW_PARTS, a.dtype, *with_gradient)
     is_short = for_memory or 2 * sum(map(len, weights)) < a.shape[1]  # there is no large gradient to add to
-    blocks = row_chunks.row_chunks(len(a), parts, 1 if is_short else target_for(a.device).shortest_chunk)
+    # Each chunk rounds an fp32 weight twice, so it takes the memory of the 16-bit copies that it spares.
+    shortest = max(target_for(a.device).shortest_chunk, 2 * len(b) * (b.dtype != a.dtype))
+    blocks = row_chunks.row_chunks(len(a), parts, 1 if is_short else shortest)
     # In rows of logits. A 16-bit weight's gradient is summed over the chunks in fp32, and then rounded.
     held = blocks[0].stop + sum(2 * len(weight) for weight in weights if weight.dtype.itemsize == 2)
     if for_memory and weights and held > _LARGEST_SHARE * len(a):

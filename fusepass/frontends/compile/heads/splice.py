@@ -27,6 +27,7 @@ from fusepass.frontends.compile.heads.lowering import becomes_tensor, is_plain, 
 from fusepass.frontends.compile.heads.nodes import is_without_grad, name, value
 from fusepass.frontends.compile.heads.obstacles import has_special_autograd
 from fusepass.frontends.compile.heads.returned_logits import ReturnedLogits
+from fusepass.frontends.compile.narrowed_weights import narrow_head
 from fusepass.ops.calls import call_of, read_call
 from fusepass.ops.gemm import is_fused
 from fusepass.ops.loss.forward_gradients import LOSS
@@ -100,7 +101,7 @@ def _fuse(
         returned.detach(logits, head)
         _detach(results[logits])
     if gradients and not why_repeated and preference.allows_forward_gradients(node):
-        gradients.apply(preference.for_memory)
+        narrow_head(gradients.apply(preference.for_memory))
     _splice(graph, head)
 
 
