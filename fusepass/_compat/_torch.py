@@ -15,10 +15,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-)
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "pytree"]
 
@@ -267,15 +264,10 @@ def with_graph(
         verifiers=program.verifiers,
     )
     # The constructor derives the guards from the graph's sizes, which a loaded program has without them.
-    rebuilt._guards_code = guards_of(program)
+    rebuilt._guards_code = list(program._guards_code)
     # Whatever else the caller or a later PyTorch has put there.
     vars(rebuilt).update({name: value for name, value in vars(program).items() if name not in vars(rebuilt)})
     return rebuilt
-
-
-def guards_of(program: torch.export.ExportedProgram) -> list[str]:
-    """The conditions on its inputs' shapes, as Python."""
-    return list(program._guards_code)
 
 
 def load_pt2(file: Any) -> Any:

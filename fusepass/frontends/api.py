@@ -29,8 +29,7 @@ def unfuse(program: Program) -> Program:
 
 
 def package(program: ExportedProgram, path: str | os.PathLike[str], **keywords: Any) -> str:
-    """Writes an AOTInductor package that holds the kernels of all that the backend would take on this
-    machine.
+    """Writes an AOTInductor package that holds the kernels of all that the backend would take here.
 
     It loads without fusepass and without a compiler. The keywords go to `aoti_compile_and_package`, and its
     `inductor_configs` may also hold the backend's options. `backend_report` says what was taken.

@@ -51,8 +51,7 @@ class FusedCall(NamedTuple):
         return bind(self.epilogue, self.a, self.weights[0], self.sides, *self.weights[1:])
 
     def examples(self) -> "FusedCall | None":
-        """For nodes: fake tensors with typical numbers for their dynamic sizes. None if those depend on
-        data."""
+        """For nodes: fake tensors with typical numbers for dynamic sizes, unless those depend on data."""
         layouts, count = [Layout.of(val(node)) for node in self.tensors], len(self.operands)
         if any(_torch.size_hint(size) is None for x in layouts for size in (*x.shape, *x.strides, x.offset)):
             return None

@@ -13,10 +13,7 @@ from typing import Any
 
 import torch
 
-from fusepass._compat._torch import (
-    OpOverload,
-    untraced,
-)
+from fusepass._compat._torch import OpOverload, untraced
 from fusepass.epilogue.evaluate import check_indices, evaluate_product
 from fusepass.epilogue.text import EpilogueError, parse
 from fusepass.ops.calls import FusedCall, read_call

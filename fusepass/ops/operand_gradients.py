@@ -46,6 +46,4 @@ def weight_gradient(grad: Tensor, a: Tensor, batched: bool = False, ends: Tensor
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    if not kernels_may_read(a, b):
-        return a @ b
-    return launch.multiply(a, b)
+    return launch.multiply(a, b) if kernels_may_read(a, b) else a @ b

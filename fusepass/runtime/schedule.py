@@ -1,8 +1,7 @@
 """What a fused call runs, as data: a few instructions, each a kernel or some ATen ops, over numbered tensors.
 
 The call's inputs have the first numbers, and each instruction's results take the next. A schedule holds no
-size.
-The eager op runs it on real tensors, and Inductor's lowering runs the same schedule on its buffers.
+size. The eager op runs it on real tensors, and Inductor's lowering runs the same schedule on its buffers.
 """
 
 import dataclasses

@@ -57,8 +57,6 @@ class Heuristic(NamedTuple):
 
     reason: str | None = None  # why the kernel should not beat Inductor
     is_sure: bool = False
-    # A call costs more than fusing saves. An op that is called anyway still takes the kernel.
-    is_small: bool = False
     plausible: int = 2  # how many of the kernels are worth timing
 
 

@@ -1,5 +1,4 @@
-"""Wraps a launch in a kernel whose parameters are only pointers and integers, because Inductor passes no
-others.
+"""Wraps a launch in a kernel that takes only pointers and integers, because Inductor passes nothing else.
 
 The wrapper builds the tuples again and calls the launch's kernel, which Triton inlines.
 """

@@ -138,8 +138,7 @@ def finish(
     EPILOGUE: tl.constexpr,
     WIRING: tl.constexpr,
 ) -> None:
-    """Reads the sides, runs the epilogue and writes its outputs. `side_gemm` has each left factor's
-    product."""
+    """Reads the sides, runs the epilogue and writes its outputs. `side_gemm` has the side products."""
     values: tl.tuple = ()
     for s in tl.static_range(len(sides)):
         if WIRING.sides[s] == "left":

@@ -45,20 +45,18 @@ def note_provisional(problem: Problem) -> None:
         problems.append(problem)
 
 
-def heuristic_of(problem: Problem) -> Heuristic:
-    target = target_of(problem)
-    heuristic = target.heuristic(problem)
-    if (
-        problem.bound.epilogue.needs_whole_rows
-        and not problem.holds_logits
-        and (reason := why_few_logits(problem))
-    ):
-        # Only the backend can do without the calls. An op takes the kernel if the target is sure of that.
-        return Heuristic(reason, is_sure=True, is_small=heuristic.is_small or heuristic.reason is None)
-    return heuristic
+def _heuristic(problem: Problem) -> Heuristic:
+    heuristic = target_of(problem).heuristic(problem)
+    return heuristic._replace(is_sure=True) if _why_small_head(problem) else heuristic
 
 
-def why_few_logits(problem: Problem) -> str | None:
+def _why_small_head(problem: Problem) -> str | None:
+    """The backend leaves such a head. An op is called anyway, and for it timing is not worth while."""
+    is_head = problem.bound.epilogue.needs_whole_rows and not problem.holds_logits
+    return _why_few_logits(problem) if is_head else None
+
+
+def _why_few_logits(problem: Problem) -> str | None:
     if problem.rows * problem.n >= target_of(problem).few_logits:
         return None
     return f"at {problem.size} the logits stay in the cache, so fusing the head would only add calls"
@@ -70,7 +68,7 @@ def decide_in_chunks(problem: Problem) -> Decision:
     Even through PyTorch's product it does no more than unfused code, and it never holds all the logits.
     """
     target = target_of(problem)
-    return Decision(why_few_logits(problem) if target.has_kernels else target.heuristic(problem).reason)
+    return Decision(_why_few_logits(problem) if target.has_kernels else target.heuristic(problem).reason)
 
 
 @_torch.untraced
@@ -79,7 +77,9 @@ def decide(problem: Problem, against_inductor: bool = False) -> Decision:
 
     The first problem of a case may check and time kernels.
     """
-    target, heuristic, kernels = target_of(problem), heuristic_of(problem), fallback.kernels_for(problem)
+    target, heuristic, kernels = target_of(problem), _heuristic(problem), fallback.kernels_for(problem)
+    if against_inductor and (reason := _why_small_head(problem)):
+        return Decision(reason, target.library)
     if not kernels:
         return Decision(heuristic.reason or "FUSEPASS_DISABLE turns its kernels off", target.library)
     choice = _choice(problem, heuristic, kernels, against_inductor)
@@ -88,13 +88,10 @@ def decide(problem: Problem, against_inductor: bool = False) -> Decision:
         note_provisional(problem)
     if not choice.wins:
         return Decision(why_lost(choice) if timed else heuristic.reason or _UNTIMED, target.library, timed)
-    if against_inductor and heuristic.is_small:
-        return Decision(heuristic.reason, target.library)
     failure = None
     for algo in sorted(kernels, key=lambda algo: str(algo) != choice.kernel):
         if (cause := fallback.why_failed(problem, algo)) is None:
-            reason = heuristic.reason if heuristic.is_small else None
-            return Decision(reason, algo, timed if str(algo) == choice.kernel else None, failure)
+            return Decision(None, algo, timed if str(algo) == choice.kernel else None, failure)
         failure = failure or cause
         note_provisional(problem)
     return Decision(failure, target.library, None, failure)
@@ -112,7 +109,7 @@ _UNTIMED = "a product much like it could not be timed, and was left to PyTorch's
 
 def likely(problem: Problem) -> list[Algo]:
     """The kernel that an op will take, unless that is still to be timed. It checks and times nothing."""
-    heuristic, kernels, key = heuristic_of(problem), fallback.kernels_for(problem), cases.key_of(problem)
+    heuristic, kernels, key = _heuristic(problem), fallback.kernels_for(problem), cases.key_of(problem)
     if not kernels:
         return []
     choice = store.find(key) if _is_timed(heuristic) else store.tuned(key) or _guess(heuristic, kernels)
@@ -124,7 +121,7 @@ def _is_timed(heuristic: Heuristic) -> bool:
 
 
 def _guess(heuristic: Heuristic, kernels: Sequence[Algo]) -> Choice:
-    return Choice(str(kernels[0]), heuristic.is_small or heuristic.reason is None)
+    return Choice(str(kernels[0]), heuristic.reason is None)
 
 
 def _choice(

@@ -20,11 +20,10 @@ _POISON = 0xFF  # NaN in every dtype, so a value that is never written shows too
 _BAND_ROWS, _WIDEST_BAND = 256, 2**20  # a tile reaches no further past its matrix; in bytes
 
 
-def fault(problem: Problem, algo: Algo | None, repeats: int = 1) -> str | None:
-    """What is wrong with the kernel on this very problem, or None. With no algorithm it is the pointwise
-    one."""
+def fault(problem: Problem, algo: Algo | None) -> str | None:
+    """What is wrong with the kernel on this very problem. With no algorithm it is the pointwise one."""
     try:
-        return wrong_result(problem, algo, repeats)
+        return wrong_result(problem, algo)
     except Exception as error:  # a compiler and a driver have no one type for what they raise
         return described(error)
 
@@ -39,7 +38,7 @@ def described(error: BaseException) -> str:
 
 
 @_torch.untraced
-def wrong_result(problem: Problem, algo: Algo | None, repeats: int = 1) -> str | None:
+def wrong_result(problem: Problem, algo: Algo | None) -> str | None:
     """As `fault`, but it raises what compiling and launching do.
 
     A sample may hide a product, as a ReLU does that is shut everywhere. So samples are drawn until a kernel
@@ -57,7 +56,7 @@ def wrong_result(problem: Problem, algo: Algo | None, repeats: int = 1) -> str |
             if not _multiplies(problem, inputs):
                 return "its sample multiplies nothing"
             expected = Expected(problem.bound, *_arguments(problem, inputs), tanh_error=target.tanh_error)
-            found = _wrong_result(plan, inputs, expected, bands, repeats)
+            found = _wrong_result(plan, inputs, expected, bands)
             if found == NOTHING_TO_COMPARE:  # such as a sum of logarithms
                 continue
             unseen, is_judged = [at for at in unseen if _is_hidden(problem, inputs, at, expected)], True
@@ -67,19 +66,14 @@ def wrong_result(problem: Problem, algo: Algo | None, repeats: int = 1) -> str |
     return None if is_judged else "no sample gives a finite result to compare"
 
 
-def _wrong_result(
-    plan: Plan, inputs: Tensors, expected: Expected, bands: "_Bands", repeats: int
-) -> str | None:
+def _wrong_result(plan: Plan, inputs: Tensors, expected: Expected, bands: "_Bands") -> str | None:
     before = [x.clone() for x in inputs]
-    for _ in range(repeats):
-        results = plan(*inputs)
-        if not bands.are_whole():
-            return "it wrote outside its results"
-        if not all(map(torch.equal, inputs, before)):
-            return "it wrote to an input"
-        if found := expected.problem(results):
-            return found
-    return None
+    results = plan(*inputs)
+    if not bands.are_whole():
+        return "it wrote outside its results"
+    if not all(map(torch.equal, inputs, before)):
+        return "it wrote to an input"
+    return expected.problem(results)
 
 
 def _factors(problem: Problem) -> list[int]:
