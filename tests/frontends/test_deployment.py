@@ -69,10 +69,14 @@ def kernels_in(path):
     return len(re.findall(r"^ +(?:fusepass_kernel|call_fusepass_portable)_\d+\(", code, re.M))
 
 
-def test_a_package_runs_any_batch_with_no_fusepass_and_no_compiler(program, tmp_path):
+def test_a_package_runs_any_batch_with_no_fusepass_and_no_compiler(program, device, tmp_path):
     path = fusepass.package(program, tmp_path / "model.pt2", inductor_configs=dict(ALWAYS))
     assert_serves(tmp_path)
-    assert kernels_in(path) == 3 and all(row["fused"] for row in fusepass.backend_report())
+    report = fusepass.backend_report()
+    assert all(row["fused"] for row in report)
+    # On a CPU the gated MLP is one call.
+    assert [row["linked"] for row in report] == [None, *["chained" if device == "cpu" else None] * 3]
+    assert kernels_in(path) == (2 if device == "cpu" else 3)
 
 
 def test_aotinductor_embeds_the_kernels_of_a_fused_program(program, tmp_path):
@@ -99,7 +103,7 @@ def test_a_package_runs_from_cpp(tmp_path, in_cpp):
         [tmp_path / "serve", tmp_path / "model.pt2", tmp_path / "x", "50", "16"]
     )
     torch.testing.assert_close(torch.frombuffer(bytearray(written), dtype=x.dtype).view_as(x), model(x))
-    assert kernels_in(tmp_path / "model.pt2") == 2
+    assert kernels_in(tmp_path / "model.pt2") == 1  # both products, as a chain
 
 
 def test_a_package_refuses_inputs_that_it_was_not_made_for(tmp_path, in_cpp, capfd):
