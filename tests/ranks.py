@@ -6,6 +6,7 @@ import functools
 import multiprocessing
 import os
 import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -21,7 +22,9 @@ def group(size, folder):
     # Imported once, and not once for each rank.
     context.set_forkserver_preload(["torch.distributed.tensor", "torch._inductor.compile_fx", "fusepass"])
     with contextlib.ExitStack() as stack:
-        pools = [stack.enter_context(context.Pool(1)) for _ in range(size)]
+        # Inductor's import would start CUDA, which a forked process cannot use.
+        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+            pools = [stack.enter_context(context.Pool(1)) for _ in range(size)]
 
         def results(jobs):
             return [job.get(TIMEOUT) for job in jobs]

@@ -80,7 +80,7 @@ class Target(abc.ABC):
     checks_indices = False  # whether its kernels check labels, row numbers and offsets themselves
     typical_size = 8192  # what a dynamic M, N or K counts as when an algorithm is chosen
     few_logits = 2**24  # fewer stay in the cache, so a head is not worth the calls that finish it
-    shortest_chunk = 1024  # the fewest rows of a loss that are worth a pass over the weight's gradient
+    shortest_chunk = 4096  # the fewest rows of a loss that are worth a pass over the weight's gradient
     deepest_repeated = math.inf  # up to this depth, a loss's backward may as well repeat the product
 
     def runs(self, problem: Problem) -> bool:

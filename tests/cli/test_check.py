@@ -148,7 +148,8 @@ def test_a_wrong_value_and_a_rare_race_both_show(spoiled, message, in_cpp, monke
 
 
 def test_each_epilogue_passes_on_each_kernel(device):
-    found = kernels.parts(target_for(torch.device(device)), torch.device(device))
+    device = torch.empty(0, device=device).device  # with its index
+    found = kernels.parts(target_for(device), device)
     cases = {
         (part.name, case.name.split()[0]): case
         for part in found

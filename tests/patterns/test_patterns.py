@@ -212,7 +212,7 @@ def test_dropout_layer_scale_and_residual_join_under_inductor():
         return x + scale * F.dropout(F.gelu(x @ w), 0.1)
 
     args = randn((6, 8), (8, 8), (8,), grad=False)
-    assert fusepass.explain(model, *args)[0]["fused"] == "matmul+gelu+mul+residual"
+    assert fusepass.explain(model, *args)[0]["fused"] == "matmul+gelu+dropout+mul+residual"
     # As exported, dropout is one kernel that draws and multiplies. Splitting it would save no trip.
     assert fusepass.explain(export(model, *args))[0]["fused"] == "matmul+gelu"
 

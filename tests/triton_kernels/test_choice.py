@@ -51,7 +51,7 @@ def test_an_h100_fuses_even_without_timing(name, dtype, size, plausible):
 @pytest.mark.parametrize(
     ("gpu", "name", "dtype", "size", "why"),
     [
-        (H100, "gated", BF16, LLAMA_MLP, "gains more"),
+        (H100, "gated", BF16, (2048, 14336, 4096), "gains more"),
         (
             H100,
             "gelu",
@@ -75,7 +75,7 @@ def test_only_timing_can_make_it_fuse(gpu, name, dtype, size, why):
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.name)
 @pytest.mark.parametrize("name", ["gated", "gated+slopes", "gated backward"])
 def test_a_llama_mlp_has_candidates_on_every_gpu(name, gpu):
-    plausible = choice.heuristic(sketch(name, BF16, *LLAMA_MLP), gpu).algos
+    plausible = choice.heuristic(sketch(name, BF16, 2048, *LLAMA_MLP[1:]), gpu).algos
     wanted = [algos.TURNS] if gpu is H100 else [algos.LARGEST, algos.LARGE]
     assert [(algo.name, algo.subtile) for algo in plausible] == [(algo.name, algo.subtile) for algo in wanted]
 
@@ -84,6 +84,7 @@ def test_a_llama_mlp_has_candidates_on_every_gpu(name, gpu):
     ("gpu", "dtype", "size", "why"),
     [
         (H100, F16, (8192, 4096, 14336), "little to save"),
+        (H100, BF16, LLAMA_MLP, "little to save"),
         (H100, F16, (16, 768, 3072), "most of the GPU idle"),
         (H100, F16, (8192, 3071, 768), "multiples of 8"),
         (H100, F32, (8192, 3080, 768), "multiples of 16"),

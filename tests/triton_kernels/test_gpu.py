@@ -134,7 +134,7 @@ def test_batch(algo, name):
 
 
 def test_batch_of_more_than_65535():
-    call = arguments("groups", F16, 2, 3, 4, "cuda", batch=(65537,))
+    call = arguments("groups", BF16, 2, 3, 4, "cuda", batch=(65537,))  # its column sums overflow fp16
     assert_right(planned(algos.DECODE, call)(), *call)
 
 
@@ -151,13 +151,15 @@ def test_gpu_with_99_kib_of_shared_memory(algo, dtype):
 
 
 @pytest.mark.parametrize("size", [(8192, 3072, 768), (40, 48, 56)], ids=str)
-def test_graph_capture_from_cold(size):
+def test_capture_from_cold_takes_no_unchecked_kernel(size, monkeypatch):
+    monkeypatch.setenv("FUSEPASS_STRICT", "0")
     a, b, sides, text = arguments("times slope", F16, *size, "cuda")
     text = text.replace("gelu_grad", "sub")  # a kernel that no other test has loaded
     torch.mm(a, b)  # where the algorithm is cuBLAS, its handle cannot be made during capture
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with pytest.warns(UserWarning, match="run the model once before that"), torch.cuda.graph(graph):
         outputs = launch.gemm(a, b, sides, text)
+    launch.forget_plans()
     a.neg_()
     graph.replay()
     assert_right(outputs, a, b, sides, text)

@@ -24,6 +24,7 @@ from fusepass.runtime.loss import row_chunks
 from fusepass.runtime.loss.gradients import Totals
 from fusepass.runtime.plans import plan_for
 from fusepass.runtime.schedule import as_compiled
+from fusepass.runtime.target import Target
 from fusepass.triton_kernels.common import gpus, launcher
 from fusepass.triton_kernels.common.results import results_of
 from tests.triton_kernels import algos, stub_gpu
@@ -177,6 +178,7 @@ def assert_forward_gradients(a, b, sides, text):
 
 
 def test_all_chunks_of_logits_and_their_gradients_share_one_buffer(device, monkeypatch):
+    monkeypatch.setattr(Target, "shortest_chunk", 1)
     with mock.patch.object(Totals, "add", autospec=True, side_effect=Totals.add) as add:
         assert_forward_gradients(*call_of("loss", BF16, 300, 64, 16, device))
     assert add.call_count == 3

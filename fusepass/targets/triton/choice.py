@@ -1,8 +1,8 @@
 """The heuristic: which kernels are worth timing for a product, and what runs where timing is not allowed.
 
-Its few numbers come from prototypes of the kernels on an H100, so untimed it trusts no other GPU. It never
-looks at how many values an epilogue stores: a checkpoint's recompute may store one more than its forward did,
-and must take the same algorithm to give the same bits.
+Its few numbers come from an H100, so untimed it trusts no other GPU. It never looks at how many values an
+epilogue stores: a checkpoint's recompute may store one more than its forward did, and must take the same
+algorithm to give the same bits.
 """
 
 import math
@@ -26,6 +26,8 @@ TINY, TINY_BATCH = 2**24, 256
 SHALLOW = 1024
 # Past this depth, the pass over memory that fusing saves is too small a share of the product to measure.
 DEEPEST = 8192
+# With M, N and K all this large, an H100 times the kernel ahead for a moment, and then runs it 8% behind.
+SUSTAINED = 4096
 # The share of a GPU's processors that have to be busy for a deep product to keep up with the library's.
 BUSY = 0.75
 # Tensor cores take this many rows at a time. Shorter tiles are for products with no more than half as many.
@@ -53,7 +55,7 @@ def heuristic(problem: Problem, gpu: Gpu) -> Heuristic:
         return Heuristic(_as_tall_as(problem, able)[-1:])
     if problem.bound.epilogue.has_ends:
         return _for_groups(problem, able, gpu)
-    if reason := _why_hopeless(problem):
+    if reason := _why_hopeless(problem, gpu):
         return Heuristic([], reason)
     if not (fast := [algo for algo in able if _is_aligned(problem, algo.kernel.multiple)]):
         multiple = min(algo.kernel.multiple for algo in able)
@@ -99,14 +101,15 @@ def is_tiny(problem: Problem) -> bool:
     return multiplications <= TINY and problem.k <= SHALLOW and problem.batch <= TINY_BATCH
 
 
-def _why_hopeless(problem: Problem) -> str | None:
+def _why_hopeless(problem: Problem, gpu: Gpu) -> str | None:
     if problem.tf32:
         return "TF32 is allowed, and with it PyTorch's product is faster than the fused kernel"
     if problem.bound.dtype.itemsize == 4:  # the gain is the product's own, whatever follows it
         return None
     if calls := library_calls(problem.bound):
         return f"exact {', '.join(calls)} takes longer inside a 16-bit product than after it"
-    if problem.k > DEEPEST:
+    is_sustained = gpu.arch == HOPPER and min(problem.rows, problem.n, problem.k) >= SUSTAINED
+    if problem.k > DEEPEST or (is_sustained and not problem.bound.epilogue.needs_whole_rows):
         return f"at {problem.size} nearly all of the time is the product's, so fusing has little to save"
     return None
 
