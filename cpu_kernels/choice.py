@@ -68,9 +68,7 @@ def heuristic(problem: Problem, machine: Machine) -> Heuristic:
     if size.rows * size.n * size.k <= _TINY:
         return Heuristic(is_sure=True)
     has_slow_library = machine.has_slow_library and dtype == torch.float32
-    shortest, *longer = sorted((problem.m, size.n, size.k))
-    # A timing would shrink a head's product until it fits the cache, and miss PyTorch's page faults.
-    if machine.unit_for(dtype) is Unit.DOT and shortest >= 128 and math.prod(longer) >= _LIKE_A_HEAD:
+    if machine.unit_for(dtype) is Unit.DOT and _gains_unseen(problem, machine):
         return Heuristic(is_sure=True)
     if machine.unit_for(dtype) is not Unit.VECTOR:
         dtype = torch.float32  # as there, the kernel has the same arithmetic as PyTorch's product
@@ -90,6 +88,18 @@ def heuristic(problem: Problem, machine: Machine) -> Heuristic:
     return Heuristic(
         f"at {size} PyTorch's product may gain more than fusing saves, and it could not be timed"
     )
+
+
+def _gains_unseen(problem: Problem, machine: Machine) -> bool:
+    """For bf16 on AVX-512, where a timing of the bare products shows a tie and misses what decides."""
+    shortest, *longer = sorted((problem.m, problem.size.n, problem.size.k))
+    # It would shrink a head's product until that fits the cache, and miss PyTorch's page faults.
+    if shortest >= 128 and math.prod(longer) >= _LIKE_A_HEAD:
+        return True
+    # It sees neither the links between layers, nor the copies of their weights that autocast would make.
+    is_layer = problem.is_narrowed or all(weight.row_stride == 1 for weight in problem.operands[1:])
+    is_amd = machine.library_lacks_vectors  # on Intel's CPUs these instructions are slower, and not measured
+    return is_amd and is_layer and problem.size.batch == 1 and min(problem.size.n, problem.size.k) >= 64
 
 
 def attention_heuristic(problem: Problem, machine: Machine) -> Heuristic:

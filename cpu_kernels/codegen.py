@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from fusepass.cpu_kernels.machine import Unit
-from fusepass.epilogue.bind import Bound, round_to
+from fusepass.epilogue.bind import Bound, is_fast, round_to
 from fusepass.epilogue.dtypes import dtype_name
 from fusepass.epilogue.expr import ACCS, Expr, side, walk
 from fusepass.epilogue.kinds import (
@@ -45,6 +45,7 @@ TEMPLATES = {
     "and": "steps::truth({}) & steps::truth({})",
     "or": "steps::truth({}) | steps::truth({})",
 }
+_FAST_TEMPLATES = TEMPLATES | {name: f"steps::fast_{name}({{}})" for name in ("gelu", "gelu_slope")}
 _READERS = {LABELS: "Labels", SEED: "Uniform"}
 _WRITERS = {COLSUM: "ColumnSum", ROWSUM: "RowSum", ROWMAX: "RowMax"}
 
@@ -121,7 +122,7 @@ def _source(bound: Bound, readers: tuple[str, ...], input_types: tuple[str, ...]
     before = [
         f"auto {each.value} = {reader};" for each, reader in zip(inputs, readers, strict=True) if reader
     ]
-    steps, values = _steps(bound.epilogue.values)
+    steps, values = _steps(bound.epilogue.values, _FAST_TEMPLATES if is_fast(bound) else TEMPLATES)
     writes, after = [], []
     for index, ((kind, _), dtype) in enumerate(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)):
         if kind is ROWSUMEXP:  # the rowmax before it writes it
@@ -154,20 +155,20 @@ def _output_types(bound: Bound) -> Iterator[str]:
             yield f"{{Writes::{kind.name.upper()}, {dtype}, {result}, {half}, {len(parts)}}}"
 
 
-def _steps(values: Sequence[Expr]) -> tuple[list[str], list[str]]:
+def _steps(values: Sequence[Expr], templates: dict[str, str]) -> tuple[list[str], list[str]]:
     """The lines, and each value's name. All reads are among them, so an output may overwrite an input."""
-    roots = expand(values, keep=TEMPLATES.__contains__)
+    roots = expand(values, keep=templates.__contains__)
     names = {expr: f"t{index}" for index, expr in enumerate(walk(roots))}
-    lines = [f"auto {name} = {_step(expr, names)};" for expr, name in names.items()]
+    lines = [f"auto {name} = {_step(expr, names, templates)};" for expr, name in names.items()]
     return lines, [names[root] for root in roots]
 
 
-def _step(expr: Expr, names: dict[Expr, str]) -> str:
+def _step(expr: Expr, names: dict[Expr, str], templates: dict[str, str]) -> str:
     if expr.op == "input":
         return f"{expr.value}(at)"
     if expr.op == "const":
         return f"all({_number(round_to(expr.value, torch.float32))})"
-    return TEMPLATES[expr.op].format(*(names[arg] for arg in expr.args))
+    return templates[expr.op].format(*(names[arg] for arg in expr.args))
 
 
 def _number(value: float) -> str:

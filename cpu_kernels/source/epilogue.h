@@ -7,8 +7,8 @@
 #endif
 
 #include "call.h"
+#include "fast_steps.h"
 #include "random.h"
-#include "steps.h"
 
 struct Row {
   const Call& call;

@@ -32,7 +32,8 @@ NEVER_INLINE void add_dots(const float* rows, i64 row_stride, Matrix<Weight> wei
   constexpr int line = 64 / sizeof(Weight);
   i64 k = 0;
   for (; k + line <= whole; k += line) {
-    UNROLL for (int j = 0; j < width; j++) prefetch(first[j] + k + ahead, 1);
+    if constexpr (LANES < 16)  // a Zen 5 follows these streams better by itself
+      UNROLL for (int j = 0; j < width; j++) prefetch(first[j] + k + ahead, 1);
     UNROLL for (int at = 0; at < line; at += LANES) add(k + at);
   }
   for (; k < whole; k += LANES) add(k);

@@ -11,8 +11,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusepass.epilogue.dtypes import FLOATS, Type, infer, promote, type_of
-from fusepass.epilogue.expr import ACCS, Expr, call, const, fold, inputs, rebuilt, side, substitute
-from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, INDICES, LEFT, ROW_REDUCTIONS, STORE, differ
+from fusepass.epilogue.expr import ACC, ACCS, Expr, call, const, fold, inputs, rebuilt, side, substitute
+from fusepass.epilogue.kinds import COLSUM, DEPTH_ENDS, GATHER, INDICES, LEFT, ROW_REDUCTIONS, STORE, differ
 from fusepass.epilogue.primitives import CAST_TO, CASTS, COMPARISONS, LOGIC
 from fusepass.epilogue.products import product_shape
 from fusepass.epilogue.program import Epilogue, Output, result
@@ -67,6 +67,18 @@ def bind(
         _check_whole_rows(b)
     check_sides(epilogue, sides, product_shape(epilogue, a, b, sides), narrows)
     return bind_types(epilogue, a.dtype, tuple(map(type_of, sides)))
+
+
+def is_fast(bound: Bound) -> bool:
+    """Whether a kernel may use the fast forms, whose errors only rounding to 16 bits hides."""
+    outputs = zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)
+    # Row reductions are fp32 whatever they reduce, so they have no say. Nor has a held product.
+    held = Output(STORE, ACC) if bound.epilogue.reduces_rows else None
+    typed = [
+        (each.kind, dtype) for each, dtype in outputs if each.kind not in ROW_REDUCTIONS and each != held
+    ]
+    stored = [dtype for kind, dtype in typed if kind is not COLSUM and dtype != torch.bool]
+    return all(dtype.itemsize <= 2 for dtype in (bound.dtype, *(stored or [dtype for _, dtype in typed])))
 
 
 def is_narrowed(left: torch.dtype, right: torch.dtype) -> bool:

@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+from fusepass.checking.intervals import FAST_GELU_ERROR, FAST_GELU_SLOPE_ERROR
+from fusepass.cpu_kernels import codegen
 from fusepass.epilogue import primitives
 from fusepass.epilogue.expr import ACC, call
 from fusepass.epilogue.kinds import ROW
@@ -93,3 +95,18 @@ def test_a_product_and_a_sum_round_separately():
     x = torch.randn(4, 100)
     (got,) = pointwise(x, [], stores(ACC * 1.1 - ACC))
     assert torch.equal(got, x * 1.1 - x)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_the_fast_gelu_keeps_its_bounds_for_every_16_bit_number(dtype, machine, monkeypatch):
+    monkeypatch.setattr(codegen, "is_fast", lambda bound: True)  # so that the errors show before rounding
+    monkeypatch.setattr(codegen, "_source", codegen._source.__wrapped__)
+    monkeypatch.setenv("FUSEPASS_SELF_CHECK", "0")
+    x = torch.arange(-(2**15), 2**15).short().view(dtype).float()[None]
+    epilogue = stores(call("gelu", ACC), call("gelu_slope", ACC))
+    (value, slope), (exact, exact_slope) = pointwise(x, [], epilogue), float64_outputs(epilogue, x)
+    finite = x.abs() < 1e18
+    assert ((value - exact).abs() / exact.abs().clamp(min=1))[finite].max() <= FAST_GELU_ERROR
+    assert (slope - exact_slope).abs()[finite].max() <= FAST_GELU_SLOPE_ERROR
+    assert value[x.isnan()].isnan().all() and slope[x.isnan()].isnan().all()
+    assert torch.equal(value[x > 6], x[x > 6]) and not value[(x < -6) & x.isfinite()].any()

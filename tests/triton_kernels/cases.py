@@ -7,12 +7,11 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from fusepass.epilogue.bind import bind
+from fusepass.epilogue.bind import bind, is_fast
 from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.epilogue.kinds import COLSUM, SCALAR
 from fusepass.epilogue.text import parse
 from fusepass.runtime.problem import describe
-from fusepass.triton_kernels.codegen.forms import is_fast
 from fusepass.triton_kernels.common import gpus
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32

@@ -86,3 +86,19 @@ def test_a_package_holds_the_cubin_and_launches_it(on_stub, tmp_path):
     with zipfile.ZipFile(tmp_path / "model.pt2") as archive:
         cubins = [archive.read(name) for name in archive.namelist() if name.endswith(".cubin")]
     assert cubins and all(b"fusepass_portable" in cubin for cubin in cubins)
+
+
+def training_a_head_in_segments():
+    def loss(x, w):
+        logits = (x @ w.t()).reshape(3072, 512)
+        return torch.cat([each.logsumexp(-1) for each in logits.split(1024)]).sum()
+
+    torch.compiler.reset()
+    known = len(fusepass.backend_report())
+    x, w = batch(3072).view(1024, 3, 256), batch(512).bfloat16().requires_grad_()
+    torch.compile(loss, backend="fusepass", options=ALWAYS, dynamic=True)(x.bfloat16(), w).backward()
+    return tuple(w.grad.shape), fusepass.backend_report()[known]["fused"]
+
+
+def test_a_head_with_dynamic_sizes_is_differentiated_in_the_compiling_thread(on_stub):
+    assert on_stub(training_a_head_in_segments) == ((512, 256), "matmul+logsumexp+logsumexp_grad")

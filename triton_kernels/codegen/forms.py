@@ -11,13 +11,9 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-import torch
-
-from fusepass.epilogue.bind import Bound
-from fusepass.epilogue.expr import ACC, Expr, Operand, call, fold, rebuilt, walk
-from fusepass.epilogue.kinds import COLSUM, ROW_REDUCTIONS, STORE
+from fusepass.epilogue.bind import Bound, is_fast
+from fusepass.epilogue.expr import Expr, Operand, call, fold, rebuilt, walk
 from fusepass.epilogue.primitives import expand, where
-from fusepass.epilogue.program import Output
 from fusepass.triton_kernels.codegen import user_forms
 from fusepass.triton_kernels.codegen.user_forms import UserForm
 
@@ -135,17 +131,6 @@ FAST: Forms = {
     "hardswish": _hardswish,
     "hardswish_slope": _hardswish_slope,
 }
-
-
-def is_fast(bound: Bound) -> bool:
-    outputs = zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)
-    # Row reductions are fp32 whatever they reduce, so they have no say. Nor has a held product.
-    held = Output(STORE, ACC) if bound.epilogue.reduces_rows else None
-    typed = [
-        (each.kind, dtype) for each, dtype in outputs if each.kind not in ROW_REDUCTIONS and each != held
-    ]
-    stored = [dtype for kind, dtype in typed if kind is not COLSUM and dtype != torch.bool]
-    return all(dtype.itemsize <= 2 for dtype in (bound.dtype, *(stored or [dtype for _, dtype in typed])))
 
 
 def lower(values: Sequence[Expr], fast: bool, users: Sequence[UserForm]) -> list[Expr]:

@@ -15,10 +15,10 @@ import torch
 import triton
 import triton.language as tl
 
-from fusepass.epilogue.bind import Bound, round_to
+from fusepass.epilogue.bind import Bound, is_fast, round_to
 from fusepass.epilogue.expr import ACCS, Expr, downstream, side, walk
 from fusepass.triton_kernels.codegen import steps, user_forms
-from fusepass.triton_kernels.codegen.forms import is_fast, lower
+from fusepass.triton_kernels.codegen.forms import lower
 from fusepass.triton_kernels.codegen.user_forms import UserForm
 
 TEMPLATES = {

@@ -185,8 +185,13 @@ class ForwardGradients:
         The tail is linear, so it may as well be differentiated where all results are zero.
         """
         values, leaves = dict(zip(operands, given, strict=True)), list[tuple[Any, torch.Tensor]]()
-        # The hooks of a checkpoint around the compiled call must not see what this saves.
-        with torch.enable_grad(), saved_tensors_hooks(lambda x: x, lambda x: x):
+        with (
+            torch.enable_grad(),
+            # The hooks of a checkpoint around the compiled call must not see what this saves.
+            saved_tensors_hooks(lambda x: x, lambda x: x),
+            # Dynamo cannot record a guard on a size from autograd's own thread for a GPU.
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             for node in tail:
                 result = node.all_input_nodes[0] if self._is_log_of_sum(node) else node
                 if result in self._kinds:
