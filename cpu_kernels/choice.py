@@ -97,7 +97,7 @@ def _gains_unseen(problem: Problem, machine: Machine) -> bool:
     if shortest >= 128 and math.prod(longer) >= _LIKE_A_HEAD:
         return True
     # It sees neither the links between layers, nor the copies of their weights that autocast would make.
-    is_layer = problem.is_narrowed or all(weight.row_stride == 1 for weight in problem.operands[1:])
+    is_layer = problem.m >= 128 or all(weight.row_stride == 1 for weight in problem.operands[1:])
     is_amd = machine.library_lacks_vectors  # on Intel's CPUs these instructions are slower, and not measured
     return is_amd and is_layer and problem.size.batch == 1 and min(problem.size.n, problem.size.k) >= 64
 
