@@ -1,74 +1,78 @@
-"""Fine-tunes SmolLM2-135M in fp32 with and without `fusepass.prepare`, and compares the loss curves.
+"""Fine-tunes a model in fp32 from one seed, under Inductor and `fusepass.prepare`, and compares the losses.
 
-    python -m bench.finetune
+    python -m bench.finetune smollm2
+    python -m bench.finetune minilm
 
-It fails if they differ by more than `ALLOWED` at any step.
+It fails if they differ by more than `ALLOWED` at any step. MiniLM has dropout, so its masks must agree too.
 """
 
 import argparse
 import sys
+from collections.abc import Callable
 from pydoc_data.topics import topics
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tabulate import tabulate
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import fusepass
-from bench import cpu, cuda
-from fusepass.benchmark.models import SMOLLM2
+from fusepass.benchmark.models import MINILM, SMOLLM2
 
 ALLOWED = 1e-3
+MODELS = {"smollm2": SMOLLM2, "minilm": MINILM}
 
 
-class Curve(NamedTuple):
-    losses: list[float]
-    peak_bytes: int  # of one forward and backward, with the gradients
+def batches(name: str, *shape: int) -> tuple[Tensor, Tensor]:
+    """Passages of Python's language reference, which is at hand wherever this runs, and the topic of each."""
+    texts = AutoTokenizer.from_pretrained(name)(list(topics.values()), verbose=False).input_ids
+    tokens = torch.tensor([token for text in texts for token in text])
+    topic = torch.tensor([number for number, text in enumerate(texts) for _ in text])
+    *rows, length = shape
+    starts = torch.randint(len(tokens) - length, rows, generator=torch.Generator().manual_seed(0))
+    return tokens[starts[..., None] + torch.arange(length)], topic[starts]
 
 
-def batches(steps: int, batch: int, length: int) -> Tensor:
-    """Python's language reference is at hand wherever this runs. It repeats if it is too short."""
-    lines = AutoTokenizer.from_pretrained(SMOLLM2)("\n".join(topics.values()).splitlines(keepends=True))
-    tokens = torch.tensor([token for line in lines.input_ids for token in line])
-    return tokens[torch.arange(steps * batch * length) % len(tokens)].view(steps, batch, length)
+def load(name: str) -> Any:
+    torch.manual_seed(0)
+    if name == MINILM:
+        return AutoModelForSequenceClassification.from_pretrained(name, num_labels=len(topics))
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
 
 
-def fine_tune(model: Any, data: Tensor) -> Curve:
+def fine_tune(model: Any, compiler: Callable[[Any], Any], data: Tensor, labels: Tensor) -> Tensor:
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True), []
-    for tokens in data:
-        losses.append(forward_and_backward(model, tokens))
+    compiled = compiler(model.to(data.device).train())
+    for step, (tokens, wanted) in enumerate(zip(data, labels, strict=True)):
+        torch.manual_seed(step)
+        loss = compiled(tokens, labels=wanted).loss
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    measure = cuda.peak_bytes if data.is_cuda else cpu.peak_bytes
-    return Curve(losses, measure(lambda: (forward_and_backward(model, data[0]), model.zero_grad())))
-
-
-def forward_and_backward(model: Any, tokens: Tensor) -> float:
-    loss = model(tokens, labels=tokens, use_cache=False).loss
-    loss.backward()
-    return loss.item()
+        losses.append(loss.item())
+    return torch.tensor(losses)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("model", nargs="?", choices=MODELS, default="smollm2")
+    parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
-    data = batches(args.steps, args.batch, args.length).to(args.device)
-
-    def load() -> Any:
-        return AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).to(args.device).train()
-
-    eager, fused = fine_tune(load(), data), fine_tune(fusepass.prepare(load()), data)
-    differences = (torch.tensor(eager.losses) - torch.tensor(fused.losses)).abs()
-    rows = zip(range(1, args.steps + 1), eager.losses, fused.losses, differences.tolist(), strict=True)
-    print(tabulate(rows, ["step", "eager", "fusepass", "difference"], floatfmt=("", ".5f", ".5f", ".1e")))
+    name = MODELS[args.model]
+    data, topic = (x.to(args.device) for x in batches(name, args.steps, args.batch, args.length))
+    labels = topic if name == MINILM else data
+    inductor, fused = (
+        fine_tune(load(name), each, data, labels) for each in (torch.compile, fusepass.prepare)
+    )
+    differences = (inductor - fused).abs()
+    rows = zip(range(1, args.steps + 1), inductor, fused, differences, strict=True)
+    print(tabulate(rows, ["step", "Inductor", "fusepass", "difference"], floatfmt=("", ".5f", ".5f", ".1e")))
     print(fusepass.backend_report())
     print(f"Largest difference: {differences.max():.1e}")
-    print(f"Peak MiB: {eager.peak_bytes / 2**20:.0f} in eager, {fused.peak_bytes / 2**20:.0f} with fusepass")
     if not differences.max() <= ALLOWED:
         sys.exit(f"The loss curves differ by more than {ALLOWED}.")
 

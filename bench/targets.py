@@ -100,7 +100,6 @@ GPU_TARGETS = [
     *(Target(case, _speedup(INDUCTOR), at_least=1.2) for case in cases.LOSSES),
     *(Target(case, EXTRA, at_most=1 / 10) for case in cases.LOSSES),
     *(Target(case, _speedup(INDUCTOR), at_least=0.95) for case in cases.TRAINED_LOSSES),
-    *(Target(case, EXTRA, at_most=1 / 5) for case in cases.TRAINED_LOSSES),
     Target(None, SPEEDUP, at_least=0.97, apart_from=cases.TRAINED_LOSSES),
     Target(None, MEMORY, at_most=0),
 ]

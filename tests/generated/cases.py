@@ -13,7 +13,7 @@ from fusepass.testing.jitter import Jitter
 from fusepass.testing.reference import Float64, Tape
 from fusepass.testing.runs import Runner
 from fusepass.testing.sampling import for_float64, judge
-from tests.generated import routes
+from tests.generated import composites, routes
 from tests.generated.data import UPSTREAM
 from tests.generated.programs import Program, write
 from tests.metadata import layout
@@ -29,7 +29,8 @@ FUSED, LEFT_ALONE, INVALID, AS_INDUCTOR = OUTCOMES = (
     "as wrong in Inductor",
 )
 # Only when they are asked for, so that no other program changes its number.
-SHARES |= {routes.DROPOUT: 0, routes.NARROWED: 0}
+SHARES |= {routes.DROPOUT: 0, routes.NARROWED: 0, routes.ATTENTION: 0, routes.LINKS: 0}
+COMPOSITES = {routes.ATTENTION: composites.with_attention, routes.LINKS: composites.with_links}
 
 
 class WrongResults(AssertionError):
@@ -58,7 +59,11 @@ def draw(seed, number, target, route=None, forms=False):
     with_loss = random.random() < (0.3 if route in routes.TRACERS else 0.55)
     # The interpreter takes long for each tile, and has none larger than this.
     largest = 128 if target == "interpreter" else 2048
-    program = write(random, with_loss, largest, forms, route == routes.DROPOUT, route == routes.NARROWED)
+    if route in COMPOSITES:
+        program = COMPOSITES[route](random, largest)
+        route = random.choice([route, route, routes.DYNAMIC])
+    else:
+        program = write(random, with_loss, largest, forms, route == routes.DROPOUT, route == routes.NARROWED)
     return Case(program, route, random.choice(["normal"] * 8 + list(UPSTREAM)), random.random() < 0.7)
 
 

@@ -252,6 +252,9 @@ class Writer(dict):
     def draw_sizes(self, largest):
         return sizes(self.random, largest)
 
+    def constants(self):
+        return f"ROWS, M, K, N = {self.rows}, {math.prod(self.rows)}, {self.depth}, {self.columns}"
+
     def tensor(self, shape, dtype=None, grad=True, summed=1):
         """A weight is scaled by a power of two, so that a sum of `summed` terms saturates no activation."""
         layout = self.random.choice(["contiguous"] * 4 + ["transposed", "padded", "stepped"])
@@ -353,5 +356,4 @@ def write(random, with_loss, largest, forms=False, drops=False, narrows=False):
     writer = Writer(random, largest, random.choice([FORMS] * 3 + [GROUPED]) if forms else PRODUCTS)
     writer.narrows = narrows
     outputs = writer.dropping() if drops else writer.head() if with_loss else writer.chain()
-    constants = f"ROWS, M, K, N = {writer.rows}, {math.prod(writer.rows)}, {writer.depth}, {writer.columns}"
-    return Program.written(writer, [constants], outputs)
+    return Program.written(writer, [writer.constants()], outputs)

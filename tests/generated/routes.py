@@ -38,6 +38,7 @@ LOWERED = {
 EAGER_DRAWS = {"fallback_random": True}
 DROPOUT = "dropout"  # the backend with Inductor's own random numbers
 NARROWED = "narrowed"  # the backend, with fp32 weights that the program casts
+ATTENTION, LINKS = "attention", "links"  # the backend, with the programs of composites.py
 DYNAMIC = "dynamic"  # the backend, with a symbol for every size
 
 

@@ -75,6 +75,15 @@ def test_generated_casts_of_weights(forms, in_cpp):
     assert cases.FUSED in [cases.check(case, "cpu") for case in drawn]
 
 
+@pytest.mark.parametrize(("route", "mark"), [(routes.ATTENTION, "attention"), (routes.LINKS, "same rows")])
+def test_generated_composites(route, mark, in_cpp):
+    reports = []
+    for number in range(4):
+        cases.check(cases.draw(0, number, "cpu", route), "cpu")
+        reports.append(fusepass.backend_report().full())
+    assert any(mark in str(report) for report in reports)
+
+
 # Programs of seed 1 that are right, and whose rounding one eager run does not show.
 UNLUCKY = {
     "a tie with a saturated sigmoid": 3268,
