@@ -187,13 +187,16 @@ def test_a_target_for_every_case_needs_them_all_and_names_the_worst():
     assert (missed.figure, missed.status) == ("0.800x at slow, the worst of 2", MISSED)
 
 
-def test_a_head_is_checked_with_its_gradients_and_judged_by_its_extra_memory():
-    case = cases.TRAINED_LOSSES[0]
-    figures = measure(tiny(case)._replace(contenders=["fusepass-export"]), "cpu")
+def test_a_head_is_checked_with_its_gradients():
+    figures = measure(tiny(cases.TRAINED_LOSSES[0])._replace(contenders=["fusepass-export"]), "cpu")
     assert figures["fusepass-export"]["fused"] == ["matmul+cross_entropy"]
-    results = on_a_gpu({case.name: {"inductor": {"extra_bytes": 1000}, "fusepass": {"extra_bytes": 150}}})
+
+
+def test_a_head_is_judged_by_its_extra_memory():
+    case = cases.LOSSES[0]
+    results = on_a_gpu({case.name: {"inductor": {"extra_bytes": 1000}, "fusepass": {"extra_bytes": 50}}})
     verdicts = [judge(target, results) for target in TARGETS if target.case == case]
-    assert [(each.figure, each.status) for each in verdicts] == [("", NOT_MEASURED), ("0.150x", MET)]
+    assert [(each.figure, each.status) for each in verdicts] == [("", NOT_MEASURED), ("0.050x", MET)]
 
 
 def test_the_quick_sets_hold_every_target():
