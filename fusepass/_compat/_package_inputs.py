@@ -47,7 +47,7 @@ def refuse_wrong_inputs(program: torch.export.ExportedProgram | None = None) -> 
     }
     conditions = [each for name, (at, x) in tensors.items() for each in _layout(name, f"input {at}", x)]
     shapes = [x.get_size() for _, x in tensors.values()]
-    conditions += _ranges(shapes, graph.sizevars.shape_env)
+    conditions += _ranges({at: x.get_size() for at, x in tensors.values()}, graph.sizevars.shape_env)
     conditions += _guards(program, shapes) if program and program._guards_code else []
     lines = [f"if (!({test})) throw std::runtime_error({_quoted(message)});" for test, message in conditions]
     graph.wrapper_code.lines[:0] = [_MARK, *lines]
@@ -71,14 +71,20 @@ def _layout(name: str, title: str, x: Any) -> Iterator[tuple[str, str]]:
         yield test, f"{title} must have the strides {list(x.get_stride())}, as its example had"
 
 
-def _ranges(shapes: Sequence[Sequence[Any]], sizes: ShapeEnv) -> Iterator[tuple[str, str]]:
-    symbols = {each for shape in shapes for size in shape for each in sympy.sympify(size).free_symbols}
-    for symbol in sorted(symbols, key=str):
+def _ranges(shapes: dict[int, Sequence[Any]], sizes: ShapeEnv) -> Iterator[tuple[str, str]]:
+    """`shapes` are by the input's position. A symbol is named by the first dimension that has it."""
+    titles: dict[sympy.Symbol, str] = {}
+    for at, shape in shapes.items():
+        for dim, size in enumerate(map(sympy.sympify, shape)):
+            for symbol in sorted(size.free_symbols, key=str):
+                title = f"dimension {dim} of input {at}"
+                titles.setdefault(symbol, title if size == symbol else f"{title} is {size}, and {symbol}")
+    for symbol, title in titles.items():
         limits = sizes.var_to_range[symbol]
         if limits.lower > 2:  # export assumes 2 of every size, and then allows less
-            yield f"{symbol} >= {limits.lower}", f"the size {symbol} must be at least {limits.lower}"
+            yield f"{symbol} >= {limits.lower}", f"{title} must be at least {limits.lower}"
         if limits.upper < 2**62:
-            yield f"{symbol} <= {limits.upper}", f"the size {symbol} must be at most {limits.upper}"
+            yield f"{symbol} <= {limits.upper}", f"{title} must be at most {limits.upper}"
 
 
 def _guards(program: Any, shapes: Sequence[Sequence[Any]]) -> Iterator[tuple[str, str]]:

@@ -110,7 +110,7 @@ def test_a_package_refuses_inputs_that_it_was_not_made_for(tmp_path, in_cpp, cap
     def model(x, y, w):
         return (x @ w).relu() * (2 if x.shape[0] % 2 == 0 else 3) + y
 
-    rows, r = {0: torch.export.Dim.AUTO}, torch.randn
+    rows, r = {0: torch.export.Dim.AUTO(max=100)}, torch.randn
     program = export(model, r(4, 8), r(4, 16), r(8, 16), dynamic_shapes=((rows, rows, None),))
     torch.export.save(program, tmp_path / "program.pt2")
     assert main(["package", str(tmp_path / "program.pt2"), "-o", str(tmp_path / "model.pt2")]) == 0
@@ -123,6 +123,7 @@ def test_a_package_refuses_inputs_that_it_was_not_made_for(tmp_path, in_cpp, cap
         ({1: r(8, 16)}, "must have the shape"),
         ({2: r(16, 8).T}, "input 2 must have the strides [16, 1]"),
         ({2: r(8, 16).half()}, "input 2 must be float32"),
+        ({0: r(102, 8), 1: r(102, 16)}, "dimension 0 of input 0 must be at most 100"),
         ({0: r(5, 8), 1: r(5, 16)}, "exported for sizes with Eq(Mod("),
     ]:
         with pytest.raises(RuntimeError):
