@@ -60,6 +60,14 @@ def in_memory(x: Any) -> Any:
     return realized if isinstance(realized, ir.TensorBox) else ir.TensorBox(realized)
 
 
+def prefer_contiguous(x: Any) -> None:
+    """Settles the strides of a tensor that Inductor is still free to lay out. It never copies one."""
+    if isinstance(x, ir.TensorBox) and isinstance(x.data, ir.StorageBox):
+        x.realize()
+        if isinstance(x.data.data, ir.ComputedBuffer) and isinstance(x.get_layout(), ir.FlexibleLayout):
+            ir.as_storage_and_layout(x, freeze=True, stride_order=list(reversed(range(len(x.get_size())))))
+
+
 def contiguous(x: Any) -> Any:
     return in_memory(ir.ExternKernel.require_contiguous(lowering.clone(x)))
 

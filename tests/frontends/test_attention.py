@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import fusepass
@@ -32,7 +33,15 @@ def additive(mask):
     return torch.zeros(mask.shape).masked_fill(~mask, -math.inf) + torch.arange(mask.shape[-1]) / 16
 
 
+def relative_bias(q, mask):
+    """As T5 makes it, from a table with a column for each head."""
+    places, table = torch.arange(q.shape[2]), torch.arange(32.0).view(8, 4).sin()
+    bias = F.embedding((places[:, None] - places).abs().clamp(max=7), table).permute(2, 0, 1)
+    return (bias + additive(mask)).to(q.dtype)
+
+
 NATIVE = {
+    "relative bias": lambda q, k, v, mask: sdpa(q, k, v, relative_bias(q, mask)),
     "bool mask": lambda q, k, v, mask: sdpa(q, k, v, mask, scale=-0.3),
     "additive mask": lambda q, k, v, mask: sdpa(q, k, v, additive(mask).to(q.dtype)),
     "causal groups": lambda q, k, v, _: sdpa(q, k[:, :2], v[:, :2], is_causal=True, enable_gqa=True),
@@ -97,6 +106,16 @@ def test_gradients_agree_with_float64(form):
     compiled, tensors = torch.compile(NATIVE[form], backend="fusepass"), inputs(trains=True)
     torch.testing.assert_close(list(step(compiled, tensors)), exact(NATIVE[form], tensors))
     assert labels() == ["attention", "attention_grad"]
+
+
+def test_a_computed_bias_is_written_with_its_keys_innermost():
+    def attend(q, k, v, bias):
+        return sdpa(q, k, v, 2 * bias.permute(0, 3, 1, 2))
+
+    tensors = *inputs()[:3], torch.randn(3, 37, 37, 4)
+    result, (code,) = run_and_get_code(torch.compile(attend, backend="fusepass"), *tensors)
+    torch.testing.assert_close(result, attend(*tensors))
+    assert labels() == ["attention"] and "(3, 4, 37, 37), (5476, 1369, 37, 1)" in code
 
 
 def dropping(q, k, v, mask):

@@ -95,7 +95,11 @@ LIBRARY.impl("attention_with_dropout", _with_dropout, "CompositeImplicitAutograd
 
 
 def _lower(*args: Any) -> Sequence[Any]:
-    call = read_call(*args).map(_lowering.in_memory)
+    call = read_call(*args)
+    # Inductor would give T5's bias the order of its table, with the heads innermost, which is slow to read.
+    for side in call.sides:
+        _lowering.prefer_contiguous(side)
+    call = call.map(_lowering.in_memory)
     layouts = call.map(_layout)
     with deciding():
         # Inductor may have given a side input other strides than its example had, and so another kernel.
