@@ -82,6 +82,10 @@ def heuristic(problem: Problem, machine: Machine) -> Heuristic:
     # Timed at a smaller size, a sum saves no trip to memory.
     if has_slow_library and (is_summed or (machine.library_lacks_vectors and size.batch == 1)):
         return Heuristic(is_sure=True)
+    # Timed at a typical number of rows it ties with MKL, which is far slower once a request has few.
+    is_layer = size.batch == 1 and size.k_major and not size.groups and min(size.n, size.k) >= 64
+    if has_slow_library and is_layer and problem.has_typical_rows:
+        return Heuristic(is_sure=True)
     is_long = is_bare(problem.bound.epilogue) and min(problem.m, size.n) > _SHORT_SIDE
     if has_slow_library and (size.groups or (size.batch == 1 and not is_long)):
         return Heuristic()

@@ -14,7 +14,7 @@ from fusepass.epilogue.products import product_shape
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.stages import stages
 from fusepass.epilogue.text import parse
-from fusepass.runtime.dispatch.typical import with_typical_sizes
+from fusepass.runtime.dispatch.typical import standing_in, with_typical_sizes
 from fusepass.runtime.problem import Layout, Problem, describe
 
 
@@ -68,7 +68,8 @@ class FusedCall(NamedTuple):
             return None
         # Typical sizes need not agree where only a check at run time makes the real ones equal.
         bound = bind_types(self.epilogue, call.a.dtype, tuple(map(type_of, call.sides)))
-        return describe(stages(bound.epilogue)[0].bound(bound), call.operands, call.sides)
+        example = describe(stages(bound.epilogue)[0].bound(bound), call.operands, call.sides)
+        return standing_in(example, val(self.a).shape)
 
 
 def read_call(args: Sequence[Any]) -> FusedCall:

@@ -130,6 +130,8 @@ class Problem:
     checks_indices: bool = field(default=False, compare=False)
     is_packaged: bool = False  # whether its kernel has to be one that Inductor can launch
     is_dynamic: bool = False  # whether its kernel serves other sizes too, however large
+    # Whether its number of rows stands in for a dynamic one. The kernel is the same.
+    has_typical_rows: bool = field(default=False, compare=False)
 
     @property
     def rows(self) -> int:

@@ -20,7 +20,7 @@ from fusepass.runtime.dispatch import tuning
 from fusepass.runtime.dispatch.autotune import EAGER, PRODUCT_ALONE
 from fusepass.runtime.dispatch.decisions import decide
 from fusepass.runtime.verdicts import ranks, store
-from tests.helpers import ALWAYS, export, mlp
+from tests.helpers import ALWAYS, export, mlp, ops_run
 from tests.ranks import group
 from tests.runtime.test_self_check import no_launch, one_value, spoil
 from tests.triton_kernels.cases import BF16, F32, arguments, assert_right, problem_of, sketch
@@ -50,6 +50,18 @@ def test_an_op_takes_a_kernel_only_on_a_win_beyond_the_noise(ms, wanted, clock):
     assert_right(launch.gemm(*call), *call)
     timed = len(clock.rounds)
     assert decide(problem_of(*call)).algo == wanted and len(clock.rounds) == timed > 0
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_on_amd_a_tie_leaves_a_layer_to_pytorch_only_if_its_rows_are_fixed(is_dynamic, clock):
+    clock.ms, x, weight = {KERNEL: 1.0}, torch.randn(1000, 384), torch.randn(384, 384) / 20
+    if is_dynamic:
+        torch._dynamo.mark_dynamic(x, 0)
+    compiled = torch.compile(lambda x, weight: F.linear(x, weight), backend="fusepass")
+    torch.testing.assert_close(compiled(x, weight), F.linear(x, weight))
+    with ops_run() as names:
+        compiled(x, weight)
+    assert bool(clock.rounds) == any(name.endswith("mm") for name in names) == (not is_dynamic)
 
 
 @pytest.mark.parametrize(

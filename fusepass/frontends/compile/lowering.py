@@ -24,7 +24,7 @@ from fusepass.ops.linked import LINKED, in_turn
 from fusepass.runtime import plans
 from fusepass.runtime.code import Buffers, HostCall, Pointer, TritonCall
 from fusepass.runtime.dispatch.decisions import algo_of
-from fusepass.runtime.dispatch.typical import with_typical_sizes
+from fusepass.runtime.dispatch.typical import standing_in, with_typical_sizes
 from fusepass.runtime.links import Link
 from fusepass.runtime.problem import Layout, Problem, describe
 from fusepass.runtime.schedule import Gemm, Map, Schedule, schedule_for
@@ -112,7 +112,9 @@ def _problems(bound: Bound, tensors: Sequence[Any], is_pointwise: bool = False) 
         describe(bound, each[:count], each[count:], is_pointwise)
         for each in (layouts, with_typical_sizes(layouts, count))
     )
-    return dataclasses.replace(problem, checks_indices=not is_pointwise), example
+    return dataclasses.replace(problem, checks_indices=not is_pointwise), standing_in(
+        example, layouts[0].shape
+    )
 
 
 def _schedule(call: FusedCall, tensors: Sequence[Any]) -> Schedule | None:

@@ -7,9 +7,10 @@ count on a dynamic size being aligned.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fusepass._compat._torch import size_at
-from fusepass.runtime.problem import Layout
+from fusepass.runtime.problem import Layout, Problem
 from fusepass.runtime.target import target_for
 
 _VALUES = [2**power - 1 for power in range(5, 15)]
@@ -33,3 +34,8 @@ def with_typical_sizes(layouts: Sequence[Layout], operands: int) -> list[Layout]
         x._replace(shape=numbers(x.shape), strides=numbers(x.strides), offset=size_at(x.offset, value))
         for x in layouts
     ]
+
+
+def standing_in(example: Problem, shape_of_a: Sequence[int]) -> Problem:
+    """Marks the problem of typical sizes as such, if the real rows are dynamic."""
+    return replace(example, has_typical_rows=not all(isinstance(size, int) for size in shape_of_a[:-1]))
