@@ -140,7 +140,8 @@ def test_pointwise_takes_more_sides_and_outputs_than_a_text_may():
 @pytest.mark.parametrize("name", ["gelu+slope", "gated+slopes", "times slope"])
 def test_a_cpu_with_16_bit_arithmetic_runs_pytorchs_product(name, in_cpp, as_machine):
     as_machine(in_cpp._replace(native_dtypes=(BF16,)))
-    call = arguments(name, BF16, 70, 130, 24)
+    call = arguments(name, BF16, 70, 130, 40)  # a smaller one takes the kernel on any CPU
+    launch.gemm(*call)  # the self-check has products of its own
     with torch.profiler.profile() as profile:
         results = launch.gemm(*call)
     assert {"aten::mm", "aten::addmm"} & {event.name for event in profile.events()}
