@@ -46,9 +46,9 @@ def refuse_wrong_inputs(program: torch.export.ExportedProgram | None = None) -> 
         if isinstance(x, ir.TensorBox)
     }
     conditions = [each for name, (at, x) in tensors.items() for each in _layout(name, f"input {at}", x)]
-    shapes = [x.get_size() for _, x in tensors.values()]
-    conditions += _ranges({at: x.get_size() for at, x in tensors.values()}, graph.sizevars.shape_env)
-    conditions += _guards(program, shapes) if program and program._guards_code else []
+    shapes = {at: x.get_size() for at, x in tensors.values()}
+    conditions += _ranges(shapes, graph.sizevars.shape_env)
+    conditions += _guards(program, list(shapes.values())) if program and program._guards_code else []
     lines = [f"if (!({test})) throw std::runtime_error({_quoted(message)});" for test, message in conditions]
     graph.wrapper_code.lines[:0] = [_MARK, *lines]
 
