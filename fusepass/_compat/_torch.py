@@ -45,7 +45,7 @@ empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-d
 DATA_PTR: int = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
 # A view that autograd does not know of, so callers may overwrite it. Nothing else may hold the tensor.
 reshaped_result = torch.ops.aten._unsafe_view.default
-grouped_mm = torch._grouped_mm
+int_mm, grouped_mm = torch._int_mm, torch._grouped_mm
 # Those in which every supported release can trace it.
 GROUPED_MM_DTYPES = (torch.bfloat16,)
 current_backward = torch._C._current_graph_task_id  # a new number for each backward pass, and -1 outside one

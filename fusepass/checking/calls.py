@@ -14,7 +14,7 @@ from fusepass.epilogue.evaluate import join
 from fusepass.epilogue.expr import ACCS, Expr, side
 from fusepass.epilogue.kinds import COLSUM, DEPTH_ENDS, LEFT, ROW_ENDS, SEED, STORE
 from fusepass.epilogue.philox import uniform
-from fusepass.epilogue.products import as_rows, edges, gathered, product_shape
+from fusepass.epilogue.products import as_rows, edges, loaded, product_shape
 from fusepass.epilogue.program import Epilogue
 
 _BLOCK = 2**18  # values at a time, so that checking a large call takes little more memory than its results
@@ -36,9 +36,8 @@ class Expected:
     ) -> None:
         self._types = bound.result_types(product_shape(bound.epilogue, a, b, sides))
         with torch.no_grad(), torch.autocast(a.device.type, enabled=False):
-            self._bounds = _bounds(
-                bound, a, [x.to(a.dtype) for x in (b, c) if x is not None], sides, tanh_error
-            )
+            a, weights, sides = loaded(bound.epilogue, a, [x for x in (b, c) if x is not None], sides)
+            self._bounds = _bounds(bound.after_prologue(), a, weights, sides, tanh_error)
 
     def problem(self, results: Sequence[torch.Tensor]) -> str | None:
         """What is wrong with the call's results, or None."""
@@ -106,8 +105,7 @@ def _inputs(
 ) -> Iterator[dict[Expr, Interval]]:
     """The products and the side inputs, for each block of rows."""
     wide = torch.float64 if torch.float64 in (bound.dtype, *bound.side_dtypes) else torch.float32
-    epilogue, a = bound.epilogue, gathered(bound.epilogue, a, sides)
-    rows, columns = math.prod(a.shape[:-1]), weights[0].shape[-1]
+    epilogue, rows, columns = bound.epilogue, math.prod(a.shape[:-1]), weights[0].shape[-1]
     rights = {side(at): sums.Weight(sides[at + 1].to(sides[at].dtype)) for at in epilogue.sides_of(LEFT)}
 
     def as_value(product: Interval, dtype: torch.dtype) -> Interval:

@@ -22,6 +22,8 @@ class Weight:
 
     def product(self, a: torch.Tensor) -> Interval:
         exact = a.double() @ self._exact
+        if a.dtype == torch.int8:  # such a sum is in integers
+            return point(exact)
         error = _summing_error(a.shape[-1], a.float().abs() @ self._size, exact)
         if self._lost:
             error += self._lost * (
@@ -35,7 +37,7 @@ def _lost_in_each_term(b: torch.Tensor) -> float:
     if b.dtype == torch.float32:
         backend = torch.backends.cuda if b.is_cuda else torch.backends.mkldnn
         return {"tf32": 2.0**-9, "bf16": 2.0**-7}.get(backend.matmul.fp32_precision, 0)  # type: ignore[attr-defined]
-    if not b.is_cuda or b.dtype == torch.float64:
+    if not b.is_cuda or b.dtype.itemsize != 2:
         return 0
     # cuBLAS may then add up partial products in 16 bits.
     flags, name = torch.backends.cuda.matmul, "fp16" if b.dtype == torch.float16 else "bf16"

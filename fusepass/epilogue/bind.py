@@ -12,9 +12,19 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusepass.epilogue.dtypes import FLOATS, Type, infer, promote, type_of
 from fusepass.epilogue.expr import ACC, ACCS, Expr, call, const, fold, inputs, rebuilt, side, substitute
-from fusepass.epilogue.kinds import COLSUM, DEPTH_ENDS, GATHER, INDICES, LEFT, ROW_REDUCTIONS, STORE, differ
+from fusepass.epilogue.kinds import (
+    COLSUM,
+    DEPTH_ENDS,
+    GATHER,
+    INDICES,
+    LEFT,
+    OF_WEIGHTS,
+    ROW_REDUCTIONS,
+    STORE,
+    differ,
+)
 from fusepass.epilogue.primitives import CAST_TO, CASTS, COMPARISONS, LOGIC
-from fusepass.epilogue.products import product_shape
+from fusepass.epilogue.products import product_dtype, product_shape
 from fusepass.epilogue.program import Epilogue, Output, result
 from fusepass.epilogue.text import EpilogueError
 
@@ -28,7 +38,7 @@ class Bound:
     """
 
     epilogue: Epilogue
-    dtype: torch.dtype  # of the product's operands
+    dtype: torch.dtype  # of the product's operands, or fp32 if both are int8
     side_dtypes: tuple[torch.dtype, ...]
     output_dtypes: tuple[torch.dtype, ...]
 
@@ -36,6 +46,10 @@ class Bound:
         """The shape and dtype of each tensor that the op returns for a product of this shape."""
         firsts = ((parts[0], len(parts)) for parts in self.epilogue.results)
         return [(self.epilogue.outputs[at].kind.shape(shape, n), self.output_dtypes[at]) for at, n in firsts]
+
+    def after_prologue(self) -> Bound:
+        added = (torch.float32,) * len(self.epilogue.row_values)
+        return replace(self, epilogue=self.epilogue.after_prologue(), side_dtypes=self.side_dtypes + added)
 
     def substituted(self, old: Expr, new: Expr) -> Bound:
         outputs = tuple(Output(kind, substitute(value, {old: new})) for kind, value in self.epilogue.outputs)
@@ -62,11 +76,12 @@ def bind(
     # In a compiled graph, fp32 weights stand for their casts to the 16 bits of `a`.
     narrows = not epilogue.autocast and all(is_narrowed(a.dtype, weight.dtype) for weight in weights)
     for weight in weights:
-        _check_operands(a, weight, _weight_shape(epilogue, a, b, sides), narrows)
+        _check_shapes(a, weight, _weight_shape(epilogue, a, b, sides))
+        _check_int8(epilogue, a, weight, sides) if epilogue.int8 else _check_dtypes(a, weight, narrows)
     if epilogue.needs_whole_rows:
         _check_whole_rows(b)
     check_sides(epilogue, sides, product_shape(epilogue, a, b, sides), narrows)
-    return bind_types(epilogue, a.dtype, tuple(map(type_of, sides)))
+    return bind_types(epilogue, product_dtype(epilogue, a), tuple(map(type_of, sides)))
 
 
 def is_fast(bound: Bound) -> bool:
@@ -107,7 +122,8 @@ def check_sides(
             raise EpilogueError(f"side input {index} {problem}")
     for index in epilogue.sides_of(LEFT):
         left, right = sides[index : index + 2]
-        _check_operands(left, right, (*left.shape[-1:], shape[-1]), narrows)
+        _check_shapes(left, right, (*left.shape[-1:], shape[-1]))
+        _check_dtypes(left, right, narrows)
 
 
 def _check_whole_rows(b: torch.Tensor) -> None:
@@ -130,12 +146,35 @@ def _weight_shape(
     return *batch, *a.shape[-1:], *b.shape[-1:]
 
 
-def _check_operands(a: torch.Tensor, b: torch.Tensor, wanted: Sequence[int], narrows: bool) -> None:
+def _check_shapes(a: torch.Tensor, b: torch.Tensor, wanted: Sequence[int]) -> None:
     if a.dim() < 1 or b.dim() < 2 or b.dim() != len(wanted) or any(map(differ, b.shape, wanted)):
         raise EpilogueError(
             f"cannot multiply {list(a.shape)} by {list(b.shape)}: pass [..., K] and [K, N], or a batch of "
             "[M, K] and an equal batch of [K, N], with both weights of a gated op alike"
         )
+
+
+def _check_int8(epilogue: Epilogue, a: torch.Tensor, b: torch.Tensor, sides: Sequence[torch.Tensor]) -> None:
+    assert epilogue.int8 is not None
+    is_int8 = epilogue.is_integer and not epilogue.prologue
+    if (
+        b.dtype != torch.int8
+        or b.dim() != 2
+        or not (a.dtype == torch.int8 if is_int8 else a.is_floating_point())
+    ):
+        raise EpilogueError(
+            f"this epilogue multiplies {'int8' if is_int8 else 'floats'} by one int8 matrix, "
+            f"not {a.dtype} by {b.dtype} {list(b.shape)}"
+        )
+    wanted = epilogue.int8.scale_shape(*b.shape)
+    for at in epilogue.sides_of(*OF_WEIGHTS):
+        if sides[at].dim() != 2 or any(map(differ, sides[at].shape, wanted)):
+            raise EpilogueError(
+                f"side input {at} must have the shape {list(wanted)}, not {list(sides[at].shape)}"
+            )
+
+
+def _check_dtypes(a: torch.Tensor, b: torch.Tensor, narrows: bool) -> None:
     is_alike = a.dtype == b.dtype or (narrows and is_narrowed(a.dtype, b.dtype))
     if not is_alike or a.dtype not in (*FLOATS, torch.float64):
         raise EpilogueError(f"the operands must have one floating-point dtype, not {a.dtype} and {b.dtype}")
@@ -145,6 +184,7 @@ def step_types(epilogue: Epilogue, dtype: torch.dtype, side_types: tuple[Type, .
     """The type of each of the epilogue's values, for a product of this dtype."""
     known = dict.fromkeys(ACCS, Type(dtype)) | {side(index): each for index, each in enumerate(side_types)}
     known |= {name: Type(kind.seen_as) for name, kind in epilogue.side_kinds.items() if kind.seen_as}
+    known |= dict.fromkeys(epilogue.row_values, Type(torch.float32))
     reduced = Type(torch.promote_types(dtype, torch.float32))
     known |= dict.fromkeys(map(result, range(len(epilogue.outputs))), reduced)
     return infer(epilogue.values, known)

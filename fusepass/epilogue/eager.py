@@ -13,7 +13,7 @@ from fusepass.epilogue.evaluate import join, run_step
 from fusepass.epilogue.expr import ACC, ACCS, Expr, leaf, substitute, walk
 from fusepass.epilogue.kinds import DEPTH_ENDS, ROW, ROW_ENDS, SCALAR, STORE
 from fusepass.epilogue.primitives import CASTS, PRIMITIVES, activation_of, expand, is_gradient, is_slope
-from fusepass.epilogue.products import check_ends, gathered, multiply, side_values
+from fusepass.epilogue.products import check_ends, loaded, multiply, side_values
 from fusepass.epilogue.program import Epilogue, result
 
 _GELU_FORMS = {"gelu_slope": "none", "gelu_tanh_slope": "tanh"}
@@ -21,9 +21,10 @@ _GELU_FORMS = {"gelu_slope": "none", "gelu_tanh_slope": "tanh"}
 
 def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """`tensors` are the weights, then the side inputs."""
-    weights = {acc: x.to(a.dtype) for acc, x in zip(ACCS, tensors[: 1 + epilogue.is_gated], strict=False)}
-    given = tensors[len(weights) :]
-    a, sides = gathered(epilogue, a, given), dict(zip(epilogue.side_kinds, given, strict=True))
+    count = 1 + epilogue.is_gated
+    a, factors, given = loaded(epilogue, a, tensors[:count], tensors[count:])
+    epilogue, weights = epilogue.after_prologue(), dict(zip(ACCS, factors, strict=False))
+    sides = dict(zip(epilogue.side_kinds, given, strict=True))
     for at in epilogue.sides_of(ROW_ENDS, DEPTH_ENDS):
         check_ends(given[at])
     rows, columns = math.prod(a.shape[:-1]), weights[ACC].shape[-1]
@@ -40,7 +41,7 @@ def as_eager(epilogue: Epilogue, a: torch.Tensor, *tensors: torch.Tensor) -> tup
 
     def computed(value: Expr) -> torch.Tensor:
         for expr in (each for each in walk([value]) if each not in values):
-            if expr.op == "bias" and expr.args[0] in weights and not batched:
+            if expr.op == "bias" and expr.args[0] in weights and not (batched or epilogue.is_integer):
                 values[expr] = torch.addmm(values[expr.args[1]].to(a.dtype), left, weights[expr.args[0]])
             else:
                 values[expr] = _compute(expr, values)

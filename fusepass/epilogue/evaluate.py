@@ -11,7 +11,7 @@ from fusepass.epilogue.dtypes import promote, type_of
 from fusepass.epilogue.expr import ACC, ACC2, Expr, walk
 from fusepass.epilogue.kinds import DEPTH_ENDS, LABELS, ROW_ENDS, STORE
 from fusepass.epilogue.primitives import PRIMITIVES, expand
-from fusepass.epilogue.products import BadIndices, check_ends, gathered, multiply, side_values
+from fusepass.epilogue.products import BadIndices, check_ends, loaded, multiply, side_values
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.stages import in_stages
 
@@ -23,10 +23,12 @@ def evaluate_product(
     sides: Sequence[torch.Tensor],
     c: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, ...]:
-    weights = [x.to(a.dtype) for x in (b, c) if x is not None]
-    a = gathered(bound.epilogue, a, sides).to(torch.promote_types(a.dtype, torch.float32))
-    acc, *acc2 = (multiply(bound.epilogue, a, x.to(a.dtype), sides) for x in weights)
-    return evaluate(bound, acc, sides, *acc2)
+    a, weights, sides = loaded(bound.epilogue, a, [x for x in (b, c) if x is not None], sides)
+    # float64 holds every sum of int8 exactly, and unlike `_int_mm` on a GPU it takes any sizes.
+    wide = torch.float64 if bound.epilogue.is_integer else torch.promote_types(a.dtype, torch.float32)
+    a = a.to(wide)
+    acc, *acc2 = (multiply(bound.epilogue, a, x.to(wide), sides) for x in weights)
+    return evaluate(bound.after_prologue(), acc, sides, *acc2)
 
 
 def check_indices(epilogue: Epilogue, sides: Sequence[torch.Tensor], classes: int) -> None:

@@ -174,6 +174,17 @@ class _Indices(SideKind):
         return x[chunk] if self.has_rows else x
 
 
+class _OfWeight(SideKind):
+    """One number for each block of an int8 weight. `bind` checks its shape, which follows from the weight's."""
+
+    is_value = False
+
+    def why_not(self, x: Tensor, rows: int, columns: int) -> str | None:
+        if self is WEIGHT_ZERO:
+            return None if x.dtype == torch.int8 else f"holds zero points, and must be int8, not {x.dtype}"
+        return None if x.is_floating_point() else f"holds scales, and must be floating-point, not {x.dtype}"
+
+
 SCALAR = SideKind("scalar", has_rows=False, has_columns=False)
 ROW = SideKind("row", has_rows=False, has_columns=True)
 COLUMN = SideKind("column", has_rows=True, has_columns=False)
@@ -189,8 +200,13 @@ GATHER = _Indices("gather", True, False, torch.int64)
 ROW_ENDS = _Indices("row_ends", False, False, torch.int32)
 DEPTH_ENDS = _Indices("depth_ends", False, False, torch.int32)
 INDICES = GATHER, ROW_ENDS, DEPTH_ENDS
+# The first of each belongs to the first weight, and in a gated op the second to the second.
+WEIGHT_SCALE = _OfWeight("weight_scale", has_rows=False, has_columns=False)
+WEIGHT_ZERO = _OfWeight("weight_zero", has_rows=False, has_columns=False)
+OF_WEIGHTS = WEIGHT_SCALE, WEIGHT_ZERO
 SIDE_KINDS = {
-    kind.name: kind for kind in (SCALAR, ROW, COLUMN, MATRIX, GROUPS, LABELS, SEED, LEFT, RIGHT, *INDICES)
+    kind.name: kind
+    for kind in (SCALAR, ROW, COLUMN, MATRIX, GROUPS, LABELS, SEED, LEFT, RIGHT, *INDICES, *OF_WEIGHTS)
 }
 
 

@@ -45,8 +45,11 @@ _UNNAMED = {
 
 WORDS = frozenset({"residual", "bias_grad", "gate", *PRIMITIVES} - _UNNAMED - {*NAMED, *CLAMPS})
 _INDEX_WORDS = {GATHER: "gathered", ROW_ENDS: "grouped", DEPTH_ENDS: "grouped"}
+_INT8_WORDS = "int8_weights", "int8"
 # The other words of labels. Unlike `WORDS`, users' patterns may have these names.
-FREE_WORDS = frozenset(("product", "dropout", *_INDEX_WORDS.values(), *map(str, SOFTMAXES))).union(
+FREE_WORDS = frozenset(
+    ("product", "dropout", *_INDEX_WORDS.values(), *_INT8_WORDS, *map(str, SOFTMAXES))
+).union(
     *((name, f"{name}_grad") for name in ("cross_entropy", "logsumexp", "softmax_sum", "argmax", ROWSUM.name))
 )
 
@@ -60,6 +63,7 @@ def label(epilogue: Epilogue) -> str:
         on_first, on_second = on_second, on_first  # a packed weight may have its gate on the right
     named = on_first - _parts_of_activations(epilogue)
     words = ["matmul", *(_INDEX_WORDS[kind] for kind in INDICES if kind in epilogue.sides)]
+    words += [_INT8_WORDS[epilogue.is_integer]] * bool(epilogue.int8)
     for step in epilogue.steps:
         if step not in named or step.op in _UNNAMED or epilogue.is_padding(step):
             continue

@@ -1,5 +1,6 @@
 """The products that an epilogue finishes, in ATen: with gathered rows, in groups, and side products."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,10 +14,12 @@ from fusepass._compat._torch import (
     are_plain,
     assert_on_device,
     grouped_mm,
+    int_mm,
     is_capturing,
     is_transformed,
 )
 from fusepass.epilogue.expr import Expr, side
+from fusepass.epilogue.int8 import dequantised, quantised
 from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, LEFT, MATRIX, ROW_ENDS
 from fusepass.epilogue.program import Epilogue
 
@@ -35,16 +38,33 @@ def product_shape(epilogue: Epilogue, a: Tensor, b: Tensor, sides: Sequence[Tens
     return *(a.shape[:-1] if index is None else index.shape), b.shape[-1]
 
 
-def gathered(epilogue: Epilogue, a: Tensor, sides: Sequence[Tensor]) -> Tensor:
+def product_dtype(epilogue: Epilogue, a: Tensor) -> torch.dtype:
+    return torch.float32 if epilogue.is_integer else a.dtype
+
+
+def loaded(
+    epilogue: Epilogue, a: Tensor, weights: Sequence[Tensor], sides: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """`a` and the weights as they are multiplied, and the side inputs of `epilogue.after_prologue()`."""
     index = epilogue.find(GATHER, sides)
-    return a if index is None else a[index]
+    a = a if index is None else a[index]
+    if epilogue.int8 is None:
+        return a, [x.to(a.dtype) for x in weights], list(sides)
+    if epilogue.is_integer:
+        a, *row_values = quantised(epilogue.prologue, a) if epilogue.prologue else [a]
+        return a, list(weights), [*sides, *row_values]
+    scales = ([sides[at] for at in epilogue.scales_of(index)] for index in range(len(weights)))
+    floats = [dequantised(epilogue.int8, x, a.dtype, *own) for x, own in zip(weights, scales, strict=True)]
+    return a, floats, list(sides)
 
 
 def multiply(epilogue: Epilogue, a: Tensor, b: Tensor, sides: Sequence[Tensor]) -> Tensor:
-    """`a` has been gathered."""
+    """The operands have been `loaded`."""
     for kind, in_groups in (ROW_ENDS, by_rows), (DEPTH_ENDS, by_depth):
         if (ends := epilogue.find(kind, sides)) is not None:
             return in_groups(a, b, ends)
+    if a.dtype == torch.int8:
+        return int_mm(as_rows(a).contiguous(), b).view(*a.shape[:-1], b.shape[-1]).float()
     return a @ b
 
 
@@ -65,9 +85,10 @@ def side_values(
 def with_tiles(epilogue: Epilogue) -> tuple[Epilogue, list[int]]:
     """What follows the products once each side product is written out, and the side inputs that it reads."""
     read = [at for at, kind in enumerate(epilogue.sides) if kind.is_value]
-    return epilogue.reading(
+    rest = epilogue.reading(
         read, [MATRIX if epilogue.sides[at] is LEFT else epilogue.sides[at] for at in read]
-    ), read
+    )
+    return dataclasses.replace(rest, int8=None), read
 
 
 def check_ends(ends: Tensor) -> None:

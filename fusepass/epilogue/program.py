@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from fusepass.epilogue.expr import ACC2, ACCS, Expr, const, inputs, leaf, side, substitute, walk
+from fusepass.epilogue.int8 import Int8
 from fusepass.epilogue.kinds import (
     COLUMN,
     DEPTH_ENDS,
     INDICES,
     LABELS,
     LEFT,
+    OF_WEIGHTS,
     ROW,
     ROW_ENDS,
     ROW_REDUCTIONS,
@@ -54,6 +56,33 @@ class Epilogue:
     # The outputs that are the right half of a result of 2 N columns. The output before each is its left half.
     joined: tuple[int, ...] = ()
     interleaved: bool = False  # whether the halves take every other column, and do not lie side by side
+    int8: Int8 | None = None
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether it multiplies int8 by int8."""
+        return self.int8 is not None and self.int8.is_integer
+
+    @property
+    def prologue(self) -> tuple[Expr, ...]:
+        return self.int8.prologue if self.int8 else ()
+
+    @property
+    def row_values(self) -> list[Expr]:
+        return self.int8.row_values if self.int8 else []
+
+    def after_prologue(self) -> "Epilogue":
+        """For an `a` that has been quantised. It takes the row values after its own side inputs."""
+        if not self.prologue:
+            return self
+        names = {value: side(index) for index, value in enumerate(self.row_values, len(self.sides))}
+        outputs = tuple(Output(kind, substitute(value, names)) for kind, value in self.outputs)
+        sides = self.sides + (COLUMN,) * len(names)
+        return dataclasses.replace(self, sides=sides, outputs=outputs, int8=Int8(is_integer=True))
+
+    def scales_of(self, weight: int) -> list[int]:
+        """The side inputs that hold this weight's scales and zero points, as far as it has them."""
+        return [at for kind in OF_WEIGHTS for at in self.sides_of(kind)[weight : weight + 1]]
 
     @property
     def results(self) -> list[range]:
@@ -102,7 +131,7 @@ class Epilogue:
         read = inputs(values)
         found = [index for index in range(len(self.sides)) if side(index) in read]
         rights = [index + 1 for index in found if self.sides[index] is LEFT]
-        return sorted([*found, *rights, *self.sides_of(*INDICES)])
+        return sorted([*found, *rights, *self.sides_of(*INDICES, *OF_WEIGHTS)])
 
     def reading(self, kept: Sequence[int], kinds: Sequence[SideKind] | None = None) -> "Epilogue":
         """With only these of its side inputs, which may change their kinds."""

@@ -7,13 +7,24 @@ Calls do not nest, so parsing is one pass over a text of bounded size. docs/form
 
 import functools
 import re
+from collections.abc import Sequence
+from typing import cast
 
-from fusepass.epilogue.expr import ACC, ACC2, Expr, call, const, inputs, side
+from fusepass.epilogue.expr import ACC, ACC2, Expr, call, const, inputs, side, walk
+from fusepass.epilogue.int8 import (
+    ELEMENT,
+    MAX_PROLOGUE_STEPS,
+    MAX_ROW_VALUES,
+    PROLOGUE_INPUTS,
+    PROLOGUE_STEPS,
+    Int8,
+)
 from fusepass.epilogue.kinds import (
     COLSUM,
     INDICES,
     LABELS,
     LEFT,
+    OF_WEIGHTS,
     OUTPUT_KINDS,
     RIGHT,
     ROW_REDUCTIONS,
@@ -37,18 +48,21 @@ from fusepass.epilogue.program import (
     result,
 )
 
-VERSION = 4
+VERSION = 5
 MAX_LENGTH = 16384
 
 _ADDED_IN = {
     2: "labels, row reductions and softmax",
     3: "clamp_min and clamp_max",
     4: "the features that this epilogue uses",
+    5: "int8 operands",
 }
 _VERSION = re.compile(r"v([0-9]{1,6})")
 _SIDE = re.compile(rf"(\w+): ({'|'.join(SIDE_KINDS)})", re.ASCII)
 _STEP = re.compile(r"(\w+) = (\w+)(?:\[(\w{1,64})\])?\(([^()]*)\)", re.ASCII)
 _OUTPUT = re.compile(rf"({'|'.join(OUTPUT_KINDS)}|rowshifted) (\w+|1\.0)(?:, (\w+))?", re.ASCII)
+_INT8 = re.compile(r"int8|int8_weights(?: ([0-9]{1,9}) ([0-9]{1,9}))?")
+_QUANTISE = re.compile(r"quantise (\w+(?:, \w+)*)", re.ASCII)
 _RESULT = re.compile(r"r(0|[1-9][0-9]?)")
 _NUMBER = re.compile(r"nan|-?(inf|[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?)")
 
@@ -66,6 +80,7 @@ def to_text(epilogue: Epilogue) -> str:
 
     statements = [f"v{_oldest_version(epilogue)}", *([] if epilogue.autocast else ["no_autocast"])]
     statements += ["interleaved"] * epilogue.interleaved
+    statements += _int8_statements(epilogue.int8) if epilogue.int8 else []
     statements += [f"{name(value)}: {kind}" for value, kind in epilogue.side_kinds.items()]
     for step in names:
         op = f"{step.op}[{step.value}]" if step.value else step.op
@@ -76,8 +91,22 @@ def to_text(epilogue: Epilogue) -> str:
     return "; ".join(statements)
 
 
+def _int8_statements(form: Int8) -> list[str]:
+    if not form.is_integer:
+        return ["int8_weights" + " {} {}".format(*form.block) * any(form.block)]
+    names = {step: f"p{index}" for index, step in enumerate(x for x in walk(form.prologue) if x.args)}
+
+    def listed(values: Sequence[Expr]) -> str:
+        return ", ".join(names.get(each) or str(each.value) for each in values)
+
+    steps = [f"{name} = {step.op}({listed(step.args)})" for step, name in names.items()]
+    return ["int8", *steps, *[f"quantise {listed(form.prologue)}"] * bool(form.prologue)]
+
+
 def _oldest_version(epilogue: Epilogue) -> int:
     """Text is written in the oldest version that can say it, so that older releases open what they can."""
+    if epilogue.int8:
+        return 5
     has_new_form = epilogue.has_stages or epilogue.interleaved or not epilogue.is_plain
     if has_new_form or _is_large(epilogue) or any(step.op == "detach" for step in epilogue.steps):
         return 4
@@ -109,13 +138,19 @@ def parse(text: str) -> Epilogue:
     if not reader.outputs:
         raise EpilogueError("the epilogue has no output: it needs one such as `store acc`")
     epilogue = Epilogue(
-        tuple(reader.sides), tuple(reader.outputs), reader.autocast, tuple(reader.joined), reader.interleaved
+        tuple(reader.sides),
+        tuple(reader.outputs),
+        reader.autocast,
+        tuple(reader.joined),
+        reader.interleaved,
+        reader.int8,
     )
     if version < (oldest := 2 if reader.is_migrated else _oldest_version(epilogue)):
         raise EpilogueError(f"{_ADDED_IN[oldest]} need format v{oldest}")
     _check_rows(epilogue)
     _check_stages(epilogue)
     _check_products(epilogue)
+    _check_int8(epilogue)
     return epilogue
 
 
@@ -171,6 +206,19 @@ def _check_products(epilogue: Epilogue) -> None:
             raise EpilogueError(f"{name} is a {epilogue.side_kinds[name]}, which no step can read")
 
 
+def _check_int8(epilogue: Epilogue) -> None:
+    scales, zeros = (len(epilogue.sides_of(kind)) for kind in OF_WEIGHTS)
+    allowed = 1 + epilogue.is_gated if epilogue.int8 and not epilogue.is_integer else 0
+    if scales not in (0, allowed) or zeros not in (0, scales):
+        raise EpilogueError(
+            "`int8_weights` may have a weight_scale for each weight, and a weight_zero for each"
+        )
+    if epilogue.int8 and (epilogue.needs_whole_rows or epilogue.sides_of(*INDICES)):
+        raise EpilogueError("int8 operands stand with no row reduction, softmax, gather or groups")
+    if epilogue.prologue and epilogue.autocast:
+        raise EpilogueError("`quantise` stands only in a compiled graph")
+
+
 def _read_version(header: str) -> int:
     found = _VERSION.fullmatch(header)
     if not found or int(found[1]) == 0:
@@ -190,7 +238,8 @@ class _Reader:
         self.outputs: list[Output] = []
         self.joined: list[int] = []
         self.autocast, self.interleaved, self.is_migrated = True, False, False
-        self.steps = 0
+        self.steps, self.int8 = 0, cast(Int8 | None, None)
+        self.in_prologue = {each.value: each for each in PROLOGUE_INPUTS}
         self.names = {"acc": ACC, "acc2": ACC2}
 
     def read(self, statement: str) -> None:
@@ -198,6 +247,12 @@ class _Reader:
             self.autocast = False
         elif statement == "interleaved":
             self.interleaved = True
+        elif not self.int8 and (found := _INT8.fullmatch(statement)):
+            self.int8 = Int8(statement == "int8", (int(found[1] or 0), int(found[2] or 0)))
+        elif (found := _STEP.fullmatch(statement)) and statement.startswith("p") and not found[3]:
+            self._prologue_step(found[1], found[2], found[4])
+        elif found := _QUANTISE.fullmatch(statement):
+            self._quantise(self._prologue_values(found[1]))
         elif found := _SIDE.fullmatch(statement):
             self._define(found[1], "s", len(self.sides), MAX_SIDES, side(len(self.sides)))
             self.sides.append(SIDE_KINDS[found[2]])
@@ -215,6 +270,29 @@ class _Reader:
         if name != f"{prefix}{index}":
             raise EpilogueError(f"the next name is {prefix}{index}")
         self.names[name] = value
+
+    def _prologue_step(self, name: str, op: str, arguments: str) -> None:
+        args, index = self._prologue_values(arguments), len(self.in_prologue) - len(PROLOGUE_INPUTS)
+        if op not in PROLOGUE_STEPS or len(args) != PROLOGUE_STEPS[op][0]:
+            raise EpilogueError(f"a prologue has no {op} of {len(args)} arguments")
+        if name != f"p{index}" or index == MAX_PROLOGUE_STEPS:
+            raise EpilogueError(f"the next name is p{index}, and the limit is {MAX_PROLOGUE_STEPS} steps")
+        self.in_prologue[name] = Expr(op, args)
+
+    def _prologue_values(self, names: str) -> tuple[Expr, ...]:
+        words = [word.strip() for word in names.split(",")]
+        if unknown := [x for x in words if x not in self.in_prologue and not _NUMBER.fullmatch(x)]:
+            raise EpilogueError(f"{unknown[0][:20]!r} is not defined")
+        return tuple(self.in_prologue.get(word) or const(float(word)) for word in words)
+
+    def _quantise(self, values: tuple[Expr, ...]) -> None:
+        element, *of_rows = (set(inputs([value])) for value in values)
+        if self.int8 != Int8(is_integer=True) or ELEMENT not in element:
+            raise EpilogueError("it stands once, after `int8`, and its first value is computed from `a`")
+        if len(of_rows) > MAX_ROW_VALUES or any(not read or ELEMENT in read for read in of_rows):
+            raise EpilogueError(f"up to {MAX_ROW_VALUES} more values are computed from a_min and a_max alone")
+        self.int8 = Int8(is_integer=True, prologue=values)
+        self.names |= {each.value: each for each in self.int8.row_values}
 
     def _output(self, word: str, names: list[str]) -> None:
         is_one = names == ["1.0"] and word in ("rowshifted", ROWSUM.name)  # every class has the same weight

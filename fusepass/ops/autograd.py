@@ -11,8 +11,8 @@ from fusepass.epilogue.bind import bind, bind_types
 from fusepass.epilogue.derivative import Backward, Source, plan_backward, plan_forward
 from fusepass.epilogue.dtypes import type_of
 from fusepass.epilogue.evaluate import evaluate, evaluate_product, half_of
-from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, INDICES, LEFT, ROW_ENDS, SOFTMAXES
-from fusepass.epilogue.products import product_shape
+from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, INDICES, LEFT, OF_WEIGHTS, ROW_ENDS, SOFTMAXES
+from fusepass.epilogue.products import product_dtype, product_shape
 from fusepass.epilogue.program import MAX_OUTPUTS, MAX_STEPS, Epilogue
 from fusepass.epilogue.text import parse, to_text
 from fusepass.ops import second_order
@@ -20,7 +20,12 @@ from fusepass.ops.calls import FusedCall, read_call
 from fusepass.ops.gemm import LIBRARY, OVERLOADS, as_returned, in_aten, on_target, run_fused
 from fusepass.ops.gradients import savable
 from fusepass.ops.loss.repeated_product import recomputed
-from fusepass.ops.operand_gradients import input_gradient, kernels_may_read, weight_gradient
+from fusepass.ops.operand_gradients import (
+    input_gradient,
+    kernels_may_read,
+    through_int8_weights,
+    weight_gradient,
+)
 from fusepass.runtime import plans
 from fusepass.runtime.problem import Optionals, Tensors
 
@@ -38,7 +43,8 @@ class FusedProduct(torch.autograd.Function):
         for index in ctx.epilogue.sides_of(LEFT):
             wants_side[index] |= wants_side[index + 1]
         ctx.wanted = (wants_a or wants_b, wants_a or wants_c, *wants_side)
-        plan = plan_forward(ctx.epilogue, ctx.wanted, a.dtype)
+        ctx.dtype = product_dtype(ctx.epilogue, a)
+        plan = plan_forward(ctx.epilogue, ctx.wanted, ctx.dtype)
         if (extended := _as_text(plan.epilogue)) is not None:
             results = run_fused((a, b) if c is None else (a, b, c), sides, extended)
         else:
@@ -52,7 +58,7 @@ class FusedProduct(torch.autograd.Function):
         saved += [results[index] for index in ctx.epilogue.positions(*SOFTMAXES)]
         operands = a if wants_b or wants_c else None, *((b, c) if wants_a else (None, None))
         ctx.save_for_backward(*map(savable, (*operands, *factors, *saved)))
-        ctx.plan, ctx.dtype, ctx.shape = plan, a.dtype, product_shape(ctx.epilogue, a, b, sides)
+        ctx.plan, ctx.shape = plan, product_shape(ctx.epilogue, a, b, sides)
         ctx.a_shape = a.shape
         ctx.batched, ctx.side_shapes = b.dim() > 2, [side.shape for side in sides]
         ctx.side_types = tuple(map(type_of, sides))
@@ -86,7 +92,7 @@ class FusedProduct(torch.autograd.Function):
 
 def _read_by_products(epilogue: Epilogue, sides: Tensors, wanted: Sequence[bool]) -> Optionals:
     """The side inputs that the backward's products take, and None for the others."""
-    read = epilogue.sides_of(*INDICES)
+    read = epilogue.sides_of(*INDICES, *OF_WEIGHTS)
     for left in epilogue.sides_of(LEFT):
         read += [left] * wanted[left + 1] + [left + 1] * wanted[left]
     # Eager saves the gathered rows, and their numbers only for the gradient of `a`.
@@ -96,6 +102,8 @@ def _read_by_products(epilogue: Epilogue, sides: Tensors, wanted: Sequence[bool]
 
 def _operand_gradients(ctx: Any, grads: Optionals, a: Any, weights: Optionals, sides: Any) -> Optionals:
     grads = [None if grad is None else grad.to(ctx.dtype) for grad in grads]
+    if ctx.epilogue.int8:
+        return through_int8_weights(ctx.epilogue, grads, weights, sides), None, None
     ends, index = (ctx.epilogue.find(kind, sides) for kind in (ROW_ENDS, GATHER))
     grad_a = input_gradient(grads, weights, ends)
     if index is not None:
@@ -224,6 +232,8 @@ def _trained(op: _torch.OpOverload, keys: _torch.KeySet, *args: Any) -> torch.Te
     call = read_call(args)
     if DEPTH_ENDS in call.epilogue.sides:  # it is a gradient itself, so only a second derivative gets here
         return in_aten(op, *args)
+    if any(call.sides[at].requires_grad for at in call.epilogue.sides_of(*OF_WEIGHTS)):
+        return in_aten(op, *args)  # a scale's gradient is a sum over that of the whole weight
     if keys.has(_SUBCLASS) and _dtensor.is_among(call.tensors):
         from fusepass.ops.dtensor.sharding import on_shards  # imports DTensor
 

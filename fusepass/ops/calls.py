@@ -10,7 +10,7 @@ from fusepass._compat import _torch
 from fusepass.engine.nodes import arguments, val
 from fusepass.epilogue.bind import Bound, bind, bind_types
 from fusepass.epilogue.dtypes import type_of
-from fusepass.epilogue.products import product_shape
+from fusepass.epilogue.products import product_dtype, product_shape
 from fusepass.epilogue.program import Epilogue
 from fusepass.epilogue.stages import stages
 from fusepass.epilogue.text import parse
@@ -67,7 +67,9 @@ class FusedCall(NamedTuple):
         if (call := self.examples()) is None:
             return None
         # Typical sizes need not agree where only a check at run time makes the real ones equal.
-        bound = bind_types(self.epilogue, call.a.dtype, tuple(map(type_of, call.sides)))
+        bound = bind_types(
+            self.epilogue, product_dtype(self.epilogue, call.a), tuple(map(type_of, call.sides))
+        )
         example = describe(stages(bound.epilogue)[0].bound(bound), call.operands, call.sides)
         return standing_in(example, val(self.a).shape)
 

@@ -1,10 +1,18 @@
 """From the gradient of a product to those of its operands."""
 
+import functools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from fusepass._compat._torch import are_plain
+from fusepass.epilogue.expr import ACC, call
+from fusepass.epilogue.int8 import Int8
+from fusepass.epilogue.kinds import STORE
 from fusepass.epilogue.products import as_rows
+from fusepass.epilogue.program import Epilogue, Output
+from fusepass.epilogue.text import to_text
 from fusepass.ops.gemm import run_fused
 from fusepass.ops.gradients import is_differentiated
 from fusepass.runtime import launch
@@ -35,6 +43,25 @@ def input_gradient(grads: Optionals, weights: Optionals, ends: Tensor | None = N
         total = launch.wide_product(as_rows(g2), w2, launch.wide_product(as_rows(g), w))
         return total.to(g.dtype).view(*g.shape[:-1], w.shape[1])
     return _product(torch.cat([g, g2], -1), torch.cat([w, w2], -2))
+
+
+def through_int8_weights(
+    epilogue: Epilogue, grads: Optionals, weights: Optionals, sides: Sequence[Tensor]
+) -> Tensor | None:
+    """The input's gradient. These products also widen each weight as they read it."""
+    assert epilogue.int8 is not None
+    terms = [
+        (at, g, w)
+        for at, (g, w) in enumerate(zip(grads, weights, strict=True))
+        if not (g is None or w is None)
+    ]
+    form, value = Int8(block=epilogue.int8.block[::-1]), call("to_f32", ACC) if len(terms) > 1 else ACC
+    found = []
+    for index, grad, weight in terms:
+        own = epilogue.scales_of(index)
+        bare = Epilogue(tuple(epilogue.sides[at] for at in own), (Output(STORE, value),), False, int8=form)
+        found += run_fused((grad, weight.mT), [sides[at].mT for at in own], to_text(bare))
+    return functools.reduce(torch.add, found).to(terms[0][1].dtype) if terms else None
 
 
 def weight_gradient(grad: Tensor, a: Tensor, batched: bool = False, ends: Tensor | None = None) -> Tensor:

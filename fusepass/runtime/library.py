@@ -9,7 +9,7 @@ from fusepass._compat._torch import is_fake, reshaped_result
 from fusepass.epilogue.bind import Bound
 from fusepass.epilogue.expr import ACCS, Expr
 from fusepass.epilogue.kinds import LEFT, ROW
-from fusepass.epilogue.products import as_rows, gathered, multiply, with_tiles
+from fusepass.epilogue.products import as_rows, loaded, multiply, with_tiles
 from fusepass.epilogue.program import Epilogue
 from fusepass.runtime.problem import Optionals, Tensors
 
@@ -19,9 +19,10 @@ def after_products(bound: Bound, takes_bias: bool) -> tuple[Bound, tuple[int | N
 
     cuBLAS has no batched product with a bias: baddbmm first copies it into the result.
     """
-    biases = []
+    biases, bound = [], bound.after_prologue()
+    takes_bias &= bound.epilogue.is_plain and not bound.epilogue.is_integer
     for acc in ACCS[: 1 + bound.epilogue.is_gated]:
-        biased = _leading_bias(bound, acc) if takes_bias and bound.epilogue.is_plain else None
+        biased = _leading_bias(bound, acc) if takes_bias else None
         biases.append(None if biased is None else list(bound.epilogue.side_kinds).index(biased.args[1]))
         bound = bound if biased is None else bound.substituted(biased, acc)
     rest, read = with_tiles(bound.epilogue)
@@ -41,16 +42,17 @@ def _leading_bias(bound: Bound, acc: Expr) -> Expr | None:
 def products(
     epilogue: Epilogue, biases: Sequence[int | None], a: torch.Tensor, *rest: torch.Tensor
 ) -> Tensors:
-    """That of each weight with its bias, and then each side product."""
-    weights, sides = tuple(x.to(a.dtype) for x in rest[: len(biases)]), rest[len(biases) :]
-    a, addends = gathered(epilogue, a, sides), [None if at is None else sides[at] for at in biases]
-    if epilogue.has_ends:
+    """That of each weight with its bias, then each side product, and then a prologue's row values."""
+    a, weights, sides = loaded(epilogue, a, rest[: len(biases)], rest[len(biases) :])
+    addends = [None if at is None else sides[at] for at in biases]
+    if epilogue.has_ends or epilogue.is_integer:
         found = [multiply(epilogue, a, b, sides).contiguous() for b in weights]
     elif packed := _packed(weights, addends):
         found = list(_multiply(a, *packed).chunk(2, -1))
     else:
         found = [_multiply(a, b, bias) for b, bias in zip(weights, addends, strict=True)]
-    return *found, *(_multiply(sides[at], sides[at + 1], None) for at in epilogue.sides_of(LEFT))
+    found += [_multiply(sides[at], sides[at + 1], None) for at in epilogue.sides_of(LEFT)]
+    return *found, *sides[len(epilogue.sides) :]
 
 
 def _multiply(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -68,7 +70,9 @@ def is_own(product: torch.Tensor) -> bool:
     return is_fake(product) or product.untyped_storage().nbytes() == product.nbytes
 
 
-def _packed(weights: Tensors, biases: Optionals) -> tuple[torch.Tensor, torch.Tensor | None] | None:
+def _packed(
+    weights: Sequence[torch.Tensor], biases: Optionals
+) -> tuple[torch.Tensor, torch.Tensor | None] | None:
     """The one weight and bias of which a gated op's are the halves. Eager runs those as one product."""
     if len(weights) == 1 or is_fake(weights[0]):
         return None

@@ -16,7 +16,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
 from fusepass._compat._torch import FakeTensor, is_packaging
-from fusepass.epilogue.bind import Bound
+from fusepass.epilogue.bind import Bound, is_narrowed
 from fusepass.epilogue.kinds import GATHER, ROW_ENDS
 from fusepass.epilogue.products import product_shape
 from fusepass.runtime import settings
@@ -187,7 +187,7 @@ class Problem:
     @property
     def is_narrowed(self) -> bool:
         """Whether its weights are in fp32, and are to be rounded to the 16 bits of `a`."""
-        return not self.is_pointwise and self.operands[1].dtype != self.operands[0].dtype
+        return not self.is_pointwise and is_narrowed(self.operands[0].dtype, self.operands[1].dtype)
 
     @property
     def stored_operands(self) -> tuple[Matrix, ...]:

@@ -128,10 +128,11 @@ def _through_library(build: _Builder, problem: Problem, bound: Bound) -> list[in
     epilogue, count = bound.epilogue, problem.products
     rest, biases = library.after_products(bound, takes_bias=problem.batch == 1)
     lefts, sides = epilogue.sides_of(LEFT), build.inputs[1 + count :]
-    made = build.add(partial(library.products, epilogue, biases), build.inputs, count + len(lefts))
-    values = dict(enumerate(sides)) | dict(zip(lefts, made[count:], strict=True))
+    writes = count + len(lefts) + len(epilogue.row_values)
+    made = build.add(partial(library.products, epilogue, biases), build.inputs, writes)
+    values = dict(enumerate(sides)) | dict(zip(lefts, made[count:], strict=False))
     read = [values[at] for at, kind in enumerate(epilogue.sides) if kind.is_value]
-    return _finish(build, rest, made[:count], read)
+    return _finish(build, rest, made[:count], read + made[count + len(lefts) :])
 
 
 def _finish(build: _Builder, bound: Bound, products: list[int], sides: list[int]) -> list[int]:

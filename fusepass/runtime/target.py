@@ -74,6 +74,7 @@ class Target(abc.ABC):
     links_products = False  # whether several can run as one call
 
     narrows_weights = False  # whether its kernels round an fp32 weight to 16 bits as they read it
+    quantises_rows = False  # whether they run a prologue, which makes int8 of `a` as they read it
     tanh_error = 0.0  # relative, of the instruction that the fast GELUs use
 
     timed_work = 2**41  # multiplications; a larger product is cut down for timing
@@ -84,7 +85,10 @@ class Target(abc.ABC):
     deepest_repeated = math.inf  # up to this depth, a loss's backward may as well repeat the product
 
     def runs(self, problem: Problem) -> bool:
-        return why_no_kernel(problem) is None and (self.narrows_weights or not problem.is_narrowed)
+        loads_a = self.quantises_rows or not problem.bound.epilogue.prologue
+        return (
+            why_no_kernel(problem) is None and loads_a and (self.narrows_weights or not problem.is_narrowed)
+        )
 
     def draws_masks(self, dtype: torch.dtype) -> bool:
         """Whether its best kernel for products of this dtype can draw a dropout's mask."""

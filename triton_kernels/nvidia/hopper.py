@@ -404,6 +404,7 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
         gpu.arch == HOPPER
         and not problem.is_packaged
         and problem.bound.epilogue.is_plain
+        and not problem.bound.epilogue.int8
         and not problem.bound.epilogue.interleaved
         and SEED not in problem.bound.epilogue.sides
         and problem.bound.dtype.itemsize == 2

@@ -131,7 +131,7 @@ def _check_fused(node: Node) -> None:
     """Loading runs no op, so it accepts an epilogue that does not fit its node."""
     call = call_of(node)
     # In an autocast region the operands get one dtype only when the product runs.
-    a, *weights = (val(each).to(val(call.a).dtype) for each in call.operands)
+    a, *weights = (x if call.epilogue.int8 else x.to(val(call.a).dtype) for x in map(val, call.operands))
     try:
         ranks = [x.dim() for x in allocate(FusedCall(a, weights, list(map(val, call.sides)), call.text))]
     except EpilogueError as error:

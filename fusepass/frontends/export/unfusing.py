@@ -60,10 +60,10 @@ def _unfuse(node: Node, autocast: Mapping[str, torch.dtype | None]) -> None:
     first = len(call.operands)
     # In an autocast region the operands of a product get their dtype only when it runs.
     for operands in slice(first), *(slice(first + at, first + at + 2) for at in epilogue.sides_of(LEFT)):
-        narrow = min((each.dtype for each in vals[operands]), key=lambda dtype: dtype.itemsize)
-        vals[operands] = [
-            each.to(narrow if epilogue.has_ends else region or narrow) for each in vals[operands]
-        ]
+        floats = [each.dtype for each in vals[operands] if each.is_floating_point()]
+        narrow = min(floats, key=lambda dtype: dtype.itemsize, default=None)
+        dtype = narrow if epilogue.has_ends else region or narrow
+        vals[operands] = [each.to(dtype) if each.is_floating_point() else each for each in vals[operands]]
     traced = trace_on(lambda *tensors: as_eager(epilogue, *tensors), vals)
     for alias in traced.find_nodes(op="call_function", target=torch.ops.aten.alias.default):
         alias.target = torch.ops.aten.detach.default  # which is what the tracer saw

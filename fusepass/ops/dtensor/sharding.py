@@ -36,6 +36,8 @@ def on_shards(op: OpOverload, *args: Any) -> torch.Tensor | Tensors:
     epilogue, text, bound = call.epilogue, call.text, call.bind()
     if epilogue.sides_of(*INDICES):  # they number the rows of the whole tensors
         return as_returned(op, text, _on_every_rank(operands, sides, text))
+    if epilogue.int8:  # partial sums would be rounded, and a shard could cut the block that shares a scale
+        return as_returned(op, text, _on_every_rank(operands, sides, text))
     if lefts := epilogue.sides_of(LEFT):  # DTensor shards these products as it would in unfused code
         rest, read = with_tiles(epilogue)
         tiles = [sides[at] @ sides[at + 1] if at in lefts else sides[at] for at in read]

@@ -7,7 +7,7 @@ fuse with the backward's steps, and must still take the same algorithm to give t
 import torch
 
 from fusepass.epilogue.dtypes import dtype_name
-from fusepass.epilogue.kinds import GATHER, LEFT, STORE
+from fusepass.epilogue.kinds import GATHER, LEFT, STORE, WEIGHT_SCALE
 from fusepass.epilogue.primitives import CASTS
 from fusepass.epilogue.program import Epilogue
 from fusepass.runtime import settings
@@ -36,6 +36,8 @@ def case_of(problem: Problem) -> str:
         "gathered": GATHER in epilogue.sides,
         f"further K<={_near(side_gemm)}": side_gemm > 0,
         "packaged": problem.is_packaged and problem.device.type != "cpu",
+        "int8" if epilogue.is_integer else "int8 weights": bool(epilogue.int8),
+        "scaled": WEIGHT_SCALE in epilogue.sides,
         "gated": epilogue.is_gated,
         "bare": is_bare(epilogue),
         "softmax": epilogue.has_softmax,
@@ -53,7 +55,7 @@ def key_of(problem: Problem) -> str:
 def is_bare(epilogue: Epilogue) -> bool:
     """Whether PyTorch's product alone does as much."""
     is_plain = all(step.op == "bias" or step.op in CASTS for step in epilogue.steps)
-    return is_plain and [output.kind for output in epilogue.outputs] == [STORE]
+    return is_plain and not epilogue.int8 and [output.kind for output in epilogue.outputs] == [STORE]
 
 
 def _is_aligned(matrix: Matrix) -> bool:

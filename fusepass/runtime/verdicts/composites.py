@@ -103,7 +103,11 @@ class Linked(Composite):
         problems = [samples.resized(sample, Size(_LINKED_ROWS, _LINKED_COLUMNS, sample.k))]
         for at, other in enumerate(self.others):
             size = Size(_LINKED_ROWS, 40 + 60 * at, _LINKED_COLUMNS if is_chain else sample.k)
-            x = Matrix.dense(sample.bound.dtype, size.rows, size.k) if is_chain else problems[0].operands[0]
+            x = (
+                Matrix.dense(sample.operands[0].dtype, size.rows, size.k)
+                if is_chain
+                else problems[0].operands[0]
+            )
             other = samples.resized(other, size)
             problems.append(dataclasses.replace(other, operands=(x, *other.operands[1:])))
         tensors, expected = list[Tensor](), list[Tensor]()

@@ -13,9 +13,13 @@ from fusepass.epilogue.kinds import (
     INDICES,
     LABELS,
     LEFT,
+    OF_WEIGHTS,
     RIGHT,
+    ROW,
     ROW_ENDS,
+    SCALAR,
     SEED,
+    WEIGHT_SCALE,
     SideKind,
 )
 from fusepass.runtime.problem import Matrix, Problem, Size, Tensors
@@ -46,7 +50,7 @@ DRAWS = (
 
 def resized(problem: Problem, size: Size) -> Problem:
     """Each tensor keeps the order of its strides, their alignment, and those that are 0 or 1."""
-    batch, columns, depth = size.batch, size.n, size.k
+    batch, columns, depth, int8 = size.batch, size.n, size.k, problem.bound.epilogue.int8
     height, groups = _in_groups(problem, size)
     weights = (size.groups or problem.groups) if ROW_ENDS in problem.bound.epilogue.sides else batch
     if problem.is_pointwise:
@@ -56,7 +60,12 @@ def resized(problem: Problem, size: Size) -> Problem:
     for kind, old in zip(problem.bound.epilogue.sides, problem.sides, strict=True):
         own = groups if kind is GROUPS and old.rows > 1 else old.rows
         own = old.columns if kind is LEFT else weights if kind in INDICES else own
-        shapes.append((1, *kind.shape(batch * height, columns, own)))
+        shape = (
+            int8.scale_shape(depth, columns)
+            if int8 and kind in OF_WEIGHTS
+            else kind.shape(batch * height, columns, own)
+        )
+        shapes.append((1, *shape))
     matrices, count = list(map(_laid_out, problem.inputs, shapes)), len(problem.operands)
     for at in problem.bound.epilogue.sides_of(GATHER):  # a GPU's kernel gets these contiguous
         matrices[count + at] = Matrix.dense(torch.int64, 1, batch * height)
@@ -145,28 +154,37 @@ def inputs(problem: Problem, draw: Draw = DRAWS[0]) -> Tensors:
     kinds = [None] * len(problem.operands) + list(problem.bound.epilogue.sides)
     tensors = []
     for index, (kind, matrix) in enumerate(zip(kinds, problem.inputs, strict=True)):
-        count = min(_reach(matrix), _DRAWN)
         if kind in INDICES:
             tensors.append(_indices(problem, kind, matrix, generator))
             continue
+        count = min(_reach(matrix), _DRAWN)
         if kind in (LABELS, SEED):
             limit = problem.n if kind is LABELS else 2**63 - 1
             values = torch.randint(limit, (count,), generator=generator, device="cpu")
+        elif matrix.dtype == torch.int8:
+            values = torch.randint(0 if positive else -128, 128, (count,), generator=generator, device="cpu")
         else:
             values = torch.randn(count, generator=generator, dtype=torch.float32, device="cpu")
-            values = values.abs() if positive else values
-            values = values > 0 if matrix.dtype == torch.bool else values * (1 if index else draw.scale)
-        if 0 < index < len(problem.operands) and not problem.is_pointwise:
-            values /= problem.k if positive else math.sqrt(problem.k)
-        if kind is RIGHT:
-            values /= matrix.rows if positive else math.sqrt(matrix.rows)
-        if problem.tf32 and (index < len(problem.operands) or kind in (LEFT, RIGHT)):
-            values = values.half()  # TF32 then loses nothing
+            values = (values.abs() if positive else values) * _deviation(problem, index, kind, draw)
+            if problem.tf32 and (kind in (None, LEFT, RIGHT)):
+                values = values.half()  # TF32 then loses nothing
+            values = values > 0 if matrix.dtype == torch.bool else values
         x = _spread(values.to(device, matrix.dtype), matrix)
         # A single group is still a batch of weights.
         is_batch = kind is None and (DEPTH_ENDS in kinds or (index > 0 and ROW_ENDS in kinds))
         tensors.append(x if is_batch else x.squeeze(0))
     return tuple(tensors)
+
+
+def _deviation(problem: Problem, index: int, kind: SideKind | None, draw: Draw) -> float:
+    """Each product comes out near 1. With int8 weights that is up to the scales, which are probably these."""
+    if not index:
+        return draw.scale
+    depth = problem.inputs[index].rows if kind is RIGHT else problem.k
+    terms, epilogue = depth if draw.positive else math.sqrt(depth), problem.bound.epilogue
+    if epilogue.int8 and kind in ((WEIGHT_SCALE,) if WEIGHT_SCALE in epilogue.sides else (ROW, SCALAR)):
+        return 1 / (64 * terms * (64 if problem.operands[0].dtype == torch.int8 else 1))
+    return 1 / terms if kind is RIGHT or (kind is None and not problem.is_pointwise) else 1
 
 
 def _indices(problem: Problem, kind: SideKind, matrix: Matrix, generator: torch.Generator) -> torch.Tensor:

@@ -10,7 +10,7 @@ from fusepass._compat import _torch
 from fusepass.checking import NOTHING_TO_COMPARE, Expected
 from fusepass.epilogue.evaluate import evaluate_product
 from fusepass.epilogue.kinds import RIGHT
-from fusepass.epilogue.products import gathered, multiply
+from fusepass.epilogue.products import loaded, multiply
 from fusepass.runtime.problem import Plan, Problem, Tensors
 from fusepass.runtime.schedule import as_compiled
 from fusepass.runtime.target import Algo, target_of
@@ -87,9 +87,10 @@ def _factors(problem: Problem) -> list[int]:
 
 def _multiplies(problem: Problem, inputs: Tensors) -> bool:
     (a, b, sides, *_), epilogue = _arguments(problem, inputs), problem.bound.epilogue
-    return not epilogue.has_ends or bool(
-        multiply(epilogue, gathered(epilogue, a, sides).float(), b.float(), sides).any()
-    )
+    if not epilogue.has_ends:
+        return True
+    a, (b,), _ = loaded(epilogue, a, [b], sides)
+    return bool(multiply(epilogue, a.float(), b.float(), sides).any())
 
 
 def _is_hidden(problem: Problem, inputs: Tensors, factor: int, expected: Expected) -> bool:
