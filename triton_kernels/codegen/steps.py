@@ -35,7 +35,7 @@ def widen(x: tl.tensor) -> tl.tensor:
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Rounds to nearest, ties to even."""
     if INTERPRETED and tl.bfloat16 == DTYPE:
-        bits = x.to(tl.uint32, bitcast=True)
+        bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
         rounded = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
         x = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     return x.to(DTYPE)
@@ -44,10 +44,10 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if INTERPRETED:
-        a, b = widen(a), widen(b)
+        a, b = (a, b) if a.dtype == tl.int8 else (widen(a), widen(b))
     elif PRECISION == "tf32":
         a, b = _nearest_tf32(a), _nearest_tf32(b)
-    return tl.dot(a, b, acc, input_precision=PRECISION)
+    return tl.dot(a, b, acc, input_precision=PRECISION, out_dtype=acc.dtype)
 
 
 @triton.jit

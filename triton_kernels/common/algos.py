@@ -25,7 +25,7 @@ class Tile(NamedTuple):
         return (problem.batch * down + short) * across
 
     def smaller(self) -> "Tile":
-        """The same rows and columns in less shared memory."""
+        """The same rows and columns in less shared memory. An int8 product needs a depth of 32."""
         if self.stages > 3 or self.k <= 32:
             return self._replace(stages=self.stages - 1)
         return self._replace(k=self.k // 2)

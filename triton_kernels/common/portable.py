@@ -14,9 +14,11 @@ from fusepass.triton_kernels.common.algos import Kernel, Tile
 from fusepass.triton_kernels.common.arguments import Launch, Strided, epilogue_arguments, strided
 from fusepass.triton_kernels.common.gpus import AMD, MI200, Gpu
 
-# For 16 bits, and for fp32. The last of each is for a few rows, as in decoding.
+# For an `a` of 16 bits, and of fp32. The last of each is for a few rows, as in decoding.
 TILES = Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 4, 3), Tile(64, 64, 64, 4, 4), Tile(16, 32, 256, 4, 4)
 FP32_TILES = Tile(128, 128, 64, 8, 3), Tile(64, 64, 32, 4, 3), Tile(16, 32, 64, 4, 3)
+# With more sums for each thread than these, an A100 spills hundreds of bytes of registers.
+INT8_TILES = Tile(128, 128, 64, 8, 3), *TILES[2:]
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -65,21 +67,28 @@ def fusepass_portable(
     b_tile = _addresses(b, at, n % N, matrix, batch_strides, 1)
     a_step = tiles.offset(a.column_stride, WIRING) * BLOCK_K
     b_step = tiles.offset(b.row_stride, WIRING) * BLOCK_K
-    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if a.pointer.dtype.element_ty == tl.int8 else tl.float32)
     if WIRING.products == 2:
         c_tile = _addresses(c, at, n % N, matrix, batch_strides, 2)
         c_step = tiles.offset(c.row_stride, WIRING) * BLOCK_K
-        acc2 = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        acc2 = tl.zeros((BLOCK_M, BLOCK_N), acc.dtype)
     for done in range(0, depth if PRODUCTS.depth_ends >= 0 else K, BLOCK_K):
         left = (depth if PRODUCTS.depth_ends >= 0 else K) - done
         x = _load(a_tile, k[None, :] < left, EVEN_K)
-        acc = steps.dot(x, _load(b_tile, k[:, None] < left, EVEN_K), acc, PRECISION)
+        place = tiles.offset(done, WIRING), j * BLOCK_N, K, N
+        w = _load(b_tile, k[:, None] < left, EVEN_K)
+        acc = steps.dot(x, products.dequantised(w, x, sides, place, PRODUCTS, 0, EVEN_K), acc, PRECISION)
         a_tile += a_step
         b_tile += b_step
         if WIRING.products == 2:
-            acc2 = steps.dot(x, _load(c_tile, k[:, None] < left, EVEN_K), acc2, PRECISION)
+            w = _load(c_tile, k[:, None] < left, EVEN_K)
+            acc2 = steps.dot(
+                x, products.dequantised(w, x, sides, place, PRODUCTS, 1, EVEN_K), acc2, PRECISION
+            )
             c_tile += c_step
-    accs: tl.tuple = (acc, acc2) if WIRING.products == 2 else (acc,)
+    accs: tl.tuple = (
+        (acc.to(tl.float32), acc2.to(tl.float32)) if WIRING.products == 2 else (acc.to(tl.float32),)
+    )
     if PRODUCTS.row_ends >= 0:  # the rows after the last group have no weight
         accs = [tl.where(group < PRODUCTS.groups, each, 0.0) for each in accs]
     elif len(batch_strides) > 0:
@@ -116,7 +125,8 @@ def accepts(problem: Problem, gpu: Gpu) -> bool:
 
 
 def tiles_for(problem: Problem, gpu: Gpu) -> Sequence[Tile]:
-    sizes: Sequence[Tile] = FP32_TILES if problem.bound.dtype == torch.float32 else TILES
+    dtype = problem.operands[0].dtype
+    sizes: Sequence[Tile] = {torch.int8: INT8_TILES, torch.float32: FP32_TILES}.get(dtype, TILES)
     if LEFT in problem.bound.epilogue.sides:  # each side product takes as many registers again
         sizes = tuple(tile for tile in sizes if tile.m <= 64)
     # AMD's GPUs load the next stage into registers, and have shared memory for no more than one.
@@ -138,7 +148,7 @@ def launch(problem: Problem, tile: Tile, gpu: Gpu) -> Launch:
         "M": problem.m,
         "K": launcher.loop_bound(problem.k),
         "PRODUCTS": products.products_of(problem, _fp32_precision(problem, gpu)),
-        "PRECISION": _fp32_precision(problem, gpu) if problem.bound.dtype == torch.float32 else None,
+        "PRECISION": _fp32_precision(problem, gpu) if problem.operands[0].dtype == torch.float32 else None,
         "EVEN_K": known(problem.k % tile.k == 0) and DEPTH_ENDS not in epilogue.sides,
         "BLOCK_M": tile.m,
         "BLOCK_N": tile.n // problem.products,

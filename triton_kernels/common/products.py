@@ -1,4 +1,4 @@
-"""What the portable kernel needs for more than a plain product: groups of rows, and side products."""
+"""What the portable kernel needs for more than a plain product: groups, side products and int8 weights."""
 
 from dataclasses import dataclass
 
@@ -24,15 +24,63 @@ class Products:
     padded_groups: int  # a power of two, with room for the rows after the last group
     depths: tuple[int, ...]  # for each side input, that of its side product, or 0
     fp32_precision: str
+    scales: tuple[tuple[int, ...], ...]  # for each weight, as `Epilogue.scales_of`
+    block: tuple[int, int]  # as in `Int8`
 
 
 def products_of(problem: Problem, fp32_precision: str) -> Products:
-    kinds = problem.bound.epilogue.sides
+    epilogue, kinds = problem.bound.epilogue, problem.bound.epilogue.sides
     gather, row_ends, depth_ends = (kinds.index(kind) if kind in kinds else -1 for kind in INDICES)
-    groups = problem.groups if problem.bound.epilogue.has_ends else 0
+    groups = problem.groups if epilogue.has_ends else 0
     depths = tuple(x.columns if kind is LEFT else 0 for kind, x in zip(kinds, problem.sides, strict=True))
     padded = max(1 << groups.bit_length(), 2)
-    return Products(gather, row_ends, depth_ends, groups, padded, depths, fp32_precision)
+    scales = tuple(tuple(epilogue.scales_of(weight)) for weight in range(problem.products))
+    block = epilogue.int8.block if epilogue.int8 else (0, 0)
+    return Products(gather, row_ends, depth_ends, groups, padded, depths, fp32_precision, scales, block)
+
+
+@triton.jit
+def dequantised(
+    w: tl.tensor,
+    x: tl.tensor,
+    sides: tl.tuple,
+    place: tl.tuple,
+    PRODUCTS: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    EVEN_K: tl.constexpr,
+) -> tl.tensor:
+    """A weight's tile in the dtype of `x`. `place` has its first row and column, and then K and N."""
+    if len(PRODUCTS.scales[WEIGHT]) > 0:
+        w = w.to(tl.float32)
+        if len(PRODUCTS.scales[WEIGHT]) > 1:
+            w -= _spread(sides[PRODUCTS.scales[WEIGHT][1]], w, place, PRODUCTS)
+        w *= _spread(sides[PRODUCTS.scales[WEIGHT][0]], w, place, PRODUCTS)
+        if not EVEN_K:  # padding less its zero point may round to infinity, and 0 times that is NaN
+            w = tl.where(tl.arange(0, w.shape[0])[:, None] < place[2] - place[0], w, 0.0)
+    return w if w.dtype == x.dtype else steps.narrow(w, x.dtype)
+
+
+@triton.jit
+def _spread(side: tl.tuple, w: tl.tensor, place: tl.tuple, PRODUCTS: tl.constexpr) -> tl.tensor:
+    """The scale or the zero point of each weight in the tile."""
+    k, k_inside = _blocks(place[0], place[2], w.shape[0], tl.constexpr(PRODUCTS.block[0]))
+    n, n_inside = _blocks(place[1], place[3], w.shape[1], tl.constexpr(PRODUCTS.block[1]))
+    at = k[:, None] * side.row_stride + n[None, :] * side.column_stride
+    x = steps.widen(tl.load(side.pointer + at, k_inside[:, None] & n_inside[None, :], 0.0))
+    x = x[:, None, :, None].broadcast_to(
+        k.shape[0], w.shape[0] // k.shape[0], n.shape[0], w.shape[1] // n.shape[0]
+    )
+    return x.reshape(w.shape)
+
+
+@triton.jit
+def _blocks(first: tl.tensor, size: tl.tensor, TILE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    """Cuts a tile's side into equal runs, each within one block. Gives the blocks, and which exist."""
+    RUN: tl.constexpr = (TILE | BLOCK) & -(TILE | BLOCK)  # their gcd, since TILE is a power of two
+    starts = tl.arange(0, TILE // RUN) * RUN
+    if BLOCK > 0:
+        starts = (first + starts) // BLOCK
+    return starts, starts * BLOCK < size
 
 
 @triton.jit

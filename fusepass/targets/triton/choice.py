@@ -55,6 +55,10 @@ def heuristic(problem: Problem, gpu: Gpu) -> Heuristic:
         return Heuristic(_as_tall_as(problem, able)[-1:])
     if problem.bound.epilogue.has_ends:
         return _for_groups(problem, able, gpu)
+    if problem.bound.epilogue.int8:  # the rules below come from timing floats against cuBLAS
+        return Heuristic(
+            _plausible(problem, able, gpu), "only timing can tell whether fusing int8 pays on a GPU"
+        )
     if reason := _why_hopeless(problem, gpu):
         return Heuristic([], reason)
     if not (fast := [algo for algo in able if _is_aligned(problem, algo.kernel.multiple)]):
