@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "cases",
         nargs="*",
-        help="serving, training, names, or patterns such as 'bert-*' (default: the quick set)",
+        help="serving, training, int8, names, or patterns such as 'bert-*' (default: the quick set)",
     )
     add("--random", type=int, default=0, metavar="N", help="add layers of random kinds, sizes and dtypes")
     add("--seed", type=int, default=0, help="of those")

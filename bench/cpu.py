@@ -1,6 +1,7 @@
 """All that is special to measuring on a CPU."""
 
 import itertools
+import os
 from collections.abc import Callable
 
 import torch
@@ -13,12 +14,15 @@ HELD_TO = {
     "avx2": {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 }
 _ARITHMETIC = {"bf16": NATIVE[torch.bfloat16], "fp16": NATIVE[torch.float16]}
+_INT8 = "avx_vnni", "avx512_vnni", "amx_int8", "dot"
 
 
 def describe() -> dict[str, str]:
+    has = {} if "ONEDNN_MAX_CPU_ISA" in os.environ else torch.cpu.get_capabilities()
     return {
         "vectors": torch.backends.cpu.get_cpu_capability(),
         "16-bit instructions": " and ".join(filter(_has_arithmetic, _ARITHMETIC)) or "none",
+        "int8 instructions": " and ".join(filter(has.get, _INT8)) or "none",
         "threads": str(torch.get_num_threads()),
     }
 

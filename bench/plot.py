@@ -20,6 +20,8 @@ STYLES = {
     contenders.ONNX_RUNTIME: ("P", "tab:purple"),
     contenders.OPENVINO: ("X", "tab:green"),
     contenders.FROZEN: ("d", "tab:cyan"),
+    contenders.TUNED: ("D", "tab:cyan"),
+    contenders.UNQUANTISED: (".", "tab:red"),
     contenders.ZENTORCH: ("h", "tab:olive"),
     contenders.WIDENED: ("*", "tab:brown"),
     contenders.PRODUCT: ("|", "black"),

@@ -31,7 +31,7 @@ def machine(device: str, tiny: bool) -> dict[str, str]:
     found |= {"Python": platform.python_version(), "torch": str(torch.__version__)}
     # Triton's distribution has had several names, and the others are optional.
     installed = packages_distributions()
-    packages = ("triton", "transformers", "onnxruntime", "openvino", "zentorch")
+    packages = ("triton", "transformers", "onnxruntime", "openvino", "zentorch", "torchao")
     return found | {name: version(installed[name][0]) for name in packages if name in installed}
 
 

@@ -16,7 +16,9 @@ from fusepass.benchmark.contenders import (
     ONNX_RUNTIME,
     OPENVINO,
     PACKAGE,
+    TUNED,
     UNFUSED_EXPORT,
+    UNQUANTISED,
     ZENTORCH,
 )
 
@@ -24,21 +26,22 @@ SERVERS = {
     EAGER: "Eager",
     INDUCTOR: "Inductor",
     FROZEN: "Inductor, frozen",
+    TUNED: "Inductor, frozen and tuned",
     ZENTORCH: "zentorch",
     ONNX_RUNTIME: "ONNX Runtime",
     OPENVINO: "OpenVINO",
     BACKEND: "fusepass",
     PACKAGE: "fusepass package",
+    UNQUANTISED: "fusepass, unquantised",
 }
+_SERVED = [case for case in (*cases.SERVING, *cases.INT8) if case.title]
 _TITLES = {case.name: case.title for case in (*cases.SERVING, *cases.TRAINING)}
 Row = dict[str, str]
 
 
 def served(results: Results) -> dict[str, Figures]:
     """By title."""
-    return {
-        each.title: results["cases"][each.name] for each in cases.SERVING if each.name in results["cases"]
-    }
+    return {each.title: results["cases"][each.name] for each in _SERVED if each.name in results["cases"]}
 
 
 def milliseconds(figures: Figures, name: str) -> float:
@@ -50,7 +53,7 @@ def shown(time: float) -> str:
 
 
 def summary(results: Results) -> str:
-    serving = {case.name for case in cases.SERVING}
+    serving = {case.name for case in _SERVED}
     others = {name: figures for name, figures in results["cases"].items() if name not in serving}
     tables = {
         "Serving": [_serving_row(*each) for each in served(results).items()],
@@ -67,8 +70,9 @@ def table(rows: Sequence[Row]) -> str:
 
 
 def _serving_row(title: str, figures: Figures) -> Row:
-    """The rival is the faster of the two runtimes. Where neither ran, it is the fastest of PyTorch's own."""
-    rivals = figures.keys() & {OPENVINO, ONNX_RUNTIME} or figures.keys() & {EAGER, INDUCTOR, FROZEN}
+    """The rival is the faster runtime. PyTorch's own count too where none ran, or where one is tuned."""
+    runtimes, own = (figures.keys() & x for x in ({OPENVINO, ONNX_RUNTIME}, {EAGER, INDUCTOR, FROZEN, TUNED}))
+    rivals = runtimes | own if TUNED in own else runtimes or own
     rival = min(rivals, key=lambda name: milliseconds(figures, name))
     gains = {"Speed-up": _gain(figures, BACKEND, rival), "As a package": _gain(figures, PACKAGE, rival)}
     return {"Case": title} | _times(figures, list(SERVERS)) | gains | {"Over": SERVERS[rival]}
@@ -78,7 +82,7 @@ def _row(title: str, figures: Figures) -> Row:
     ours, *peers = (figures.get(name, {}).get("peak_bytes") for name in (BACKEND, EAGER, INDUCTOR))
     return {
         "Case": title,
-        **_times(figures, [EAGER, INDUCTOR, BACKEND]),
+        **_times(figures, [EAGER, INDUCTOR, BACKEND, UNQUANTISED]),
         "Speed-up": _gain(figures, BACKEND, EAGER, INDUCTOR),
         "Peak memory": f"{ours / min(peers):.2f}x" if ours and all(peers) else "",
         "Exported, over unfused": _gain(figures, EXPORTED, UNFUSED_EXPORT),

@@ -63,6 +63,7 @@ def _row(name: str, figures: Figures) -> dict[str, str]:
         "peak, MiB": cell("peak_bytes", lambda size: f"{size / 2**20:.1f}"),
         "extra, MiB": cell("extra_bytes", lambda size: f"{size / 2**20:.1f}"),
         "error": cell("error", "{:.1e}".format),
+        "cosine: mean, worst": cell("cosine", "{0[0]:.5f}, {0[1]:.5f}".format),
         "fused": cell("fused", lambda fused: f"{len(fused)} of {len(fused) + len(own['not_fused'])}"),
     }
 

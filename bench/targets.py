@@ -17,7 +17,9 @@ from fusepass.benchmark.contenders import (
     ONNX_RUNTIME,
     PACKAGE,
     PRODUCT,
+    TUNED,
     UNFUSED_EXPORT,
+    UNQUANTISED,
     WIDENED,
 )
 from fusepass.benchmark.workloads import DTYPE_NAMES
@@ -111,6 +113,9 @@ EXPORT_SPEEDUP = _cpu_speedup(UNFUSED_EXPORT)._replace(words="exported, speed-up
 PEAK = Figure("peak memory over the least of eager and inductor", "peak_bytes", (EAGER, INDUCTOR), _ratio)
 COMPILING = Figure("cold compile over inductor's", "cold_s", (INDUCTOR,), _ratio)
 PACKAGED = _cpu_speedup(BACKEND)._replace(words="packaged, speed-up over the backend", ours=PACKAGE)
+INT8_SPEEDUP = _cpu_speedup(INDUCTOR, TUNED, ONNX_RUNTIME)
+# A float copy of the weights that is kept for the backward would show here.
+INT8_PEAK = Figure("peak memory over that on an unquantised base", "peak_bytes", (UNQUANTISED,), _ratio)
 
 CPU_TARGETS = [
     _on_cpu(cases.CPU_LINEAR, OVER_PRODUCT._replace(key="plain_us"), at_most=1.04),
@@ -140,6 +145,13 @@ CPU_TARGETS = [
     *(_on_cpu(cases.CALLS["fp32"], figure, at_most=1) for figure in (CALL, OP_CALL)),
     *(_on_cpu(case, PACKAGED, at_least=1) for case in cases.MINILM),
     *(_on_cpu(case, COMPILING, at_most=1.2) for case in (cases.CPU_BERT, cases.DECODING)),
+    *(_on_cpu(case, INT8_SPEEDUP, at_least=2) for case in cases.INT8_MINILM),
+    *(_on_cpu(case, INT8_SPEEDUP, at_least=1.6) for case in cases.INT8_BASES),
+    _on_cpu(cases.INT8_DECODING, _cpu_speedup(INDUCTOR, TUNED), at_least=2),
+    _on_cpu(cases.INT8_DECODING, _cpu_speedup(UNQUANTISED), at_least=1.25),
+    _on_cpu(cases.INT8_LORA, _cpu_speedup(UNQUANTISED), at_least=1),
+    _on_cpu(cases.INT8_LORA, INT8_PEAK, at_most=1.05),
+    *(_on_cpu(case, ERROR, at_most=1.05) for case in cases.INT8),
 ]
 TARGETS = GPU_TARGETS + CPU_TARGETS
 
@@ -171,4 +183,6 @@ def _applies(target: Target, results: Results) -> bool:
     """A 16-bit case's own targets are for CPUs on which torch has no instructions for its dtype."""
     if not (target.on_cpu and target.case) or target.figure is COMPILING:
         return True
+    if target.case.quantised:  # these are for CPUs that do have instructions for int8
+        return results["machine"].get("int8 instructions") != "none"
     return DTYPE_NAMES[target.case.dtype] not in results["machine"]["16-bit instructions"]

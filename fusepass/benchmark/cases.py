@@ -23,7 +23,9 @@ from fusepass.benchmark.contenders import (
     OWN_PRODUCT,
     PACKAGE,
     PRODUCT,
+    TUNED,
     UNFUSED_EXPORT,
+    UNQUANTISED,
     WIDENED,
     ZENTORCH,
 )
@@ -45,18 +47,18 @@ class Case(NamedTuple):
     prefer: str = "speed"  # the backend's option
     autocast: bool = False  # to bf16
     dropout: bool = False  # whether its step draws random numbers
+    quantised: bool = False  # to int8: in fp32 with its activations, and in bf16 only its weights
     title: str = ""  # in the summary and the chart
 
 
 def _case(
     stem: str, build: Callable[..., Workload], dtype: str, *size: int, train: bool = False, **more: Any
 ) -> Case:
-    """The dtype "autocast" is fp32 weights under bf16 autocast."""
+    """The dtype "autocast" is fp32 under bf16 autocast. "int8" and "int8w" are fp32 and bf16, quantised."""
     name = "-".join(filter(None, [stem, dtype, "x".join(map(str, size)), "train" * train]))
-    autocast = dtype == "autocast"
-    return Case(
-        name, partial(build, *size), DTYPES["fp32" if autocast else dtype], train, autocast=autocast, **more
-    )
+    floats = DTYPES[{"autocast": "fp32", "int8": "fp32", "int8w": "bf16"}.get(dtype, dtype)]
+    more |= {"autocast": dtype == "autocast", "quantised": "int8" in dtype}
+    return Case(name, partial(build, *size), floats, train, **more)
 
 
 def layer(kind: str, activation: str, dtype: str, *size: int, **more: Any) -> Case:
@@ -125,7 +127,8 @@ _SERVERS = FROZEN, ZENTORCH, ONNX_RUNTIME, OPENVINO, BACKEND, PACKAGE
 
 
 def _served(title: str, build: Callable[..., Workload], dtype: str, *size: int) -> Case:
-    return model(build, dtype, *size, contenders=_SERVERS, title=f"{title}, {dtype}")
+    contenders = (*COMPILED, TUNED, ONNX_RUNTIME, PACKAGE) if dtype == "int8" else _SERVERS
+    return model(build, dtype, *size, contenders=contenders, title=f"{title}, {dtype}")
 
 
 def _trained(title: str, build: Callable[..., Workload], dtype: str, *size: int, **more: Any) -> Case:
@@ -164,7 +167,18 @@ TRAINING = [
     _trained("ViT-B, 4 images", models.vit_classifier, "fp32", 4),
     _trained("BERT-base, 8 x 512", models.bert_base, "fp32", 8, 512, dropout=True),
 ]
-NAMED_SETS = {"serving": SERVING, "training": TRAINING}
+INT8_MINILM = [_served(f"MiniLM, {batch} x 128", models.minilm, "int8", batch, 128) for batch in (1, 32)]
+INT8_BASES = [
+    _served("BERT-base, 1 x 128", models.bert_base, "int8", 1, 128),
+    _served("ViT-B, one image", models.vit_classifier, "int8", 1),
+]
+INT8_DECODING = _served("SmolLM2-135M, decoding a token", models.smollm2_decoding, "int8w", 128)._replace(
+    contenders=(*COMPILED, TUNED, PACKAGE, UNQUANTISED)
+)
+INT8_LORA = model(models.smollm2_lora, "int8w", 256, train=True, contenders=(*COMPILED, UNQUANTISED))
+INT8_SENTENCES = model(models.minilm_sentences, "int8", 256, contenders=(ONNX_RUNTIME, BACKEND))
+INT8 = [*INT8_MINILM, *INT8_BASES, INT8_DECODING, INT8_LORA, INT8_SENTENCES]
+NAMED_SETS = {"serving": SERVING, "training": TRAINING, "int8": INT8}
 
 # The models come last: compiling them takes longest, and a run that is cut short keeps all the rest.
 QUICK = {
@@ -237,7 +251,7 @@ def _others() -> Iterator[Case]:
 
 
 _SETS = (case for each in (HEADLINES, DEMO, QUICK) for cases in each.values() for case in cases)
-CASES = {case.name: case for case in (*_others(), *_SETS, *SERVING, *TRAINING)}
+CASES = {case.name: case for case in (*_others(), *_SETS, *SERVING, *TRAINING, *INT8)}
 
 
 def select(patterns: Sequence[str]) -> list[Case]:

@@ -27,7 +27,7 @@ class Check:
         self.exact, self.eager, self._other_runs = exact, eager, iter(other_runs)
         self._noise: list[list[Noise]] = [[] for _ in exact]
 
-    def __call__(self, name: str, results: Tensors) -> float:
+    def __call__(self, name: str, results: Tensors, slack: float = SLACK) -> float:
         """The largest error relative to float64, if every one is acceptable."""
         if len(results) != len(self.eager):
             raise WrongResult(f"{name} returns {len(results)} results, and eager {len(self.eager)}")
@@ -35,12 +35,12 @@ class Check:
         for index, result in enumerate(results):
             if not result.isfinite().all():
                 raise WrongResult(f"{name}: result {index} holds NaN or infinity")
-            row = self._compared(result, index)
+            row = self._compared(result, index, slack)
             # A gradient that is zero in exact arithmetic, like that of attention's key bias, is only noise.
             if row["unfused_error"] >= 1:
                 continue
             while row["problem"] and self._add_run():
-                row = self._compared(result, index)
+                row = self._compared(result, index, slack)
             if row["problem"]:
                 raise WrongResult(
                     f"{name}: result {index} is off by {row['fused_error']:.1e}: {row['problem']}"
@@ -60,9 +60,9 @@ class Check:
             ),
         )
 
-    def _compared(self, result: Tensor, index: int) -> Errors:
+    def _compared(self, result: Tensor, index: int, slack: float) -> Errors:
         runs = Run(result, self.exact[index]), Run(self.eager[index], self.exact[index])
-        return compare("", *runs, noise=self._noise[index], slack=SLACK, eps=LEAST_EPS)
+        return compare("", *runs, noise=self._noise[index], slack=slack, eps=LEAST_EPS)
 
     def _add_run(self) -> bool:
         results = next(self._other_runs, ())

@@ -26,6 +26,7 @@ ONEDNN, ONNX_RUNTIME, WIDENED = "onednn", "onnxruntime", "widened"
 OWN_PRODUCT, UNFUSED_EXPORT = "fusepass-product", "export"
 PACKAGE, CHUNKED_LOSSES = "fusepass-package", ("linear_cross_entropy", "trl")
 OPENVINO, FROZEN, ZENTORCH = "openvino", "inductor-frozen", "zentorch"
+TUNED, UNQUANTISED = "inductor-tuned", "fusepass-unquantised"
 BARE_PRODUCTS = {PRODUCT, OWN_PRODUCT}  # they leave out the bias and the activation
 
 
@@ -95,6 +96,7 @@ CONTENDERS: dict[str, Callable[..., Forward]] = {
     # The mode of that name would add CUDA graphs of its own, and leave out the TMA templates.
     AUTOTUNE: partial(_compiled, options={"max_autotune": True, "triton.enable_persistent_tma_matmul": True}),
     FROZEN: partial(_frozen, options={"freezing": True}),
+    TUNED: partial(_frozen, options={"freezing": True, "max_autotune": True}),
     ZENTORCH: _zentorch,
     CUBLASLT: _cublaslt,
     ONEDNN: _onednn,
@@ -104,6 +106,7 @@ CONTENDERS: dict[str, Callable[..., Forward]] = {
     PRODUCT: lambda module, inputs: lambda x, weight, bias: F.linear(x, weight),
     OWN_PRODUCT: _own_product,
     BACKEND: partial(_compiled, backend="fusepass"),
+    UNQUANTISED: partial(_compiled, backend="fusepass"),
     UNFUSED_EXPORT: lambda module, inputs: torch.export.export(module, inputs).module(),
     EXPORTED: lambda module, inputs: fused_program(module, inputs).module(),
     PACKAGE: _packaged,
@@ -128,12 +131,11 @@ def applicable(
         ONNX_RUNTIME: is_served and fp32 and runtimes.installed(ONNX_RUNTIME),
         OPENVINO: is_served and (fp32 or has_bf16) and runtimes.installed(OPENVINO),
         ZENTORCH: is_served and (fp32 or has_bf16) and find_spec(ZENTORCH) is not None,
-        FROZEN: not train,
+        **dict.fromkeys((FROZEN, TUNED, PACKAGE), not train),
         WIDENED: on_cpu and not fp32,
         PRODUCT: single,
         OWN_PRODUCT: on_cpu and single,
         UNFUSED_EXPORT: on_cpu,
-        PACKAGE: not train,
         CHUNKED_LOSSES[0]: is_loss and hasattr(F, "linear_cross_entropy"),
         CHUNKED_LOSSES[1]: is_loss and find_spec("trl") is not None,
     }

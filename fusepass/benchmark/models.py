@@ -1,5 +1,8 @@
 """The models that are timed. They need transformers. At a tiny size nothing is downloaded."""
 
+import copy
+import re
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -27,6 +30,11 @@ class HiddenStates(nn.Module):
 class Logits(HiddenStates):
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.model(*inputs).logits
+
+
+class Embeddings(HiddenStates):
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return nn.functional.normalize((super().forward(*inputs) * inputs[1][..., None]).sum(1))
 
 
 class NextTokenLoss(HiddenStates):
@@ -126,6 +134,19 @@ def minilm(batch: int, length: int, tiny: bool) -> Workload:
     return _encoder(MINILM, batch, length, tiny)
 
 
+def minilm_sentences(count: int, tiny: bool) -> Workload:
+    """The quality of embeddings needs real text, and Python's language reference is always at hand."""
+    from transformers import AutoTokenizer
+
+    module, draw, _ = minilm(count, 32, tiny)
+    if tiny:
+        return Workload(Embeddings(module.model), draw)
+    text = " ".join(" ".join(topics.values()).split())
+    found = list(dict.fromkeys(re.findall(r"(?<=\. )[A-Z][a-z ,]{30,150}\.", text)))[:count]
+    batch = AutoTokenizer.from_pretrained(MINILM)(found, padding=True, return_tensors="pt")
+    return Workload(Embeddings(module.model), lambda: (batch.input_ids, batch.attention_mask))
+
+
 def bert_base(batch: int, length: int, tiny: bool) -> Workload:
     return _encoder(BERT, batch, length, tiny)
 
@@ -191,6 +212,18 @@ def with_adapters(model: nn.Module) -> nn.Module:
         if "lora_B" in name:
             nn.init.normal_(parameter, std=0.01)
     return adapted
+
+
+def quantised(module: nn.Module, weights_only: bool) -> nn.Module:
+    """A copy in torchao's int8. It shares the other parameters, so one step can train either module."""
+    from torchao import quantization
+
+    kind = "Int8WeightOnlyConfig" if weights_only else "Int8DynamicActivationInt8WeightConfig"
+    # Its settings for Inductor are for GPUs, and would stay for the later cases of this process.
+    config = getattr(quantization, kind)(set_inductor_config=False)
+    module = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
+    quantization.quantize_(module, config, lambda x, name: isinstance(x, nn.Linear) and ".lora_" not in name)
+    return module
 
 
 def lora(rows: int, hidden: int, inner: int, tiny: bool) -> Workload:

@@ -10,8 +10,17 @@ import torch
 
 from fusepass.benchmark import contenders
 from fusepass.benchmark.cases import Case
-from fusepass.benchmark.check import Check
-from fusepass.benchmark.contenders import BACKEND, BARE_PRODUCTS, EAGER, EXPORTED, INDUCTOR, OPENVINO, PACKAGE
+from fusepass.benchmark.check import SLACK, Check
+from fusepass.benchmark.contenders import (
+    BACKEND,
+    BARE_PRODUCTS,
+    EAGER,
+    EXPORTED,
+    INDUCTOR,
+    ONNX_RUNTIME,
+    OPENVINO,
+    PACKAGE,
+)
 from fusepass.benchmark.trial import Step, Trial
 from fusepass.benchmark.workloads import Tensors
 from fusepass.frontends.api import backend_report, explain
@@ -63,7 +72,12 @@ def run(case: Case, device: str, budget: float = BUDGET_SECONDS, computes: bool 
             )
             if not case.dropout:
                 narrowed = (results[0].to(case.dtype),) if name == OPENVINO else results
-                figures[name]["error"] = check(name, narrowed)
+                # Quantising dwarfs the order of sums, and only ONNX Runtime quantises in its own way.
+                slack = 1 if case.quantised and name != ONNX_RUNTIME else SLACK
+                figures[name]["error"] = check(name, narrowed, slack)
+                if case.quantised and not case.train:
+                    cosines = torch.cosine_similarity(results[0].double(), check.exact[0], -1)
+                    figures[name]["cosine"] = float(cosines.mean()), float(cosines.min())
             elif name == INDUCTOR:  # eager draws other masks from the same seed
                 drawn = results
             elif name != EAGER:

@@ -4,8 +4,10 @@ import copy
 import functools
 import os
 import sys
+import tempfile
 from collections.abc import Callable
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,11 +54,22 @@ def _feed(names: list[str], inputs: Tensors) -> dict[str, Any]:
     return {name: _widened(x).numpy() for name, x in zip(names, inputs, strict=False)}
 
 
-def onnx_runtime(module: nn.Module, inputs: Tensors) -> Callable[..., Tensor]:
+def _quantised(model: bytes) -> bytes:
+    """As torchao does, it takes only the linear layers, and gives each channel of a weight its own scale."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.onnx")).write_bytes(model)
+        quantize_dynamic(path, path, ["MatMul"], per_channel=True)
+        return path.read_bytes()
+
+
+def onnx_runtime(module: nn.Module, inputs: Tensors, int8: bool = False) -> Callable[..., Tensor]:
     model, names = _exported(module, inputs)
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
+    model = _quantised(model) if int8 else model
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads spin between the ops of a call, as torch's do, but not into another contender's turn.

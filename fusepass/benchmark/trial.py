@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from fusepass._compat._torch import TorchDispatchMode
 from fusepass.benchmark.cases import Case
-from fusepass.benchmark.contenders import BACKEND, CONTENDERS, Forward
+from fusepass.benchmark.contenders import BACKEND, CONTENDERS, ONNX_RUNTIME, UNQUANTISED, Forward
+from fusepass.benchmark.models import quantised
 from fusepass.benchmark.workloads import Tensors
 from fusepass.testing.jitter import PRODUCTS, Jitter
 from fusepass.testing.reference import grouped_in_float64
@@ -65,6 +66,9 @@ class Trial:
             self.module = _in_dtype(module, case.dtype).train(case.train)
             self.inputs = self._cast(draw(), case.dtype)
             self.others = [self._cast(draw(), case.dtype) for _ in range(self._sets() - 1)]
+        self._plain = self.module
+        if case.quantised:
+            self.module = quantised(self._plain, weights_only=case.dtype != torch.float32)
         # Without its dropout, a module's results can be compared with float64.
         self._steady = copy.deepcopy(self.module).eval() if case.dropout else self.module
         with torch.no_grad():
@@ -78,17 +82,21 @@ class Trial:
     def first_call(self, contender: str) -> tuple[Forward, Tensors, float]:
         """The contender, the results of its first step, and the seconds to them, compiling included."""
         synchronize = torch.get_device_module(self.device).synchronize
-        settings = {"options": {"fusepass.prefer": self.case.prefer}} if contender == BACKEND else {}
+        options: dict[str, Any] = {"options": {"fusepass.prefer": self.case.prefer}}
+        settings = {BACKEND: options, ONNX_RUNTIME: {"int8": self.case.quantised}}.get(contender, {})
+        module = self._plain if contender in (ONNX_RUNTIME, UNQUANTISED) else self.module
         synchronize()
         start = time.perf_counter()
-        forward = CONTENDERS[contender](self.module, self.inputs, **settings)
+        forward = CONTENDERS[contender](module, self.inputs, **settings)
         torch.manual_seed(0)
         results = self.step(forward)(self.inputs)
         synchronize()
         return forward, results, time.perf_counter() - start
 
     def exact(self) -> Tensors:
-        module, inputs = copy.deepcopy(self._steady).double(), self._cast(self.inputs, torch.float64)
+        """The step in float64, with no dropout and no quantisation."""
+        module = copy.deepcopy(self._steady if self.case.dropout else self._plain).double()
+        inputs = self._cast(self.inputs, torch.float64)
         with _WithGroups():
             return self._run(module, list(module.parameters()), self.upstream.double(), inputs)
 

@@ -199,9 +199,9 @@ def test_a_head_is_judged_by_its_extra_memory():
     assert [(each.figure, each.status) for each in verdicts] == [("", NOT_MEASURED), ("0.050x", MET)]
 
 
-def test_the_quick_sets_hold_every_target():
+def test_the_quick_sets_and_the_int8_set_hold_every_target():
     for target in TARGETS:
-        assert target.case in [None, *cases.QUICK["cpu" if target.on_cpu else "gpu"]]
+        assert target.case in [None, *cases.INT8, *cases.QUICK["cpu" if target.on_cpu else "gpu"]]
     for target in CPU_TARGETS:
         needed = {target.figure.ours, *target.figure.peers} - {"eager"}
         for case in [target.case] if target.case else set(cases.QUICK["cpu"]) - set(target.apart_from):
@@ -249,6 +249,26 @@ def test_a_16_bit_target_is_for_a_cpu_without_such_instructions(instructions, st
 def test_a_cold_start_is_judged_on_any_cpu(seconds, verdict):
     figures = {"inductor": {"cold_s": 20.0}, "fusepass": {"cold_s": seconds}}
     assert verdicts_on_a_cpu(cases.DECODING, figures, instructions="bf16") == [verdict]
+
+
+@pytest.mark.parametrize(("instructions", "status"), [("avx512_vnni", MET), ("none", DOES_NOT_APPLY)])
+def test_an_int8_target_is_for_a_cpu_with_such_instructions(instructions, status):
+    results = on_a_cpu({cases.INT8_LORA.name: timed(40.0) | {"fusepass-unquantised": {"plain_us": [50.0]}}})
+    results["machine"] |= {"16-bit instructions": "bf16", "int8 instructions": instructions}
+    target = next(target for target in CPU_TARGETS if target.case == cases.INT8_LORA)
+    assert judge(target, results)[2:] == ("1.250x", status)
+
+
+@pytest.mark.parametrize("case", cases.INT8[-3:], ids=lambda case: case.name)
+def test_a_quantised_case_is_checked_against_the_unquantised_model(case, monkeypatch):
+    pytest.importorskip("torchao")
+    monkeypatch.setitem(contenders.CONTENDERS, "fusepass-unquantised", lambda module, _: module)
+    monkeypatch.setitem(contenders.CONTENDERS, "wrong", lambda module, _: lambda *x: 1.1 * module(*x))
+    figures = runner.run(tiny(case)._replace(contenders=["fusepass-unquantised"]), "cpu", 0.01).figures
+    assert figures["fusepass-unquantised"]["error"] < figures["eager"]["error"]
+    assert case.train or 0.99 < figures["eager"]["cosine"][1] < 1
+    with pytest.raises(WrongResult, match="wrong: result 0 is off"):
+        runner.run(tiny(case)._replace(contenders=["wrong"]), "cpu", 0.01)
 
 
 def test_a_run_judges_only_its_own_devices_targets():
