@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from fusepass.cpu_kernels.choice import KERNELS, Algo
 from fusepass.cpu_kernels.machine import Machine
+from fusepass.epilogue.int8 import Int8
 from fusepass.runtime.attention import Call, mask_of, strides_of
 from fusepass.runtime.links import Link
 from fusepass.runtime.problem import Layout, Problem
@@ -15,6 +16,7 @@ def numbers(problem: Problem, algo: Algo, machine: Machine, link: Link = Link.AL
     kernels = sum(1 << KERNELS.index(name) for name in algo.kernels)
     found = [link.value, kernels, machine.l2_bytes, int(problem.checks_indices)]
     found += problem.batch, problem.m, problem.n, problem.k, problem.groups
+    found += (problem.bound.epilogue.int8 or Int8()).block
     a, *others = problem.inputs
     for x in a if problem.gathered_from is None else a._replace(rows=problem.gathered_from), *others:
         found += x.rows, x.columns, x.row_stride, x.column_stride, x.batch_stride

@@ -54,9 +54,18 @@ def kernels(problem: Problem) -> list[Algo]:
     return [EITHER, TILES, *[FEW_ROWS] * (problem.rows // problem.groups <= _MOST_FEW_ROWS)]
 
 
+def multiplied_in(problem: Problem) -> torch.dtype:
+    return torch.int8 if problem.bound.epilogue.is_integer else problem.bound.dtype
+
+
+def element_of(problem: Problem) -> torch.dtype:
+    """The dtype of floats that its driver is compiled for. That of int8 needs one only for side products."""
+    return torch.bfloat16 if problem.bound.epilogue.is_integer else problem.bound.dtype
+
+
 def _has_other_factors(problem: Problem) -> bool:
     factors = (problem.sides[at].dtype for at in problem.bound.epilogue.sides_of(LEFT))
-    return any(dtype not in (problem.bound.dtype, torch.float32) for dtype in factors)
+    return any(dtype not in (element_of(problem), torch.float32) for dtype in factors)
 
 
 def heuristic(problem: Problem, machine: Machine) -> Heuristic:
@@ -67,12 +76,18 @@ def heuristic(problem: Problem, machine: Machine) -> Heuristic:
         )
     if size.rows * size.n * size.k <= _TINY:
         return Heuristic(is_sure=True)
+    if problem.bound.epilogue.is_integer:
+        # PyTorch's product writes int32 for others to scale, and without VNNI it is a plain loop.
+        return Heuristic(is_sure=machine.int8_unit is not Unit.AMX_INT8)
+    lacks_arithmetic = machine.unit_for(dtype) is Unit.VECTOR and machine.multiplies_in_16_bits(dtype)
+    if problem.bound.epilogue.int8:  # unfused code writes the whole weight out as floats at each call
+        return Heuristic(is_sure=not lacks_arithmetic)
     has_slow_library = machine.has_slow_library and dtype == torch.float32
     if machine.unit_for(dtype) is Unit.DOT and _gains_unseen(problem, machine):
         return Heuristic(is_sure=True)
     if machine.unit_for(dtype) is not Unit.VECTOR:
         dtype = torch.float32  # as there, the kernel has the same arithmetic as PyTorch's product
-    elif machine.multiplies_in_16_bits(dtype):
+    elif lacks_arithmetic:
         return Heuristic(_HAS_16_BITS)
     if size.n < (8 if dtype == torch.float32 else 2):
         return Heuristic(f"at {size} the result is too narrow for the fused kernel's vectors", is_sure=True)

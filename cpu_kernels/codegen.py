@@ -6,14 +6,15 @@ Sizes and row strides come with each call, so a new shape needs no new kernel.
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from fusepass.cpu_kernels.machine import Unit
 from fusepass.epilogue.bind import Bound, is_fast, round_to
 from fusepass.epilogue.dtypes import dtype_name
-from fusepass.epilogue.expr import ACCS, Expr, side, walk
+from fusepass.epilogue.expr import ACCS, Expr, downstream, side, walk
+from fusepass.epilogue.int8 import ELEMENT
 from fusepass.epilogue.kinds import (
     COLSUM,
     GROUPS,
@@ -46,15 +47,19 @@ TEMPLATES = {
     "or": "steps::truth({}) | steps::truth({})",
 }
 _FAST_TEMPLATES = TEMPLATES | {name: f"steps::fast_{name}({{}})" for name in ("gelu", "gelu_slope")}
+_PROLOGUE_TEMPLATES = TEMPLATES | {name: f"steps::{name}({{}})" for name in ("round", "to_i8")}
+_CLAMPS = {"minimum": "steps::at_most({}, {}[0])", "maximum": "steps::at_least({}, {}[0])"}
 _READERS = {LABELS: "Labels", SEED: "Uniform"}
 _WRITERS = {COLSUM: "ColumnSum", ROWSUM: "RowSum", ROWMAX: "RowMax"}
 
-_DTYPES = {dtype: f"Dtype::{dtype_name(dtype).upper()}" for dtype in (*TYPES, torch.int32, torch.int64)}
+_DTYPES = {
+    dtype: f"Dtype::{dtype_name(dtype).upper()}" for dtype in (*TYPES, torch.int8, torch.int32, torch.int64)
+}
 
 POINTWISE = '#include "pointwise.cpp"\n'
 
 _FINISH = """#include "epilogue.h"
-
+{prologue}
 static void finish(const Call& call, const Block& block, const Accumulators& sums) {{
   for (i64 i = 0; i < block.rows; i++) {{
     Row row{{call, block.row + i, block.column}};
@@ -71,15 +76,33 @@ static void finish(const Call& call, const Block& block, const Accumulators& sum
 
 constexpr InputType INPUTS[] = {{{inputs}}};
 constexpr OutputType OUTPUTS[] = {{{outputs}}};
-EXPORTED const fusepass::Epilogue epilogue = {{finish, {counts}, INPUTS, OUTPUTS}};
+EXPORTED const fusepass::Epilogue epilogue = {{finish, {counts}, INPUTS, OUTPUTS, {quantise}}};
+"""
+
+_QUANTISE = """#include "prologue.h"
+
+static void quantise(const FloatRows& from, const Block& part, int8_t* to, i64 stride, RowValues* found) {{
+  quantise_rows<{layout}>(from, part, to, stride, found, [](Vector a_min, Vector a_max) ALWAYS_INLINE {{
+{of_rows}
+    return [=](int lane, float* values) ALWAYS_INLINE {{
+{values}
+      return [{captures}](Vector a) ALWAYS_INLINE {{
+{of_elements}
+      }};
+    }};
+  }});
+}}
 """
 
 
-def gemm_source(dtype: torch.dtype, unit: Unit = Unit.VECTOR, narrows: bool = False) -> str:
-    weight = "Narrowed" if narrows else "Element"
+def gemm_source(dtype: torch.dtype, unit: Unit = Unit.VECTOR, weight: torch.dtype | None = None) -> str:
+    """`weight` is the weights' dtype, if that is another."""
+    types = {torch.int8: "int8_t"} | ({} if dtype == torch.float32 else {torch.float32: "Narrowed"})
+    words = "pairs" if unit in (Unit.DOT, Unit.AMX) else "integers"
     return (
-        f'#define ELEMENT {TYPES[dtype]}\n#define WEIGHT {weight}\n#include "{unit.value}_unit.h"\n'
-        f'using Unit = {unit.value.title()}Unit;\n#include "gemm.cpp"\n'
+        f"#define ELEMENT {TYPES[dtype]}\n#define WEIGHT {types.get(weight or dtype, 'Element')}\n"
+        f'#include "{words}.h"\n#include "{"amx" if "AMX" in unit.name else "vector"}_unit.h"\n'
+        f'using Unit = {unit.value};\n#include "gemm.cpp"\n'
     )
 
 
@@ -100,28 +123,62 @@ def epilogue_source(problem: Problem) -> str:
         else:
             readers.append(_reader(len(problem.operands) + index, kind, matrix) if kind.is_value else "")
     kinds = [MATRIX] * len(problem.operands) + list(epilogue.sides)
-    inputs = (
+    types = (
         f"{{Reads::{'MATRIX' if kind is MATRIX else kind.name.upper()}, {_DTYPES[x.dtype]}}}"
         for kind, x in zip(kinds, problem.inputs, strict=True)
     )
-    return _source(problem.bound, tuple(readers), tuple(inputs))
+    a = problem.operands[0]
+    prologue = _prologue(epilogue.prologue, f"{TYPES[a.dtype]}, {_spacing(a)}") if epilogue.prologue else ""
+    return _source(problem.bound, tuple(readers), tuple(types), prologue)
+
+
+@functools.lru_cache(maxsize=64)
+def _prologue(values: tuple[Expr, ...], layout: str) -> str:
+    """Steps that read no element run once for a vector of rows, and the others get their own row's lane."""
+    names = {x: x.value if x.op == "input" else f"p{at}" for at, x in enumerate(walk(values))}
+    of_elements = downstream(values, [ELEMENT])
+    of_rows = [x for x in names if x not in of_elements]
+
+    def lines(steps: Iterable[Expr]) -> list[str]:
+        return [f"Vector {names[x]} = {_prologue_step(x, names)};" for x in steps if x.op != "input"]
+
+    steps = [x for x in names if x in of_elements]
+    read = [x for x in of_rows if any(x in step.args for step in steps)]
+    return _QUANTISE.format(
+        layout=layout,
+        of_rows=_indented(lines(of_rows), 4),
+        values=_indented([f"values[{at}] = {names[x]}[lane];" for at, x in enumerate(values[1:])], 6),
+        captures=", ".join(f"{names[x]} = all({names[x]}[{0 if x.op == 'const' else 'lane'}])" for x in read),
+        of_elements=_indented([*lines(steps), f"return {names[values[0]]};"], 8),
+    )
+
+
+def _prologue_step(expr: Expr, names: dict[Expr, str]) -> str:
+    # A bound that is a number takes one instruction, where another tensor's NaN would take three.
+    is_clamp = expr.op in _CLAMPS and expr.args[1].op == "const" and not math.isnan(expr.args[1].value)
+    return _step(expr, names, _PROLOGUE_TEMPLATES | (_CLAMPS if is_clamp else {}))
 
 
 def _reader(tensor: int, kind: SideKind, matrix: Matrix) -> str:
     if kind in _READERS:
         return f"{_READERS[kind]}(row, {tensor})"
+    return f"Input<{TYPES[matrix.dtype]}, {_spacing(matrix)}, {int(kind is GROUPS)}>(row, {tensor})"
+
+
+def _spacing(matrix: Matrix) -> str:
     stride = matrix.column_stride
-    spacing = "REPEATED" if known(stride == 0) else "ADJACENT" if known(stride == 1) else "STRIDED"
-    return f"Input<{TYPES[matrix.dtype]}, {spacing}, {int(kind is GROUPS)}>(row, {tensor})"
+    return "REPEATED" if known(stride == 0) else "ADJACENT" if known(stride == 1) else "STRIDED"
 
 
 @functools.lru_cache(maxsize=1024)
-def _source(bound: Bound, readers: tuple[str, ...], input_types: tuple[str, ...]) -> str:
+def _source(bound: Bound, readers: tuple[str, ...], input_types: tuple[str, ...], prologue: str) -> str:
     count, first_output = len(bound.side_dtypes), len(input_types)
-    inputs = [*ACCS[: len(readers) - count], *map(side, range(count))]
+    leaves = [*ACCS[: len(readers) - count], *map(side, range(count))]
     before = [
-        f"auto {each.value} = {reader};" for each, reader in zip(inputs, readers, strict=True) if reader
+        f"auto {each.value} = {reader};" for each, reader in zip(leaves, readers, strict=True) if reader
     ]
+    for at, value in enumerate(bound.epilogue.row_values):
+        before.append(f"RowValue {value.value}{{all(sums.of_rows[i].values[{at}])}};")
     steps, values = _steps(bound.epilogue.values, _FAST_TEMPLATES if is_fast(bound) else TEMPLATES)
     writes, after = [], []
     for index, ((kind, _), dtype) in enumerate(zip(bound.epilogue.outputs, bound.output_dtypes, strict=True)):
@@ -137,6 +194,8 @@ def _source(bound: Bound, readers: tuple[str, ...], input_types: tuple[str, ...]
         after += {ROWSUM: [f"{name}.finish();"], ROWMAX: [f"{name}.finish(block.columns);"]}.get(kind, [])
     counts = len(readers) - count, first_output, len(bound.output_dtypes), int(bound.epilogue.interleaved)
     return _FINISH.format(
+        prologue=prologue,
+        quantise="quantise" if prologue else "nullptr",
         before=_indented(before, 4),
         steps=_indented(steps, 6),
         kept=", ".join(dict.fromkeys(values)),

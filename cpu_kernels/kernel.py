@@ -76,9 +76,11 @@ class Kernel(NamedTuple):
 
 
 def _test(instructions: str) -> str:
+    if instructions.startswith("amx"):
+        return "fusepass::may_use_amx()"
     return (
-        "fusepass::may_use_amx()"
-        if instructions == "amx-bf16"
+        "fusepass::has_dot_product()"
+        if instructions == "dotprod"
         else f'__builtin_cpu_supports("{instructions}")'
     )
 

@@ -36,11 +36,15 @@ _SMALLEST_L2 = 2**18
 
 
 class Unit(enum.Enum):
-    """What does the arithmetic of `tiles`. Each has a header in source/."""
+    """What does the arithmetic of `tiles`. Each value is its type in source/."""
 
-    VECTOR = "vector"  # in fp32
-    DOT = "dot"  # AVX-512's dot product of pairs of bf16
-    AMX = "amx"
+    VECTOR = "OnVectors<Floats>"
+    DOT = "OnVectors<Pairs>"  # AVX-512's dot product of pairs of bf16
+    AMX = "OnAmx<Pairs>"
+    SHORTS = "OnVectors<Shorts>"  # int8, widened to 16 bits
+    VNNI = "OnVectors<Vnni>"
+    ARM_DOT = "OnVectors<ArmDot>"
+    AMX_INT8 = "OnAmx<Quads>"
 
 
 class Machine(NamedTuple):
@@ -51,13 +55,20 @@ class Machine(NamedTuple):
     has_slow_library: bool
     bf16_unit: Unit = Unit.VECTOR
     library_lacks_vectors: bool = False  # on AMD's CPUs, MKL also leaves AVX-512 unused
+    int8_unit: Unit = Unit.SHORTS
 
     def unit_for(self, dtype: torch.dtype) -> Unit:
-        return self.bf16_unit if dtype == torch.bfloat16 else Unit.VECTOR
+        return {torch.bfloat16: self.bf16_unit, torch.int8: self.int8_unit}.get(dtype, Unit.VECTOR)
 
     def instructions(self, unit: Unit) -> list[str]:
         """Those that a kernel on this unit needs and that not every CPU of its family has, in GCC's words."""
-        own = {Unit.VECTOR: [], Unit.DOT: ["avx512bf16"], Unit.AMX: ["amx-bf16"]}[unit]
+        own = {
+            Unit.DOT: ["avx512bf16"],
+            Unit.AMX: ["amx-bf16"],
+            Unit.VNNI: ["avx512vnni" if self.vectors.lanes == 16 else "avxvnni"],
+            Unit.ARM_DOT: ["dotprod"],
+            Unit.AMX_INT8: ["amx-int8"],
+        }.get(unit, [])
         return [flag.removeprefix("-m") for flag in self.vectors.flags if flag.startswith("-mavx")] + own
 
     def multiplies_in_16_bits(self, dtype: torch.dtype) -> bool:
@@ -78,10 +89,23 @@ def this_machine() -> Machine | None:
     slow = bool(facts.get("sse4a")) and torch.backends.mkl.is_available()  # only AMD has SSE4a
     unit = _bf16_unit(facts) if vectors == AVX512 else Unit.VECTOR
     l2_bytes = max(facts.get("l2_cache_size", 0), _SMALLEST_L2)
-    return Machine(vectors, l2_bytes, tuple(native), slow, unit, slow and vectors == AVX512)
+    return Machine(
+        vectors, l2_bytes, tuple(native), slow, unit, slow and vectors == AVX512, _int8_unit(facts, vectors)
+    )
 
 
 def _bf16_unit(facts: Mapping[str, Any]) -> Unit:
     if facts.get("amx_bf16") and _torch.may_use_amx():
         return Unit.AMX
     return Unit.DOT if facts.get("avx512_bf16") else Unit.VECTOR
+
+
+def _int8_unit(facts: Mapping[str, Any], vectors: Vectors) -> Unit:
+    if vectors == AVX512 and facts.get("amx_int8") and _torch.may_use_amx():
+        return Unit.AMX_INT8
+    fact, unit = {
+        AVX512: ("avx512_vnni", Unit.VNNI),
+        AVX2: ("avx_vnni", Unit.VNNI),
+        NEON: ("dot", Unit.ARM_DOT),
+    }[vectors]
+    return unit if facts.get(fact) else Unit.SHORTS

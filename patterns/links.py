@@ -32,8 +32,8 @@ def _can_link(node: Node) -> bool:
 
 
 def _reads_alike(first: Node, second: Node) -> bool:
-    """One kernel is compiled for one dtype of the weights."""
-    return val(call_of(first).weights[0]).dtype == val(call_of(second).weights[0]).dtype
+    """One kernel is compiled for one dtype of the weights, and to multiply either integers or floats."""
+    return len({(val(x.weights[0]).dtype, x.epilogue.is_integer) for x in map(call_of, (first, second))}) == 1
 
 
 def _views_before(node: Node) -> list[Node]:
@@ -64,7 +64,10 @@ def match_siblings(node: Node, context: Context) -> Match | None:
         for view in views
         if shape(view) == shape(a)
         for x in view.users
-        if _can_link(x) and call_of(x).a is view and _reads_alike(x, node)
+        if _can_link(x)
+        and call_of(x).a is view
+        and _reads_alike(x, node)
+        and call_of(x).epilogue.prologue == call_of(node).epilogue.prologue
     }
     found = sorted(
         x for x in readers if x >= node and all(_is_ready(each, node) for each in call_of(x).tensors[1:])

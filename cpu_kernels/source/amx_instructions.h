@@ -1,6 +1,6 @@
 // AMX has eight registers of 16 lines of 64 bytes. Strides count bytes.
 #pragma once
-#ifndef EMULATED_BF16  // tests define their own, for a CPU without them
+#ifndef EMULATED  // tests define their own, for a CPU without them
 
 #include "vector.h"
 
@@ -38,9 +38,10 @@ INLINE void store(float* to, i64 stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "i"(from) : "memory");
 }
 
-template <int sums, int lines, int strip>
+template <bool is_int8, int sums, int lines, int strip>
 INLINE void add_product() {
-  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(sums), "i"(lines), "i"(strip));
+  if constexpr (is_int8) asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(sums), "i"(lines), "i"(strip));
+  else asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(sums), "i"(lines), "i"(strip));
 }
 
 }  // namespace amx

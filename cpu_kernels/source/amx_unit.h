@@ -1,16 +1,17 @@
-// Multiplies bf16 on AMX. A register holds 16 words of 16 lines, 16 words of a strip, or the sums of both.
+// Multiplies bf16 or int8 on AMX. A register holds 16 words of 16 lines, 16 words of a strip, or the sums of both.
 #pragma once
 
 #include "amx_instructions.h"
-#include "pairs.h"
 #include "unit.h"
 
-struct AmxUnit : Pairs, Packer<Pairs> {
+template <class Format>
+struct OnAmx : Format, Packer<Format> {
+  using Packer<Format>::DEPTH, Packer<Format>::words;
   static constexpr i64 LINES = 32;
   static constexpr Costs COSTS = {48, 100, 50, 5};
 
-  AmxUnit() { amx::acquire(); }
-  ~AmxUnit() { amx::release(); }
+  OnAmx() { amx::acquire(); }
+  ~OnAmx() { amx::release(); }
 
   // Registers are loaded whole, and only a copy has room past its edges.
   static INLINE bool ends_evenly(i64 count, i64 depth) { return count % LINES == 0 && depth % DEPTH == 0; }
@@ -37,6 +38,7 @@ struct AmxUnit : Pairs, Packer<Pairs> {
   template <bool two_strips>
   static void multiply_tile(Panel panel, Lines lines, i64 words, Sums sums, bool adds, Lookahead& lookahead) {
     using amx::add_product, amx::load_once, amx::zero;
+    constexpr bool INT8 = Format::IS_INTEGER;
     i64 stride = 4 * sums.line_stride;
     if (adds) {
       amx::load<0>(sums.at(0, 0), stride), amx::load<2>(sums.at(16, 0), stride);
@@ -46,10 +48,10 @@ struct AmxUnit : Pairs, Packer<Pairs> {
     }
     for (i64 k = 0; k < words; k += 16) {
       amx::load<4>(lines.from(0, k).first, lines.stride), load_once<6>(panel.from(0, k).first, 64);
-      add_product<0, 4, 6>();
-      if (two_strips) load_once<7>(panel.from(1, k).first, 64), add_product<1, 4, 7>();
-      amx::load<5>(lines.from(16, k).first, lines.stride), add_product<2, 5, 6>();
-      if (two_strips) add_product<3, 5, 7>();
+      add_product<INT8, 0, 4, 6>();
+      if (two_strips) load_once<7>(panel.from(1, k).first, 64), add_product<INT8, 1, 4, 7>();
+      amx::load<5>(lines.from(16, k).first, lines.stride), add_product<INT8, 2, 5, 6>();
+      if (two_strips) add_product<INT8, 3, 5, 7>();
       lookahead.step();
     }
     amx::store<0>(sums.at(0, 0), stride), amx::store<2>(sums.at(16, 0), stride);

@@ -113,8 +113,8 @@ inline Blocking for_tiles(const Product& product, i64 threads) {
 // each weight still meets enough rows for each time that it is read.
 inline bool for_chain(const Product* products, i64 threads, Blocking* found) {
   const Plan &first = *products[0].plan, &second = *products[1].plan;
-  i64 inner = parts(second.k, products[1].per_word),
-      rows = least(fitting_rows(first, inner), TALLEST) / SUMMED_ROWS * SUMMED_ROWS;
+  i64 inner = parts(second.k, second.quantise ? 4 / itemsize(second.types[0].dtype) : products[1].per_word);
+  i64 rows = least(fitting_rows(first, inner), TALLEST) / SUMMED_ROWS * SUMMED_ROWS;
   bool pays = rows >= (products[0].copies || products[1].copies ? 4 : 2) * SUMMED_ROWS && first.m >= 4 * threads * rows;
   if (!pays && first.link != FORCED_CHAIN) return false;
   rows = even(first.m, round_up(parts(first.m, most(rows, SUMMED_ROWS)), threads), LANES);

@@ -23,6 +23,7 @@ constexpr i64 MOST_CHAINED_TENSORS = 20;  // three operands, sixteen side inputs
 struct Sizes {
   i64 link, kernels, l2_bytes, checks_indices;
   i64 batch, m, n, k, groups;
+  i64 scale_k, scale_n;  // how many places of an int8 weight share a scale; 0 for all
 };
 
 // Strides count elements.
@@ -49,12 +50,18 @@ struct Task : Block {
   i64 first_depth, depth;
 };
 
+// What a prologue finds for one row beside its integers, such as its scale.
+struct RowValues {
+  float values[4];
+};
+
 // Sums of products, in rows of `stride` numbers that are padded to whole vectors.
 struct Accumulators {
   float* first[2];
   i64 stride;
   const float* side_gemm;  // those of the side products, which lie `side_gemm_size` apart
   i64 side_gemm_stride, side_gemm_size;
+  const RowValues* of_rows;
 };
 
 // A side product. Its right factor is the tensor after its left one.
@@ -64,10 +71,26 @@ struct SideGemm {
 
 using Finish = void(const Call&, const Block&, const Accumulators&);
 
+// Rows of floats that a prologue makes int8 of. Strides count elements.
+struct FloatRows {
+  const void* first;
+  i64 row_stride, column_stride, depth;
+};
+
+// Writes the integers of a block's `columns`, in rows of `stride` bytes that are padded to whole vectors.
+using Quantise = void(const FloatRows&, const Block&, int8_t* to, i64 stride, RowValues*);
+
 // These are the kinds of epilogue/kinds.py. An operand is a `MATRIX`.
-enum class Reads { SCALAR, ROW, COLUMN, MATRIX, GROUPS, LABELS, SEED, LEFT, RIGHT, GATHER, ROW_ENDS, DEPTH_ENDS };
+enum class Reads {
+  SCALAR, ROW, COLUMN, MATRIX, GROUPS, LABELS, SEED, LEFT, RIGHT, GATHER, ROW_ENDS, DEPTH_ENDS, WEIGHT_SCALE, WEIGHT_ZERO
+};
 enum class Writes { STORE, COLSUM, ROWSUM, ROWMAX, ROWSUMEXP };
-enum class Dtype { FLOAT32, BFLOAT16, FLOAT16, BOOL, INT32, INT64 };
+enum class Dtype { FLOAT32, BFLOAT16, FLOAT16, BOOL, INT8, INT32, INT64 };
+
+constexpr i64 itemsize(Dtype dtype) {
+  constexpr i64 SIZES[] = {4, 2, 2, 1, 1, 4, 8};
+  return SIZES[int(dtype)];
+}
 
 struct InputType {
   Reads kind;
@@ -87,6 +110,7 @@ struct fusepass::Epilogue {
   bool interleaved;
   const InputType* inputs;
   const OutputType* outputs;
+  Quantise* quantise;  // if it has a prologue
 };
 
 // How a call is cut into tasks.
@@ -99,10 +123,13 @@ struct Blocking {
 struct Plan : Sizes, Blocking {
   i64 products, tensors;
   i64 gather, row_ends, depth_ends;  // the number of that tensor, or 0 if there is none
+  i64 scales[2], zeros[2];           // likewise, for each weight
   i64 side_gemm_count;
   const SideGemm* side_gemm;
   const Layout* layouts;
+  const InputType* types;
   Finish* finish;
+  Quantise* quantise;
   bool sums_columns, reduces_rows;
 };
 

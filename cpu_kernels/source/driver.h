@@ -10,11 +10,6 @@
 
 using fusepass::Status;
 
-constexpr i64 itemsize(Dtype dtype) {
-  constexpr i64 SIZES[] = {4, 2, 2, 1, 4, 8};
-  return SIZES[int(dtype)];
-}
-
 inline Status lacking(fusepass::Message message) {
   snprintf(message, sizeof(fusepass::Message), "a fused product could not get its threads or their working memory");
   return fusepass::NO_RESOURCES;
@@ -45,6 +40,7 @@ class Driver {
                    fusepass::Message message) {
     epilogue = own, static_cast<Sizes&>(plan) = read<Sizes>(numbers);
     plan.products = own->products, plan.tensors = own->input_count + own->output_count, plan.finish = own->finish;
+    plan.types = own->inputs, plan.quantise = own->quantise;
     plan.layouts = layouts = static_cast<Layout*>(room), data = reinterpret_cast<char**>(layouts + plan.tensors);
     SideGemm* side_gemm = reinterpret_cast<SideGemm*>(data + plan.tensors);
     plan.side_gemm = side_gemm;
@@ -89,6 +85,8 @@ class Driver {
     layouts[at] = {x.row_stride, x.column_stride, x.batch_stride, group_rows, is_streamed * itemsize(dtype)};
     if (kind == Reads::LEFT) side_gemm[plan.side_gemm_count++] = {at, x.columns, dtype == Dtype::FLOAT32};
     if (kind == Reads::RIGHT) side_gemm[plan.side_gemm_count - 1].has_fp32_right = dtype == Dtype::FLOAT32;
+    if (kind == Reads::WEIGHT_SCALE) plan.scales[plan.scales[0] > 0] = at;
+    if (kind == Reads::WEIGHT_ZERO) plan.zeros[plan.zeros[0] > 0] = at;
     if (kind == Reads::GATHER) plan.gather = at;
     if (kind == Reads::ROW_ENDS) plan.row_ends = at;
     if (kind == Reads::DEPTH_ENDS) plan.depth_ends = at;

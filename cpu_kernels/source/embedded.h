@@ -3,6 +3,7 @@
 // These are the very bytes that passed the self-check. Compiled from source, they would get Inductor's flags.
 #include <dlfcn.h>
 #include <stdio.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -34,6 +35,8 @@ static void require(bool has_them, const char* instructions) {
 #ifdef __x86_64__
 // Linux lets a process use AMX's registers only once it has asked.
 [[maybe_unused]] static bool may_use_amx() { return syscall(SYS_arch_prctl, 0x1023, 18) == 0; }
+#elif defined(__aarch64__)
+[[maybe_unused]] static bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 #endif
 
 static void call(void* run, const Epilogue* const* epilogues, const int64_t* numbers, void* const* tensors) {

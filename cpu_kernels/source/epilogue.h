@@ -67,6 +67,15 @@ struct Product {
   }
 };
 
+struct RowValue {
+  Vector value;
+
+  template <class At>
+  INLINE Vector operator()(At) const {
+    return value;
+  }
+};
+
 enum Spacing { REPEATED, ADJACENT, STRIDED };
 
 template <class T, Spacing spacing, bool grouped = false>

@@ -3,13 +3,14 @@
 #include "few_rows.h"
 #include "tiles.h"
 
-// `few-rows` needs a weight whose columns or whose rows are contiguous.
+// `few-rows` needs a weight whose columns or whose rows are contiguous, and for integers its columns.
 static Kernel choose(const Plan& plan) {
   bool by_columns = true;
   for (i64 p = 1; p <= plan.products; p++) {
     if (plan.layouts[p].row_stride != 1 && plan.layouts[p].column_stride != 1) return TILES;
     by_columns &= plan.layouts[p].row_stride == 1;
   }
+  if (Unit::IS_INTEGER && !by_columns) return TILES;
   if (plan.kernels != (TILES | FEW_ROWS)) return Kernel(plan.kernels);
   // Each dot product ends in a sum of lanes, which a shallow one cannot make up for.
   i64 few = by_columns ? least(most(plan.k / 48, 2), Unit::COSTS.few_rows) : 8;
@@ -20,7 +21,9 @@ static blocking::Product described(const Plan& plan) {
   bool copies = false;
   for (i64 p = 1; p <= plan.products; p++)
     copies |= !reads_in_place<Unit, Weight>(plan.layouts[p].row_stride, Unit::LINES, plan.k);
-  return {&plan, Unit::COSTS, Unit::PER_WORD, Unit::LINES, copies};
+  Costs costs = Unit::COSTS;
+  if (plan.quantise) costs.packing_columns += 48;
+  return {&plan, costs, Unit::PER_WORD, Unit::LINES, copies};
 }
 
 static bool multiply(const Linked& linked, const fusepass::Threads& torch) {

@@ -79,6 +79,33 @@ INLINE void store(float16* to, Vector x) {
 #endif
 }
 
+INLINE Mask load_integers(const int8_t* from) {
+#ifdef X86
+  Mask x;
+  asm("vpmovsxbd %1, %0" : "=v"(x) : "m"(operand<LANES>(from)));
+  return x;
+#else
+  typedef int8_t SignedBytes __attribute__((vector_size(LANES)));
+  return __builtin_convertvector(read<SignedBytes>(from), Mask);
+#endif
+}
+
+INLINE Vector load(const int8_t* from) { return __builtin_convertvector(load_integers(from), Vector); }
+
+// By way of 16 bits, or GCC would convert one lane at a time.
+INLINE Bytes low_bytes(Mask x) {
+#if defined(X86) && LANES == 16
+  Bytes bytes;
+  asm("vpmovdb %1, %0" : "=v"(bytes) : "v"(x));
+  return bytes;
+#else
+  return __builtin_convertvector(__builtin_convertvector(x, Halves), Bytes);
+#endif
+}
+
+// As PyTorch's cast, this one drops the fraction and wraps around.
+INLINE void store(int8_t* to, Vector x) { write(to, low_bytes(__builtin_convertvector(x, Mask))); }
+
 INLINE Mask load(const bool* from) {
   Mask bytes;
 #ifdef X86
@@ -89,10 +116,7 @@ INLINE Mask load(const bool* from) {
   return bytes != 0;
 }
 
-// By way of 16 bits, or GCC would convert one lane at a time.
-INLINE void store(bool* to, Mask x) {
-  write(to, __builtin_convertvector(__builtin_convertvector(x & 1, Halves), Bytes));
-}
+INLINE void store(bool* to, Mask x) { write(to, low_bytes(x & 1)); }
 
 // The first `count` lanes, from elements that lie `stride` apart. The others are zero.
 template <class T>
@@ -107,6 +131,14 @@ INLINE void store_some(T* to, Value x, i64 count) {
   T rounded[LANES];
   store(rounded, x);
   __builtin_memcpy(to, rounded, count * sizeof(T));
+}
+
+// The nearest value that a T can hold.
+template <class T>
+INLINE Vector as_stored(Vector x) {
+  T rounded[LANES];
+  store(rounded, x);
+  return load(rounded);
 }
 
 // Asks for the cache lines of `bytes` bytes. They need not exist.

@@ -105,15 +105,25 @@ struct Packer {
     return {reinterpret_cast<char*>(to), 4 * size, count};
   }
 
+  // For the end of a line, of which only `count` elements may be read.
+  template <class T>
+  static INLINE Vector along_some(const T* first, i64 count) {
+    T rest[DEPTH] = {};
+    __builtin_memcpy(rest, first, count * sizeof(T));
+    return Format::along(rest);
+  }
+
  private:
+  template <bool is_panel>
+  static INLINE Vector placed(Vector words) {
+    return is_panel ? Format::in_panel(words) : words;
+  }
+
   template <class T>
   static INLINE void copy_line(const T* line, i64 depth, float* to) {
     i64 k = 0;
     for (; k + DEPTH <= depth; k += DEPTH, to += LANES) store(to, Format::along(line + k));
-    if (k == depth) return;
-    T rest[DEPTH] = {};
-    __builtin_memcpy(rest, line + k, (depth - k) * sizeof(T));
-    store(to, Format::along(rest));
+    if (k < depth) store(to, along_some(line + k, depth - k));
   }
 
   // It reads x in the order in which that lies in memory.
@@ -145,7 +155,7 @@ struct Packer {
   NEVER_INLINE static void by_lines(const T* first, i64 line_stride, float* to, i64 stride) {
     store_square<is_panel>(to, stride, [&](int i) ALWAYS_INLINE {
       prefetch(first + (i + LANES) * line_stride, DEPTH * sizeof(T));
-      return Format::along(first + i * line_stride);
+      return placed<is_panel>(Format::along(first + i * line_stride));
     });
   }
 
@@ -153,7 +163,7 @@ struct Packer {
   NEVER_INLINE static void by_words(const T* first, i64 depth_stride, float* to, i64 stride) {
     store_square<!is_panel>(to, stride, [&](int i) ALWAYS_INLINE {
       for (i64 k = 0; k < Format::PER_WORD; k++) prefetch(first + (DEPTH + i * Format::PER_WORD + k) * depth_stride, 1);
-      return Format::across(first + i * Format::PER_WORD * depth_stride, depth_stride);
+      return placed<is_panel>(Format::across(first + i * Format::PER_WORD * depth_stride, depth_stride));
     });
   }
 

@@ -1,10 +1,10 @@
-// Words of two bf16, for AMX and for AVX-512's dot product. Their sums are fp32, so any epilogue can follow.
+// Words of two bf16, for AMX and for AVX-512's dot product, which on AMD's CPUs is twice as fast as fp32.
 // These instructions count a subnormal number as zero, as PyTorch's product does on the same CPU.
 #pragma once
 
 #include "words.h"
 
-#ifndef EMULATED_BF16  // tests define their own, for a CPU without them
+#ifndef EMULATED  // tests define their own, for a CPU without them
 INLINE Vector add_pairs(Vector sum, Vector a, Vector b) {
   asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
@@ -18,7 +18,7 @@ INLINE Vector narrowed(Vector first, Vector second) {
 }
 #endif
 
-struct Pairs {
+struct Pairs : FloatSums {
   using Native = bfloat16;
   static constexpr i64 PER_WORD = 2;
   static_assert(LANES == 16);

@@ -14,11 +14,7 @@ INLINE Vector to_f32(Vector x) { return x; }
 
 INLINE Vector to_bf16(Vector x) { return Vector(rounded_to_bfloat16(x) & 0xffff0000); }
 
-INLINE Vector to_f16(Vector x) {
-  float16 rounded[LANES];
-  store(rounded, x);
-  return load(rounded);
-}
+INLINE Vector to_f16(Vector x) { return as_stored<float16>(x); }
 
 INLINE Vector abs(Vector x) { return Vector(Bits(x) & 0x7fffffff); }
 INLINE Vector with_sign_of(Vector x, Vector positive) { return Vector(Bits(positive) | (Bits(x) & 0x80000000)); }

@@ -13,13 +13,19 @@ struct Narrowed {
   float value;
 };
 
-INLINE Vector load(const Narrowed* from) {
-  Element rounded[LANES];
-  store(rounded, read<Vector>(from));
-  return load(rounded);
-}
+INLINE Vector load(const Narrowed* from) { return as_stored<Element>(read<Vector>(from)); }
 
-struct Floats {
+// What the formats whose sums are in fp32 have in common. integers.h has the others.
+struct FloatSums {
+  static constexpr bool IS_INTEGER = false, IS_SHIFTED = false;
+
+  static INLINE Vector add_sums(Vector a, Vector b) { return a + b; }
+  static INLINE void add_lanes(float* to, Vector sums) { *to += sum_of_lanes(sums); }
+  static INLINE Vector as_floats(Vector sums) { return sums; }
+  static INLINE Vector in_panel(Vector words) { return words; }
+};
+
+struct Floats : FloatSums {
   using Native = float;
   static constexpr i64 PER_WORD = 1;
 

@@ -18,6 +18,7 @@ _FRESH_COMPOSITES = {f"aten.{name}" for name in ("linear", "matmul", "square", "
 # These return their first input or a copy of it.
 _HIDDEN_ALIASES = {"aten._unsafe_view", "aten.type_as", "aten.dropout"}
 _PURE_FOREIGN = {"transformers.grouped_mm_fallback", "transformers.grouped_mm_fallback_backward"}
+_PURE_FOREIGN |= {f"torchao.{name}_affine" for name in ("choose_qparams", "quantize", "dequantize")}
 _NEVER_RANDOM = "aten._scaled_dot_product_flash_attention_for_cpu"  # it has the tag, but refuses dropout
 _METADATA_READERS = {"aten.sym_size", "aten._assert_tensor_metadata"}
 

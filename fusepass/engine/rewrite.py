@@ -156,7 +156,8 @@ def erase_unused(nodes: list[Node]) -> None:
     erased = set()
     while nodes:
         node = nodes.pop()
-        if node not in erased and not node.users and is_movable(node):
+        if node not in erased and all(map(_is_assertion, node.users)) and is_movable(node):
             nodes += node.all_input_nodes
-            node.graph.erase_node(node)
-            erased.add(node)
+            for each in *node.users, node:
+                node.graph.erase_node(each)
+                erased.add(each)

@@ -175,7 +175,7 @@ class _Indices(SideKind):
 
 
 class _OfWeight(SideKind):
-    """One number for each block of an int8 weight. `bind` checks its shape, which follows from the weight's."""
+    """One number for each block of an int8 weight. `bind` checks its shape against the weight's."""
 
     is_value = False
 

@@ -63,9 +63,16 @@ def multiply(epilogue: Epilogue, a: Tensor, b: Tensor, sides: Sequence[Tensor]) 
     for kind, in_groups in (ROW_ENDS, by_rows), (DEPTH_ENDS, by_depth):
         if (ends := epilogue.find(kind, sides)) is not None:
             return in_groups(a, b, ends)
-    if a.dtype == torch.int8:
-        return int_mm(as_rows(a).contiguous(), b).view(*a.shape[:-1], b.shape[-1]).float()
-    return a @ b
+    return _in_integers(a, b).float() if a.dtype == torch.int8 else a @ b
+
+
+def _in_integers(a: Tensor, b: Tensor) -> Tensor:
+    """A GPU's `_int_mm` refuses some sizes, and float64 is exact too."""
+    rows = as_rows(a)
+    misfits = rows.shape[0] <= 16, *(size % 8 != 0 for size in b.shape)
+    if not a.is_cpu and any(map(statically_known_true, misfits)):
+        return a.double() @ b.double()
+    return int_mm(rows.contiguous(), b).view(*a.shape[:-1], b.shape[-1])
 
 
 def side_values(

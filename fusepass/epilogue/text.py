@@ -210,9 +210,7 @@ def _check_int8(epilogue: Epilogue) -> None:
     scales, zeros = (len(epilogue.sides_of(kind)) for kind in OF_WEIGHTS)
     allowed = 1 + epilogue.is_gated if epilogue.int8 and not epilogue.is_integer else 0
     if scales not in (0, allowed) or zeros not in (0, scales):
-        raise EpilogueError(
-            "`int8_weights` may have a weight_scale for each weight, and a weight_zero for each"
-        )
+        raise EpilogueError("`int8_weights` may have one weight_scale and one weight_zero for each weight")
     if epilogue.int8 and (epilogue.needs_whole_rows or epilogue.sides_of(*INDICES)):
         raise EpilogueError("int8 operands stand with no row reduction, softmax, gather or groups")
     if epilogue.prologue and epilogue.autocast:

@@ -56,7 +56,7 @@ def through_int8_weights(
         if not (g is None or w is None)
     ]
     form, value = Int8(block=epilogue.int8.block[::-1]), call("to_f32", ACC) if len(terms) > 1 else ACC
-    found = []
+    found: list[Tensor] = []
     for index, grad, weight in terms:
         own = epilogue.scales_of(index)
         bare = Epilogue(tuple(epilogue.sides[at] for at in own), (Output(STORE, value),), False, int8=form)

@@ -68,7 +68,9 @@ def traffic(node: Node) -> int | None:
 
 def new_row(node: Node, graph: str, operands: list[Node]) -> Row:
     """A row for this node, with no outcome yet."""
-    typed = operands if is_fused(node) else (node, *operands)  # an epilogue may widen its result
+    typed = (
+        operands if is_fused(node) or op_name(node) == "aten._int_mm" else (node, *operands)
+    )  # an epilogue may widen its result
     dtype = next((dtype_name(val(each).dtype) for each in typed if is_tensor(each)), None)
     return with_origin(
         _EMPTY | {"graph": graph, "shapes": _shapes(node, operands), "dtype": dtype}, node.meta

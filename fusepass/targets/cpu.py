@@ -23,7 +23,7 @@ _ATTENTION = "attention_forward.cpp", "attention_backward.cpp"
 
 class Cpu(Target):
     kind, library, takes_bare_products, checks_indices = "cpu", choice.LIBRARY, True, True
-    links_products = narrows_weights = True
+    links_products = narrows_weights = quantises_rows = True
     few_logits, shortest_chunk, deepest_repeated, typical_size = 2**20, 256, 128, 1024
 
     def __init__(self, machine: Machine) -> None:
@@ -79,7 +79,8 @@ class Cpu(Target):
 
     def sample_size(self, problem: Problem, algo: Algo | None) -> Size:
         """No size is compiled in. These end inside a tile, just past a block."""
-        batch, deepest = min(problem.batch, 2), 384 if self._unit(problem) is Unit.VECTOR else 768
+        per_word = 4 if problem.bound.epilogue.is_integer else 1 if self._unit(problem) is Unit.VECTOR else 2
+        batch, deepest = min(problem.batch, 2), 384 * per_word
         wanted = {"m": 5 if algo == choice.FEW_ROWS else 53, "n": 67, "k": deepest + 17}
         height, columns, depth = (1 if getattr(problem, name) == 1 else n for name, n in wanted.items())
         return Size(batch * height, columns, depth, batch)
@@ -97,14 +98,14 @@ class Cpu(Target):
         return allocating(problem, Buffers.of_results(problem), empty or _torch.empty_on_cpu, run)
 
     def _unit(self, problem: Problem) -> Unit:
-        return Unit.VECTOR if problem.is_pointwise else self.machine.unit_for(problem.bound.dtype)
+        return Unit.VECTOR if problem.is_pointwise else self.machine.unit_for(choice.multiplied_in(problem))
 
     def _kernel(self, *problems: Problem) -> kernel.Kernel:
         first = problems[0]
         driver = (
             codegen.POINTWISE
             if first.is_pointwise
-            else codegen.gemm_source(first.bound.dtype, self._unit(first), first.is_narrowed)
+            else codegen.gemm_source(choice.element_of(first), self._unit(first), first.operands[1].dtype)
         )
         return kernel.Kernel(
             driver,

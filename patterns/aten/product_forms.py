@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from fusepass.engine.nodes import arguments, is_dense, overload_name, shape, val
+from fusepass.epilogue.int8 import Int8
 from fusepass.epilogue.kinds import DEPTH_ENDS, ROW_ENDS, SideKind
 
 
@@ -31,15 +32,31 @@ class Product:
     gather: tuple[Node, ...] = ()
     channels_last: bool = False  # a 1 x 1 convolution: its rows are the pixels, and its columns the channels
     backward: Node | None = None  # the op that gives this product beside other gradients
+    int8: Int8 | None = None
+    # Of an int8 weight that is widened: the matrix that it is viewed as, and its scale and any zero point.
+    matrix: tuple[Any, ...] = ()
+    scales: tuple[Node, ...] = ()
+    loads: frozenset[Node] = frozenset()  # whose work loading the operands does
+    # The op that corrects the result for a shifted `a`, which makes it the product of the unshifted one.
+    unshifted: Node | None = None
+    why_floats: str | None = None  # why a quantised weight is not read as it is
 
     @property
     def is_plain(self) -> bool:
         return not (self.ends or self.channels_last)
 
     @property
-    def form(self) -> "Product":
+    def form(self) -> tuple[Any, ...]:
         """All but its own weight and terms. Two products can share a kernel only if these are equal."""
-        return dataclasses.replace(self, a=None, weight=None, transposed=False, bias=None, alpha=1, beta=1)  # type: ignore[arg-type]
+        return (
+            self.batched,
+            self.ends,
+            self.gather,
+            self.channels_last,
+            self.backward,
+            self.int8,
+            len(self.scales),
+        )
 
 
 def _addmm(bias: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Product:
@@ -95,6 +112,7 @@ _READERS: dict[str, Callable[..., Product | None]] = {
     "transformers.grouped_mm_fallback.default": _grouped,
     "aten.conv2d.default": _conv2d,
     "aten.convolution.default": _convolution,
+    "aten._int_mm.default": Product,
     "aten.mm.default": Product,
     "aten.bmm.default": Product,
     "aten.matmul.default": Product,

@@ -22,6 +22,7 @@ from fusepass.engine.nodes import (
 from fusepass.engine.pattern import Context, Refusal
 from fusepass.epilogue.dtypes import FLOATS, dtype_name
 from fusepass.epilogue.kinds import ROW_ENDS
+from fusepass.patterns.aten.int8_operands import as_integer, with_int8_weight
 from fusepass.patterns.aten.product_forms import ALWAYS_PRODUCTS, Product, as_written
 from fusepass.patterns.aten.views import ChannelsLast, same_matrices, same_rows
 
@@ -32,7 +33,11 @@ USE_FLOATS = "fused kernels take float16, bfloat16 or float32"
 _VECTOR = "it is a product with a vector, whose result is too small to gain from fusing"
 _DECOMPOSE = "call run_decompositions() on the exported program"
 _OTHER_GROUPS = "fused kernels take a grouped product only with a 2-D left operand, int32 offsets and no bias"
-_NOT_PLAIN = "a softmax or a loss fuses only with a plain product, not with experts or a convolution"
+_NOT_PLAIN = "a softmax or a loss fuses only with a plain product, not with int8, experts or a convolution"
+_OTHER_FORMATS = (
+    "it multiplies fp8 or packed 4-bit numbers, and of quantised formats the kernels take only int8"
+)
+_INT8_ONLY = "fused kernels multiply int8 by int8; subtract 128 from a uint8 operand, and from its zero point"
 _UNREAD = {
     "transformers.grouped_mm_fallback": _OTHER_GROUPS,
     **dict.fromkeys(("mv", "addmv", "dot"), _VECTOR),
@@ -40,7 +45,9 @@ _UNREAD = {
         ("_sparse_mm", "_sparse_addmm", "hspmm", "sspaddmm"),
         "an operand is sparse, and fused kernels read only plain dense tensors",
     ),
-    **dict.fromkeys(("_int_mm", "_scaled_mm"), "it is a quantised product, for which fusepass has no kernel"),
+    **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2", "_dyn_quant_matmul_4bit"), _OTHER_FORMATS),
+    **dict.fromkeys(("_weight_int4pack_mm", "_weight_int4pack_mm_for_cpu"), _OTHER_FORMATS),
+    "_weight_int8pack_mm": "it is PyTorch's own kernel; write `linear(x, w.to(x.dtype)) * scale`",
     **dict.fromkeys(("_transformer_encoder_layer_fwd", "_native_multi_head_attention"), _OPAQUE),
     **dict.fromkeys(("einsum", "tensordot", "addbmm"), f"it is not yet a plain matrix product; {_DECOMPOSE}"),
     **dict.fromkeys(("addmm_", "baddbmm_"), f"it writes its result in place; {_DECOMPOSE}"),
@@ -65,8 +72,10 @@ def _products(context: Context) -> list[Node]:
 
 
 def read_product(node: Node, context: Context, any_form: bool = False) -> Product | Refusal:
-    """Grouped products and convolutions are refused without `any_form`."""
+    """Without `any_form` it takes only plain products of floats, as which an int8 weight then counts."""
     product = as_written(node)
+    if product and op_name(node) == "aten._int_mm":
+        return _read_integer(product, node) if any_form else Refusal(_NOT_PLAIN)
     if product is None:
         unknown = (
             f"fusepass does not read {overload_name(node)}; call the product without `out` or `out_dtype`"
@@ -91,7 +100,15 @@ def read_product(node: Node, context: Context, any_form: bool = False) -> Produc
         rows = (*batch, rows[-1])
     if without_leading_ones(shape(node)[:-1]) != without_leading_ones(rows):
         return Refusal("the left operand is broadcast to more rows than it has; expand it first")
-    return product
+    return with_int8_weight(product, node, context) if any_form else product
+
+
+def _read_integer(product: Product, node: Node) -> Product | Refusal:
+    if problem := why_not_dense(product.a) or why_not_dense(product.weight):
+        return Refusal(f"an operand {problem}")
+    if 0 in shape(product.weight):
+        return Refusal("its weight is empty, so there is nothing to compute")
+    return (val(product.weight).dtype == torch.int8 and as_integer(product, node)) or Refusal(_INT8_ONLY)
 
 
 def _with_gather(product: Product, node: Node, context: Context) -> Product:

@@ -98,6 +98,12 @@ def same_matrices(node: Node) -> tuple[Node, bool] | None:
     return (source, True) if _swaps_last_two(node) else None
 
 
+def is_transpose(node: Node) -> bool:
+    """Of a single matrix."""
+    is_matrix = op_name(node) in _REORDERS and is_dense(node) and val(node).dim() == 2
+    return is_matrix and (op_name(node) in ("aten.t", "aten.numpy_T") or _swaps_last_two(node))
+
+
 def _swaps_last_two(node: Node) -> bool:
     rank, name = val(node).dim(), overload_name(node)
     if name == "aten.transpose.int":

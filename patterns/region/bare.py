@@ -19,7 +19,7 @@ def match_bare(node: Node, context: Context) -> Match | Refusal | None:
     product = read_product(node, context, any_form=True)
     if isinstance(product, Refusal):
         return product
-    if not target_for(val(node).device).takes_bare_products:
+    if product.int8 or not target_for(val(node).device).takes_bare_products:
         return None
     try:
         region = Region({node: product}, context)

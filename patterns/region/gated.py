@@ -7,6 +7,7 @@ F.glu(x @ weight)
 
 from collections.abc import Iterator
 
+import torch
 from torch.fx import Node
 
 from fusepass.engine.nodes import shape, val
@@ -18,6 +19,7 @@ from fusepass.patterns.aten.halves import half_taken, is_glu, splits_in_two
 from fusepass.patterns.aten.pointwise import nodes_read, read_step
 from fusepass.patterns.aten.product_forms import Product
 from fusepass.patterns.aten.products import is_product, products_of, read_product
+from fusepass.patterns.aten.quantisers import are_quantised_alike
 from fusepass.patterns.aten.views import same_order
 from fusepass.patterns.region.growth import Region
 from fusepass.patterns.region.replacement import Replacement
@@ -25,8 +27,8 @@ from fusepass.patterns.region.selection import selections
 from fusepass.patterns.region.steps import steps_of
 from fusepass.patterns.region.sums import SUMS
 
-# How many views, casts, biases and adapters may stand between a product and its split or its gate.
-_REACH = 10
+# How many views, casts, scales, biases and adapters may stand between a product and its split or its gate.
+_REACH = 14
 
 
 def match_gated(node: Node, context: Context) -> Match | None:
@@ -90,9 +92,10 @@ def _products_behind(node: Node, context: Context) -> list[Node]:
 
 
 def _are_alike(node: Node, product: Product, partner: Node, other: Product, context: Context) -> bool:
-    same_input = _source(product.a, node, context) == _source(other.a, node, context)
+    (a, casts), (other_a, other_casts) = (_source(each.a, node, context) for each in (product, other))
     return (
-        same_input
+        casts == other_casts
+        and (a is other_a or (val(a).dtype == torch.int8 and are_quantised_alike(a, other_a, context)))
         and (shape(node), val(node).dtype, product.form) == (shape(partner), val(partner).dtype, other.form)
         and shape(product.a) == shape(other.a)
         and val(product.weight).dtype == val(other.weight).dtype

@@ -99,6 +99,11 @@ class Region:
             node: Member("product", self._product_values(node, ACCS if packed else (acc,)))
             for node, acc in zip(products, ACCS, strict=False)
         }
+        for node, product in products.items():
+            if product.unshifted:
+                self.members[product.unshifted] = Member("view", self.members[node].values, (node,))
+        if packed and self._product.int8 and self._product.int8.block[1] > 1:
+            raise Blocked("a scale is shared by columns that the two halves may not both have")
         self.stops: list[str] = []  # why pointwise readers could not join
         self.foreign_readers: list[Node] = []  # readers that no epilogue can compute
         self._grow()
@@ -120,7 +125,7 @@ class Region:
     def _grow(self) -> None:
         # In graph order, so that each node's inputs have been settled before it is.
         seen = {reader for node in self.members for reader in self._readers(node)}
-        pending = sorted(seen)
+        pending = sorted(seen - self.members.keys())
         while pending and len(self.members) < MAX_MEMBERS:
             node = heapq.heappop(pending)
             try:
@@ -260,6 +265,11 @@ class Region:
             return None
         if step.activation and step.activation not in self.steps.enabled:
             raise Blocked(f"{name} is not among the patterns that you passed; add it")
+        is_float = val(node).dtype in FLOATS and not step.activation
+        if not is_float and any(val(each).dtype == torch.int32 for each in parents):
+            raise Blocked(
+                f"{name} works on the int32 sums, and an epilogue on floats; cast or scale them first"
+            )
         if any(without_leading_ones(shape(each)) != without_leading_ones(shape(node)) for each in parents):
             raise Blocked(
                 f"{name} broadcasts the product to a larger shape, which a fused kernel cannot write"
@@ -302,7 +312,7 @@ class Region:
         is_read_elsewhere = any(user is not node and user.op != "output" for user in mask.users)
         if is_read_elsewhere or self.sides.why_late(draw.seed):
             return
-        can_draw = target_for(val(mask).device).draws_masks(val(self.root).dtype)
+        can_draw = target_for(val(mask).device).draws_masks(self.sides.type_of(ACC).dtype)
         if can_draw and not self.context.barrier_between(self.root, draw.nodes[0]):
             value = call("gt", self.sides.uniform(draw.seed), draw.threshold)
             self.members[mask] = Member("mask", (value,), absorbed=frozenset(draw.nodes))

@@ -1,6 +1,7 @@
 """Gives a fused op its operands and side inputs, as views of the graph's tensors."""
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch.fx import Node
 
 from fusepass.engine.nodes import arguments, shape, val
 from fusepass.engine.pattern import Emit
-from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, SideKind
+from fusepass.epilogue.kinds import DEPTH_ENDS, GATHER, OF_WEIGHTS, SideKind
 from fusepass.patterns.aten.halves import Half, emit_halves
 from fusepass.patterns.aten.product_forms import Product
 from fusepass.patterns.aten.sizes import Sizes
@@ -25,9 +26,24 @@ class RightFactor(NamedTuple):
     of: Multiplied | Half
 
 
-def indices(product: Product) -> dict[Node, SideKind]:
-    found = {arguments(product.gather[0])[1][0]: GATHER} if product.gather else {}
-    return found | ({product.ends[1]: product.ends[0]} if product.ends else {})
+class OfWeight(NamedTuple):
+    """Stands for the scales or the zero points of a product's weight, or of one half of it."""
+
+    node: Node
+    product: Product
+    half: int | None
+
+
+def how_to_multiply(region: Region) -> dict[Any, SideKind]:
+    """The side inputs that no step reads."""
+    product, found = region.products[region.root], dict[Any, SideKind]()
+    if product.gather:
+        found[arguments(product.gather[0])[1][0]] = GATHER
+    if product.ends:
+        found[product.ends[1]] = product.ends[0]
+    for each, half in itertools.product(region.products.values(), (0, 1) if region.packed else (None,)):
+        found |= {OfWeight(x, each, half): kind for x, kind in zip(each.scales, OF_WEIGHTS, strict=False)}
+    return found
 
 
 def nodes_behind(value: Any) -> list[Node]:
@@ -54,6 +70,8 @@ class Operands:
             if isinstance(value.of, Multiplied):
                 return self._matrix(value.of.product)
             return self._halves(self.side(RightFactor(value.of.node)))[value.of.right]  # type: ignore[arg-type]
+        if isinstance(value, OfWeight):
+            return self._of_weight(*value)
         if isinstance(value, Multiplied):
             return value.product.a
         if isinstance(value, Half):
@@ -69,11 +87,23 @@ class Operands:
         a, weight = self._product.a, self.weights[0]
         if self._product.channels_last:
             return self._channels_last(a)
-        is_batch = self._product.batched or DEPTH_ENDS in indices(self._product).values()
+        is_batch = self._product.batched or DEPTH_ENDS in (self._product.ends or ())
         return self._expanded(a, weight, -2) if is_batch and val(a).dim() < val(weight).dim() else a
 
+    def _of_weight(self, x: Node, product: Product, half: int | None) -> Node:
+        assert product.int8 is not None
+        order = -1 if product.transposed else 1
+        x = self._reshaped(x, product.int8.scale_shape(*product.matrix[::order])[::order])
+        x = permuted(x, [1, 0], self._emit) if product.transposed else x
+        return self._halves(x)[half] if half is not None and product.int8.block[1] else x
+
+    def _reshaped(self, x: Node, sizes: tuple[int, ...]) -> Node:
+        return (
+            x if shape(x) == sizes else self._emit(aten.reshape.default, x, sizes, val=val(x).reshape(sizes))
+        )
+
     def _weight(self, product: Product) -> Node:
-        b = product.weight
+        b = self._reshaped(product.weight, product.matrix) if product.matrix else product.weight
         while val(b).dim() > 2 and not (product.batched or product.ends):
             dim = -1 if product.channels_last else 0
             b = self._emit(aten.select.int, b, dim, 0, val=val(b).select(dim, 0))

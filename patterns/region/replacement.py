@@ -22,7 +22,7 @@ from fusepass.ops.gemm import overload_for
 from fusepass.patterns.aten.products import is_product
 from fusepass.patterns.aten.sizes import Sizes
 from fusepass.patterns.region.growth import MAX_TILES_READ, TOO_MANY_READ, Region
-from fusepass.patterns.region.operands import Operands, RightFactor, indices, nodes_behind, permuted
+from fusepass.patterns.region.operands import Operands, RightFactor, how_to_multiply, nodes_behind, permuted
 from fusepass.patterns.region.other_gradients import emit_other_results, other_results
 from fusepass.patterns.region.selection import with_ancestors
 from fusepass.patterns.region.sides import Derived
@@ -61,7 +61,8 @@ class Replacement:
         self._region, self._product = region, region.products[region.root]
         self._members, self._head = {node: region.members[node] for node in chosen}, head or Head()
         self._nodes = {*chosen, *(node for member in self._members.values() for node in member.absorbed)}
-        self._nodes.update(self._head.nodes)
+        self._nodes.update(self._head.nodes, *(product.loads for product in region.products.values()))
+        self._unread = how_to_multiply(region)
 
         self._other_results = other_results(self._product.backward, region.root)
         self._nodes.update(
@@ -93,12 +94,12 @@ class Replacement:
         found = []
         for each in (each for each in inputs(values) if each in self._region.sides.kinds):
             found += [each, leaf(RightFactor(each.value))] if self._kind(each) is LEFT else [each]
-        return found + list(map(leaf, indices(self._product)))
+        return found + list(map(leaf, self._unread))
 
     def _kind(self, side: Expr) -> SideKind:
         if isinstance(side.value, RightFactor):
             return RIGHT
-        return indices(self._product).get(side.value) or self._region.sides.kinds[side]
+        return self._unread.get(side.value) or self._region.sides.kinds[side]
 
     def _size_arguments(self) -> list[Node]:
         arguments = (each for node in (*self._members, *self._head.nodes) for each in node.all_input_nodes)
@@ -138,12 +139,17 @@ class Replacement:
             not region.context.compiled,
             tuple(joined),
             bool(joined and region.interleaved),
+            self._product.int8,
         )
 
     def why_unfit(self) -> str | None:
         epilogue = self.epilogue
         if not epilogue.outputs:
             return "nothing reads its result"
+        if any(val(node).dtype == torch.int32 for node in self._stored):
+            return (
+                "its int32 sums are also used as they are, and a fused kernel writes floats; cast them first"
+            )
         limit = _MAX_OUTPUTS_OF_LOSS if epilogue.reduces_rows else _MAX_OUTPUTS
         if len(epilogue.outputs) > limit:
             return f"the ops after it have more than {limit} results, which is too many for one kernel"
@@ -176,7 +182,7 @@ class Replacement:
             outputs=[*self._results, *self._size_readers, *self._other_results],
             build=self._build,
             decide=self._decide,
-            why_not_more=self._head.left_out if self._stored else None,
+            why_not_more=(self._head.left_out if self._stored else None) or self._product.why_floats,
         )
 
     def _backward_inputs(self) -> list[Node]:

@@ -77,10 +77,12 @@ class SideProducts:
         return None if value is None else Found(value, nodes)
 
     def _multiplied(self, node: Node) -> Found | None:
-        product = read_product(node, self._context)
+        product = read_product(node, self._context, any_form=True)
         if not isinstance(product, Product) or node in self._own or self._product.batched:
             return None
-        is_bare = not (product.batched or product.bias) and product.alpha == 1
+        is_bare = (
+            product.is_plain and not (product.batched or product.bias or product.int8) and product.alpha == 1
+        )
         # The deepest product is the kernel's own, for which its blocks and tiles are chosen.
         if not is_bare or depth_of(product) > depth_of(self._product) or 0 in shape(product.a):
             return None

@@ -70,7 +70,8 @@ class Sides:
         self._steps = context.analysis(steps_of)
         self._not_worth_pulling = context.analysis(_not_worth_pulling)
         self.kinds: dict[Expr, SideKind] = {}
-        self._types = dict.fromkeys(ACCS, Type(val(self._root).dtype))
+        dtype = val(self._root).dtype
+        self._types = dict.fromkeys(ACCS, Type(torch.float32 if dtype == torch.int32 else dtype))
 
     def as_rows(self, node: Node) -> Any:
         """The node, or a stand-in for it, with the product's columns as its last dimension."""

@@ -49,7 +49,8 @@ def _match(node: Node, context: Context, *, with_activation: bool) -> Match | Re
     except Blocked as stop:
         return Refusal(str(stop))
     if region.has("activation") == with_activation:
-        return _largest_fit(region)
+        found = _largest_fit(region)
+        return Refusal(product.why_floats) if product.why_floats and isinstance(found, Refusal) else found
     if with_activation and ARITHMETIC not in context.patterns:
         return Refusal(
             next(
@@ -63,7 +64,8 @@ def _match(node: Node, context: Context, *, with_activation: bool) -> Match | Re
 def _largest_fit(region: Region) -> Match | Refusal:
     reason = None
     for chosen in selections(region):
-        if all(region.members[node].role in ("product", "view", "widening", "narrowing") for node in chosen):
+        roles = {region.members[node].role for node in chosen}
+        if roles <= {"product", "view", "widening", "narrowing"} and not region.products[region.root].int8:
             break
         replacement = Replacement(region, chosen)
         reason = replacement.why_unfit()

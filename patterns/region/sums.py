@@ -21,13 +21,14 @@ from fusepass.patterns.region.side_products import REACH, depth_of
 
 def match_sum(node: Node, context: Context) -> Match | None:
     """Never refuses: the other patterns fuse or explain each product by itself."""
-    product = read_product(node, context)
+    product = read_product(node, context, any_form=True)
+    if not isinstance(product, Product) or not product.is_plain:
+        return None
     try:
-        region = Region({node: product}, context, sums=True) if isinstance(product, Product) else None
+        region = Region({node: product}, context, sums=True)
     except Blocked:
         return None
-    for chosen in selections(region) if region and region.has("sum") else ():
-        assert region is not None
+    for chosen in selections(region) if region.has("sum") else ():
         if all(region.members[each].role != "sum" for each in chosen):
             break
         if (replacement := Replacement(region, chosen)).why_unfit() is None:
@@ -40,7 +41,7 @@ def _summed_products(context: Context) -> list[Node]:
     found: dict[Node, int] = {}
     for node in context.graph.nodes:
         if op_name(node) in ("aten.add", "aten.add_", "aten.sub") and len(node.all_input_nodes) > 1:
-            terms = [each for each in reached(node.all_input_nodes, _terms, 2 * REACH) if is_product(each)]
+            terms = [each for each in reached(node.all_input_nodes, _terms, 3 * REACH) if is_product(each)]
             products = {each: as_written(each) for each in terms if len(terms) > 1}
             found |= {each: depth_of(product) for each, product in products.items() if product}
     return sorted(found, key=lambda node: (-found[node], node))

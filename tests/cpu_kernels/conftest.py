@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusepass.cpu_kernels import compiler
-from fusepass.cpu_kernels.machine import AVX2, AVX512, NEON, this_machine
+from fusepass.cpu_kernels.machine import AVX2, AVX512, NEON, Unit, this_machine
 
 OWN = this_machine().vectors
 IS_SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")  # by `make test-sanitized`
@@ -34,6 +34,6 @@ def three_threads(in_cpp):
 )
 def machine(request, in_cpp, as_machine):
     """With a small L2, so that small products span several blocks."""
-    chosen = in_cpp._replace(vectors=runnable(request.param), l2_bytes=2**18)
+    chosen = in_cpp._replace(vectors=runnable(request.param), l2_bytes=2**18, int8_unit=Unit.SHORTS)
     as_machine(chosen)
     return chosen

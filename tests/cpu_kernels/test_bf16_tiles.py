@@ -21,7 +21,7 @@ from tests.triton_kernels import test_heads as heads
 from tests.triton_kernels.cases import BF16, F32, arguments, grid, problem_of
 from tests.triton_kernels.test_kernels import LAYOUTS
 
-EMULATION = Path(__file__).with_name("emulated_bf16.h").read_text()
+EMULATION = Path(__file__).with_name("emulated.h").read_text()
 # A CPU with AMX has the dot product too.
 PRESENT = {Unit.VECTOR: [], Unit.DOT: [Unit.DOT], Unit.AMX: [Unit.DOT, Unit.AMX]}[this_machine().bf16_unit]
 UNITS = [
@@ -29,7 +29,7 @@ UNITS = [
 ]
 
 
-@pytest.fixture(autouse=True, params=UNITS, ids=lambda unit: unit.value)
+@pytest.fixture(autouse=True, params=UNITS, ids=lambda unit: unit.name)
 def unit(request, in_cpp, as_machine, monkeypatch):
     """With a small L2, so that small products span several blocks. A sanitizer cannot see into AMX."""
     if request.param not in PRESENT or (request.param is Unit.AMX and IS_SANITIZED):

@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 from fusepass._compat import _inductor
 from fusepass.frontends.compile import overwritten_inputs
 from fusepass.frontends.compile.fusion import Fusion
+from fusepass.frontends.compile.int8 import save_weights_in_int8
 from fusepass.frontends.compile.links import Links
 from fusepass.frontends.compile.narrowed_weights import save_weights_uncast
 from fusepass.frontends.compile.precompile import precompile
@@ -32,6 +33,8 @@ class Partitioner(_inductor.CustomPartitionerFn):
         )
         keep_recomputed_steps(forward.graph, backward.graph)
         links = Links(forward.graph, backward.graph, kwargs["num_fwd_outputs"])
+        if self.fusion.patterns:
+            save_weights_in_int8(links)
         self.fusion.run(forward.graph)
         self.fusion.run(backward.graph)
         trim_saved_tensors(backward.graph, links)

@@ -37,7 +37,7 @@ def case_of(problem: Problem) -> str:
         f"further K<={_near(side_gemm)}": side_gemm > 0,
         "packaged": problem.is_packaged and problem.device.type != "cpu",
         "int8" if epilogue.is_integer else "int8 weights": bool(epilogue.int8),
-        "scaled": WEIGHT_SCALE in epilogue.sides,
+        f"scaled by {epilogue.int8 and epilogue.int8.block}": WEIGHT_SCALE in epilogue.sides,
         "gated": epilogue.is_gated,
         "bare": is_bare(epilogue),
         "softmax": epilogue.has_softmax,

@@ -65,7 +65,7 @@ def resized(problem: Problem, size: Size) -> Problem:
             if int8 and kind in OF_WEIGHTS
             else kind.shape(batch * height, columns, own)
         )
-        shapes.append((1, *shape))
+        shapes.append((1, shape[0], shape[1]))
     matrices, count = list(map(_laid_out, problem.inputs, shapes)), len(problem.operands)
     for at in problem.bound.epilogue.sides_of(GATHER):  # a GPU's kernel gets these contiguous
         matrices[count + at] = Matrix.dense(torch.int64, 1, batch * height)

@@ -1,5 +1,5 @@
-// The bf16 instructions in plain C++. They test the kernels on any CPU, and let a sanitizer see what AMX reads.
-#define EMULATED_BF16
+// bf16 and int8 instructions in plain C++. They test the kernels on any CPU, and let a sanitizer see what AMX reads.
+#define EMULATED
 
 #include "memory.h"
 
@@ -14,6 +14,16 @@ INLINE Vector narrowed(Vector first, Vector second) {
   bfloat16 both[2 * LANES];
   store(both, first), store(both + LANES, second);
   return read<Vector>(both);
+}
+
+template <bool is_a_signed>
+INLINE Vector add_quads(Vector sum, Vector a, Vector b) {
+  Bits total = Bits(sum);
+  for (int shift = 0; shift < 32; shift += 8) {
+    Bits left = Bits(a) << shift;
+    total += (is_a_signed ? Bits(Mask(left) >> 24) : left >> 24) * Bits(Mask(Bits(b) << shift) >> 24);
+  }
+  return Vector(total);
 }
 
 namespace amx {
@@ -43,7 +53,7 @@ void store(float* to, i64 stride) {
   for (int i = 0; i < 16; i++) __builtin_memcpy(to + i * stride / 4, registers[from][i], 64);
 }
 
-template <int sums, int rows, int weight>
+template <bool is_int8, int sums, int rows, int weight>
 void add_product() {
   Vector total[16];
   Bits a[16], b[16];
@@ -51,7 +61,8 @@ void add_product() {
   __builtin_memcpy(a, registers[rows], sizeof a);
   __builtin_memcpy(b, registers[weight], sizeof b);
   for (int i = 0; i < 16; i++)
-    for (int pair = 0; pair < 16; pair++) total[i] = add_pairs(total[i], Vector(Bits{} | a[i][pair]), Vector(b[pair]));
+    for (int word = 0; word < 16; word++)
+      total[i] = (is_int8 ? add_quads<true> : add_pairs)(total[i], Vector(Bits{} | a[i][word]), Vector(b[word]));
   __builtin_memcpy(registers[sums], total, sizeof total);
 }
 

@@ -1,0 +1,120 @@
+"""Keeps what is made from or into int8 out of memory: a weight's floats, and the integers of the rows."""
+
+import dataclasses
+
+import torch
+from torch.fx import Graph, Node
+
+from fusepass._compat._torch import size_key
+from fusepass.engine.nodes import CAST_OPS, is_dense, op_name, shape, val
+from fusepass.engine.pattern import Context
+from fusepass.engine.rewrite import erase_unused, origin
+from fusepass.engine.search import reached
+from fusepass.epilogue.expr import Expr, call, inputs_of, side, substitute, walk
+from fusepass.epilogue.int8 import ELEMENT, MAX_PROLOGUE_STEPS, MAX_ROW_VALUES, Int8, row_value
+from fusepass.epilogue.kinds import COLUMN, SCALAR
+from fusepass.epilogue.primitives import CAST_TO
+from fusepass.epilogue.program import Output
+from fusepass.epilogue.text import to_text
+from fusepass.frontends.compile.links import Links, is_alias, is_overwritten
+from fusepass.ops.calls import FusedCall, call_of
+from fusepass.ops.gemm import is_fused
+from fusepass.patterns.aten.quantisers import Quantiser, Unreadable
+from fusepass.runtime.dispatch.decisions import algo_of
+from fusepass.runtime.target import target_for
+
+_WIDENING = {*CAST_OPS, "aten.mul", "aten.sub"}
+_MOST_WIDENING = 16  # nodes
+
+
+def save_weights_in_int8(links: Links) -> None:
+    """The partitioner saves a weight's floats for the backward. That gets the int8, and widens it again."""
+    for saved, link in links.pairs():
+        nodes = _widened_weight(saved) if link.users else []
+        copies = {x: links.add(x, beside=link) for x in nodes if x.op == "placeholder"}
+        for node in nodes[len(copies) :]:
+            with link.graph.inserting_before(min(link.users)):
+                copies[node] = link.graph.node_copy(node, copies.__getitem__)
+            copies[node].meta = origin(node) | {"val": val(node)}
+        if nodes:
+            link.replace_all_uses_with(copies[saved])
+            links.drop(link)
+
+
+def _widened_weight(saved: Node) -> list[Node]:
+    """The inputs and then the ops that make it, if it is an int8 input with smaller ones applied to it."""
+
+    def is_step(node: Node) -> bool:
+        return is_alias(node) or op_name(node) in _WIDENING
+
+    nodes = reached([saved], lambda x: x.all_input_nodes if is_step(x) else [], _MOST_WIDENING)
+    given = [x for x in nodes if not is_step(x)]
+    if len(nodes) >= _MOST_WIDENING or not all(map(is_dense, nodes)) or not val(saved).is_floating_point():
+        return []
+    whole = [val(x).dtype for x in given if size_key(val(x).numel()) == size_key(val(saved).numel())]
+    are_inputs = all(x.op == "placeholder" and not is_overwritten(x) for x in given)
+    return sorted(nodes) if are_inputs and whole == [torch.int8] else []
+
+
+def quantise_in_kernels(graph: Graph) -> None:
+    """Gives a product of int8 the floats that its rows are made from, and those steps as a prologue."""
+    calls = {node: call_of(node) for node in graph.nodes if is_fused(node)}
+    nodes = [node for node, each in calls.items() if each.epilogue.int8 == Int8(is_integer=True)]
+    context = Context(graph, (), compiled=True, only_faster=False) if nodes else None
+    for node in nodes:
+        old = call_of(node)
+        if (
+            context
+            and target_for(val(old.a).device).quantises_rows
+            and (new := _with_prologue(node, context))
+        ):
+            problem = new.foreseen()
+            if problem and not algo_of(problem).is_library:
+                node.args = new.args
+            erase_unused([*old.tensors, new.a])
+
+
+def _with_prologue(node: Node, context: Context) -> FusedCall | None:
+    old = call_of(node)
+    try:
+        quantiser = Quantiser(old.a)
+        integers = quantiser.read(old.a)
+    except Unreadable:  # Inductor then writes the integers, and the kernel reads them
+        return None
+    found = _row_values(old, quantiser)
+    prologue, depth = (*integers.args, *dict.fromkeys(found.values())), shape(old.a)[-1]
+    fits = len(prologue) <= 1 + MAX_ROW_VALUES and len(walk(prologue)) <= MAX_PROLOGUE_STEPS
+    if not (fits and ELEMENT in inputs_of(integers) and isinstance(depth, int) and val(old.a).dim() == 2):
+        return None
+    if any(context.barrier_between(each, node) for each in quantiser.values.keys() & context.barrier.keys()):
+        return None
+    names = {
+        side(at): _typed(row_value(prologue.index(value) - 1), val(old.sides[at]).dtype)
+        for at, value in found.items()
+    }
+    outputs = tuple(Output(kind, substitute(value, names)) for kind, value in old.epilogue.outputs)
+    epilogue = dataclasses.replace(
+        old.epilogue, outputs=outputs, autocast=False, int8=Int8(True, prologue=prologue)
+    )
+    kept = [at for at in range(len(old.sides)) if at not in found]
+    with node.graph.inserting_before(node):
+        a = node.graph.call_function(torch.ops.aten.reshape.default, (quantiser.floats, [-1, depth]))
+    a.meta = origin(node) | {"val": val(quantiser.floats).reshape(-1, depth)}
+    return FusedCall(a, old.weights, [old.sides[at] for at in kept], to_text(epilogue.reading(kept)))
+
+
+def _row_values(fused: FusedCall, quantiser: Quantiser) -> dict[int, Expr]:
+    """The side inputs that follow from the extremes of the rows. That of a single row counts as a scalar."""
+    found = {}
+    for at in fused.epilogue.sides_of(COLUMN, SCALAR):
+        try:
+            value = quantiser.read(fused.sides[at])
+        except Unreadable:  # it stays a side input
+            continue
+        if ELEMENT not in inputs_of(value) and shape(fused.sides[at]):
+            found[at] = value
+    return found
+
+
+def _typed(value: Expr, dtype: torch.dtype) -> Expr:
+    return value if dtype == torch.float32 else call(CAST_TO[dtype], value)
