@@ -1,6 +1,5 @@
 """Both ways to multiply against float64, on numbers whose sums are exact, so that one wrong element shows."""
 
-import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,11 +13,15 @@ from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import parse
 from fusepass.runtime import launch
 from fusepass.runtime.plans import plan_for, pointwise
+from fusepass.targets import cpu
 from tests.triton_kernels import cases
 from tests.triton_kernels.cases import BF16, CASES, F16, F32, arguments, grid, inputs_of, problem_of, text_of
 from tests.triton_kernels.test_kernels import BATCH_LAYOUTS, LAYOUTS, padded
 
-assert_right = functools.partial(cases.assert_right, fast_forms=False)
+
+def assert_right(*call):
+    """Only AVX-512 has the fast forms."""
+    cases.assert_right(*call, fast_forms=cpu.this_machine().vectors.lanes == 16)
 
 
 def check(algo, *call):
