@@ -88,7 +88,7 @@ class FewRows {
     scratch.lay_out({{&rows, round_up(plan.block_m, LANES) * row_stride},
                      {&sums, size},
                      {&later, size},
-                     {&scaled, ScaledWeight::room_for(MULTIPLES, most(plan.block_k, plan.block_n))},
+                     {&scaled, ScaledWeight<Unit>::room_for(MULTIPLES, most(plan.block_k, plan.block_n))},
                      side_gemm.memory(),
                      quantised.memory()});
   }
@@ -148,14 +148,15 @@ class FewRows {
   }
 
   // A few lines of the weight at a time, which stay in L1.
+  template <class On = Unit>
   void add_scaled(i64 product, const Block& whole, i64 height, float* to) {
-    if constexpr (MAY_HAVE_SCALES) {
+    if constexpr (MAY_HAVE_SCALES<On>) {
       bool by_columns = plan.layouts[1 + product].row_stride == 1;
       i64 down = by_columns ? whole.rows : MULTIPLES, across = by_columns ? DOT_COLUMNS : whole.columns;
       for (i64 k = 0; k < whole.rows; k += down)
         for (i64 j = 0; j < whole.columns; j += across) {
           Block part = {whole.row + k, least(down, whole.rows - k), whole.column + j, least(across, whole.columns - j)};
-          add(rows + k, height, ScaledWeight::read<float>(call, product, part, scaled), part, to + j);
+          add(rows + k, height, ScaledWeight<On>::read(call, product, part, scaled), part, to + j);
         }
     }
   }

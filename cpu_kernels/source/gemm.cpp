@@ -13,7 +13,9 @@ static Kernel choose(const Plan& plan) {
   if (Unit::IS_INTEGER && !by_columns) return TILES;
   if (plan.kernels != (TILES | FEW_ROWS)) return Kernel(plan.kernels);
   // Each dot product ends in a sum of lanes, which a shallow one cannot make up for.
-  i64 few = by_columns ? least(most(plan.k / 48, 2), Unit::COSTS.few_rows) : 8;
+  // `tiles` has to widen a whole int8 weight for them first.
+  i64 at_most = Unit::COSTS.few_rows * (MAY_HAVE_SCALES<Unit> && !plan.scales[0] ? 2 : 1);
+  i64 few = by_columns ? least(most(plan.k / 48, 2), at_most) : 8;
   return plan.batch * plan.m / most(plan.groups, 1) <= few ? FEW_ROWS : TILES;
 }
 

@@ -141,6 +141,11 @@ INLINE Vector as_stored(Vector x) {
   return load(rounded);
 }
 
+template <>
+INLINE Vector as_stored<bfloat16>(Vector x) {
+  return Vector(rounded_to_bfloat16(x) & 0xffff0000);
+}
+
 // Asks for the cache lines of `bytes` bytes. They need not exist.
 INLINE void prefetch(const void* first, i64 bytes) {
   for (i64 at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(first) + at, 0, 2);

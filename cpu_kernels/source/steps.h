@@ -12,8 +12,7 @@ INLINE Mask truth(Vector x) { return x != 0; }
 INLINE Vector to_f32(Mask x) { return Vector(x & Mask(all(1))); }
 INLINE Vector to_f32(Vector x) { return x; }
 
-INLINE Vector to_bf16(Vector x) { return Vector(rounded_to_bfloat16(x) & 0xffff0000); }
-
+INLINE Vector to_bf16(Vector x) { return as_stored<bfloat16>(x); }
 INLINE Vector to_f16(Vector x) { return as_stored<float16>(x); }
 
 INLINE Vector abs(Vector x) { return Vector(Bits(x) & 0x7fffffff); }

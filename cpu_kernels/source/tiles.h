@@ -25,7 +25,7 @@ class Tiles {
     scratch.lay_out({{&packed, Unit::panel_size(height, fills_panel ? first.block_k : depth)},
                      {&inner, fills_panel ? Unit::panel_size(height, last.k) : is_chain * height * inner_rows().row_stride},
                      {&copied, lines_size<Unit>(width, depth)},
-                     {&scaled, most(ScaledWeight::room_for(width, depth), ScaledWeight::room_for(depth, width))},
+                     {&scaled, most(ScaledWeight<Unit>::room_for(width, depth), ScaledWeight<Unit>::room_for(depth, width))},
                      {&sums, height * most(waiting, 2 * width)},
                      {&strip, LANES * 2 * width},
                      {&stored, fills_panel ? LANES * width : 0},
@@ -107,9 +107,9 @@ class Tiles {
 
   // `weight` is the transpose of that part of it.
   Lines lines_for(const Call& call, i64 product, Matrix<Weight> weight, const Block& part) {
-    if constexpr (MAY_HAVE_SCALES)
+    if constexpr (MAY_HAVE_SCALES<Unit>)
       if (call.plan.scales[product]) {
-        auto floats = ScaledWeight::read<typename Unit::Native>(call, product, part, scaled);
+        auto floats = ScaledWeight<Unit>::read(call, product, part, scaled);
         return lines_of<Unit>(floats.transposed(), part.columns, part.rows, copied);
       }
     return lines_of<Unit>(weight, part.columns, part.rows, copied);
