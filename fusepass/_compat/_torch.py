@@ -245,7 +245,11 @@ def size_at(size: Any, value: int) -> int:
     if isinstance(size, int):
         return size
     expr, ranges = size.node.expr, size.node.shape_env.var_to_range
-    return int(expr.subs({x: max(ranges[x].lower, min(value, ranges[x].upper)) for x in expr.free_symbols}))
+    values = {x: max(ranges[x].lower, min(value, ranges[x].upper)) for x in expr.free_symbols}
+    try:
+        return int(expr.subs(values))
+    except ZeroDivisionError:  # a view in groups divides by their count, and this value has no whole group
+        return size_hint(size) or value
 
 
 def with_graph(

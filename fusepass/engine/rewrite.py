@@ -12,6 +12,8 @@ from fusepass.engine.search import SEARCH_LIMIT, reached, users_up_to
 
 # Marks a node that something outside the graph refers to by name.
 BOUNDARY = "fusepass_boundary"
+# Marks an input for which a functional program returns a new value.
+OVERWRITTEN = "fusepass_overwritten"
 # Holds the name of the user's pattern whose result a node is. A fused op needs none: its text says it all.
 LABEL = "fusepass_label"
 # On a gated node: where its second product came from.

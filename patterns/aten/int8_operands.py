@@ -14,6 +14,7 @@ from torch.fx import Node
 from fusepass.engine.effects import has_one_reader, reads_metadata_only
 from fusepass.engine.nodes import CAST_OPS, arguments, is_dense, op_name, overload_name, shape, val
 from fusepass.engine.pattern import Context
+from fusepass.engine.rewrite import OVERWRITTEN
 from fusepass.engine.search import reached
 from fusepass.epilogue.dtypes import FLOATS, dtype_name
 from fusepass.epilogue.int8 import Int8
@@ -91,7 +92,10 @@ def with_int8_weight(product: Product, node: Node, context: Context) -> Product:
     is_static = all(isinstance(size, int) for size in matrix)
     if not found or not (is_static or (shape(found.weight) == matrix and not found.scales)):
         return dataclasses.replace(product, why_floats=_why_floats(product.weight))
-    if any(context.barrier_between(each, node) for each in loads):
+    # The backward reads the int8 and its scales again, where eager's reads the floats made from them.
+    bases, writes = map(_base, (found.weight, *found.scales)), context.analysis(_last_writes)
+    is_overwritten = any(OVERWRITTEN in x.meta or writes.get(x, node) > node for x in bases)
+    if is_overwritten or any(context.barrier_between(each, node) for each in loads):
         return product
     form = Int8(block=found.block[::-1] if transposed else found.block)  # type: ignore[arg-type]
     return dataclasses.replace(
@@ -103,6 +107,17 @@ def with_int8_weight(product: Product, node: Node, context: Context) -> Product:
         scales=found.scales,
         loads=frozenset(loads),
     )
+
+
+def _last_writes(context: Context) -> dict[Node, Node]:
+    barriers = (node for node, last in context.barrier.items() if node is last)
+    return {_base(x): node for node in barriers for x in node.all_input_nodes[:1]}
+
+
+def _base(node: Node) -> Node:
+    while is_view(node) or op_name(node).endswith("_"):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _read_scaled(node: Node, matrix: Sequence[Any], dtype: torch.dtype, loads: list[Node]) -> _Scaled | None:

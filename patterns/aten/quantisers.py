@@ -96,7 +96,8 @@ class Quantiser:
             return call("to_i8", self._input(node.all_input_nodes[0], node, reach))
         elif val(node).dtype in FLOATS:
             value, dtype = self._unrounded(node, reach), val(node).dtype
-            return value if dtype == torch.float32 else call(CAST_TO[dtype], value)
+            is_exact = dtype == torch.float32 or op_name(node) == "aten.abs"
+            return value if is_exact else call(CAST_TO[dtype], value)
         raise Unreadable
 
     def _unrounded(self, node: Node, reach: int) -> Expr:

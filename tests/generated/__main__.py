@@ -16,6 +16,7 @@ parser.add_argument("--route", help="one route for all programs; by default the 
 parser.add_argument(
     "--forms", action="store_true", help="start from adapters, experts, gates and convolutions"
 )
+parser.add_argument("--int8", action="store_true", help="start from hand-written int8 layers")
 parser.add_argument(
     "--usage", action="store_true", help="also overwrite tensors, change something and call again, in C++"
 )
@@ -36,7 +37,7 @@ SHARES, check = (usage.SHARES, usage.check) if args.usage else (cases.SHARES, ca
 def draw(number):
     if args.usage:
         return usage.draw(args.seed, number, args.route)
-    return cases.draw(args.seed, number, args.target, args.route, args.forms)
+    return cases.draw(args.seed, number, args.target, args.route, args.forms, args.int8)
 
 
 def cpu_seconds():

@@ -5,15 +5,17 @@ import itertools
 from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
+from unittest import mock
 
 import torch
 
 from fusepass.checking import NOTHING_TO_COMPARE, Incomparable
+from fusepass.testing import jitter
 from fusepass.testing.jitter import Jitter
 from fusepass.testing.reference import Float64, Tape
 from fusepass.testing.runs import Runner
 from fusepass.testing.sampling import for_float64, judge
-from tests.generated import composites, routes
+from tests.generated import composites, quantised, routes
 from tests.generated.data import UPSTREAM
 from tests.generated.programs import Program, write
 from tests.metadata import layout
@@ -51,7 +53,7 @@ class Case:
         return f"{self.program}\n# {self.route}, {thresholds} thresholds, upstream gradient: {self.upstream}"
 
 
-def draw(seed, number, target, route=None, forms=False):
+def draw(seed, number, target, route=None, forms=False, int8=False):
     random = Random(f"{seed} {number}")
     (drawn,) = random.choices(list(SHARES), list(SHARES.values()))
     route = route or drawn
@@ -59,7 +61,9 @@ def draw(seed, number, target, route=None, forms=False):
     with_loss = random.random() < (0.3 if route in routes.TRACERS else 0.55)
     # The interpreter takes long for each tile, and has none larger than this.
     largest = 128 if target == "interpreter" else 2048
-    if route in COMPOSITES:
+    if int8:
+        program = quantised.write(random, largest)
+    elif route in COMPOSITES:
         program = COMPOSITES[route](random, largest)
         route = random.choice([route, route, routes.DYNAMIC])
     else:
@@ -147,7 +151,14 @@ def check_compiled(case, question):
 
 
 def check_fused(case, question, fused):
-    assert_agrees(question, case.program.taking_values(fused.function))
+    model = case.program.taking_values(fused.function)
+    # Inductor's own code may round a row otherwise than eager. Nothing of ours may.
+    is_exact = quantised.EXACT in case.program.source and case.route in (*routes.TRACERS, "recorder")
+    with mock.patch.object(jitter, "_ROUNDINGS", ()) if is_exact else contextlib.nullcontext():
+        assert_agrees(question, model)
+    if is_exact:
+        eager, ours = (quantised.integers_of(question, each) for each in (question.model, model))
+        assert all(any(torch.equal(x, y) for y in eager) for x in ours), "a prologue gives other integers"
     report = fused.report()
     assert all(row["fused"] or row["reason"] for row in report)
     return FUSED if any(row["fused"] for row in report) else LEFT_ALONE

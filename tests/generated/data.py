@@ -40,6 +40,21 @@ VALUES = {
 SPARSE = {"zeros": torch.zeros, "some zeros": lambda shape: torch.rand(shape) * (torch.rand(shape) < 0.4)}
 EXACT = ("quarters", "whole", "kinks")
 
+# For rows that are quantised. In the last, the scale is a power of two and most quotients are ties.
+FOR_ROWS = {
+    "zero rows": lambda shape: torch.randn(shape) * (torch.rand(*shape[:-1], 1) < 0.6),
+    "outliers": lambda shape: torch.randn(shape) * (1 + 40 * (torch.rand(shape) < 0.03)),
+    "level": lambda shape: torch.randn(*shape[:-1], 1).sign().expand(shape).clone(),
+    "ties": lambda shape: F.pad(torch.randint(-127, 127, shape)[..., 1:] + 0.5, (1, 0), value=127) / 64,
+}
+# With the last two, a deep sum passes 16 bits, and the whole numbers of fp32.
+INTEGERS = {
+    "any": lambda shape: torch.randint(-128, 128, shape),
+    "bell": lambda shape: (torch.randn(shape) * 40).clamp(-128, 127),
+    "ends": lambda shape: torch.randint(2, shape) * 255 - 128,
+    "lowest": lambda shape: (torch.rand(shape) < 0.02).long() - 128,
+}
+
 LABELS = {
     "random": lambda count, classes: torch.randint(classes, (count,)),
     "sorted": lambda count, classes: torch.arange(count) * classes // max(count, 1),
@@ -79,7 +94,7 @@ class Input:
     def make(self, device):
         if self.dtype == torch.int64:
             return LABELS[self.values](math.prod(self.shape), self.scale).view(self.shape).to(device)
-        x = (VALUES | SPARSE)[self.values](self.shape) * self.scale
+        x = (VALUES | SPARSE | FOR_ROWS | INTEGERS)[self.values](self.shape) * self.scale
         return (x > 0 if self.dtype == torch.bool else x.to(self.dtype)).to(device).requires_grad_(self.grad)
 
     def lay_out(self, x):

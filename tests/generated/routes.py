@@ -14,6 +14,7 @@ import fusepass
 from fusepass._compat import _inductor
 from fusepass.engine.nodes import describe
 from fusepass.frontends.compile.heads import choice
+from fusepass.frontends.compile.int8 import quantise_in_kernels
 from fusepass.frontends.export.programs import module_of
 from fusepass.runtime import chunks, launch, target
 from fusepass.runtime.loss import row_chunks
@@ -100,11 +101,20 @@ def fused_program(route, traced, args):
     return Fused(callable_of(stored), lambda: fusepass.explain(stored))
 
 
+class Quantising(Recorder):
+    """Also gives kernels the quantising of rows, as the backend does just before it generates code."""
+
+    def _record(self, module, is_backward, sketches):
+        quantise_in_kernels(module.graph)
+        module.recompile()
+        return super()._record(module, is_backward, sketches)
+
+
 def compiled(route, function):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     if route == "recorder":
-        recorder = Recorder()
+        recorder = Quantising()
         return Fused(torch.compile(function, backend=recorder, dynamic=False), lambda: recorder.report)
     if route == DROPOUT:
         return Fused(torch.compile(function, backend="fusepass", options=ALWAYS), fusepass.backend_report)

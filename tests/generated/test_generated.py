@@ -49,6 +49,15 @@ def test_generated_programs(route, target, count):
 
 
 @pytest.mark.parametrize(
+    ("route", "target", "count"),
+    [("traced", "aten", 60), ("saved", "aten", 4), ("recorder", "aten", 10), ("recorder", "cpu", 4)],
+)
+def test_generated_int8_layers(route, target, count):
+    drawn = [cases.draw(count, number, target, route, int8=True) for number in range(count)]
+    assert [cases.check(case, target) for case in drawn].count(cases.FUSED) >= count / 2
+
+
+@pytest.mark.parametrize(
     ("route", "count"), [("exported", 60), ("backend", 6), (routes.DYNAMIC, 3), ("prepared", 6)]
 )
 def test_what_users_do_around_a_call(route, count, in_cpp):
@@ -124,6 +133,19 @@ def case_of(expression, route, *more):
         f"def program(x, w{', y' * len(more)}):\n    return [{expression}]", (*operands, *more), 0
     )
     return cases.Case(program, route, "normal", lowered=True)
+
+
+@pytest.mark.parametrize("route", ["traced", "decomposed"])
+@pytest.mark.parametrize("written", ["y", "y[:1]", "w"])
+def test_int8_weights_and_scales_may_be_overwritten_before_the_backward(written, route):
+    source = f"def program(x, w, y):\n    return [(x @ (y * w)).relu(), {written}.neg_()][:1]"
+    x, w = Input((9, 4), torch.float32, "normal", grad=True), Input((21,), torch.float32, "normal")
+    case = cases.Case(Program(source, (x, w, Input((4, 21), torch.int8, "any")), 0), route, "normal", True)
+    assert cases.check(case, "aten") == cases.FUSED
+
+
+def test_a_dynamic_width_may_be_viewed_in_groups_larger_than_a_typical_size():
+    assert cases.check(cases.draw(5, 34, "cpu", routes.DYNAMIC, int8=True), "cpu") == cases.FUSED
 
 
 def test_lowered_thresholds_give_a_small_loss_the_routes_of_a_large_one():

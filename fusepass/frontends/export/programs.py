@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from fusepass._compat._torch import with_graph
 from fusepass.engine.nodes import graph_modules
-from fusepass.engine.rewrite import BOUNDARY
+from fusepass.engine.rewrite import BOUNDARY, OVERWRITTEN
 from fusepass.ops.gemm import is_fused
 
 Program = TypeVar("Program", ExportedProgram, GraphModule)
@@ -61,6 +61,10 @@ def rewritten(program: ExportedProgram | GraphModule, rewrite: Callable[[GraphMo
     for node in module.graph.nodes:
         if node.name in names:
             node.meta[BOUNDARY] = node.name
+    targets = {spec.target for spec in signature.output_specs if spec.kind.name.endswith("_MUTATION")}
+    for node, spec in zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+        if (spec.target or spec.arg.name) in targets:
+            node.meta[OVERWRITTEN] = True
 
     result = rewrite(module)
 
