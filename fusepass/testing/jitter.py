@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 
+from fusepass._compat._torch import schema
+
 aten = torch.ops.aten
 
 _EPS = torch.finfo(torch.float32).eps
 _FEW = 8
 PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+_ROUNDINGS = (aten.round.default, aten.round_.default, aten.floor.default, aten.floor_.default)
 # Another library's version of these is off by a few last bits of fp32.
 _FUNCTIONS = {
     getattr(aten, name)
@@ -30,6 +33,15 @@ class Jitter:
 
     def __init__(self, seed: int) -> None:
         self._multiplier = random.Random(seed).getrandbits(62) | 1
+        self._side = (-1) ** seed
+
+    def before(self, func: Any, args: Any) -> Any:
+        """Rounding may send a value near a tie to either integer. Two seeds in a row show both."""
+        if func not in _ROUNDINGS or not (x := args[0]).is_floating_point() or not x.numel():
+            return args
+        size = x.abs().nan_to_num(0, 0, 0)
+        moved = x + self._side * (64 * _EPS * size.max() + torch.finfo(x.dtype).eps * size)
+        return (x.copy_(moved) if schema(func).is_mutable else moved,)
 
     def __call__(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         op = getattr(func, "overloadpacket", None)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,8 +44,11 @@ def _dtype_of(value: Any) -> torch.dtype | None:
 
 def memory_of(x: Any) -> int:
     """The same for a tensor and its views."""
-    is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
-    return x.untyped_storage().data_ptr() if is_plain else id(x)
+    return x.untyped_storage().data_ptr() if _is_plain(x) and x.layout == torch.strided else id(x)
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) in (torch.Tensor, torch.nn.Parameter)
 
 
 class _Mode(TorchDispatchMode):
@@ -77,7 +81,7 @@ class Tape(_Mode):
             self.draws[_draw_key(func)] = list(map(_dtype_of, pytree.tree_leaves((args, kwargs or {}))))
         if isinstance(func, OpOverload) and schema(func).is_mutable and args:
             self.writes.append(memory_of((kwargs or {}).get("out", args[0])))
-        result = func(*args, **(kwargs or {}))
+        result = func(*(self.jitter.before(func, args) if self.jitter else args), **(kwargs or {}))
         if func in _RELUS:
             self.relus.append(result.clone())
         elif func in OVERLOADS:
@@ -126,6 +130,18 @@ class Float64(_Mode):
         # By the memory of a ReLU's result: that result, so that the memory stays its own, and the mask.
         self._masks: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
 
+    def __enter__(self) -> Any:
+        if hasattr(torch.ops.torchao, "quantize_affine"):
+            # It refuses float64. While this library lives, the op arrives here whole and is given fp32.
+            self._library: Any = torch.library.Library("torchao", "IMPL")
+            for key in "AutogradCPU", "AutogradCUDA":
+                self._library.impl("quantize_affine", torch.library.fallthrough_kernel, key)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._library = None
+        super().__exit__(*error)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         aliases = isinstance(func, OpOverload) and any(each.alias_info for each in schema(func).returns)
         # A view or an in-place op must get the very tensor, not a wider copy.
@@ -143,6 +159,8 @@ class Float64(_Mode):
                 return args[0].where(mask, 0)
         if func is aten._grouped_mm.default:
             return grouped_in_float64(*args[:3])
+        if str(func) == "torchao.quantize_affine.default":
+            args, kwargs = pytree.tree_map(partial(_widened, dtype=torch.float32), (args, kwargs))
         if _is_draw(func):
             result = self._draw(func, args, kwargs)
             return args[0].copy_(result) if aliases else result
@@ -199,18 +217,20 @@ def grouped_in_float64(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor | No
     return by_rows(a, b, ends) if b.dim() == 3 else by_rows(b.mT, a.mT, ends).mT
 
 
-def _widened(value: Any) -> Any:
+def _widened(value: Any, dtype: torch.dtype = torch.float64) -> Any:
     if isinstance(value, torch.dtype) and value.is_floating_point:
-        return torch.float64
+        return dtype
     if isinstance(value, torch.Tensor) and value.is_floating_point():
-        return value.to(torch.float64)
+        return value.to(dtype)
     return value
 
 
 @contextlib.contextmanager
 def widened_in_place(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     """Autograd casts each gradient to its leaf's dtype, so the leaves themselves must be float64."""
-    originals = [(x, x.data) for x in {id(x): x for x in tensors}.values() if x.is_floating_point()]
+    # A quantised weight stands for floats, but is made of other tensors. Ops widen those as they read them.
+    floats = {id(x): x for x in tensors if x.is_floating_point() and (x.requires_grad or _is_plain(x))}
+    originals = [(x, x.data) for x in floats.values()]
     try:
         for tensor, data in originals:
             tensor.data = data.to(torch.float64, copy=True)

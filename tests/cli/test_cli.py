@@ -13,6 +13,7 @@ import torch
 
 import fusepass
 from fusepass import cli
+from fusepass.benchmark.models import quantised
 from fusepass.cli import console
 from fusepass.runtime import launch
 from fusepass.runtime.timing import cpu_name
@@ -183,7 +184,7 @@ BAD_FILES = {
     "no exported program": lambda: zipped("photo.png"),
     "not one program": lambda: zipped("m/models/model.json", "m/models/decoder.json"),
     "for cuda:99, which": lambda: edited("model.pt2", b'"cpu", "index": null', b'"cuda", "index": 99'),
-    "format v5, and this fusepass reads up to v4": lambda: edited("fused.pt2", b'"v1;', b'"v5;'),
+    "format v6, and this fusepass reads up to v5": lambda: edited("fused.pt2", b'"v1;', b'"v6;'),
     "gemm_epilogue.nine; upgrade fusepass": lambda: edited(
         "fused.pt2", b"epilogue.default", b"epilogue.nine"
     ),
@@ -396,6 +397,14 @@ def test_golden_files_hold_bfloat16_exactly_and_keep_the_structure(run, data):
     }
     assert np.load("golden/output_0.npy").tolist() == model(x, 2, **kwargs)["y"].tolist()
     assert [row["problem"] for row in data("verify other.pt2 --golden golden")["golden"]] == [None, None]
+
+
+def test_a_torchao_model_is_fused_and_held_to_its_golden_files(run, in_aten):
+    pytest.importorskip("torchao")
+    save(quantised(mlp(), weights_only=False), torch.randn(20, 16))
+    run("verify other.pt2 --write-golden golden")
+    run("fuse other.pt2 -o out.pt2 --min-fused 2")
+    run("verify out.pt2 --golden golden --original other.pt2")
 
 
 def test_golden_files_catch_one_wrong_row(run):

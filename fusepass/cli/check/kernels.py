@@ -11,7 +11,7 @@ import torch
 from fusepass.cli.check.parts import Case, Part, Row
 from fusepass.epilogue.bind import bind
 from fusepass.epilogue.dtypes import dtype_name
-from fusepass.epilogue.kinds import GATHER, INDICES, LABELS, ROW_ENDS, SideKind
+from fusepass.epilogue.kinds import GATHER, INDICES, LABELS, OF_WEIGHTS, ROW_ENDS, WEIGHT_ZERO, SideKind
 from fusepass.epilogue.text import parse
 from fusepass.runtime.problem import Matrix, Problem, Size, describe
 from fusepass.runtime.target import Algo, Target, target_of
@@ -38,6 +38,14 @@ WORKS = [
     Work("adapter", "s0: left; s1: right; t0 = add(acc, s0); t1 = relu(t0); store t1", torch.bfloat16),
     Work("experts", "s0: gather; s1: row_ends; t0 = silu(acc); store t0", torch.float16),
 ]
+_QUANTISE = "p0 = sub(a_max, a_min); p1 = div(p0, 127.0); p2 = div(a, p1); p3 = round(p2); quantise p3, p1"
+# These have tiles of their own, and so take their own turns.
+INT8_WORKS = [
+    Work("int8", "int8; s0: row; t0 = mul(acc, s0); t1 = mul(t0, acc2); store t1", torch.bfloat16),
+    Work("quantising", f"no_autocast; int8; {_QUANTISE}; t0 = mul(acc, q0); store t0", torch.bfloat16),
+    Work("widening", "int8_weights 8 1; s0: weight_scale; s1: weight_zero; store acc", torch.bfloat16),
+    Work("unscaled", "int8_weights; s0: row; t0 = mul(acc, s0); store t0", torch.float16, k_major=False),
+]
 _RANK = _EXPERTS = 8
 
 
@@ -60,7 +68,8 @@ def parts(target: Target, device: torch.device) -> list[Part]:
         return []
     sizes, jobs = SIZES[target.kind], dict[str, list[tuple[Problem, Algo | None, str]]]()
     for problem, algo, work in sorted(_jobs(sizes, device), key=lambda job: fallback.name_of(job[1])):
-        jobs.setdefault(_kernel_of(algo), []).append((problem, algo, work))
+        if target.runs(problem):
+            jobs.setdefault(_kernel_of(algo), []).append((problem, algo, work))
     return [
         Part(
             f"the {kernel} kernel",
@@ -81,11 +90,11 @@ def _jobs(sizes: Sizes, device: torch.device) -> Iterator[tuple[Problem, Algo | 
         ragged = sizes.ragged if is_half else Size(rows - 3, columns - 3, depth - 3)
         # The row count is not compiled in, so a few rows of the ragged shape cost nothing.
         for shift, size in (0, ragged), (0, ragged._replace(rows=3)), (1, sizes.large):
-            for turn, work in enumerate(WORKS, shift):
+            for turn, work in (*enumerate(WORKS, shift), *enumerate(INT8_WORKS, shift)):
                 problem = _problem(work, work.half if is_half else torch.float32, size, device)
                 name = f"{work.name} {dtype_name(problem.bound.dtype)} {size}"
                 yield from ((problem, algo, name) for algo in _in_turn(problem, turn))
-                if problem.bound.epilogue.is_plain and not fallback.is_off(None):
+                if work in WORKS and problem.bound.epilogue.is_plain and not fallback.is_off(None):
                     products = (Matrix.dense(problem.bound.dtype, size.rows, size.n),) * problem.products
                     yield dataclasses.replace(problem, operands=products, is_pointwise=True), None, name
 
@@ -93,9 +102,10 @@ def _jobs(sizes: Sizes, device: torch.device) -> Iterator[tuple[Problem, Algo | 
 def _in_turn(problem: Problem, turn: int) -> Iterator[Algo]:
     """Of each kernel, the tiles whose turn it is. All have had one after as many turns as there are works."""
     algos = sorted((each for each in fallback.kernels_for(problem) if len(each.parts) == 1), key=str)
+    turns = len(INT8_WORKS if problem.bound.epilogue.int8 else WORKS)
     for kernel in dict.fromkeys(map(_kernel_of, algos)):
         tiles = [algo for algo in algos if _kernel_of(algo) == kernel]
-        yield from tiles[turn % min(len(tiles), len(WORKS)) :: len(WORKS)]
+        yield from tiles[turn % min(len(tiles), turns) :: turns]
 
 
 def _kernel_of(algo: Algo | None) -> str:
@@ -103,18 +113,23 @@ def _kernel_of(algo: Algo | None) -> str:
 
 
 def _problem(work: Work, dtype: torch.dtype, size: Size, device: torch.device) -> Problem:
-    epilogue, empty = parse(f"v4; {work.steps}"), functools.partial(torch.empty, dtype=dtype, device="meta")
+    epilogue, empty = parse(f"v5; {work.steps}"), functools.partial(torch.empty, dtype=dtype, device="meta")
 
     def side(kind: SideKind) -> torch.Tensor:
         if kind in INDICES:
             return (
                 empty(size.rows, dtype=torch.int64) if kind is GATHER else empty(_EXPERTS, dtype=torch.int32)
             )
+        if epilogue.int8 and kind in OF_WEIGHTS:
+            own = torch.int8 if kind is WEIGHT_ZERO else dtype
+            return empty(epilogue.int8.scale_shape(size.k, size.n), dtype=own)
         return empty(kind.shape(size.rows, size.n, _RANK), dtype=torch.int64 if kind is LABELS else dtype)
 
     a, sides = empty(size.rows, size.k), list(map(side, epilogue.sides))
     groups = [_EXPERTS] * (ROW_ENDS in epilogue.sides)
     b = empty(*groups, size.n, size.k).mT if work.k_major else empty(size.k, size.n)
+    a = a.to(torch.int8) if epilogue.is_integer and not epilogue.prologue else a
+    b = b.to(torch.int8) if epilogue.int8 else b
     c = [b] * epilogue.is_gated
     return dataclasses.replace(describe(bind(epilogue, a, b, sides, *c), (a, b, *c), sides), device=device)
 

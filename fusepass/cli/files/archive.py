@@ -121,7 +121,11 @@ def _check_op(name: str) -> None:
     try:
         functools.reduce(getattr, name.split("."), torch.ops)
     except AttributeError:
-        fixes = {"fusepass": "upgrade fusepass", "aten": "upgrade PyTorch"}
+        fixes = {
+            "fusepass": "upgrade fusepass",
+            "aten": "upgrade PyTorch",
+            "torchao": "pass --import torchao",
+        }
         fixes["transformers"] = "pass --import transformers.integrations.moe"
         fix = fixes.get(name.partition(".")[0], "pass --import with the module that defines it")
         raise Problem(f"it calls the unknown op {name}; {fix}") from None
