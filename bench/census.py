@@ -50,15 +50,15 @@ def count(model: Model, route: str, precision: str) -> Count:
     module = Tensors(built.train(), precision == "autocast")
     subject = torch.export.export(module, (inputs,)) if route == "export" else module
     try:
-        result, problems = verify(subject, (inputs,), backward=True), []
+        result, problems = verify(subject, (inputs,), backward=model.trains), []
     except Disagreement as error:
         result, problems = error.result, [str(error).splitlines()[0]]
     # An exported program has no backward graph, so there the pass gets its traced training step.
-    backward = (
-        [fusepass.fuse(_training_step(subject.module(), inputs))] if route == "export" else result.backward
-    )
+    backward = result.backward
+    if route == "export" and model.trains:
+        backward = [fusepass.fuse(_training_step(subject.module(), inputs))]
     found = _nodes_with(model.activation, result.forward), _nodes_with(f"{model.activation}_grad", backward)
-    if min(found) < model.mlps:
+    if min(found[: 1 + model.trains]) < model.mlps:
         rows = (row for graph in result.forward + backward for row in graph.meta[REPORT])
         problems += sorted({f"{row['module']}: {row['reason']}" for row in rows if row["reason"]})
     return Count(*found, problems)
@@ -74,7 +74,11 @@ def _training_step(module: nn.Module, inputs: dict[str, Tensor]) -> GraphModule:
 
 
 def _nodes_with(word: str, graphs: list[GraphModule]) -> int:
-    return sum(nodes for label, nodes in count_nodes(graphs).items() if word in label.split("+")[1:])
+    return sum(
+        nodes
+        for label, nodes in (count_nodes(graphs) if graphs else {}).items()
+        if word in label.split("+")[1:]
+    )
 
 
 def main() -> int:

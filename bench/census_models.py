@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusepass.benchmark.models import with_adapters
+from fusepass.benchmark.models import quantised, with_adapters
 
 LAYERS, HIDDEN, INNER, HEADS, WORDS = 2, 32, 64, 2, 100
 ENCODER = {
@@ -25,6 +25,7 @@ class Model(NamedTuple):
     build: Callable[[], tuple[nn.Module, dict[str, Tensor]]]
     activation: str
     mlps: int  # how many times its MLPs apply that activation
+    trains: bool = True  # no gradient passes through rows that are rounded to int8
 
 
 def _tokens() -> Tensor:
@@ -48,6 +49,14 @@ def _transformers(name: str, config: dict[str, Any], **inputs: Callable[[], Tens
 def _adapted_llama() -> tuple[nn.Module, dict[str, Tensor]]:
     model, inputs = _transformers("llama", DECODER)()
     return with_adapters(model), inputs
+
+
+def _in_int8(build: Any, weights_only: bool) -> Any:
+    def quantise() -> tuple[nn.Module, dict[str, Tensor]]:
+        model, inputs = build()
+        return quantised(model, weights_only), inputs
+
+    return quantise
 
 
 def _experts(name: str, **config: Any) -> Any:
@@ -141,6 +150,8 @@ MODELS = {
     "Qwen3": Model(_transformers("qwen3", DECODER | {"head_dim": 16}), "silu", LAYERS),
     "Phi-3": Model(_transformers("phi3", DECODER | SPECIAL_TOKENS), "silu", LAYERS),
     "Llama with LoRA": Model(_adapted_llama, "silu", LAYERS),
+    "BERT in dynamic int8": Model(_in_int8(_transformers("bert", TEXT), False), "gelu", LAYERS, trains=False),
+    "Llama with LoRA on int8": Model(_in_int8(_adapted_llama, True), "silu", LAYERS),
     "Mixtral": Model(_experts("mixtral"), "silu", LAYERS),
     "Qwen3-MoE": Model(_experts("qwen3_moe", moe_intermediate_size=INNER), "silu", LAYERS),
     "gpt-oss": Model(_experts("gpt_oss", head_dim=16), "quick_gelu", LAYERS),

@@ -29,7 +29,7 @@ V1_ACTIVATIONS = "gelu gelu_tanh quick_gelu silu mish hardswish squared_relu lea
 
 @pytest.mark.parametrize("unfused", [False, True])
 @pytest.mark.parametrize(
-    ("version", "plain", "gated"), [("v1", 3, 1), ("v2", 3, 0), ("v3", 3, 0), ("v4", 4, 1)]
+    ("version", "plain", "gated"), [("v1", 3, 1), ("v2", 3, 0), ("v3", 3, 0), ("v4", 4, 1), ("v5", 4, 2)]
 )
 def test_a_stored_program_gives_the_stored_outputs_and_gradient(version, plain, gated, unfused):
     program = torch.export.load(STORED / f"{version}.pt2")
@@ -78,9 +78,9 @@ torch.export.load({str(STORED / "v1.pt2")!r})
 def test_a_program_from_a_newer_fusepass_says_to_upgrade(tmp_path):
     with zipfile.ZipFile(STORED / "v1.pt2") as old, zipfile.ZipFile(tmp_path / "new.pt2", "w") as new:
         for name in old.namelist():
-            new.writestr(name, old.read(name).replace(b'"v1; ', b'"v5; '))
+            new.writestr(name, old.read(name).replace(b'"v1; ', b'"v6; '))
     program = torch.export.load(tmp_path / "new.pt2")
-    with pytest.raises(EpilogueError, match="format v5, and this fusepass reads up to v4: upgrade"):
+    with pytest.raises(EpilogueError, match="format v6, and this fusepass reads up to v5: upgrade"):
         program.module()(*program.example_inputs[0])
 
 

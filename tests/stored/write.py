@@ -1,6 +1,6 @@
 """Writes a fused program and what eager computes for it. Run it once for each new version of the format:
 
-    python -m tests.stored.write v4
+    python -m tests.stored.write v5
 
 Use the oldest supported torch, and never write a released version's files again.
 """
@@ -88,9 +88,38 @@ class Today(torch.nn.Module):
         return adapted, loss, log_p.argmax(-1), log_p.detach().mean(-1), gated.float(), by_depth.float()
 
 
+class Quantised(torch.nn.Module):
+    """What v5 adds: int8 by int8, and int8 weights with scales for channels or groups. Each also gated."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = torch.nn.Linear(8, 16, bias=False)
+        for name in "gate", "up":
+            self.register_buffer(name, torch.randint(-128, 128, (16, 16), dtype=torch.int8))
+        self.register_buffer("zeros", torch.randint(-8, 8, (16, 4, 1), dtype=torch.int8))
+        self.register_buffer("groups", torch.rand(16, 4, 1) / 256)
+        self.register_buffer("channels", torch.rand(16) / 256)
+
+    def in_groups(self, x, weight):
+        return F.linear(x, ((weight.view(16, 4, 4).float() - self.zeros) * self.groups).view(16, 16))
+
+    def forward(self, x):
+        rows = torch.cat([x, -x], -1).flatten(0, 1)  # no product comes first, so all machines round alike
+        scale = rows.abs().amax(-1, keepdim=True) / 127
+        integers = (rows / scale).round().to(torch.int8)
+
+        def dynamic(weight):
+            return torch._int_mm(integers, weight.t()) * scale * self.channels
+
+        h = F.gelu(F.linear(self.first(x).tanh(), self.up.float()) * self.channels)
+        h = F.silu(self.in_groups(h, self.gate)) * self.in_groups(h, self.up)
+        gated = F.silu(dynamic(self.gate)) * dynamic(self.up)
+        return dynamic(self.gate.t()).relu(), self.in_groups(h, self.gate).tanh(), gated
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    model = {"v1": Everything, "v2": Heads, "v3": Clamps, "v4": Today}[sys.argv[1]]()
+    model = {"v1": Everything, "v2": Heads, "v3": Clamps, "v4": Today, "v5": Quantised}[sys.argv[1]]()
     x, stem = torch.randn(2, 3, 8), Path(__file__).with_name(sys.argv[1])
     program = torch.export.export(model, (x,), dynamic_shapes=({1: torch.export.Dim.DYNAMIC},))
     fused = fusepass.fuse(program, [fusepass.activation(snake), *fusepass.DEFAULT_PATTERNS])
