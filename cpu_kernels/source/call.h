@@ -82,7 +82,8 @@ using Quantise = void(const FloatRows&, const Block&, int8_t* to, i64 stride, Ro
 
 // These are the kinds of epilogue/kinds.py. An operand is a `MATRIX`.
 enum class Reads {
-  SCALAR, ROW, COLUMN, MATRIX, GROUPS, LABELS, SEED, LEFT, RIGHT, GATHER, ROW_ENDS, DEPTH_ENDS, WEIGHT_SCALE, WEIGHT_ZERO
+  SCALAR, ROW, COLUMN, MATRIX, GROUPS, LABELS, SEED, LEFT, RIGHT, GATHER, ROW_ENDS, DEPTH_ENDS,
+  WEIGHT_SCALE, WEIGHT_ZERO,
 };
 enum class Writes { STORE, COLSUM, ROWSUM, ROWMAX, ROWSUMEXP };
 enum class Dtype { FLOAT32, BFLOAT16, FLOAT16, BOOL, INT8, INT32, INT64 };

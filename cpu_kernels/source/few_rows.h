@@ -22,7 +22,7 @@ NEVER_INLINE void add_dots(const float* rows, i64 row_stride, Matrix<T> weight, 
   UNROLL for (int j = 0; j < width; j++) first[j] = weight.at(0, least(j * apart, columns - 1));
   i64 whole = depth - depth % step, ahead = parts(2048, depth * sizeof(T)) * weight.column_stride;
   Vector sums[height][width], weights[width];
-  auto of_row = [&](int i, i64 k) ALWAYS_INLINE { return load(rows + i * row_stride + uint64_t(k) / DotFormat::PER_WORD); };
+  auto of_row = [&](int i, uint64_t k) ALWAYS_INLINE { return load(rows + i * row_stride + k / DotFormat::PER_WORD); };
   // The ragged end comes first, while no sum is in a register yet.
   UNROLL for (int j = 0; j < width; j++)
     weights[j] = whole < depth ? DotPacker::along_some(first[j] + whole, depth - whole) : Vector{};
@@ -113,7 +113,8 @@ class FewRows {
       for (i64 at = 0; start && at < size; at += LANES)
         store(sums + at, DotFormat::add_sums(load(sums + at), load(later + at)));
     }
-    for (i64 at = 0; Unit::IS_INTEGER && at < size; at += LANES) store(sums + at, DotFormat::as_floats(load(sums + at)));
+    for (i64 at = 0; Unit::IS_INTEGER && at < size; at += LANES)
+      store(sums + at, DotFormat::as_floats(load(sums + at)));
     side_gemm.multiply(block);
     plan.finish(call, block, side_gemm.beside(sums, width, stride, 0, quantised.values(0)));
   }
@@ -143,7 +144,8 @@ class FewRows {
       i64 k = 0;
       for (; k + MULTIPLES <= part.rows; k += MULTIPLES)
         add_multiples<MULTIPLES>(a + k, row_stride, height, weight.from(k, 0), part.columns, to, stride);
-      for (; k < part.rows; k++) add_multiples<1>(a + k, row_stride, height, weight.from(k, 0), part.columns, to, stride);
+      for (; k < part.rows; k++)
+        add_multiples<1>(a + k, row_stride, height, weight.from(k, 0), part.columns, to, stride);
     }
   }
 

@@ -10,7 +10,9 @@ class QuantisedRows {
   // For blocks of so many rows, of which `at_once` are read at a time.
   QuantisedRows(i64 rows, i64 at_once, i64 depth) : rows(rows), at_once(at_once), stride(round_up(depth, 64) + 64) {}
 
-  Scratch::Part memory() { return {&room, Unit::IS_INTEGER ? (rows * i64(sizeof(RowValues)) + at_once * stride) / 4 : 0}; }
+  Scratch::Part memory() {
+    return {&room, Unit::IS_INTEGER ? (rows * i64(sizeof(RowValues)) + at_once * stride) / 4 : 0};
+  }
   RowValues* values(i64 top) const { return Unit::IS_INTEGER ? reinterpret_cast<RowValues*>(room) + top : nullptr; }
 
   static FloatRows given_to(const Call& call) {

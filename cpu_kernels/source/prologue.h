@@ -29,7 +29,9 @@ struct FloatRow {
   i64 stride, depth;
 
   INLINE FloatRow(const FloatRows& rows, i64 index)
-      : first(static_cast<const T*>(rows.first) + index * rows.row_stride), stride(rows.column_stride), depth(rows.depth) {}
+      : first(static_cast<const T*>(rows.first) + index * rows.row_stride),
+        stride(rows.column_stride),
+        depth(rows.depth) {}
 
   // Past the end, the lanes hold the row's first element, which changes neither extreme.
   INLINE Vector operator()(i64 k) const {
@@ -74,7 +76,8 @@ INLINE void quantise_rows(const FloatRows& from, const Block& part, int8_t* to, 
       FloatRow<T, spacing> row(from, part.row + top + i);
       auto of_elements = of_row(i, found[top + i].values);
       int8_t* line = to + (top + i) * stride;
-      for (i64 k = 0, first = part.column, end = part.columns; k < end; k += LANES) store(line + k, of_elements(row(first + k)));
+      for (i64 k = 0, first = part.column, end = part.columns; k < end; k += LANES)
+        store(line + k, of_elements(row(first + k)));
     }
   }
 }

@@ -22,15 +22,16 @@ class Tiles {
       waiting = most(waiting, plan.products * (plan.k > plan.block_k ? round_up(plan.block_n, plan.subtile_n) : 0));
     }
     bool is_chain = linked.link == CHAIN, fills_panel = is_chain && !Unit::IS_INTEGER;
-    scratch.lay_out({{&packed, Unit::panel_size(height, fills_panel ? first.block_k : depth)},
-                     {&inner, fills_panel ? Unit::panel_size(height, last.k) : is_chain * height * inner_rows().row_stride},
-                     {&copied, lines_size<Unit>(width, depth)},
-                     {&scaled, most(ScaledWeight<Unit>::room_for(width, depth), ScaledWeight<Unit>::room_for(depth, width))},
-                     {&sums, height * most(waiting, 2 * width)},
-                     {&strip, LANES * 2 * width},
-                     {&stored, fills_panel ? LANES * width : 0},
-                     side_gemm.memory(),
-                     quantised.memory()});
+    scratch.lay_out(
+        {{&packed, Unit::panel_size(height, fills_panel ? first.block_k : depth)},
+         {&inner, fills_panel ? Unit::panel_size(height, last.k) : is_chain * height * inner_rows().row_stride},
+         {&copied, lines_size<Unit>(width, depth)},
+         {&scaled, most(ScaledWeight<Unit>::room_for(width, depth), ScaledWeight<Unit>::room_for(depth, width))},
+         {&sums, height * most(waiting, 2 * width)},
+         {&strip, LANES * 2 * width},
+         {&stored, fills_panel ? LANES * width : 0},
+         side_gemm.memory(),
+         quantised.memory()});
   }
 
   // The task is one of the first call's. Each other call has the same rows, and the same share of its own columns.
@@ -119,7 +120,8 @@ class Tiles {
   Lookahead after(Matrix<Weight> weight, Lines lines, i64 strips, i64 depth) const {
     constexpr i64 BYTES = sizeof(Weight);
     i64 steps = Unit::tiles(strips, lines.count, 1) * (Unit::words(depth) / Upcoming::WORDS);
-    const Weight* next = weight.at(lines.first == reinterpret_cast<const char*>(weight.first) ? Unit::LINES : lines.count, 0);
+    const Weight* next =
+        weight.at(lines.first == reinterpret_cast<const char*>(weight.first) ? Unit::LINES : lines.count, 0);
     if (weight.column_stride == 1) return {next, lines.count, weight.row_stride * BYTES, depth * BYTES, steps};
     return {next, weight.row_stride == 1 ? depth : 0, weight.column_stride * BYTES, lines.count * BYTES, steps};
   }
@@ -146,15 +148,16 @@ class Tiles {
       Block rows = {subtile.row + top, least(LANES, subtile.rows - top), subtile.column, subtile.columns};
       Accumulators found = side_gemm.beside(strip, width, stride, top, quantised.values(top));
       if (!feeds_chain(call)) plan.finish(call, rows, found);
-      else if constexpr (Unit::IS_INTEGER) finish_into(call, rows, found, inner, inner_rows().row_stride, subtile.row, 0);
+      else if constexpr (Unit::IS_INTEGER)
+        finish_into(call, rows, found, inner, inner_rows().row_stride, subtile.row, 0);
       else hand_on(call, rows, found, inner_panel(subtile.rows).from(top / LANES, 0));
     }
   }
 
   // Past the edge, the last column is read again. Junk could be subnormal, and so slow.
   static INLINE void turn(const float* from, i64 columns, float* to, i64 stride) {
-    store_square<true>(to, stride,
-                       [&](int j) ALWAYS_INLINE { return Unit::as_floats(load(from + least(j, columns - 1) * LANES)); });
+    store_square<true>(
+        to, stride, [&](int j) ALWAYS_INLINE { return Unit::as_floats(load(from + least(j, columns - 1) * LANES)); });
   }
 
   // The epilogue writes its only result to a few rows in L1, and from there it joins the second product's panel.
@@ -165,8 +168,8 @@ class Tiles {
   }
 
   // `to` takes the place of the result, from this row and column on.
-  static void finish_into(const Call& call, const Block& rows, const Accumulators& found, float* to, i64 stride, i64 row,
-                          i64 column) {
+  static void finish_into(const Call& call, const Block& rows, const Accumulators& found, float* to, i64 stride,
+                          i64 row, i64 column) {
     Plan plan = call.plan;
     i64 result = plan.tensors - 1;
     Layout layouts[MOST_CHAINED_TENSORS];

@@ -59,7 +59,8 @@ struct OnVectors : Format, Packer<Format> {
     const i64 words = chunk.words;
     UNROLL for (int j = 0; j < LINES; j++) {
       line[j] = chunk.lines[j];
-      if constexpr (Format::IS_SHIFTED) UNROLL for (int v = 0; v < strips; v++) sums[j][v] = broadcast(chunk.starts + j);
+      if constexpr (Format::IS_SHIFTED)
+        UNROLL for (int v = 0; v < strips; v++) sums[j][v] = broadcast(chunk.starts + j);
     }
     const float* vectors = panel.first;
     auto step = [&, stride = panel.stride](i64 k, int next) ALWAYS_INLINE {

@@ -68,9 +68,14 @@ def traffic(node: Node) -> int | None:
 
 def new_row(node: Node, graph: str, operands: list[Node]) -> Row:
     """A row for this node, with no outcome yet."""
+    # An epilogue may widen its result, and so does a product of integers.
     typed = (
-        operands if is_fused(node) or op_name(node) == "aten._int_mm" else (node, *operands)
-    )  # an epilogue may widen its result
+        operands
+        if is_fused(node)
+        else operands[::-1]
+        if op_name(node) == "aten._int_mm"
+        else (node, *operands)
+    )
     dtype = next((dtype_name(val(each).dtype) for each in typed if is_tensor(each)), None)
     return with_origin(
         _EMPTY | {"graph": graph, "shapes": _shapes(node, operands), "dtype": dtype}, node.meta

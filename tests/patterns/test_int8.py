@@ -46,7 +46,7 @@ def test_int8_by_int8_with_its_scales(route):
     def layer(a, w, scale, w_scale, bias):
         return F.gelu(torch._int_mm(a, w.t()).float() * scale * w_scale + bias)
 
-    args = integers(20, 32), integers(24, 32), scales(20, 1), scales(24), *randn(24, grad=route != "compile")
+    args = integers(20, 32), integers(24, 32), scales(20, 1), scales(24), *randn(24)
     check(route, layer, args, {FUSED: 1, "aten._int_mm": 0})
     assert labels(layer, *args) == ["matmul+int8+mul+bias+gelu"]
 
@@ -154,6 +154,14 @@ def test_torchao_models_run_as_one_call_with_nothing_written_between(form, in_cp
     fused = fusepass.fuse(export(model, x))
     assert_node_counts(fused, {"fusepass.gated_epilogue": 1, FUSED: 1, "torchao.dequantize_affine": 0})
     torch.testing.assert_close(fused.module()(x), model(x), atol=1e-5, rtol=1e-4)
+
+
+def test_torchao_models_also_fuse_where_a_bias_wants_its_gradient(in_cpp):
+    model, x, recorder = nn.Sequential(by_torchao("symmetric").up, nn.GELU()), torch.randn(20, 64), Recorder()
+    bias = model[0].bias.requires_grad_()
+    (grad,) = torch.autograd.grad(torch.compile(model, backend=recorder)(x).sum(), bias)
+    torch.testing.assert_close(grad, *torch.autograd.grad(model(x).sum(), bias), atol=1e-5, rtol=1e-5)
+    assert_node_counts(recorder.forward[0], {"aten._int_mm": 0})
 
 
 def test_a_package_quantises_any_number_of_rows(in_cpp, tmp_path):

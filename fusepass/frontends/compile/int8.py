@@ -1,6 +1,7 @@
 """Keeps what is made from or into int8 out of memory: a weight's floats, and the integers of the rows."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -19,10 +20,12 @@ from fusepass.epilogue.text import to_text
 from fusepass.frontends.compile.links import Links, is_alias, is_overwritten
 from fusepass.ops.calls import FusedCall, call_of
 from fusepass.ops.gemm import is_fused
+from fusepass.patterns.aten.pointwise import read_step
 from fusepass.patterns.aten.quantisers import Quantiser, Unreadable
 from fusepass.runtime.dispatch.decisions import algo_of
 from fusepass.runtime.target import target_for
 
+_CONVERT = torch.ops.prims.convert_element_type.default
 _WIDENING = {*CAST_OPS, "aten.mul", "aten.sub"}
 _MOST_WIDENING = 16  # nodes
 
@@ -39,6 +42,25 @@ def save_weights_in_int8(links: Links) -> None:
         if nodes:
             link.replace_all_uses_with(copies[saved])
             links.drop(link)
+
+
+def save_sums_as_floats(links: Links) -> None:
+    """No kernel writes int32, so a backward that only scales a product's sums gets them in fp32."""
+    for saved, link in links.pairs():
+        if op_name(saved) != "aten._int_mm" or not link.users:
+            continue
+        # The backward may repeat torchao's correction of the sums, under the forward's name for it.
+        twins = [(x, y) for x in saved.users for y in link.users if (x.name, x.target) == (y.name, y.target)]
+        is_corrected = len(link.users) == len(twins) == 1 and op_name(twins[0][0]) == "aten.sub"
+        sums, read = twins[0] if is_corrected and val(twins[0][0]).dtype == torch.int32 else (saved, link)
+        if not all(read_step(x) and val(x).dtype == torch.float32 for x in read.users):
+            continue
+        with sums.graph.inserting_after(sums):
+            floats = sums.graph.call_function(_CONVERT, (sums, torch.float32))
+        floats.meta = origin(sums) | {"val": val(sums).float()}
+        read.replace_all_uses_with(links.add(floats, beside=link))
+        erase_unused([read])
+        links.drop(link)
 
 
 def _widened_weight(saved: Node) -> list[Node]:
@@ -60,18 +82,28 @@ def quantise_in_kernels(graph: Graph) -> None:
     """Gives a product of int8 the floats that its rows are made from, and those steps as a prologue."""
     calls = {node: call_of(node) for node in graph.nodes if is_fused(node)}
     nodes = [node for node, each in calls.items() if each.epilogue.int8 == Int8(is_integer=True)]
-    context = Context(graph, (), compiled=True, only_faster=False) if nodes else None
+    nodes = [node for node in nodes if target_for(val(calls[node].a).device).quantises_rows]
+    if not nodes:
+        return
+    _ask_sizes_once(graph)
+    context = Context(graph, (), compiled=True, only_faster=False)
     for node in nodes:
         old = call_of(node)
-        if (
-            context
-            and target_for(val(old.a).device).quantises_rows
-            and (new := _with_prologue(node, context))
-        ):
+        if new := _with_prologue(node, context):
             problem = new.foreseen()
             if problem and not algo_of(problem).is_library:
                 node.args = new.args
             erase_unused([*old.tensors, new.a])
+
+
+def _ask_sizes_once(graph: Graph) -> None:
+    """A node that asks the integers for a size would keep them, and all that makes them, in the graph."""
+    first: dict[Any, Node] = {}
+    for node in [x for x in graph.nodes if isinstance(x.meta.get("val"), torch.SymInt)]:
+        same = first.setdefault(size_key(node.meta["val"]), node)
+        if same is not node and op_name(node) == "aten.sym_size":
+            node.replace_all_uses_with(same)
+            graph.erase_node(node)
 
 
 def _with_prologue(node: Node, context: Context) -> FusedCall | None:

@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 from fusepass._compat import _inductor
 from fusepass.frontends.compile import overwritten_inputs
 from fusepass.frontends.compile.fusion import Fusion
-from fusepass.frontends.compile.int8 import save_weights_in_int8
+from fusepass.frontends.compile.int8 import save_sums_as_floats, save_weights_in_int8
 from fusepass.frontends.compile.links import Links
 from fusepass.frontends.compile.narrowed_weights import save_weights_uncast
 from fusepass.frontends.compile.precompile import precompile
@@ -35,6 +35,7 @@ class Partitioner(_inductor.CustomPartitionerFn):
         links = Links(forward.graph, backward.graph, kwargs["num_fwd_outputs"])
         if self.fusion.patterns:
             save_weights_in_int8(links)
+            save_sums_as_floats(links)
         self.fusion.run(forward.graph)
         self.fusion.run(backward.graph)
         trim_saved_tensors(backward.graph, links)
