@@ -222,7 +222,11 @@ def quantised(module: nn.Module, weights_only: bool) -> nn.Module:
     # Its settings for Inductor are for GPUs, and would stay for the later cases of this process.
     config = getattr(quantization, kind)(set_inductor_config=False)
     module = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
-    quantization.quantize_(module, config, lambda x, name: isinstance(x, nn.Linear) and ".lora_" not in name)
+    # As in QLoRA, a model with adapters keeps those and its head in floats.
+    kept = (".lora_", "lm_head") if any(".lora_" in name for name, _ in module.named_modules()) else ()
+    quantization.quantize_(
+        module, config, lambda x, name: isinstance(x, nn.Linear) and not any(each in name for each in kept)
+    )
     return module
 
 

@@ -156,6 +156,15 @@ def test_torchao_models_run_as_one_call_with_nothing_written_between(form, in_cp
     torch.testing.assert_close(fused.module()(x), model(x), atol=1e-5, rtol=1e-4)
 
 
+def test_scales_are_rounded_in_the_kernel(in_cpp):
+    def layer(x, w, scale):
+        return per_channel(x, w, scale.to(x.dtype).flatten())
+
+    args = torch.eye(32, dtype=torch.bfloat16), integers(24, 32), scales(24, 1)
+    result, (code,) = run_and_get_code(torch.compile(layer, backend="fusepass"), *args)
+    assert torch.equal(result, layer(*args)) and "cpp_fused" not in code
+
+
 def test_torchao_models_also_fuse_where_a_bias_wants_its_gradient(in_cpp):
     model, x, recorder = nn.Sequential(by_torchao("symmetric").up, nn.GELU()), torch.randn(20, 64), Recorder()
     bias = model[0].bias.requires_grad_()

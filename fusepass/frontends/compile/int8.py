@@ -11,17 +11,20 @@ from fusepass.engine.nodes import CAST_OPS, is_dense, op_name, shape, val
 from fusepass.engine.pattern import Context
 from fusepass.engine.rewrite import erase_unused, origin
 from fusepass.engine.search import reached
+from fusepass.epilogue.bind import is_narrowed
 from fusepass.epilogue.expr import Expr, call, inputs_of, side, substitute, walk
 from fusepass.epilogue.int8 import ELEMENT, MAX_PROLOGUE_STEPS, MAX_ROW_VALUES, Int8, row_value
-from fusepass.epilogue.kinds import COLUMN, SCALAR
+from fusepass.epilogue.kinds import COLUMN, ROW, SCALAR
 from fusepass.epilogue.primitives import CAST_TO
-from fusepass.epilogue.program import Output
+from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import to_text
+from fusepass.frontends.compile.fused_nodes import rewrite
 from fusepass.frontends.compile.links import Links, is_alias, is_overwritten
 from fusepass.ops.calls import FusedCall, call_of
 from fusepass.ops.gemm import is_fused
 from fusepass.patterns.aten.pointwise import read_step
 from fusepass.patterns.aten.quantisers import Quantiser, Unreadable
+from fusepass.patterns.aten.views import same_order
 from fusepass.runtime.dispatch.decisions import algo_of
 from fusepass.runtime.target import target_for
 
@@ -78,6 +81,41 @@ def _widened_weight(saved: Node) -> list[Node]:
     return sorted(nodes) if are_inputs and whole == [torch.int8] else []
 
 
+def round_scales_in_kernels(graph: Graph) -> None:
+    """torchao casts a weight's scales to 16 bits at each call, which takes a kernel for each layer."""
+    for node in [x for x in graph.nodes if is_fused(x) and call_of(x).epilogue.int8]:
+        old = call_of(node)
+        sides, names = list(old.sides), {}
+        for at in old.epilogue.sides_of(ROW):
+            *_, cast = reached([sides[at]], lambda x: filter(None, [same_order(x)]))
+            wide = cast.all_input_nodes[0] if op_name(cast) in CAST_OPS else cast
+            if (
+                wide.op == "placeholder"
+                and is_narrowed(val(cast).dtype, val(wide).dtype)
+                and _is_steady(wide, cast)
+            ):
+                sides[at] = _reshaped(wide, [-1], node)
+                names[side(at)] = _typed(side(at), val(cast).dtype)
+        if names:
+            rewrite(node, sides, outputs=_substituted(old.epilogue, names))
+            erase_unused(list(old.sides))
+
+
+def _is_steady(source: Node, cast: Node) -> bool:
+    return val(source).device == val(cast).device and not is_overwritten(source)
+
+
+def _reshaped(x: Node, sizes: list[int], reader: Node) -> Node:
+    with reader.graph.inserting_before(reader):
+        new = reader.graph.call_function(torch.ops.aten.reshape.default, (x, sizes))
+    new.meta = origin(reader) | {"val": val(x).reshape(sizes)}
+    return new
+
+
+def _substituted(epilogue: Epilogue, names: dict[Expr, Expr]) -> tuple[Output, ...]:
+    return tuple(Output(kind, substitute(value, names)) for kind, value in epilogue.outputs)
+
+
 def quantise_in_kernels(graph: Graph) -> None:
     """Gives a product of int8 the floats that its rows are made from, and those steps as a prologue."""
     calls = {node: call_of(node) for node in graph.nodes if is_fused(node)}
@@ -124,14 +162,12 @@ def _with_prologue(node: Node, context: Context) -> FusedCall | None:
         side(at): _typed(row_value(prologue.index(value) - 1), val(old.sides[at]).dtype)
         for at, value in found.items()
     }
-    outputs = tuple(Output(kind, substitute(value, names)) for kind, value in old.epilogue.outputs)
+    outputs = _substituted(old.epilogue, names)
     epilogue = dataclasses.replace(
         old.epilogue, outputs=outputs, autocast=False, int8=Int8(True, prologue=prologue)
     )
     kept = [at for at in range(len(old.sides)) if at not in found]
-    with node.graph.inserting_before(node):
-        a = node.graph.call_function(torch.ops.aten.reshape.default, (quantiser.floats, [-1, depth]))
-    a.meta = origin(node) | {"val": val(quantiser.floats).reshape(-1, depth)}
+    a = _reshaped(quantiser.floats, [-1, depth], node)
     return FusedCall(a, old.weights, [old.sides[at] for at in kept], to_text(epilogue.reading(kept)))
 
 

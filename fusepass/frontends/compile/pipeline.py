@@ -18,7 +18,7 @@ from fusepass.engine.run import run_patterns
 from fusepass.frontends.compile import attention, recorded
 from fusepass.frontends.compile.dropout_masks import read_seeds_in_place, take_masks
 from fusepass.frontends.compile.fusion import LOWERED_BY, Fusion
-from fusepass.frontends.compile.int8 import quantise_in_kernels
+from fusepass.frontends.compile.int8 import quantise_in_kernels, round_scales_in_kernels
 from fusepass.frontends.compile.narrowed_weights import narrow_weights
 from fusepass.frontends.compile.partitioner import Partitioner
 from fusepass.frontends.compile.precompile import choose_for_losses, precompile
@@ -44,6 +44,7 @@ class PostGradPass(_inductor.CustomGraphPass):
         read_seeds_in_place(graph)
         if not _inductor.setting({}, "freezing"):  # which casts each weight once and for all
             narrow_weights(graph)
+            round_scales_in_kernels(graph)
         quantise_in_kernels(graph)
         precompile(graph)
         choose_for_losses(graph)
