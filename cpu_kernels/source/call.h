@@ -122,7 +122,7 @@ struct Blocking {
 };
 
 struct Plan : Sizes, Blocking {
-  i64 products, tensors;
+  i64 products, inputs, tensors;
   i64 gather, row_ends, depth_ends;  // the number of that tensor, or 0 if there is none
   i64 scales[2], zeros[2];           // likewise, for each weight
   i64 side_gemm_count;

@@ -40,7 +40,7 @@ class Driver {
                    fusepass::Message message) {
     epilogue = own, static_cast<Sizes&>(plan) = read<Sizes>(numbers);
     plan.products = own->products, plan.tensors = own->input_count + own->output_count, plan.finish = own->finish;
-    plan.types = own->inputs, plan.quantise = own->quantise;
+    plan.inputs = own->input_count, plan.types = own->inputs, plan.quantise = own->quantise;
     plan.layouts = layouts = static_cast<Layout*>(room), data = reinterpret_cast<char**>(layouts + plan.tensors);
     SideGemm* side_gemm = reinterpret_cast<SideGemm*>(data + plan.tensors);
     plan.side_gemm = side_gemm;

@@ -150,3 +150,12 @@ INLINE Vector as_stored<bfloat16>(Vector x) {
 INLINE void prefetch(const void* first, i64 bytes) {
   for (i64 at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(first) + at, 0, 2);
 }
+
+// A result's memory was often last read by another core, and a store would wait for that core to give it up.
+INLINE void prefetch_to_write(const void* line) {
+#ifdef X86
+  asm volatile("prefetchw (%0)" : : "r"(line));
+#else
+  __builtin_prefetch(line, 1, 2);
+#endif
+}

@@ -130,10 +130,11 @@ class Tiles {
     const Plan& plan = call.plan;
     for (i64 at = 1 + plan.products; at < plan.tensors - feeds_chain(call); at++) {
       i64 stride = plan.layouts[at].row_stride, bytes = plan.layouts[at].streamed_bytes;
-      if (bytes && upcoming.stream_count < Upcoming::MOST_STREAMS)
-        upcoming.streams[upcoming.stream_count++] = {call.data[at] + (subtile.row * stride + subtile.column) * bytes,
-                                                     subtile.rows, stride * bytes, subtile.columns * bytes,
-                                                     tiles * plan.products};
+      if (!bytes || upcoming.stream_count == Upcoming::MOST_STREAMS) continue;
+      upcoming.is_written[upcoming.stream_count] = at >= plan.inputs;
+      upcoming.streams[upcoming.stream_count++] = {call.data[at] + (subtile.row * stride + subtile.column) * bytes,
+                                                   subtile.rows, stride * bytes, subtile.columns * bytes,
+                                                   tiles * plan.products};
     }
   }
 
