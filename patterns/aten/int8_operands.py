@@ -136,7 +136,7 @@ def _read_scaled(node: Node, matrix: Sequence[Any], dtype: torch.dtype, loads: l
     if overload_name(node) != "aten.mul.Tensor" or not all(map(is_dense, node.args)):
         return None
     # Only the scale is smaller than the result.
-    centred, scale = sorted(node.all_input_nodes * 2, key=lambda x: shape(x) != shape(node))[::3]
+    centred, scale = sorted(arguments(node), key=lambda x: shape(x) != shape(node))
     block = _block(shape(node), shape(scale), matrix) if shape(centred) == shape(node) else None
     weight, zeros = _widened_from(centred, loads), list[Node]()
     if (

@@ -30,7 +30,7 @@ class OfWeight(NamedTuple):
     """Stands for the scales or the zero points of a product's weight, or of one half of it."""
 
     node: Node
-    product: Product
+    root: Node  # of the product, because both of a gated op may have one weight
     half: int | None
 
 
@@ -41,8 +41,10 @@ def how_to_multiply(region: Region) -> dict[Any, SideKind]:
         found[arguments(product.gather[0])[1][0]] = GATHER
     if product.ends:
         found[product.ends[1]] = product.ends[0]
-    for each, half in itertools.product(region.products.values(), (0, 1) if region.packed else (None,)):
-        found |= {OfWeight(x, each, half): kind for x, kind in zip(each.scales, OF_WEIGHTS, strict=False)}
+    for (root, each), half in itertools.product(
+        region.products.items(), (0, 1) if region.packed else (None,)
+    ):
+        found |= {OfWeight(x, root, half): kind for x, kind in zip(each.scales, OF_WEIGHTS, strict=False)}
     return found
 
 
@@ -90,7 +92,8 @@ class Operands:
         is_batch = self._product.batched or DEPTH_ENDS in (self._product.ends or ())
         return self._expanded(a, weight, -2) if is_batch and val(a).dim() < val(weight).dim() else a
 
-    def _of_weight(self, x: Node, product: Product, half: int | None) -> Node:
+    def _of_weight(self, x: Node, root: Node, half: int | None) -> Node:
+        product = self._region.products[root]
         assert product.int8 is not None
         order = -1 if product.transposed else 1
         x = self._reshaped(x, product.int8.scale_shape(*product.matrix[::order])[::order])

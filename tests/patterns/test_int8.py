@@ -73,6 +73,14 @@ def test_layers_that_each_quantise_one_input_share_a_gate():
     check("export", gated, args, {"fusepass.gated_epilogue": 1, "aten.round": 1})
 
 
+def test_both_products_of_a_gate_may_have_one_weight():
+    def gated(x, w, scale):
+        floats = w * scale
+        return F.silu(F.linear(x, floats)) * F.linear(x, floats)
+
+    check("export", gated, (*randn((5, 32)), integers(24, 32), scales(24, 1)), {"fusepass.gated_epilogue": 1})
+
+
 def test_unfusing_gives_the_same_integer_product_back():
     args = *randn((20, 32), grad=False), integers(24, 32), scales(24)
     restored = fusepass.unfuse(fusepass.fuse(export(dynamic, *args)))

@@ -55,9 +55,8 @@ def _store_slope(source: _Written, reader: Node, index: int, links: Links) -> bo
         return False
     # The partitioner may save the bare product and add the bias again: the forward kernel has that too.
     written = call_of(source.node)
-    theirs = {
-        node: side(at) for at, node in enumerate(written.sides) if written.epilogue.sides[at] is not LEFT
-    }
+    kinds = enumerate(written.epilogue.sides)
+    theirs = {written.sides[at]: side(at) for at, kind in kinds if kind.is_value and kind is not LEFT}
     names = {
         side(at): theirs.get(links.saved(node) or node)
         for at, node in enumerate(call_of(reader).sides)
