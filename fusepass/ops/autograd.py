@@ -203,6 +203,13 @@ def _as_eager_reads(call: FusedCall) -> list[torch.Tensor]:
     a, weights, sides, _ = call
     if GATHER in call.epilogue.sides and any(x.requires_grad for x in weights):
         a = a.clone()
+    # Autograd would not even notice a write to the int8 inside a tensor subclass.
+    if call.epilogue.int8 and a.requires_grad:
+        weights = [x.clone() for x in weights]
+        sides = [
+            x.clone() if kind in OF_WEIGHTS else x
+            for x, kind in zip(sides, call.epilogue.sides, strict=False)
+        ]
     lefts, kept = call.epilogue.sides_of(LEFT), 2 if weights[0].dim() > 2 else 1
     return [
         *(_flattenable(x, kept) for x in (a, *weights)),

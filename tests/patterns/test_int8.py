@@ -164,6 +164,18 @@ def test_torchao_models_run_as_one_call_with_nothing_written_between(form, in_cp
     torch.testing.assert_close(fused.module()(x), model(x), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("route", ["compile", "export"])
+def test_weights_that_are_loaded_before_the_backward_do_not_reach_it(route, in_cpp):
+    model, (x,) = by_torchao("groups"), randn((20, 64))
+    (expected,) = torch.autograd.grad(model(x).sum(), x)
+    if route == "compile":
+        loss = torch.compile(model, backend=Recorder())(x).sum()
+    else:
+        loss = fusepass.fuse(export(model, x)).module()(x).sum()
+    model.load_state_dict(by_torchao("groups").state_dict())
+    torch.testing.assert_close(*torch.autograd.grad(loss, x), expected, atol=1e-5, rtol=1e-4)
+
+
 def test_scales_are_rounded_in_the_kernel(in_cpp):
     def layer(x, w, scale):
         return per_channel(x, w, scale.to(x.dtype).flatten())
