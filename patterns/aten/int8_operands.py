@@ -139,9 +139,8 @@ def _read_scaled(node: Node, matrix: Sequence[Any], dtype: torch.dtype, loads: l
     centred, scale = sorted(arguments(node), key=lambda x: shape(x) != shape(node))
     block = _block(shape(node), shape(scale), matrix) if shape(centred) == shape(node) else None
     weight, zeros = _widened_from(centred, loads), list[Node]()
-    if (
-        overload_name(weight) == "aten.sub.Tensor" and val(weight).dtype != torch.int8
-    ):  # which would wrap around
+    # A difference in int8 would wrap around.
+    if overload_name(weight) == "aten.sub.Tensor" and val(weight).dtype != torch.int8:
         left, right, alpha = arguments(weight)
         if alpha != 1 or not is_dense(right) or (shape(weight), shape(left)) != (shape(node),) * 2:
             return None
