@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -132,10 +133,10 @@ class Float64(_Mode):
 
     def __enter__(self) -> Any:
         if hasattr(torch.ops.torchao, "quantize_affine"):
-            # It refuses float64. While this library lives, the op arrives here whole and is given fp32.
+            # They refuse float64. While this library lives, each op arrives here whole and is given fp32.
             self._library: Any = torch.library.Library("torchao", "IMPL")
-            for key in "AutogradCPU", "AutogradCUDA":
-                self._library.impl("quantize_affine", torch.library.fallthrough_kernel, key)
+            for op, device in itertools.product(("quantize_affine", "dequantize_affine"), ("CPU", "CUDA")):
+                self._library.impl(op, torch.library.fallthrough_kernel, f"Autograd{device}")
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
@@ -159,7 +160,7 @@ class Float64(_Mode):
                 return args[0].where(mask, 0)
         if func is aten._grouped_mm.default:
             return grouped_in_float64(*args[:3])
-        if str(func) == "torchao.quantize_affine.default":
+        if str(func).startswith(("torchao.quantize_", "torchao.dequantize_", "quantized_decomposed.")):
             args, kwargs = pytree.tree_map(partial(_widened, dtype=torch.float32), (args, kwargs))
         if _is_draw(func):
             result = self._draw(func, args, kwargs)

@@ -192,13 +192,16 @@ def _why_floats(weight: Node) -> str | None:
 
     def sources(node: Node) -> list[Node]:
         name = op_name(node)
-        return node.all_input_nodes if is_view(node) or name in CAST_OPS or name in _UNPACKING else []
+        passes = is_view(node) or name in CAST_OPS or name in _UNPACKING or ".dequantize" in name
+        return node.all_input_nodes if passes else []
 
     dtypes = {val(x).dtype for x in reached([weight], sources, _REACH) if is_dense(x)} - {torch.bool}
     narrow = sorted(dtype_name(dtype) for dtype in dtypes if dtype.itemsize == 1)
-    if not narrow:
-        return None
-    return (
-        f"its weight is written out as floats from {narrow[0]}; kernels widen only `(weight - zero) * scale` "
-        "of int8, not fp8 or packed 4-bit formats"
-    )
+    if narrow == ["int8"]:
+        return (
+            "its int8 weight is written out as floats; to be widened in the kernel it must be "
+            "`(w - zero) * scale`, with tensors that broadcast as the scale and as an optional int8 zero"
+        )
+    others = [name for name in narrow if name != "int8"]
+    reason = "its weight is written out as floats from {}; kernels read int8, not fp8 or packed 4-bit formats"
+    return reason.format(others[0]) if others else None

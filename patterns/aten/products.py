@@ -145,7 +145,8 @@ def _why_no_kernel(node: Node, product: Product) -> str | None:
         if problem := why_not_dense(part):
             return f"the {role} {problem}"
         if val(part).dtype not in FLOATS:
-            return f"the {role} is {dtype_name(val(part).dtype)}; {USE_FLOATS}"
+            other = "" if val(part).is_floating_point() else ", and int8 through torch._int_mm"
+            return f"the {role} is {dtype_name(val(part).dtype)}; {USE_FLOATS}{other}"
     if val(product.weight).dim() < 2:
         return _VECTOR
     if not all(isinstance(scale, int | float) for scale in (product.alpha, product.beta)):

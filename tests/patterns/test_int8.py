@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import fusepass
 from fusepass.epilogue.text import EpilogueError, parse
-from fusepass.testing import Recorder, assert_node_counts
+from fusepass.testing import Recorder, assert_node_counts, verify
 from tests.helpers import ALWAYS, FUSED, ROUTES, check, epilogues, export, randn, reasons
 from tests.triton_kernels.test_int8 import integers
 
@@ -93,6 +93,8 @@ def test_unfusing_gives_the_same_integer_product_back():
     [
         (lambda a, w: (torch._int_mm(a, w) + 3).float().relu(), "works on the int32 sums"),
         (lambda a, w: (y := torch._int_mm(a, w), y.float().relu()), "int32 sums are also used"),
+        (lambda a, w: a.float() @ (w.float() / 3), "must be `(w - zero) * scale`"),
+        (lambda a, w: a.int() @ w.int(), "int8 through torch._int_mm"),
         (lambda a, w: a.float() @ w.view(torch.float8_e4m3fn).float(), "not fp8 or packed 4-bit"),
         (lambda a, w: a.float() @ (w.view(torch.uint8) >> 4).float(), "not fp8 or packed 4-bit"),
     ],
@@ -174,6 +176,12 @@ def test_weights_that_are_loaded_before_the_backward_do_not_reach_it(route, in_c
         loss = fusepass.fuse(export(model, x)).module()(x).sum()
     model.load_state_dict(by_torchao("groups").state_dict())
     torch.testing.assert_close(*torch.autograd.grad(loss, x), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_verify_takes_activations_that_torchao_rounds_and_widens_again(in_cpp):
+    ao, model = pytest.importorskip("torchao.quantization"), nn.Sequential(nn.Linear(64, 32), nn.GELU())
+    ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig())
+    assert_node_counts(verify(model, (torch.randn(20, 64),)).forward, {"matmul+int8_weights+bias+gelu": 1})
 
 
 def test_scales_are_rounded_in_the_kernel(in_cpp):
