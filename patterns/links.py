@@ -15,12 +15,10 @@ from fusepass.epilogue.kinds import STORE
 from fusepass.ops.calls import call_of
 from fusepass.ops.gemm import is_fused
 from fusepass.ops.linked import LINKED
-from fusepass.patterns.aten.views import same_order
+from fusepass.patterns.aten.views import MOST_VIEWS, same_order, views_before
 from fusepass.patterns.region.replacement import emit_items
 from fusepass.runtime.links import MOST_LINKED
 from fusepass.runtime.target import target_for
-
-_MOST_VIEWS = 32
 
 
 def _can_link(node: Node) -> bool:
@@ -36,13 +34,8 @@ def _reads_alike(first: Node, second: Node) -> bool:
     return len({(val(x.weights[0]).dtype, x.epilogue.is_integer) for x in map(call_of, (first, second))}) == 1
 
 
-def _views_before(node: Node) -> list[Node]:
-    """The node, and then what it is a view or a copy of."""
-    return reached([node], lambda each: filter(None, [same_order(each)]), _MOST_VIEWS)
-
-
 def match_chain(node: Node, context: Context) -> Match | None:
-    *views, first = _views_before(a := call_of(node).a)
+    *views, first = views_before(a := call_of(node).a)
     if not _can_link(first) or shape(first) != shape(a) or val(first).dtype != val(call_of(first).a).dtype:
         return None
     is_private = all(map(has_one_reader, (*views, first))) and a not in call_of(node).tensors[1:]
@@ -57,7 +50,7 @@ def match_siblings(node: Node, context: Context) -> Match | None:
     """Each must have only weights and side inputs that need none of the others."""
     a = call_of(node).a
     views = reached(
-        _views_before(a)[-1:], lambda each: [x for x in each.users if same_order(x) is each], _MOST_VIEWS
+        views_before(a)[-1:], lambda each: [x for x in each.users if same_order(x) is each], MOST_VIEWS
     )
     readers = {
         x
@@ -80,8 +73,8 @@ def match_siblings(node: Node, context: Context) -> Match | None:
 
 def _is_ready(node: Node, first: Node) -> bool:
     """Whether it could be computed before `first`. If not, waiting for it would keep a result alive."""
-    before = reached([node], lambda each: each.all_input_nodes if each > first else [], _MOST_VIEWS)
-    return len(before) < _MOST_VIEWS and not any(is_fused(each) and each >= first for each in before)
+    before = reached([node], lambda each: each.all_input_nodes if each > first else [], MOST_VIEWS)
+    return len(before) < MOST_VIEWS and not any(is_fused(each) and each >= first for each in before)
 
 
 def _match(label: str, nodes: list[Node], views: list[Node], is_chain: bool) -> Match:

@@ -11,7 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusepass.epilogue.dtypes import FLOATS, Type, infer, promote, type_of
-from fusepass.epilogue.expr import ACC, ACCS, Expr, call, const, fold, inputs, rebuilt, side, substitute
+from fusepass.epilogue.expr import ACC, ACCS, Expr, call, const, fold, inputs, rebuilt, side
 from fusepass.epilogue.kinds import (
     COLSUM,
     DEPTH_ENDS,
@@ -52,8 +52,7 @@ class Bound:
         return replace(self, epilogue=self.epilogue.after_prologue(), side_dtypes=self.side_dtypes + added)
 
     def substituted(self, old: Expr, new: Expr) -> Bound:
-        outputs = tuple(Output(kind, substitute(value, {old: new})) for kind, value in self.epilogue.outputs)
-        return self.writing(outputs, self.output_dtypes)
+        return self.writing(self.epilogue.outputs_with({old: new}), self.output_dtypes)
 
     def writing(self, outputs: Sequence[Output], dtypes: Sequence[torch.dtype]) -> Bound:
         epilogue = replace(self.epilogue, outputs=tuple(outputs))

@@ -3,31 +3,27 @@
 The arithmetic is always the program's own. Nothing here quantises what it did not.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusepass.epilogue.expr import Expr, fold, leaf
+from fusepass.epilogue.primitives import PRIMITIVES
 
 # What a prologue reads: an element of `a`, and the extremes of its row.
 ELEMENT, ROW_MIN, ROW_MAX = PROLOGUE_INPUTS = leaf("a"), leaf("a_min"), leaf("a_max")
 MAX_PROLOGUE_STEPS, MAX_ROW_VALUES = 96, 4
-
-
-def _through(dtype: torch.dtype, x: Tensor) -> Tensor:
-    return x.to(dtype).float()
+_AS_IN_EPILOGUES = "add", "sub", "mul", "div", "minimum", "maximum", "neg", "abs", "to_f16", "to_bf16"
 
 
 # Each takes and gives fp32, and has just one right result, so that a kernel finds the same integers as eager.
-PROLOGUE_STEPS: dict[str, tuple[int, Callable[..., Tensor]]] = {
-    **{name: (2, getattr(torch, name)) for name in ("add", "sub", "mul", "div", "minimum", "maximum")},
-    **{name: (1, getattr(torch, name)) for name in ("neg", "abs", "round")},
-    "to_f16": (1, partial(_through, torch.float16)),
-    "to_bf16": (1, partial(_through, torch.bfloat16)),
-    "to_i8": (1, partial(_through, torch.int8)),
+PROLOGUE_STEPS: dict[str, tuple[int, Any]] = {
+    **{name: (PRIMITIVES[name].arity, PRIMITIVES[name].aten) for name in _AS_IN_EPILOGUES},
+    "round": (1, torch.round),
+    "to_i8": (1, lambda x: x.to(torch.int8).float()),
 }
 
 

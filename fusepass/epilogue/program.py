@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -71,12 +71,15 @@ class Epilogue:
     def row_values(self) -> list[Expr]:
         return self.int8.row_values if self.int8 else []
 
+    def outputs_with(self, replacements: Mapping[Expr, Expr]) -> tuple[Output, ...]:
+        return tuple(Output(kind, substitute(value, replacements)) for kind, value in self.outputs)
+
     def after_prologue(self) -> "Epilogue":
         """For an `a` that has been quantised. It takes the row values after its own side inputs."""
         if not self.prologue:
             return self
         names = {value: side(index) for index, value in enumerate(self.row_values, len(self.sides))}
-        outputs = tuple(Output(kind, substitute(value, names)) for kind, value in self.outputs)
+        outputs = self.outputs_with(names)
         sides = self.sides + (COLUMN,) * len(names)
         return dataclasses.replace(self, sides=sides, outputs=outputs, int8=Int8(is_integer=True))
 
@@ -136,7 +139,7 @@ class Epilogue:
     def reading(self, kept: Sequence[int], kinds: Sequence[SideKind] | None = None) -> "Epilogue":
         """With only these of its side inputs, which may change their kinds."""
         names = {side(old): side(new) for new, old in enumerate(kept)}
-        outputs = tuple(Output(kind, substitute(value, names)) for kind, value in self.outputs)
+        outputs = self.outputs_with(names)
         return dataclasses.replace(
             self, sides=tuple(kinds or (self.sides[at] for at in kept)), outputs=outputs
         )

@@ -71,12 +71,8 @@ def _cast_source(node: Node) -> Node | None:
 
 def with_int8_weight(product: Product, node: Node, context: Context) -> Product:
     """For a product of floats. Its weight stays as it is unless a kernel can widen that from int8."""
-    weight, transposed, matrix, dtype = (
-        product.weight,
-        product.transposed,
-        shape(product.weight),
-        val(product.a).dtype,
-    )
+    weight, transposed = product.weight, product.transposed
+    matrix, dtype = shape(weight), val(product.a).dtype
     if product.batched or len(matrix) != 2 or val(weight).dtype != dtype:
         return product
     loads = list[Node]()

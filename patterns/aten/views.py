@@ -15,6 +15,9 @@ from fusepass.engine.nodes import (
     val,
     without_leading_ones,
 )
+from fusepass.engine.search import reached
+
+MOST_VIEWS = 32
 
 _RESHAPES = {
     f"aten.{name}"
@@ -49,6 +52,11 @@ def same_order(node: Node) -> Node | None:
     if not is_dense(source) or not is_dense(node) or not _keeps_order(node, source):
         return None
     return source if (val(source).dtype, val(source).device) == (val(node).dtype, val(node).device) else None
+
+
+def views_before(node: Node) -> list[Node]:
+    """The node, and then what it is a view or a copy of."""
+    return reached([node], lambda each: filter(None, [same_order(each)]), MOST_VIEWS)
 
 
 def same_rows(node: Node) -> Node | None:

@@ -48,11 +48,9 @@ def _scaled(region: Region) -> Node | None:
             continue
         if member.role not in ("view", "step", "widening", "narrowing"):
             break
-        last, is_worth = (
-            node,
-            member.role in ("step", "narrowing") or (member.role == "widening" and not found),
-        )
-        found = node if is_worth else found
+        if member.role in ("step", "narrowing") or (member.role == "widening" and not found):
+            found = node
+        last = node
     return found
 
 

@@ -1,4 +1,4 @@
-"""Keeps what is made from or into int8 out of memory: a weight's floats, and the integers of the rows."""
+"""Gives a kernel the work before an int8 product: quantising its rows, and rounding its scales."""
 
 import dataclasses
 from typing import Any
@@ -7,78 +7,23 @@ import torch
 from torch.fx import Graph, Node
 
 from fusepass._compat._torch import size_key
-from fusepass.engine.nodes import CAST_OPS, is_dense, op_name, shape, val
+from fusepass.engine.nodes import CAST_OPS, op_name, shape, val
 from fusepass.engine.pattern import Context
 from fusepass.engine.rewrite import erase_unused, origin
-from fusepass.engine.search import reached
 from fusepass.epilogue.bind import is_narrowed
-from fusepass.epilogue.expr import Expr, call, inputs_of, side, substitute, walk
+from fusepass.epilogue.expr import Expr, call, inputs_of, side, walk
 from fusepass.epilogue.int8 import ELEMENT, MAX_PROLOGUE_STEPS, MAX_ROW_VALUES, Int8, row_value
 from fusepass.epilogue.kinds import COLUMN, ROW, SCALAR
 from fusepass.epilogue.primitives import CAST_TO
-from fusepass.epilogue.program import Epilogue, Output
 from fusepass.epilogue.text import to_text
 from fusepass.frontends.compile.fused_nodes import rewrite
-from fusepass.frontends.compile.links import Links, is_alias, is_overwritten
+from fusepass.frontends.compile.links import is_overwritten
 from fusepass.ops.calls import FusedCall, call_of
 from fusepass.ops.gemm import is_fused
-from fusepass.patterns.aten.pointwise import read_step
 from fusepass.patterns.aten.quantisers import Quantiser, Unreadable
-from fusepass.patterns.aten.views import same_order
+from fusepass.patterns.aten.views import views_before
 from fusepass.runtime.dispatch.decisions import algo_of
 from fusepass.runtime.target import target_for
-
-_CONVERT = torch.ops.prims.convert_element_type.default
-_WIDENING = {*CAST_OPS, "aten.mul", "aten.sub"}
-_MOST_WIDENING = 16  # nodes
-
-
-def save_weights_in_int8(links: Links) -> None:
-    """The partitioner saves a weight's floats for the backward. That gets the int8, and widens it again."""
-    for saved, link in links.pairs():
-        nodes = _widened_weight(saved) if link.users else []
-        copies = {x: links.add(x, beside=link) for x in nodes if x.op == "placeholder"}
-        for node in nodes[len(copies) :]:
-            with link.graph.inserting_before(min(link.users)):
-                copies[node] = link.graph.node_copy(node, copies.__getitem__)
-            copies[node].meta = origin(node) | {"val": val(node)}
-        if nodes:
-            link.replace_all_uses_with(copies[saved])
-            links.drop(link)
-
-
-def save_sums_as_floats(links: Links) -> None:
-    """No kernel writes int32, so a backward that only scales a product's sums gets them in fp32."""
-    for saved, link in links.pairs():
-        if op_name(saved) != "aten._int_mm" or not link.users:
-            continue
-        # The backward may repeat torchao's correction of the sums, under the forward's name for it.
-        twins = [(x, y) for x in saved.users for y in link.users if (x.name, x.target) == (y.name, y.target)]
-        is_corrected = len(link.users) == len(twins) == 1 and op_name(twins[0][0]) == "aten.sub"
-        sums, read = twins[0] if is_corrected and val(twins[0][0]).dtype == torch.int32 else (saved, link)
-        if not all(read_step(x) and val(x).dtype == torch.float32 for x in read.users):
-            continue
-        with sums.graph.inserting_after(sums):
-            floats = sums.graph.call_function(_CONVERT, (sums, torch.float32))
-        floats.meta = origin(sums) | {"val": val(sums).float()}
-        read.replace_all_uses_with(links.add(floats, beside=link))
-        erase_unused([read])
-        links.drop(link)
-
-
-def _widened_weight(saved: Node) -> list[Node]:
-    """The inputs and then the ops that make it, if it is an int8 input with smaller ones applied to it."""
-
-    def is_step(node: Node) -> bool:
-        return is_alias(node) or op_name(node) in _WIDENING
-
-    nodes = reached([saved], lambda x: x.all_input_nodes if is_step(x) else [], _MOST_WIDENING)
-    given = [x for x in nodes if not is_step(x)]
-    if len(nodes) >= _MOST_WIDENING or not all(map(is_dense, nodes)) or not val(saved).is_floating_point():
-        return []
-    whole = [val(x).dtype for x in given if size_key(val(x).numel()) == size_key(val(saved).numel())]
-    are_inputs = all(x.op == "placeholder" and not is_overwritten(x) for x in given)
-    return sorted(nodes) if are_inputs and whole == [torch.int8] else []
 
 
 def round_scales_in_kernels(graph: Graph) -> None:
@@ -87,7 +32,7 @@ def round_scales_in_kernels(graph: Graph) -> None:
         old = call_of(node)
         sides, names = list(old.sides), {}
         for at in old.epilogue.sides_of(ROW):
-            *_, cast = reached([sides[at]], lambda x: filter(None, [same_order(x)]))
+            cast = views_before(sides[at])[-1]
             wide = cast.all_input_nodes[0] if op_name(cast) in CAST_OPS else cast
             if (
                 wide.op == "placeholder"
@@ -97,7 +42,7 @@ def round_scales_in_kernels(graph: Graph) -> None:
                 sides[at] = _reshaped(wide, [-1], node)
                 names[side(at)] = _typed(side(at), val(cast).dtype)
         if names:
-            rewrite(node, sides, outputs=_substituted(old.epilogue, names))
+            rewrite(node, sides, outputs=old.epilogue.outputs_with(names))
             erase_unused(list(old.sides))
 
 
@@ -110,10 +55,6 @@ def _reshaped(x: Node, sizes: list[int], reader: Node) -> Node:
         new = reader.graph.call_function(torch.ops.aten.reshape.default, (x, sizes))
     new.meta = origin(reader) | {"val": val(x).reshape(sizes)}
     return new
-
-
-def _substituted(epilogue: Epilogue, names: dict[Expr, Expr]) -> tuple[Output, ...]:
-    return tuple(Output(kind, substitute(value, names)) for kind, value in epilogue.outputs)
 
 
 def quantise_in_kernels(graph: Graph) -> None:
@@ -162,7 +103,7 @@ def _with_prologue(node: Node, context: Context) -> FusedCall | None:
         side(at): _typed(row_value(prologue.index(value) - 1), val(old.sides[at]).dtype)
         for at, value in found.items()
     }
-    outputs = _substituted(old.epilogue, names)
+    outputs = old.epilogue.outputs_with(names)
     epilogue = dataclasses.replace(
         old.epilogue, outputs=outputs, autocast=False, int8=Int8(True, prologue=prologue)
     )

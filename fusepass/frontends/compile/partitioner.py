@@ -8,11 +8,11 @@ from torch.fx import GraphModule
 from fusepass._compat import _inductor
 from fusepass.frontends.compile import overwritten_inputs
 from fusepass.frontends.compile.fusion import Fusion
-from fusepass.frontends.compile.int8 import save_sums_as_floats, save_weights_in_int8
 from fusepass.frontends.compile.links import Links
 from fusepass.frontends.compile.narrowed_weights import save_weights_uncast
 from fusepass.frontends.compile.precompile import precompile
 from fusepass.frontends.compile.recomputed_steps import keep_recomputed_steps
+from fusepass.frontends.compile.saved_int8 import save_sums_as_floats, save_weights_in_int8
 from fusepass.frontends.compile.saved_tensors import trim_saved_tensors
 from fusepass.frontends.compile.scaled_results import scale_after_products
 from fusepass.frontends.compile.tied_embeddings import add_rows_in_place

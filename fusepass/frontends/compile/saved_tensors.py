@@ -138,8 +138,7 @@ def _only_use(epilogue: Epilogue, value: Expr) -> Expr | None:
 
 
 def _read_directly(reader: Node, step: Expr, index: int) -> None:
-    outputs = _epilogue(reader).outputs
-    rewrite(reader, outputs=tuple(Output(kind, substitute(v, {step: side(index)})) for kind, v in outputs))
+    rewrite(reader, outputs=_epilogue(reader).outputs_with({step: side(index)}))
 
 
 def _epilogue(node: Node) -> Epilogue:

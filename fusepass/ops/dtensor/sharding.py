@@ -34,9 +34,9 @@ def on_shards(op: OpOverload, *args: Any) -> torch.Tensor | Tensors:
     mesh = next(x.device_mesh for x in call.tensors if isinstance(x, DTensor))
     operands, sides = ([_on_mesh(op, x, mesh) for x in each] for each in (call.operands, call.sides))
     epilogue, text, bound = call.epilogue, call.text, call.bind()
-    if epilogue.sides_of(*INDICES):  # they number the rows of the whole tensors
-        return as_returned(op, text, _on_every_rank(operands, sides, text))
-    if epilogue.int8:  # partial sums would be rounded, and a shard could cut the block that shares a scale
+    # Indices number the rows of the whole tensors. Partial sums of int8 would be rounded, and a shard could
+    # cut the block that shares a scale.
+    if epilogue.sides_of(*INDICES) or epilogue.int8:
         return as_returned(op, text, _on_every_rank(operands, sides, text))
     if lefts := epilogue.sides_of(LEFT):  # DTensor shards these products as it would in unfused code
         rest, read = with_tiles(epilogue)
